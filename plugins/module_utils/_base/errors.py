@@ -1,0 +1,29 @@
+"""The one exception that an operator is meant to read."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+
+class FleetError(Exception):
+    """A refusal or failure whose message says what was found, where, and what to do next.
+
+    Modules and actions show it without a traceback, and add `details` to their result.
+    """
+
+    def __init__(self, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.details = details
+
+
+def refuse(headline: str, problems: Iterable[str], **details: Any) -> None:
+    """Raise one error that lists every distinct problem. Do nothing if there is none."""
+    distinct = list(dict.fromkeys(problems))
+    if distinct:
+        listing = "\n".join("- " + problem.replace("\n", "\n  ") for problem in distinct)
+        raise FleetError(f"{headline}\n{listing}", problems=distinct, **details)
+
+
+def tail(text: str, lines: int = 40) -> str:
+    """The end of a log or of a program's output, short enough for an error message."""
+    return "\n".join(line[:500] for line in text.strip().splitlines()[-lines:])

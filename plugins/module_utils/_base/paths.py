@@ -1,0 +1,32 @@
+"""Rules for relative paths that come from packs, diffs and archives."""
+
+from __future__ import annotations
+
+import os
+
+from .errors import FleetError
+
+# Marker files and a commit's work folders start with this. No pack may name one.
+RESERVED_PREFIX = ".fleetops-vllm"
+
+
+def relative(path: str) -> str:
+    """`path` without `./` and doubled slashes. Refuses whatever could leave the folder that it is joined to."""
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if path.startswith("/") or ".." in parts or "\0" in path or not parts:
+        raise FleetError(f"{path!r} leaves its root. Use a relative path without '..'.")
+    return "/".join(parts)
+
+
+def target(path: str) -> str:
+    """A clean target path: a package's name and a file in it, or a top-level module."""
+    clean = relative(path)
+    for part in clean.split("/"):
+        if part.startswith(RESERVED_PREFIX) or part == "__pycache__":
+            raise FleetError(f"{path!r} cannot be a target: {part} is not a pack's to change. Leave it out.")
+    return clean
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies below it. Both must be normalised."""
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)

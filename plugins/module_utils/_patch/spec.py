@@ -1,0 +1,84 @@
+"""A pack as the controller hands it to a node: validated, with every source replaced by its SHA-256.
+
+Paths called `path` are clean target paths. This form travels with each run and is no public interface.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict, Union
+
+
+class _Step(TypedDict):
+    label: str  # for messages: "step 3 (copy sequence.py)"
+    why: str
+
+
+class CopiedFile(TypedDict):
+    path: str
+    sha: str
+    mode: int | None  # None keeps an existing file's mode, and gives a new one 0644
+
+
+class CopyStep(_Step):
+    """A `copy` or a rendered `template`."""
+
+    kind: Literal["copy"]
+    files: list[CopiedFile]
+
+
+class Alternative(TypedDict):
+    find: str
+    replace: str
+
+
+class EditStep(_Step):
+    kind: Literal["edit"]
+    path: str
+    alternatives: list[Alternative]
+
+
+class AppendStep(_Step):
+    kind: Literal["append"]
+    path: str
+    sha: str
+
+
+class DeleteStep(_Step):
+    kind: Literal["delete"]
+    path: str  # a file or a folder
+
+
+class DiffStep(_Step):
+    kind: Literal["diff"]
+    sha: str  # of the parsed diff, with its options, as JSON
+
+
+class ScriptStep(_Step):
+    kind: Literal["script"]
+    main: str  # a key of `files`
+    files: dict[str, str]  # the script and what it needs: relative path to SHA-256
+    packages: list[str]  # packages to copy for it, beyond vllm and those that the pack pins
+
+
+class WheelStep(_Step):
+    kind: Literal["wheel"]
+    filename: str
+    sha: str
+
+
+Step = Union[CopyStep, EditStep, AppendStep, DeleteStep, DiffStep, ScriptStep, WheelStep]
+
+
+class Pack(TypedDict):
+    name: str
+    commit: str | None  # the payload's git commit, ending in "-dirty" if a source differs from it
+    packages: dict[str, str]  # requires.packages: import name to version specifier
+    platforms: list[str]  # requires.platform; empty for any
+    pins: dict[str, list[str]]  # target path to the accepted originals
+    steps: list[Step]
+    kernels: list[Any]  # see _kernels/spec.py
+    imports: list[str]
+    env: dict[str, str]
+    checks: list[dict[str, Any]]
+    forbid_log: list[str]
+    blobs: list[str]  # SHA-256 of every source that the steps name
