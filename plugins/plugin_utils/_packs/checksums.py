@@ -1,0 +1,50 @@
+"""`pins.sha256` and `SHA256SUMS`: what sha256sum, shasum, BSD's sha256 and openssl write."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Callable
+
+from ...module_utils._base.errors import FleetError, refuse
+from . import limits, text
+
+_PLAIN = re.compile(r"(?P<sha>[0-9a-f]{64})[ \t\u00a0]+\*?(?P<path>.+)", re.IGNORECASE)
+_TAGGED = re.compile(r"SHA2?-?256 ?\((?P<path>.+)\) ?= ?(?P<sha>[0-9a-f]{64})", re.IGNORECASE)
+_ESCAPES = {"n": "\n", "r": "\r", "\\": "\\"}
+_OTHER_HASHES = {32: "an MD5", 40: "a SHA-1", 128: "a SHA-512"}
+
+
+def _entry(line: str) -> tuple[str, str]:
+    escaped = line.startswith("\\")  # sha256sum's sign for a name with a backslash or a line break
+    match = _PLAIN.fullmatch(line[escaped:]) or _TAGGED.fullmatch(line[escaped:])
+    if not match:
+        digits = len(line) - len(line.lstrip("0123456789abcdefABCDEF"))
+        found = f"{_OTHER_HASHES[digits]} hash" if digits in _OTHER_HASHES else repr(line[:120])
+        raise FleetError(f"expected 64 hex digits, a space and a path, found {found}. Write the line with sha256sum.")
+    if escaped:
+        path = re.sub(r"\\([nr\\])", lambda escape: _ESCAPES[escape[1]], match["path"])
+    else:
+        path = match["path"].replace("\\", "/")  # a bare backslash is Windows's separator
+    return path, match["sha"].lower()
+
+
+def read(file: Path, clean: Callable[[str], str]) -> dict[str, list[str]]:
+    """Each listed path, passed through `clean`, with its distinct hashes."""
+    listed: dict[str, dict[str, None]] = {}
+    problems = []
+    for number, raw in enumerate(re.split(r"\r*\n|\r", text.read(file, limits.CHECKSUMS_BYTES)), 1):
+        line = raw.lstrip("\ufeff").strip()  # files joined by `cat` have a mark each
+        if not line or line.startswith("#"):
+            continue
+        try:
+            path, sha = _entry(line)
+            listed.setdefault(clean(path), {})[sha] = None
+        except FleetError as error:
+            problems.append(f"{file}, line {number}: {error}")
+        if len(problems) == 20:
+            problems.append(f"{file} was not read beyond line {number}.")
+            break
+        limits.check_count(str(file), len(listed))
+    refuse(f"{file} cannot be read.", problems)
+    return {path: list(hashes) for path, hashes in listed.items()}

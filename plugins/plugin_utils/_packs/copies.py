@@ -1,0 +1,92 @@
+"""The `copy` and `template` steps: which bytes go to which target."""
+
+from __future__ import annotations
+
+import glob
+import posixpath
+from pathlib import Path
+from typing import Callable
+
+from ...module_utils._base import paths
+from ...module_utils._base.errors import FleetError
+from ...module_utils._patch.spec import CopiedFile
+from . import checksums, limits
+from .fields import Fields
+from .sources import OWN_PREFIX, Sources
+
+
+def copy(fields: Fields, sources: Sources) -> list[CopiedFile]:
+    fields.allow("src", "content", "checksums", "dest", "mode")
+    origin, dest, mode = fields.one_of("src", "content", "checksums"), fields.text("dest", True), fields.mode("mode")
+    files: dict[str, str] = {}  # by path below dest; "" is dest itself
+    if origin == "content":
+        content = fields.get("content", str)
+        if dest.endswith("/"):
+            fields.problem(f"dest {dest!r} is a folder, and content has no name of its own. Give the file's path.")
+        if content is not None:
+            files = {"": sources.blobs.add_bytes(content.encode())}
+    elif origin and (src := fields.text(origin, required=True)):
+        if origin == "checksums":
+            files = _listed(fields, src, sources)
+        else:
+            kind, found = sources.select(src)
+            if kind == "glob" and dest and not dest.endswith("/"):
+                fields.problem(f"{src!r} is a glob, so dest must be a folder. Write {dest + '/'!r}.")
+            files = {"" if kind == "file" and not dest.endswith("/") else file.tail: file.sha for file in found}
+    return [_copied(dest, tail, sha, mode) for tail, sha in files.items() if dest]
+
+
+def template(fields: Fields, sources: Sources, render: Callable[[str], str]) -> list[CopiedFile]:
+    fields.allow("src", "dest", "mode")
+    src, dest, mode = fields.text("src", True), fields.text("dest", True), fields.mode("mode")
+    if dest.endswith("/"):
+        fields.problem(f"dest {dest!r} is a folder. Give the path of the rendered file.")
+    if not (src and dest):
+        return []
+    rendered = render(str(sources.locate(src))).encode(errors="surrogateescape")
+    return [_copied(dest, "", sources.blobs.add_bytes(rendered), mode)]
+
+
+def _copied(dest: str, tail: str, sha: str, mode: int | None) -> CopiedFile:
+    return {"path": paths.target(posixpath.join(dest, tail) if tail else dest), "sha": sha, "mode": mode}
+
+
+def _listed(fields: Fields, src: str, sources: Sources) -> dict[str, str]:
+    """The files that a SHA256SUMS lists, each verified."""
+    if glob.escape(src) != src:
+        raise FleetError(f"checksums {src!r} is a glob. Give the file's path.")
+    file = sources.locate(src)
+    listed = checksums.read(file, paths.relative)
+    if not listed:
+        raise FleetError(f"{file} lists no file. Write it with sha256sum.")
+    limits.check_count(str(file), len(listed))
+    prefix = OWN_PREFIX if src.startswith(OWN_PREFIX) else ""
+    folder = posixpath.dirname(src[len(prefix) :])
+    files = {}
+    for name, hashes in listed.items():
+        with fields.guard():
+            found = sources.file(prefix + posixpath.join(folder, name))
+            for expected in hashes:
+                if expected != found.sha:
+                    fields.problem(
+                        f"{found.path} has SHA-256 {found.sha}, and {file.name} expects {expected}. "
+                        f"{_advice(found.path)}"
+                    )
+            files[name] = found.sha
+    strays = sorted(
+        entry.name
+        for entry in file.parent.iterdir()
+        if entry.name not in listed and (entry.suffix == ".so" or ".so." in entry.name)
+    )
+    if strays:
+        sources.warnings.append(
+            f"{fields.where}: {file} does not list {', '.join(strays)} beside it, which this step leaves out."
+        )
+    return files
+
+
+def _advice(path: Path) -> str:
+    with path.open("rb") as stream:
+        if stream.read(23) == b"version https://git-lfs":
+            return "It is a Git LFS pointer: run `git lfs pull`."
+    return "Fetch the file again, or correct the list if the file was rebuilt."
