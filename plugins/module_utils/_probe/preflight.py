@@ -1,0 +1,102 @@
+"""Reasons to refuse a node before anything on it changes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from typing import Any, Iterator, Mapping, Sequence
+
+from . import model_folder
+from .gpus import Gpu
+
+STATE_DIR_MIB = 256
+ROOT_MIB = 64
+
+
+def visible_gpus(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs that the server would see. As in CUDA, the list ends at the first entry that names none."""
+    if "CUDA_VISIBLE_DEVICES" not in env:
+        return list(gpus)
+    visible: list[Gpu] = []
+    for entry in (entry.strip() for entry in env["CUDA_VISIBLE_DEVICES"].split(",")):
+        named = [gpu for gpu in gpus if entry == str(gpu["index"]) or _is_uuid_of(entry, gpu)]
+        if len(named) != 1 or named[0] in visible:
+            break
+        visible += named
+    return visible
+
+
+def _is_uuid_of(entry: str, gpu: Gpu) -> bool:
+    return entry.startswith("GPU-") and (gpu["uuid"] or "").startswith(entry)
+
+
+def _software(facts: Mapping[str, Any]) -> Iterator[str]:
+    python = facts["python"]
+    if not facts["roots"]["vllm"]:
+        yield (
+            f"{python['executable']} finds no vLLM in {', '.join(python['path'])}. "
+            "Set vllm_python to the interpreter that has it, or PYTHONPATH in vllm_env."
+        )
+    triton = facts["packages"]["triton"] or ""
+    if any(gpu["arch"] == "ivcore10" for gpu in facts["gpus"]) and ("corex" in triton or triton == "2.1.0"):
+        yield (
+            f"Triton {triton} in {facts['roots']['triton'][0]['path']} is CoreX's build for later cards, and hangs "
+            "a BI-V100 for good. Remove it, and restore the standard Triton of the vendor's image."
+        )
+
+
+def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> Iterator[str]:
+    if args.get("device") == "cpu":
+        return
+    needed = 1
+    for name in ("tensor-parallel-size", "pipeline-parallel-size"):
+        size = "1" if args.get(name) is None else str(args[name])
+        if not size.isdecimal() or int(size) < 1:
+            yield f"{name} in vllm_args is {size!r}. Give a whole number of 1 or more."
+            return
+        needed *= int(size)
+    if facts["platform"] == "cpu" and needed == 1:
+        return
+    if facts["gpu_error"]:
+        yield f"The GPUs cannot be listed: {facts['gpu_error']}\nCheck the driver, or reboot the node."
+        return
+    if "MIG-" in env.get("CUDA_VISIBLE_DEVICES", ""):  # the tool lists whole cards only
+        return
+    visible = visible_gpus(facts["gpus"], env)
+    if args.get("distributed-executor-backend") == "ray":  # the rest may be on other nodes
+        needed = 1
+    if len(visible) < needed:
+        chosen = env.get("CUDA_VISIBLE_DEVICES")
+        limit = "" if chosen is None else f", of which CUDA_VISIBLE_DEVICES={chosen} leaves {len(visible)}"
+        yield (
+            f"The server needs {needed} GPU{'s' * (needed > 1)}, but the node has {len(facts['gpus'])}{limit}. "
+            "Lower tensor-parallel-size in vllm_args, or make more GPUs visible."
+        )
+    for gpu in visible[:needed]:
+        if gpu["fault"]:
+            yield (
+                f"GPU {gpu['index']} ({gpu['name']}) is sick: {gpu['fault']}. "
+                "Reset or replace it, or leave it out with CUDA_VISIBLE_DEVICES in vllm_env."
+            )
+
+
+def _disk(path: str, needed_mib: int) -> Iterator[str]:
+    existing = os.path.abspath(path)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    free_mib = shutil.disk_usage(existing).free >> 20
+    if free_mib < needed_mib:
+        yield f"The disk of {path} has {free_mib} MiB free, and a deploy needs {needed_mib} MiB there. Free some space."
+
+
+def problems(
+    facts: Mapping[str, Any], model: str | None, args: Mapping[str, Any], env: Mapping[str, Any], state_dir: str
+) -> list[str]:
+    """Every reason to refuse. Without a model nothing is served here, as in an image build, and GPUs do not count."""
+    found = [*_software(facts), *_disk(state_dir, STATE_DIR_MIB)]
+    for root in facts["roots"]["vllm"]:
+        found += _disk(root["path"], ROOT_MIB)
+    if model is not None:
+        found += _gpus(facts, args, {name: str(value) for name, value in env.items()})
+        found += model_folder.problems(model, args)
+    return found
