@@ -1,0 +1,262 @@
+format: 1
+name: engine_fixes
+description: Repairs chunked prefill, prefix caching and token counts in vLLM 0.6.3, and prefills without Triton or xformers.
+requires:
+  packages: {vllm: "==0.6.3"}
+conflicts: [bi100_qwen36]
+
+# CoreX has its own xformers.py, paged_attn.py and model_runner.py. They get appended bindings, and one import as an
+# anchor. The other files are the same there as upstream.
+steps:
+  - copy: {src: engine_fixes, dest: vllm/engine_fixes/}
+    why: The code that the other steps call. It can go with the last of them.
+
+  # Prefill attention
+  - edit:
+      path: vllm/__init__.py
+      find: "from vllm.engine.arg_utils import"
+      replace: |-
+        from vllm.engine_fixes.optional_triton import load_triton_utils
+
+        load_triton_utils()
+
+        from vllm.engine.arg_utils import
+    why: >-
+      vLLM cannot be imported beside a recent Triton, nor run tensor-parallel without one.
+      It can go where Triton is the version that vLLM 0.6.3 was built for.
+  - append:
+      path: vllm/attention/ops/paged_attn.py
+      content: |
+
+
+        from vllm.engine_fixes.prefill import bind_cached_prefix
+
+        bind_cached_prefix(PagedAttention)
+    why: >-
+      Prefill over a cached prefix is a Triton kernel, which hangs a BI-V100 and is not even imported there.
+      It can go where that kernel runs.
+  - edit:
+      path: vllm/attention/backends/xformers.py
+      find: "from dataclasses import"
+      replace: |-
+        from vllm.engine_fixes import optional_xformers
+
+        optional_xformers.add_placeholders()
+
+        from dataclasses import
+    why: The backend imports xformers even when PyTorch does its prefill. It can go with the next step.
+  - append:
+      path: vllm/attention/backends/xformers.py
+      content: |
+
+
+        from vllm.engine_fixes.prefill import bind_backend
+
+        optional_xformers.remove_placeholders()
+        bind_backend(XFormersImpl)
+    why: >-
+      Prefill needs xformers, and the CoreX kernel behind it fails for head sizes over 128.
+      It can go where xformers is installed and serves the model's head size.
+
+  # Chunked prefill with prefix caching
+  - append:
+      path: vllm/worker/model_runner.py
+      content: |
+
+
+        from vllm.engine_fixes.prefix_cache import bind_input_builder
+
+        bind_input_builder(ModelInputForGPUBuilder)
+    why: >-
+      After a cache hit, later chunks get a block table that lacks the earlier chunks.
+      It can go when vLLM gives every chunk its whole block table.
+  - append:
+      path: vllm/core/block_manager_v2.py
+      content: |
+
+
+        from vllm.engine_fixes.prefix_cache import bind_block_manager
+
+        bind_block_manager(BlockSpaceManagerV2)
+    why: >-
+      A request that is cancelled in mid-prefill leaves unwritten blocks in the cache, and its retry gets a wrong answer.
+      It can go when vLLM caches a block only after computing it.
+
+  # Steps that produce no token
+  - edit:
+      path: vllm/sequence.py
+      find: "return self.data._cached_all_token_ids[-num_new_tokens:]"
+      replace: "return self.data._cached_all_token_ids[self.get_len() - num_new_tokens:]"
+    why: >-
+      With no new token the slice [-0:] is the whole sequence, so each prefill chunk adds the prompt to completion_tokens.
+      It can go when vLLM returns an empty delta.
+  - edit:
+      path: vllm/outputs.py
+      find: "output_logprobs[-num_output_tokens:]"
+      replace: "output_logprobs[len(output_logprobs) - num_output_tokens:]"
+    why: The same slice repeats all log-probabilities of a finished choice. It can go with the previous step.
+
+  # Usage
+  - edit:
+      path: vllm/sequence.py
+      find: "    model_execute_time: Optional[float] = None\n"
+      replace: |2
+            model_execute_time: Optional[float] = None
+            num_cached_tokens: Optional[int] = None
+    why: Carries the size of the cache hit from the scheduler to the server. It can go when vLLM reports cached_tokens.
+  - edit:
+      path: vllm/core/scheduler.py
+      find: "                is_first_prefill = num_computed_tokens == 0\n"
+      replace: |2
+                        is_first_prefill = num_computed_tokens == 0
+                        # Only once: after a preemption a request would hit its own blocks.
+                        if seq_group.metrics.num_cached_tokens is None:
+                            seq_group.metrics.num_cached_tokens = (
+                                len(common_computed_block_nums) * self.cache_config.block_size)
+    why: Only the scheduler knows the size of the cache hit. It can go when vLLM reports cached_tokens.
+  - edit:
+      path: vllm/entrypoints/openai/protocol.py
+      find: "class UsageInfo(OpenAIBaseModel):\n"
+      replace: |
+        class PromptTokensDetails(OpenAIBaseModel):
+            cached_tokens: int
+
+
+        class UsageInfo(OpenAIBaseModel):
+            prompt_tokens_details: Optional[PromptTokensDetails] = None
+    why: The response has no field for cached tokens. It can go when vLLM reports cached_tokens.
+  - append:
+      path: vllm/entrypoints/openai/serving_chat.py
+      content: &import_usage |
+
+
+        from vllm.engine_fixes.usage import total as total_usage
+    why: The next two steps call it, and it can go with them.
+  - edit:
+      path: vllm/entrypoints/openai/serving_chat.py
+      find: "        request_metadata.final_usage_info = usage\n"
+      replace: |2
+                usage = total_usage(num_prompt_tokens, num_generated_tokens, [final_res])
+                request_metadata.final_usage_info = usage
+    why: Reports cached_tokens for a plain chat. It can go when vLLM does.
+  - edit:
+      path: vllm/entrypoints/openai/serving_chat.py
+      find: "usage=final_usage)"
+      replace: "usage=total_usage(num_prompt_tokens, sum(previous_num_tokens), [res]))"
+    why: >-
+      Reports cached_tokens for a streamed chat, and counts every choice where vLLM counts the last.
+      It can go when vLLM does both.
+  - append:
+      path: vllm/entrypoints/openai/serving_completion.py
+      content: *import_usage
+    why: The next steps in this file call it, and it can go with them.
+  - edit:
+      path: vllm/entrypoints/openai/serving_completion.py
+      find: "        request_metadata.final_usage_info = usage\n"
+      replace: |2
+                usage = total_usage(num_prompt_tokens, num_generated_tokens, final_res_batch)
+                request_metadata.final_usage_info = usage
+    why: Reports cached_tokens for a plain completion. It can go when vLLM does.
+  - edit:
+      path: vllm/entrypoints/openai/serving_completion.py
+      find: |2
+                try:
+                    async for prompt_idx, res in result_generator:
+      replace: |2
+                latest: Dict[int, RequestOutput] = {}
+                try:
+                    async for prompt_idx, res in result_generator:
+                        latest[prompt_idx] = res
+    why: Keeps each prompt's metrics for the next step, and can go with it.
+  - edit:
+      path: vllm/entrypoints/openai/serving_completion.py
+      find: |2
+                            choices=[],
+                            usage=usage,
+      replace: |2
+                            choices=[],
+                            usage=total_usage(sum(num_prompt_tokens), sum(previous_num_tokens), latest.values()),
+    why: >-
+      Reports cached_tokens for a streamed completion, and counts every prompt and choice where vLLM counts the last.
+      It can go when vLLM does both.
+
+  # max_completion_tokens
+  - edit:
+      path: vllm/entrypoints/openai/protocol.py
+      find: "    # doc: end-chat-completion-extra-params\n"
+      replace: |2
+            # doc: end-chat-completion-extra-params
+
+            max_completion_tokens: Optional[int] = Field(default=None, ge=1)
+
+            @model_validator(mode="after")
+            def apply_max_completion_tokens(self):
+                if self.max_completion_tokens is not None:
+                    self.max_tokens = self.max_completion_tokens
+                return self
+    why: OpenAI's clients send this in place of max_tokens, and vLLM answers 400. It can go when vLLM knows the field.
+
+imports:
+  - vllm.engine_fixes.prefill
+  - vllm.attention.backends.xformers
+  - vllm.worker.model_runner
+  - vllm.core.block_manager_v2
+  - vllm.entrypoints.openai.serving_chat
+  - vllm.entrypoints.openai.serving_completion
+
+checks:
+  - name: engine_fixes_usage
+    request:
+      path: /v1/completions
+      body: {prompt: "One, two,", max_tokens: 3, ignore_eos: true, temperature: 0}
+    expect:
+      - status == `200`
+      - body.usage.completion_tokens == `3`
+      - body.usage.prompt_tokens_details.cached_tokens == `0`
+
+  - name: engine_fixes_max_completion_tokens
+    request:
+      path: /v1/chat/completions
+      body:
+        messages: [{role: user, content: Count to ten.}]
+        chat_template: "One, two,"  # a base model has none
+        max_completion_tokens: 3
+        ignore_eos: true
+    expect:
+      - status == `200`
+      - body.usage.completion_tokens == `3`
+
+  # vLLM's CPU executor turns prefix caching and chunked prefill off, whatever the flags say.
+  - name: engine_fixes_cached_tokens
+    when: >-
+      platform != 'cpu' && args."enable-prefix-caching" && to_number(args."max-model-len" || `512`) >= `512`
+    requests:
+      first: &repeated
+        path: /v1/completions
+        body: {prompt: {$repeat: [" cache", 200]}, max_tokens: 1, temperature: 0}
+      second: *repeated
+    expect:
+      - first.status == `200` && second.status == `200`
+      - second.body.usage.prompt_tokens_details.cached_tokens > `0`
+      - second.body.usage.prompt_tokens_details.cached_tokens < second.body.usage.prompt_tokens
+
+  # A short prompt, then a longer one that starts with it: three chunks of the default 512 tokens after a cache hit.
+  - name: engine_fixes_chunked_prefill
+    when: >-
+      platform != 'cpu' && args."enable-chunked-prefill" && to_number(args."max-model-len" || `2048`) >= `2048`
+    requests:
+      first:
+        path: /v1/completions
+        body: {prompt: {$repeat: [" one", 100]}, max_tokens: 1, temperature: 0}
+      second:
+        path: /v1/completions
+        body:
+          prompt: {$repeat: [" one", 1500]}
+          max_tokens: 3
+          ignore_eos: true
+          temperature: 0
+          stream: true
+          stream_options: {include_usage: true}
+    expect:
+      - first.status == `200` && second.status == `200` && second.done
+      - second.events[-1].usage.completion_tokens == `3`
