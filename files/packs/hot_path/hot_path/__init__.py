@@ -1,0 +1,1 @@
+"""Compiled kernels for vLLM's hot ops. `binding.bind` puts them in place."""

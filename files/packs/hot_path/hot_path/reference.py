@@ -1,0 +1,93 @@
+"""What each op computes, in plain PyTorch. The self-test, the tests and the benchmarks use it; serving never does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def rms_norm(out: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> None:
+    x = input.float()
+    out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight.float())
+
+
+def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, epsilon: float, *_: Any) -> None:
+    residual.add_(input)
+    rms_norm(input, residual, weight, epsilon)
+
+
+def silu_and_mul(out: Tensor, x: Tensor) -> None:
+    gate, up = x.float().chunk(2, -1)
+    out.copy_(torch.nn.functional.silu(gate) * up)
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+) -> None:
+    width = cos_sin_cache.shape[1]
+    cos, sin = cos_sin_cache[positions].float().unsqueeze(-2).chunk(2, -1)
+    first, second = (
+        (slice(width // 2), slice(width // 2, width)) if is_neox else (slice(0, width, 2), slice(1, width, 2))
+    )
+    for tensor in query, key:
+        heads = tensor.unflatten(-1, (-1, head_size)) if tensor.dim() == positions.dim() + 1 else tensor
+        x, y = heads[..., first].float(), heads[..., second].float()
+        heads[..., first], heads[..., second] = x * cos - y * sin, y * cos + x * sin
+
+
+def reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, *_: Any
+) -> None:
+    live, block_size = slot_mapping >= 0, value_cache.shape[3]
+    blocks, offsets = slot_mapping[live] // block_size, slot_mapping[live] % block_size
+    key_cache[blocks, :, :, offsets] = key[live].unflatten(-1, (-1, key_cache.shape[4]))
+    value_cache[blocks, :, :, offsets] = value[live]
+
+
+def topk_softmax(topk_weights: Tensor, topk_ids: Tensor, token_expert_indicies: Tensor, gating_output: Tensor) -> None:
+    tokens, k = topk_ids.shape
+    ids = gating_output.float().sort(dim=-1, descending=True, stable=True).indices[:, :k]
+    topk_ids.copy_(ids)
+    topk_weights.copy_(gating_output.float().softmax(-1).gather(-1, ids))
+    token_expert_indicies.copy_(torch.arange(k * tokens, device=ids.device).view(k, tokens).T)
+
+
+def paged_attention_v1(
+    out: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    num_kv_heads: int | Tensor,
+    scale: float,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    block_size: int,
+    max_seq_len: int,
+    alibi_slopes: Tensor | None,
+    *_: Any,
+) -> None:
+    kv_heads = value_cache.shape[1]
+    for seq, length in enumerate(seq_lens.tolist()):
+        blocks = block_tables[seq, : -(-length // block_size)].long()
+        keys = key_cache[blocks].permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)[:, :length].float()
+        values = value_cache[blocks].permute(1, 0, 3, 2).flatten(1, 2)[:, :length].float()
+        logits = scale * query[seq].float().unflatten(0, (kv_heads, -1)) @ keys.transpose(1, 2)
+        if alibi_slopes is not None:
+            logits += alibi_slopes.view(kv_heads, -1, 1) * torch.arange(1 - length, 1, device=out.device)
+        out[seq] = (logits.softmax(-1) @ values).flatten(0, 1)
+
+
+def paged_attention_v2(out: Tensor, exp_sum: Tensor, max_logits: Tensor, tmp_out: Tensor, *args: Any) -> None:
+    paged_attention_v1(out, *args)
+
+
+def copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor) -> None:
+    for cache in (*key_caches, *value_caches):
+        cache[block_mapping[:, 1]] = cache[block_mapping[:, 0]]
+
+
+def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
+    for source, target in block_mapping.tolist():
+        dst[target].copy_(src[source])
