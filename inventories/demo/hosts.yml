@@ -1,0 +1,5 @@
+---
+gpu-nodes:
+  hosts:
+    demo:
+      ansible_connection: local

@@ -1,0 +1,1 @@
+"""Development tools: the environments, the demo, the lab and the test suite."""

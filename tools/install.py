@@ -1,0 +1,127 @@
+"""Install the locked environments into .local/, or complete them. Needs only the standard library and no root.
+
+controller  Ansible and the development tools.
+vendor      What stands for a vendor's image: torch, vLLM 0.6.3 without its compiled ops, and a small model.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from . import prerequisites
+from .commands import ToolError, exclusive, long_step, output, run_tool, succeeds
+from .layout import CONTROLLER, LOCAL, LOCKS, MODEL, VENDOR_PYTHON, VENDOR_SITE, VENDOR_VENV
+
+VLLM_VERSION = "0.6.3"
+MODEL_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+STAMP = ".installed"
+
+_DOWNLOAD = """
+import sys
+from huggingface_hub import snapshot_download
+name, revision, folder, *files = sys.argv[1:]
+snapshot_download(name, revision=revision, local_dir=folder, allow_patterns=files, force_download=True)
+"""
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _read_stamp(folder: Path) -> dict[str, str]:
+    """What was last installed in `folder` to the end. Empty after an interrupted first run."""
+    try:
+        return dict(json.loads((folder / STAMP).read_text()))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _environment(folder: Path, lock: Path, title: str) -> None:
+    python = folder / "bin" / "python"
+    found, wanted = _read_stamp(folder), {"lock": sha256(lock), "folder": str(folder)}
+    if found == wanted and python.exists():
+        return
+    moved = found.get("folder", str(folder)) != str(folder)  # its scripts name their interpreter by path
+    if moved or not succeeds(python, "-m", "pip", "--version"):
+        output(sys.executable, "-m", "venv", "--clear", folder)
+    long_step(title, f"install-{lock.stem}", [python, "-m", "pip", "install", "--requirement", lock])
+    (folder / STAMP).write_text(json.dumps(wanted))
+
+
+def _vllm() -> None:
+    if (VENDOR_SITE / f"vllm-{VLLM_VERSION}.dist-info").is_dir():
+        return
+    partial = VENDOR_SITE.with_suffix(".partial")
+    for folder in (partial, VENDOR_SITE):
+        if folder.exists():
+            shutil.rmtree(folder)
+    pip: list[str | Path] = [VENDOR_PYTHON, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"]
+    # The only wheel is for x86-64. Without its binaries it runs on any machine.
+    pip += ["--platform=manylinux1_x86_64", "--target", partial, f"vllm=={VLLM_VERSION}"]
+    long_step(f"Installing vLLM {VLLM_VERSION} without its compiled ops", "install-vllm", pip)
+    for binary in list(partial.rglob("*.so")):
+        binary.unlink()
+    partial.rename(VENDOR_SITE)
+
+
+def wrong_files(folder: Path, checksums: Path) -> list[str]:
+    """The files that a sha256sum listing names and that are absent from `folder`, or differ."""
+    entries = (line.split(maxsplit=1) for line in checksums.read_text().splitlines())
+    return [name for digest, name in entries if not (folder / name).is_file() or sha256(folder / name) != digest]
+
+
+def _model() -> None:
+    lock = LOCKS / "model.sha256"
+    wanted = {"lock": sha256(lock)}
+    if _read_stamp(MODEL) == wanted:
+        return
+    if needed := wrong_files(MODEL, lock):
+        download: list[str | Path] = [VENDOR_PYTHON, "-c", _DOWNLOAD, MODEL_NAME, MODEL_REVISION, MODEL, *needed]
+        environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
+        long_step(f"Downloading {MODEL_NAME} (270 MB)", "install-model", download, environment)
+        if wrong := wrong_files(MODEL, lock):
+            raise ToolError(f"After the download, {', '.join(wrong)} in {MODEL} do not match {lock}. Try again.")
+    (MODEL / STAMP).write_text(json.dumps(wanted))
+
+
+def controller() -> None:
+    prerequisites.require(compiler=False)
+    with exclusive(LOCAL / "install.lock", "another install"):
+        _environment(CONTROLLER, LOCKS / "controller.txt", "Installing Ansible and the development tools")
+
+
+def vendor() -> None:
+    prerequisites.require(compiler=False)
+    with exclusive(LOCAL / "install.lock", "another install"):
+        _environment(VENDOR_VENV, LOCKS / "vendor.txt", "Installing torch and vLLM's dependencies")
+        _vllm()
+        _model()
+
+
+def copy_vllm(site: Path) -> None:
+    """Put a private, unpatched copy of the vendor's vLLM into the folder `site`."""
+    for name in ("vllm", f"vllm-{VLLM_VERSION}.dist-info"):
+        shutil.copytree(VENDOR_SITE / name, site / name)
+
+
+def main() -> None:
+    parts = {"controller": controller, "vendor": vendor}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="+", choices=parts)
+    for part in parser.parse_args().part:
+        parts[part]()
+
+
+if __name__ == "__main__":
+    run_tool(main)

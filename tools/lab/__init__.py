@@ -1,0 +1,1 @@
+"""The lab: test nodes with real systemd and sshd, in systemd-nspawn containers on this machine."""

@@ -1,0 +1,104 @@
+"""The stages of `make test`. Each installs what it needs, and yields the commands that must succeed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Callable, Iterator, Sequence, Union
+
+from . import install, prerequisites
+from .commands import ToolError, succeeds
+from .lab import control, host
+from .layout import CHECKOUT, CONTROLLER, LOCAL, VENDOR_PYTHON
+
+Commands = Iterator[Sequence[Union[str, Path]]]
+BIN = CONTROLLER / "bin"
+
+
+class Skipped(Exception):
+    """This machine cannot run the stage. The message says why."""
+
+
+def _ruff() -> Commands:
+    install.controller()
+    yield [BIN / "ruff", "check"]
+    yield [BIN / "ruff", "format", "--check"]
+
+
+def _mypy() -> Commands:
+    install.controller()
+    yield [BIN / "mypy"]
+
+
+def _mypy_packs() -> Commands:
+    """Against the real torch, and a pack at a time: two packs may each have a module of the same name."""
+    install.controller()
+    install.vendor()
+    for pack in sorted((CHECKOUT / "files" / "packs").iterdir()):
+        if any(pack.rglob("*.py")):
+            mypy = [BIN / "mypy", "--config-file", "tools/mypy-packs.ini", "--python-executable", VENDOR_PYTHON]
+            yield [*map(str, mypy), pack.relative_to(CHECKOUT)]
+
+
+def _ansible_lint() -> Commands:
+    install.controller()
+    yield [BIN / "ansible-lint"]
+
+
+def _quick() -> Commands:
+    install.controller()
+    install.vendor()
+    yield [BIN / "pytest", "-q", "-m", "not slow", "tests/unit", "tests/integration"]
+
+
+def _pytest(python: Path, folder: str) -> Callable[[], Commands]:
+    def stage() -> Commands:
+        prerequisites.require(compiler=True)
+        install.controller()
+        install.vendor()
+        yield [python, "-m", "pytest", "-q", "--durations=5", folder]
+
+    return stage
+
+
+def _molecule(scenario: str) -> Callable[[], Commands]:
+    def stage() -> Commands:
+        try:
+            host.prepare()
+        except ToolError as error:
+            raise Skipped(str(error)) from error
+        install.controller()
+        try:
+            yield [BIN / "molecule", "test", "--scenario-name", scenario]
+        finally:  # Molecule leaves the lab up when it is interrupted
+            control.down()
+
+    return stage
+
+
+def _gpu() -> Commands:
+    """Under GPU_PYTHON, or else the first of this interpreter and the vendor's whose torch sees a GPU."""
+    chosen = os.environ.get("GPU_PYTHON")
+    candidates = [chosen] if chosen else [sys.executable, str(VENDOR_PYTHON)]
+    sees_gpu = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    python = next((python for python in candidates if succeeds(python, "-c", sees_gpu)), None)
+    if python is None:
+        raise Skipped(f"no torch that sees a GPU is in {' or '.join(candidates)}. Set GPU_PYTHON")
+    yield [python, "-m", "pytest", "-o", f"cache_dir={LOCAL / 'cache' / 'pytest-gpu'}", "tests/gpu"]
+
+
+SCENARIOS = sorted(path.parent.name for path in CHECKOUT.glob("molecule/*/molecule.yml"))
+
+EVERYTHING: dict[str, Callable[[], Commands]] = {
+    "ruff": _ruff,
+    "mypy": _mypy,
+    "mypy-packs": _mypy_packs,
+    "ansible-lint": _ansible_lint,
+    "unit": _pytest(BIN / "python", "tests/unit"),
+    "integration": _pytest(BIN / "python", "tests/integration"),
+    "packs": _pytest(VENDOR_PYTHON, "tests/packs"),
+    **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS},
+}
+ON_REQUEST: dict[str, Callable[[], Commands]] = {"quick": _quick, "gpu": _gpu}
+NEED_PYTHON38 = {"unit", "integration"}
