@@ -90,7 +90,7 @@ def wipe(node: Node, python: Interpreter) -> None:
 
 
 def mount_command(node: Node) -> list[str]:
-    """To be run in DISKS: mount options cannot quote the commas and colons that a checkout's path may have."""
+    """To be run in DISKS: mount options cannot quote the commas that a checkout's path may have."""
     own = node.folder.relative_to(DISKS)
     options = f"lowerdir={VENDOR_LAYER.name}:{SYSTEM.name},upperdir={own}/changes,workdir={own}/work"
     return ["mount", "-t", "overlay", "overlay", "-o", options, f"{own}/root"]
