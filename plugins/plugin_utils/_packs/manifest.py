@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch.spec import Pack
+from ...module_utils._patch.spec import Pack, Step
 from . import checksums, steps, yaml_file
 from .fields import Fields, describe
 from .sources import Sources
@@ -22,6 +23,7 @@ _KEYS = (
     *("format", "name", "description", "requires", "conflicts"),
     *("steps", "kernels", "imports", "env", "forbid_log", "checks"),
 )
+_MODULE = re.compile(r"([\w/]+?)(?:/__init__)?(?:\.py|(?:\.[\w-]+)?\.so)")
 _NAME = re.compile(r"\w[\w.+-]*")
 
 
@@ -50,7 +52,7 @@ def read(sources: Sources, render: Callable[[str], str], problems: list[str]) ->
         "pins": _pins(sources.folder / PINS, problems),
         "steps": [],
         "kernels": [],
-        "imports": _imports(fields),
+        "imports": [],
         "env": fields.environment("env"),
         "checks": _checks(fields),
         "forbid_log": fields.texts("forbid_log"),
@@ -63,7 +65,9 @@ def read(sources: Sources, render: Callable[[str], str], problems: list[str]) ->
             f"List it as {{name or path: {name}, payload: /path/to/folder}}."
         )
     else:
+        known = len(problems)
         pack["steps"] = steps.read(fields, sources, render)
+        pack["imports"] = _imports(fields, pack["steps"], complete=len(problems) == known)
         pack["blobs"] = steps.blobs(pack["steps"])
         if "kernels" in fields:
             from . import kernels
@@ -139,12 +143,22 @@ def _packages(fields: Fields) -> dict[str, str]:
     return packages
 
 
-def _imports(fields: Fields) -> list[str]:
-    names = fields.texts("imports")
-    for name in names:
-        if not all(part.isidentifier() for part in name.split(".")):
+def _imports(fields: Fields, found: list[Step], complete: bool) -> list[str]:
+    """A name with a wildcard stands for the matching modules that this pack copies."""
+    copied = [file["path"] for step in found if step["kind"] == "copy" for file in step["files"]]
+    modules = sorted({match[1].replace("/", ".") for match in map(_MODULE.fullmatch, copied) if match})
+    names = []
+    for name in fields.texts("imports"):
+        if not all(part.isidentifier() for part in re.sub(r"[*?]", "x", name).split(".")):
             fields.problem(f"{name!r} in 'imports' is no module name. Write it like vllm.engine.arg_utils.")
-    return names
+        elif "*" in name or "?" in name:
+            matches = fnmatch.filter(modules, name)
+            if not matches and complete:
+                fields.problem(f"{name!r} in 'imports' matches no module that this pack copies. Correct or remove it.")
+            names.extend(matches)
+        else:
+            names.append(name)
+    return list(dict.fromkeys(names))
 
 
 def _checks(fields: Fields) -> list[dict[str, Any]]:

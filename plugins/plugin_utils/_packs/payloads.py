@@ -75,7 +75,7 @@ def _check_out(url: str, ref: str, folder: Path) -> None:
     (folder / ".git/info").mkdir(exist_ok=True)
     (folder / ".git/info/attributes").write_text("* -text -ident -working-tree-encoding\n")
     try:
-        _git(folder, "fetch", "--quiet", "--depth=1", "--", url, ref, timeout=FETCH_SECONDS)
+        _git(folder, "fetch", "--quiet", "--depth=1", "--", url, f"{ref}:", timeout=FETCH_SECONDS)
         ref = "FETCH_HEAD"
     except FleetError:
         if not re.fullmatch(r"[0-9a-fA-F]{7,64}", ref):

@@ -35,8 +35,11 @@ def read(manifest: Fields, sources: Sources, render: Callable[[str], str]) -> li
         if kind:
             label = f"step {number} ({_subject(kind, step.raw[kind])})"
             fields = Fields(step.raw[kind], f"{manifest.where}, {label}", manifest.problems)
+            known = len(fields.problems)
             with fields.guard():
                 steps.append(cast(Step, {"kind": kind, "label": label, "why": why, **readers[kind](fields, sources)}))
+            if why and len(fields.problems) > known:
+                fields.problems[-1] += f"\nWhy this step exists: {why}"
     return steps
 
 
@@ -54,7 +57,7 @@ def blobs(steps: list[Step]) -> list[str]:
 
 def _subject(kind: str, body: object) -> str:
     names = [body.get(key) for key in ("path", "src", "checksums", "dest")] if isinstance(body, dict) else []
-    return next((f"{kind} {name}" for name in names if isinstance(name, str) and name), kind)
+    return next((f"{kind} {name.removeprefix(OWN_PREFIX)}" for name in names if isinstance(name, str) and name), kind)
 
 
 def _edit(fields: Fields, _: Sources) -> Body:

@@ -1,0 +1,266 @@
+"""A parsed diff applied to the staged files, with the result that `git apply` or `git am` gives."""
+
+from __future__ import annotations
+
+import json
+import re
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
+
+from .._base import paths
+from .._base.errors import FleetError, refuse
+from . import hunks
+
+if TYPE_CHECKING:
+    from .tree import Tree
+
+# "fill" is a plain diff from nothing: its file may be empty or missing.
+Action = Literal["modify", "fill", "create", "delete", "rename", "copy"]
+
+# Folders in which repositories and interpreters keep packages.
+_LAYOUTS = ("src", "lib", "python", "site-packages", "dist-packages")
+_HEADLINE = "The diff does not apply."
+
+
+class Change(TypedDict):
+    """One file's section."""
+
+    action: Action
+    old: str  # as the diff spells it, before any stripping; never /dev/null
+    new: str
+    hunks: list[hunks.Hunk]
+    executable: bool | None  # None keeps the mode
+    refusal: str | None  # why it cannot be applied; an error unless it is excluded
+
+
+class Document(TypedDict):
+    commits: list[list[Change]]
+    exclude: list[str]
+    strip: int | None
+
+
+class _Placed(NamedTuple):
+    change: Change
+    commit: int
+    old: str  # target paths
+    new: str
+
+
+class _Reading(NamedTuple):
+    """What the diff means at one strip level."""
+
+    level: int
+    inside: list[_Placed]
+    outside: list[Change]
+    found: int  # files that it expects, and that are there
+    missing: int
+
+
+def apply(document: Document, tree: Tree) -> None:
+    reading = _choose(document, tree)
+    problems = _outside(reading.outside)
+    if not reading.inside and not problems:
+        problems.append(
+            f"exclude {json.dumps(document['exclude'])} leaves nothing of it. Narrow that, or drop the step."
+        )
+    commits: dict[int, list[_Placed]] = {}
+    for placed in reading.inside:
+        commits.setdefault(placed.commit, []).append(placed)
+    failed: set[str] = set()
+    for commit in commits.values():
+        problems.extend(_apply_commit(commit, tree, failed))
+    refuse(_HEADLINE, problems)
+
+
+def _parts(name: str) -> list[str]:
+    return re.split("/+", name)
+
+
+def _stripped(change: Change, level: int) -> tuple[str, str]:
+    old, new = ("/".join(_parts(name)[level:]) for name in (change["old"], change["new"]))
+    if change["action"] in ("rename", "copy"):
+        return old, new
+    # As git has it: the new name, unless that is the old one with a suffix such as ".new".
+    name = old if not new or (old and new.startswith(old)) else new
+    return name, name
+
+
+def _is_excluded(change: Change, level: int, patterns: list[str]) -> bool:
+    """Patterns may leave out any of the stripped folders, but nothing of the target path."""
+    names = {_stripped(change, each)[1] for each in range(level + 1)} if patterns else set()
+    return any(
+        fnmatchcase(name, pattern) or fnmatchcase(name, pattern.rstrip("/") + "/*")
+        for pattern in patterns
+        for name in names
+    )
+
+
+def _is_installed(path: str, tree: Tree) -> bool:
+    top, _, rest = path.partition("/")
+    if rest:
+        return top.isidentifier() and tree.has_package(top)
+    return top.endswith(".py") and top[:-3].isidentifier() and tree.exists(top)
+
+
+def _is_clean(path: str) -> bool:
+    try:
+        paths.target(path)
+    except FleetError:
+        return False
+    return True
+
+
+def _last_stripped(change: Change, level: int) -> str:
+    return "".join(_parts(change["new"])[level - 1 : level]) if level else ""
+
+
+def _read_at(level: int, document: Document, tree: Tree) -> _Reading:
+    inside, outside = [], []
+    for number, commit in enumerate(document["commits"]):
+        for change in commit:
+            if not _is_excluded(change, level, document["exclude"]):
+                old, new = _stripped(change, level)
+                if all(_is_clean(path) and _is_installed(path, tree) for path in (old, new)) and not _climbs(change):
+                    inside.append(_Placed(change, number, paths.target(old), paths.target(new)))
+                else:
+                    outside.append(change)
+    # Beside src/pkg/, a docs/pkg/ is no part of the package.
+    if level > 1 and any(_last_stripped(placed.change, level) in _LAYOUTS for placed in inside):
+        outside += [placed.change for placed in inside if _last_stripped(placed.change, level) not in _LAYOUTS]
+        inside = [placed for placed in inside if _last_stripped(placed.change, level) in _LAYOUTS]
+    made = {placed.new for placed in inside if placed.change["action"] not in ("modify", "delete")}
+    expected = {placed.old for placed in inside if placed.change["action"] not in ("create", "fill")} - made
+    found = sum(_is_clean(path) and tree.exists(path) for path in expected)
+    return _Reading(level, inside, outside, found, len(expected) - found)
+
+
+def _climbs(change: Change) -> bool:
+    """Whether a name has `..` after a folder. At its start that only says where diff was run."""
+    return any(".." in _parts(re.sub(r"^(\.\.?/+)*", "", name)) for name in (change["old"], change["new"]))
+
+
+def _choose(document: Document, tree: Tree) -> _Reading:
+    if document["strip"] is not None:
+        return _read_at(document["strip"], document, tree)
+    changes = [change for commit in document["commits"] for change in commit]
+    depth = max(len(_parts(name)) for change in changes for name in (change["old"], change["new"]))
+    readings = [_read_at(level, document, tree) for level in range(min(max(depth, 2), 32))]
+    # With no existing file as evidence, only the usual levels count: b/tests/vllm/new.py is not for vllm/.
+    plausible = [
+        reading
+        for reading in readings
+        if reading.found
+        or any(reading.level <= 1 or _last_stripped(each.change, reading.level) in _LAYOUTS for each in reading.inside)
+    ]
+    fitting = [reading for reading in plausible if not reading.outside and not reading.missing]
+    if len(fitting) > 1:
+        refuse(
+            "The diff fits at more than one strip level. Choose one with `strip`.",
+            (f"strip: {reading.level} changes {reading.inside[0].new}" for reading in fitting),
+        )
+    # If none fits, the nearest one explains why.
+    return max(fitting or plausible or readings[1:2], key=lambda reading: (reading.found, len(reading.inside)))
+
+
+def _shown(change: Change) -> str:
+    """The name without git's or diff's prefix."""
+    old, new = _parts(change["old"]), _parts(change["new"])
+    return "/".join(new[1:] if len(new) > 1 and (old[0] != new[0] or new[0] in ("a", "b")) else new)
+
+
+def _outside(changes: list[Change]) -> list[str]:
+    problems = []
+    names = []
+    for change in changes:
+        if _climbs(change):
+            problems.append(
+                f"{change['old']} to {change['new']} leaves its root through '..'. Remove it from the diff."
+            )
+        elif change["refusal"]:
+            problems.append(f"{_shown(change)} {change['refusal']}")
+        elif change["action"] in ("rename", "copy"):
+            problems.append(
+                f"{_shown(change)} is a {change['action']} of {change['old']}, and one of them is in no installed "
+                "package. Exclude it, or write the diff with --no-renames."
+            )
+        else:
+            names.append(_shown(change))
+    if names:
+        patterns = sorted({name.partition("/")[0] + "/*" * ("/" in name) for name in names})
+        problems.append(
+            "These paths are in no installed package:\n"
+            + "".join(f"  {name}\n" for name in dict.fromkeys(names))
+            + f"Leave them out with `exclude: {json.dumps(patterns, ensure_ascii=False)}`. "
+            "If they do belong to a package, set `strip` so that they start with its name."
+        )
+    return problems
+
+
+def _apply_commit(commit: list[_Placed], tree: Tree, failed: set[str]) -> list[str]:
+    """Renames and copies read the files as they were before the commit, so two files can swap names."""
+    problems = []
+    written: dict[str, tuple[bytes, int | None]] = {}
+    removed: set[str] = set()
+    leaving = {placed.old for placed in commit if placed.change["action"] in ("delete", "rename")}
+    for placed in commit:
+        action = placed.change["action"]
+        if placed.old in failed:  # what follows from an earlier failure would only hide it
+            failed.add(placed.new)
+            continue
+        try:
+            if placed.change["refusal"]:
+                raise FleetError(f"{placed.new} {placed.change['refusal']}")
+            before = _before(placed, tree, written, removed)
+            is_taken = placed.new in written or (placed.new not in leaving and tree.exists(placed.new))
+            if action in ("create", "rename", "copy") and is_taken:
+                raise FleetError(
+                    f"{placed.new} already exists, and the diff creates it. "
+                    "Exclude it if this version has the change, or delete it in an earlier step."
+                )
+            data, mode = _after(placed, *before)
+        except FleetError as error:
+            problems.extend(error.details.get("problems", [str(error)]))
+            failed.add(placed.new)
+            continue
+        if action in ("delete", "rename"):
+            removed.add(placed.old)
+        if action == "delete":
+            written.pop(placed.old, None)
+        else:
+            written[placed.new] = (data, mode)
+    try:
+        for path in sorted(removed - set(written)):
+            if tree.exists(path):
+                tree.delete(path)
+        for path, (data, mode) in written.items():
+            tree.write(path, data, mode)
+    except FleetError as error:
+        problems.extend(error.details.get("problems", [str(error)]))
+    return problems
+
+
+def _before(
+    placed: _Placed, tree: Tree, written: dict[str, tuple[bytes, int | None]], removed: set[str]
+) -> tuple[bytes, int | None]:
+    action = placed.change["action"]
+    if action == "create":
+        return b"", 0o644
+    is_move = action in ("rename", "copy")
+    if placed.old in written and not is_move:
+        return written[placed.old]
+    data = tree.read(placed.old) if is_move or placed.old not in removed else None
+    if data is not None:
+        return data, tree.mode(placed.old)
+    if action == "fill":
+        return b"", 0o644
+    raise FleetError(f"{placed.old} does not exist, and the diff needs it. Write the diff against this version.")
+
+
+def _after(placed: _Placed, data: bytes, mode: int | None) -> tuple[bytes, int | None]:
+    result = hunks.apply(data, placed.change["hunks"], placed.old)
+    if placed.change["action"] == "delete" and result:
+        raise FleetError(f"{placed.old} has more than the diff deletes with it. Write the diff against this version.")
+    executable = placed.change["executable"]
+    if executable is None or mode is None:
+        return result, mode
+    return result, mode | (mode & 0o444) >> 2 if executable else mode & ~0o111

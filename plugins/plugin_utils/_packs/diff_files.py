@@ -1,0 +1,57 @@
+"""A diff file as the JSON document that a node applies."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from pathlib import Path
+
+from ...module_utils._base.errors import FleetError
+from ...module_utils._patch.diffs import Document
+from . import diff_mail, diff_sections, limits, text
+from .diff_lines import Lines
+
+_HUNK_HEADER = re.compile(r"^(?:@@ -|diff --git )[^\n]*?(\r?)\n", re.MULTILINE)
+
+
+def document(file: Path, exclude: list[str], strip: int | None) -> Document:
+    content = _decoded(text.read_bytes(file, limits.DIFF_BYTES), file)
+    # git and diff end their own lines with LF, also for CRLF files. If those have a CR, an editor gave one to all.
+    if set(_HUNK_HEADER.findall(content)) == {"\r"}:
+        content = content.replace("\r\n", "\n")
+    commits = []
+    for mail in diff_mail.split(Lines(str(file), content)):
+        found = diff_sections.read(mail.lines)
+        mail.check_complete([change for commit in found for change in commit])
+        commits.extend(found)
+    if not commits:
+        raise FleetError(f"{file} holds no unified diff. {_advice(content)}")
+    limits.check_count(str(file), sum(map(len, commits)))
+    return {"commits": commits, "exclude": exclude, "strip": strip}
+
+
+def _decoded(data: bytes, file: Path) -> str:
+    """Text that encodes back to the same bytes, whatever the encoding of the files in the diff."""
+    if text.marked_encoding(data) in ("utf-16", "utf-32"):
+        content = text.decode(data, str(file))
+        if not content.isascii():
+            raise FleetError(
+                f"{file} is UTF-16 or UTF-32 and has non-ASCII text, which PowerShell's `>` garbles. "
+                "Write it again with `git diff --output=FILE`, or check that text and save it as UTF-8."
+            )
+        return content
+    return data[len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8) :].decode(errors="surrogateescape")
+
+
+def _advice(content: str) -> str:
+    if not content.strip():
+        return "It is empty. `git diff` leaves out staged and untracked files: try `git add -N .; git diff HEAD`."
+    if "\x1b[" in content:
+        return "It has colour codes: write it again with --no-color."
+    if "\0" in content:
+        return "It is binary, or UTF-16 with no byte-order mark: unpack it, or save it as UTF-8."
+    if "\n" not in content and "\r" in content:
+        return "Its line endings are bare CRs: save it with LF."
+    if re.search(r"^[ \t>]+@@ -", content, re.MULTILINE):
+        return "Its lines are indented or quoted: remove that."
+    return "Write it with `git diff`, `git format-patch` or `diff -u`."
