@@ -24,6 +24,10 @@ _OUT_OF_MEMORY = re.compile(r"\bKilled\b|signal 9\b|memory exhausted|[Cc]annot a
 _DIAGNOSIS = re.compile(r"\berror\b[^\n]{0,20}:")
 
 
+def _ran_out_of_memory(finished: children.Finished) -> bool:
+    return finished.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or bool(_OUT_OF_MEMORY.search(finished.output))
+
+
 class _Job:
     def __init__(self, planned: Planned, workspace: str, python: str, env: Mapping[str, str]) -> None:
         self.planned = planned
@@ -63,7 +67,7 @@ class _Job:
         first = next((line[:500] for line in finished.output.splitlines() if _DIAGNOSIS.search(line)), None)
         if first and first.strip() not in ending:
             lines.append(f"The first error was: {first}")
-        if finished.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _OUT_OF_MEMORY.search(finished.output):
+        if _ran_out_of_memory(finished):
             lines.append(
                 f"It most likely ran out of memory: {self.memory_mib} MiB were available for {self.jobs} job(s). "
                 "Free some memory, or lower vllm_build_jobs."
@@ -82,8 +86,8 @@ class _Job:
                 return
             finished = children.run(argv, DEADLINE, self.env, self.folder)
             reports.append(self._explain(argv, finished))
-            excused = self.planned["any_status"] and 0 < (finished.status or 0) < 128
-            if not (finished.ok or excused):
+            ended_by_itself = 0 < (finished.status or 0) < 128 and not _ran_out_of_memory(finished)
+            if not (finished.ok or (self.planned["any_status"] and ended_by_itself)):
                 failures.append(self._explain(argv, finished))
 
         with ThreadPoolExecutor(self.jobs) as pool:

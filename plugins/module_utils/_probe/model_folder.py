@@ -51,8 +51,10 @@ def _weight_files(folder: str, names: list[str]) -> set[str]:
         wanted = {name for name in names if name.endswith(suffix)}
         indexes = [name for name in names if name.endswith(suffix + ".index.json")]
         if indexes:
-            maps = (_json_object(os.path.join(folder, index)).get("weight_map", {}) for index in indexes)
-            return {name for weight_map in maps for name in weight_map.values()}
+            maps = [_json_object(os.path.join(folder, index)).get("weight_map", {}) for index in indexes]
+            if not all(isinstance(weight_map, dict) for weight_map in maps):
+                raise ValueError("weight_map is no mapping")
+            return {str(name) for weight_map in maps for name in weight_map.values()}
         for shard in filter(None, map(_SHARD.fullmatch, list(wanted))):
             numbers = range(1, int(shard[4]) + 1)
             from_zero = f"{shard[1]}00000{shard[3]}" in wanted

@@ -45,14 +45,12 @@ def _lacks_optional_input(fields: Fields, sources: Sources) -> bool:
     """A checkout need not have what an optional build reads."""
     if not (fields.flag("optional") and sources.payload):
         return False
-    with fields.guard():
-        missing = [name for name in fields.texts("inputs") if not sources.exists(name)]
-        if missing:
-            sources.warnings.append(
-                f"{fields.where}: the optional kernel {fields.text('name')} is left out, "
-                f"since {sources.payload} has no {', '.join(missing)}."
-            )
-        return bool(missing)
+    try:
+        for pattern in fields.texts("inputs"):
+            sources.select(pattern)
+    except FleetError as error:
+        sources.warnings.append(f"{fields.where}: the optional kernel {fields.text('name')} is left out. {error}")
+        return True
     return False
 
 
