@@ -20,8 +20,11 @@ def _take(descriptor: int) -> bool:
 
 
 @contextmanager
-def locked(path: str, timeout: float) -> Iterator[None]:
-    """Hold an exclusive lock on a folder, or on a file that is created if need be."""
+def locked(path: str, timeout: float) -> Iterator[bool]:
+    """Hold an exclusive lock on a folder, or on a file that is created if need be.
+
+    Yields False if the previous holder removed it, which leaves this lock meaningless.
+    """
     flags = os.O_RDONLY if os.path.isdir(path) else os.O_RDWR | os.O_CREAT
     descriptor = os.open(path, flags, 0o600)
     try:
@@ -33,6 +36,6 @@ def locked(path: str, timeout: float) -> Iterator[None]:
                     "Wait for that run to end, then try again."
                 )
             time.sleep(0.05)
-        yield
+        yield os.path.exists(path) and os.path.samestat(os.fstat(descriptor), os.stat(path))
     finally:
         os.close(descriptor)

@@ -1,0 +1,39 @@
+"""What our Ansible modules share: argument specs, and turning an error into a result."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from .errors import FleetError
+
+STATE_DIR: dict[str, Any] = {"state_dir": {"type": "path", "default": "/var/lib/vllm-fleet"}}
+PACKS: dict[str, Any] = {
+    **STATE_DIR,
+    "packs": {"type": "list", "elements": "raw", "required": True},
+    "env": {"type": "dict", "default": {}},
+    "roots": {"type": "str", "choices": ["all", "active"], "default": "all"},
+    "originals": {"type": "raw"},
+    "archive": {"type": "path"},
+}
+EDITS: dict[str, Any] = {"overwrite_edits": {"type": "bool", "default": False}}
+RETENTION: dict[str, Any] = {"keep_releases": {"type": "int", "default": 5}}
+SECRETS: dict[str, Any] = {"secrets": {"type": "dict", "no_log": True}}
+
+
+def conclude(module: Any, work: Callable[[], dict[str, Any]]) -> None:
+    """Exit the module with the result of `work`, or with its error and no traceback."""
+    try:
+        result = work()
+    except FleetError as error:
+        module.fail_json(msg=str(error), **error.details)
+    except OSError as error:
+        module.fail_json(msg=explain(error))
+    else:
+        for warning in result.pop("warnings", []):
+            module.warn(warning)
+        module.exit_json(**result)
+
+
+def explain(error: OSError) -> str:
+    advice = "Run with `become`, or as the owner." if isinstance(error, PermissionError) else "Fix that and run again."
+    return f"{error}. {advice}"

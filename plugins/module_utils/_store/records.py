@@ -1,0 +1,45 @@
+"""The records of node state format 1 that describe files. docs/patching.md explains the store."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+FORMAT = 1
+
+
+class Access(TypedDict):
+    mode: int
+    uid: int
+    gid: int
+
+
+class Entry(Access):
+    sha: str
+
+
+class Managed(TypedDict):
+    """One file's vendor state and ours. None means that there is no such file."""
+
+    original: Entry | None
+    current: Entry | None
+
+
+class RootRecord(TypedDict):
+    top: str  # its name in the site folder
+    site: str
+    owner: str  # "service" or "patch"
+    distribution: str | None  # whose version tells whether the originals still apply
+    metadata_site: str
+    base_version: str | None  # the vendor's
+    version: str | None  # the one that we left; differs after a wheel step
+    files: dict[str, Managed]  # by path below the root; "" for a root that is one file
+    folders: dict[str, Access | None]  # the original state of folders that we made (None) or removed
+
+
+class State(TypedDict):
+    format: int
+    id: str  # marker files name it
+    commit: str | None  # of the last finished commit; writing it is what finishes one
+    roots: dict[str, RootRecord]  # by real path
+    patched: list[str]  # releases of the standalone module, oldest first
+    service: Any  # see _release/records.py; None until a release is committed for a service

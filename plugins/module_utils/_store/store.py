@@ -1,0 +1,89 @@
+"""The state folder: its layout, its lock and its format version."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import uuid
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+from .._base import durable, locks
+from .._base.errors import FleetError
+from .blobs import Blobs
+from .records import FORMAT, State
+
+LOCK_TIMEOUT = 600
+
+
+class Store:
+    def __init__(self, folder: str) -> None:
+        if not os.path.isabs(folder):
+            raise FleetError(f"The state folder {folder!r} is a relative path. Give an absolute one.")
+        self.folder = os.path.realpath(folder)
+
+    def path(self, *parts: str) -> str:
+        return os.path.join(self.folder, *parts)
+
+    @property
+    def exists(self) -> bool:
+        return os.path.exists(self.path("state.json"))
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a commit has begun and not ended."""
+        return os.path.exists(self.path("journal.json"))
+
+    def read(self, *parts: str) -> Any:
+        """A record of ours, or None. One of a newer format is refused."""
+        record = durable.read_json(self.path(*parts))
+        found = record.get("format") if isinstance(record, dict) else None
+        if record is not None and found != FORMAT:
+            raise FleetError(
+                f"{self.path(*parts)} has state format {found}, and this release of fleetops.vllm reads format "
+                f"{FORMAT}. Upgrade the collection. Nothing was changed."
+            )
+        return record
+
+    def write(self, record: Any, *parts: str, mode: int = 0o644) -> None:
+        durable.make_folder(os.path.dirname(self.path(*parts)))
+        durable.write_json(self.path(*parts), {**record, "format": FORMAT}, mode)
+
+    def load(self) -> State:
+        state: State | None = self.read("state.json")
+        return state or {
+            "format": FORMAT,
+            "id": uuid.uuid4().hex,
+            "commit": None,
+            "roots": {},
+            "patched": [],
+            "service": None,
+        }
+
+    def save(self, state: State) -> None:
+        self.write(state, "state.json")
+
+    @contextmanager
+    def locked(self, create: bool, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
+        """Exclude other runs. The lock is on the folder itself, so taking it writes nothing.
+
+        With `create`, a missing folder is made, and removed again if it stays empty.
+        """
+        while create or os.path.isdir(self.folder):
+            made = not os.path.isdir(self.folder)
+            durable.make_folder(self.folder)
+            with locks.locked(self.folder, timeout) as still_there:
+                if not still_there:
+                    continue
+                try:
+                    yield
+                finally:
+                    if made and not os.listdir(self.folder):
+                        os.rmdir(self.folder)
+                return
+        yield
+
+    @contextmanager
+    def blobs(self) -> Iterator[Blobs]:
+        with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as scratch:
+            yield Blobs(self.path("blobs"), scratch)
