@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: Apache-2.0
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..module_utils._base.errors import FleetError
+from ..plugin_utils import pin_files
+from ..plugin_utils._packs.loader import SHIPPED
+from ..plugin_utils.pack_action import PackAction
+
+
+class ActionModule(PackAction):
+    module = "pin"
+    rescues_unreachable = False
+
+    def act(self, args: dict[str, Any]) -> dict[str, Any]:
+        result = super().act(args)
+        packs = zip(self.bundle.packs, self.bundle.folders)
+        own = {pack["name"]: folder for pack, folder in packs if folder.resolve().parent != SHIPPED}
+        if not own:
+            raise FleetError("Only shipped packs are listed, and those are pinned already. List your pack's folder.")
+        updates = (
+            pin_files.extend(folder, result["pins"][name], self._task.check_mode) for name, folder in own.items()
+        )
+        written = [str(file) for file in updates if file]
+        return {**result, "changed": bool(written), "written": written}

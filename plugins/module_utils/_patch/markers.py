@@ -1,0 +1,54 @@
+"""The hidden file by which a managed root names the one store that owns it."""
+
+from __future__ import annotations
+
+import json
+import os
+from glob import escape, glob
+
+from .._base import durable, paths
+from .._store.records import FORMAT, State
+from .._store.store import Store
+
+NAME = paths.RESERVED_PREFIX + ".json"
+
+
+def location(root: str, is_file: bool = False) -> str:
+    """Inside a package, or beside a top-level module."""
+    folder, name = os.path.split(root)
+    if is_file or os.path.isfile(root):
+        return os.path.join(folder, f"{paths.RESERVED_PREFIX}.{name}.json")
+    return os.path.join(root, NAME)
+
+
+def content(store: Store, state: State, owner: str) -> bytes:
+    marker = {"format": FORMAT, "state_dir": store.folder, "store": state["id"], "owner": owner}
+    return json.dumps(marker, sort_keys=True).encode() + b"\n"
+
+
+def marked_roots(site: str) -> list[str]:
+    return [os.path.realpath(os.path.dirname(path)) for path in glob(os.path.join(escape(site), "*", NAME))]
+
+
+def is_lost(root: str, store: Store, state: State) -> bool:
+    """Whether the root names this state folder, which no longer knows it."""
+    marker = durable.read_json(location(root))
+    return bool(marker) and marker["state_dir"] == store.folder and root not in state["roots"]
+
+
+def objection(root: str, store: Store, state: State) -> str | None:
+    """Why this store may not manage the root, if it may not."""
+    marker = durable.read_json(location(root))
+    if marker is None or (marker["store"] == state["id"] and root in state["roots"]):
+        return None
+    if is_lost(root, store, state):
+        return (
+            f"{root} was patched before, but the state folder {store.folder}, which held its originals, was lost. "
+            "Restore that folder, or supply the originals (vllm_originals), or delete the package's folder and "
+            "install it afresh."
+        )
+    user = "a service that deploy.yml manages" if marker["owner"] == "service" else "another store"
+    return (
+        f"{root} belongs to {user}, with the state folder {marker['state_dir']}. "
+        "Use that state folder, or restore the root from there first."
+    )

@@ -1,0 +1,141 @@
+"""Computes the files of a release from the vendor's originals and the ordered packs. Writes to no root."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Sequence
+
+from .._base.errors import FleetError, refuse
+from .._store.blobs import Blobs
+from .._store.records import Entry, Managed, RootRecord
+from . import steps, versions
+from .base import Base
+from .pins import PinCheck, mismatch
+from .scripts import Scripts
+from .spec import Pack
+from .survey import InterpreterSurvey
+from .tree import Staged, Tree
+
+
+class Plan:
+    """After construction, `trees` hold the packs' results. `pinned` has, by pack, the originals that each one met."""
+
+    def __init__(self, survey: InterpreterSurvey, blobs: Blobs, packs: Sequence[Pack], check_pins: bool = True) -> None:
+        self.survey = survey
+        self.packs = packs
+        self.check_pins = check_pins
+        self.trees: list[Tree] = []
+        self.pinned: dict[str, dict[str, set[str]]] = {pack["name"]: {} for pack in packs}
+        self._problems: list[str] = []
+        beside = ["vllm", *(top for pack in packs for top in _packages_of(pack))]
+        while not self.trees or len(self.trees) < self._most_roots():
+            self.trees.append(Tree(survey, blobs, len(self.trees), beside))
+            self._run(self.trees[-1])
+        self._refuse()
+
+    def add(self, path: str, sha: str, mode: int) -> None:
+        """Put a built kernel into every root. It may replace a file of the vendor's only if some pack pins that."""
+        pins = [sha for pack in self.packs for sha in pack["pins"].get(path, [])]
+        for tree in self.trees:
+            original = tree.original(path)
+            if original and path not in tree.staged and original.sha not in pins:
+                self._problems.append("A kernel: " + mismatch(tree, path, original.sha, pins))
+            tree.put(path, sha, mode)
+        self._refuse()
+
+    def roots(self, always: Sequence[Base] = ()) -> dict[str, RootRecord]:
+        """The record of each root that differs from the vendor's, and of those in `always`."""
+        records: dict[str, RootRecord] = {}
+        for tree in self.trees:
+            files: dict[str, dict[str, Managed]] = {}
+            for path, staged in _with_orphaned_bytecode(tree).items():
+                base, relative = tree.locate(path)
+                if staged != tree.original(path):
+                    managed: Managed = {"original": base.original(relative), "current": _entry(base, relative, staged)}
+                    files.setdefault(base.top, {})[relative] = managed
+            for top, managed_files in files.items():
+                base = tree.base(top)
+                records.setdefault(base.path, self._record(base, managed_files, tree.versions.get(top)))
+        for base in always:
+            records.setdefault(base.path, self._record(base, {}, None))
+        return records
+
+    def kept(self) -> list[str]:
+        """What the store must keep, beyond the files, so that the next run sends and computes nothing."""
+        sources = {sha for pack in self.packs for sha in pack["blobs"]}
+        return sorted(sources.union(*(tree.kept for tree in self.trees)))
+
+    def _record(self, base: Base, files: dict[str, Managed], wheel: tuple[str, str] | None) -> RootRecord:
+        record: RootRecord = {**base.record, "owner": self.survey.owner, "files": files, "folders": {}}
+        record["base_version"] = record["version"] = base.base_version
+        if wheel:
+            record["distribution"], record["version"] = wheel
+            record["metadata_site"] = record["site"]
+        return record
+
+    def _most_roots(self) -> int:
+        return max((len(self.survey.named(top)) for tree in self.trees for top in tree.bases), default=1)
+
+    def _refuse(self) -> None:
+        touched = {tree.locate(path)[0].path for tree in self.trees for path in tree.staged}
+        touched.update(tree.bases[top].path for tree in self.trees for top in tree.bases if top == "vllm")
+        # A root that is not ours explains every other problem.
+        refuse("Nothing was changed:", filter(None, map(self.survey.objection, sorted(touched))))
+        refuse("The packs do not apply, and nothing was changed:", self._problems)
+
+    def _run(self, tree: Tree) -> None:
+        with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as work:
+            scripts = Scripts(tree, work)
+            for pack in self.packs:
+                self._check_versions(pack, tree)
+                tree.on_touch = check = PinCheck(tree, pack)
+                problems = []
+                for step in pack["steps"]:
+                    check.step = f"Pack {pack['name']}, {step['label']}"
+                    try:
+                        steps.apply(step, pack, tree, scripts)
+                    except FleetError as error:
+                        why = f"\nWhy this step exists: {step['why']}" if step["why"] else ""
+                        found = error.details.get("problems") or [str(error)]
+                        problems += [f"{check.step}: {problem}{why}" for problem in found]
+                self._problems += (check.problems() if self.check_pins else []) + problems
+                for path, (sha, _) in check.met.items():
+                    self.pinned[pack["name"]].setdefault(path, set()).add(sha)
+
+    def _check_versions(self, pack: Pack, tree: Tree) -> None:
+        for top, specifier in pack["packages"].items():
+            needs = f"Pack {pack['name']} requires {top}{specifier}"
+            if not tree.has_package(top):
+                self._problems.append(
+                    f"{needs}, which {self.survey.installs.python} does not find. Check the interpreter and PYTHONPATH."
+                )
+                continue
+            version = tree.version(top)
+            if specifier and not (version and versions.satisfies(version, specifier)):
+                self._problems.append(
+                    f"{needs}, and {tree.base(top).path} is {version or 'of no known version'}. "
+                    "Install that version, or use a pack written for this one."
+                )
+
+
+def _packages_of(pack: Pack) -> list[str]:
+    """The top-level names that a pack is known to be about."""
+    targets = list(pack["pins"])
+    for step in pack["steps"]:
+        if step["kind"] == "copy":
+            targets += [file["path"] for file in step["files"]]
+    return list(dict.fromkeys([*pack["packages"], *(path.split("/")[0] for path in targets)]))
+
+
+def _with_orphaned_bytecode(tree: Tree) -> dict[str, Staged | None]:
+    """A `.pyc` that lies beside a deleted source would be imported in its place, so it goes too."""
+    deleted = [path + "c" for path, staged in tree.staged.items() if staged is None and path.endswith(".py")]
+    return {**dict.fromkeys(filter(tree.exists, deleted)), **tree.staged}
+
+
+def _entry(base: Base, relative: str, staged: Staged | None) -> Entry | None:
+    if staged is None:
+        return None
+    original = base.original(relative)
+    uid, gid = (original["uid"], original["gid"]) if original else base.owner_for_new()
+    return {"sha": staged.sha, "mode": staged.mode, "uid": uid, "gid": gid}

@@ -1,0 +1,57 @@
+"""What every run that applies packs does first: lock, recover, look, and take what the controller sent."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple
+
+from .._base.errors import FleetError
+from .._probe.installs import Installs
+from .._store import transaction
+from .._store.blobs import Blobs
+from .._store.store import Store
+from . import adoption
+from .survey import InterpreterSurvey
+
+
+class MissingSources(FleetError):
+    """The action plugin answers this by sending them in one archive, and calling again."""
+
+    def __init__(self, shas: list[str]) -> None:
+        super().__init__(f"The node lacks {len(shas)} of the packs' files. Run again.", missing=shas)
+
+
+class Session(NamedTuple):
+    survey: InterpreterSurvey
+    blobs: Blobs
+    recovered: bool  # an interrupted commit was finished or undone
+    adopted_blobs: list[str]
+
+
+def settle(store: Store, read_only: bool) -> bool:
+    """Finish or undo an interrupted commit, and say whether there was one. The caller holds the lock."""
+    if read_only and store.interrupted:
+        raise FleetError(
+            f"A commit under {store.folder} was interrupted, so the files may be a mix of two releases and nothing "
+            "can be predicted. Run a deploy, or the patch module, without --check: that repairs it."
+        )
+    return transaction.recover(store)
+
+
+@contextmanager
+def open_session(
+    options: Mapping[str, Any], owner: str, env: Mapping[str, str], read_only: bool, also: Iterable[str] = ()
+) -> Iterator[Session]:
+    """`options` has state_dir, python, roots, packs, originals and archive. `also` names further sources."""
+    store = Store(options["state_dir"])
+    with store.locked(create=not read_only), store.blobs() as blobs:
+        recovered = settle(store, read_only)
+        installs = Installs(options["python"], env)
+        survey = InterpreterSurvey(store, store.load(), owner, installs, every_root=options["roots"] == "all")
+        if options.get("archive"):
+            blobs.receive(options["archive"])
+        originals = adoption.adopt(survey, options.get("originals") or {}, options["packs"])
+        missing = blobs.missing([*originals, *also, *(sha for pack in options["packs"] for sha in pack["blobs"])])
+        if missing:
+            raise MissingSources(missing)
+        yield Session(survey, blobs, recovered, originals + adoption.keep_found(survey, blobs))

@@ -1,0 +1,99 @@
+"""Checks as data: their shape, those that ship, and which apply to a server."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Iterable, Iterator, Mapping, Sequence
+
+import yaml
+
+from ...module_utils._base.errors import refuse
+from . import expressions
+
+CATALOGUE = Path(__file__).resolve().parents[3] / "files" / "checks.yml"
+_SOURCES = ("request", "requests", "inspect")
+_KEYS = ("name", "description", "expect", "when", *_SOURCES)
+_REQUEST_KEYS = ("path", "method", "body", "raw", "auth")
+
+
+@lru_cache(maxsize=None)
+def catalogue() -> dict[str, Any]:
+    """`default` names, `checks` and `forbid_log`."""
+    return dict(yaml.load(CATALOGUE.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+
+
+def _unknown(names: Iterable[object], known: Sequence[str], what: str) -> Iterator[str]:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(known)}."
+            yield f"unknown {what} {str(name)!r}. {hint}"
+
+
+def _request_problems(request: object) -> Iterator[str]:
+    if not isinstance(request, Mapping):
+        yield "a request must be a mapping with `path`."
+        return
+    yield from _unknown(request, _REQUEST_KEYS, "request key")
+    path = request.get("path")
+    if not (isinstance(path, str) and path.startswith("/") and path.isascii() and path.split() == [path]):
+        yield f"a request's path must start with / and be URL-encoded, found {path!r}."
+    if "body" in request and "raw" in request:
+        yield "a request has `body` or `raw`, not both."
+    for key, kind in (("body", Mapping), ("raw", str), ("method", str), ("auth", bool)):
+        if key in request and not isinstance(request[key], kind):
+            yield f"a request's {key} must be a {kind.__name__.lower()}, found {request[key]!r}."
+
+
+def _problems(check: object) -> Iterator[str]:
+    if not isinstance(check, Mapping):
+        yield "a check must be a mapping with `name`, `request` and `expect`."
+        return
+    yield from _unknown(check, _KEYS, "key")
+    if not isinstance(check.get("name"), str):
+        yield "a check needs a `name`."
+    if sum(key in check for key in _SOURCES) != 1:
+        yield f"a check needs exactly one of {', '.join(_SOURCES)}."
+    if check.get("inspect", "processes") != "processes":
+        yield f"`inspect` must be `processes`, found {check['inspect']!r}."
+    named = check.get("requests", {"": check["request"]} if "request" in check else {})
+    if not isinstance(named, Mapping) or ("requests" in check and not named):
+        yield "`requests` must map at least one name to a request."
+    else:
+        yield from (problem for request in named.values() for problem in _request_problems(request))
+    expect = check.get("expect")
+    if not isinstance(expect, list) or not expect:
+        yield "`expect` must list at least one JMESPath expression, or the check could never fail."
+    else:
+        yield from filter(None, map(expressions.problem, expect + [check["when"]] if "when" in check else expect))
+
+
+def validate(check: object, where: str) -> list[str]:
+    return [f"{where}: {problem}" for problem in _problems(check)]
+
+
+def resolve(chosen: Sequence[object]) -> list[dict[str, Any]]:
+    """The user's list of names and inline checks, as checks."""
+    shipped = {check["name"]: check for check in catalogue()["checks"]}
+    resolved: dict[str, Any] = {}
+    problems = []
+    for number, entry in enumerate(chosen, 1):
+        where = f"vllm_checks, item {number}"
+        if isinstance(entry, str):
+            problems += [f"{where}: {problem}" for problem in _unknown([entry], ["default", *shipped], "check")]
+            names = catalogue()["default"] if entry == "default" else [entry]
+            resolved.update((name, shipped[name]) for name in names if name in shipped)
+        elif found := validate(entry, where):
+            problems += found
+        else:
+            check = json.loads(json.dumps(entry, default=str))
+            resolved[check["name"]] = check
+    refuse("The checks cannot be used.", problems)
+    return list(resolved.values())
+
+
+def applies(check: Mapping[str, Any], server: Mapping[str, Any]) -> bool:
+    return "when" not in check or bool(expressions.evaluate(check["when"], server))

@@ -1,0 +1,72 @@
+"""The base of our action plugins."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ansible.errors import AnsibleConnectionFailure
+from ansible.plugins.action import ActionBase
+
+from ..module_utils._base.errors import FleetError
+from ..module_utils._service import secrets
+
+
+class ModuleFailed(FleetError):
+    """The node's module failed. `details` is the rest of its result."""
+
+
+class NodeAction(ActionBase):  # type: ignore[misc]
+    """Calls the module of the same name, with secrets sealed.
+
+    An unreachable host skips `rescue` and drops out of later plays, so a rollout could neither count nor report it.
+    A lost connection is therefore an ordinary failure, marked `node_unreachable`.
+    """
+
+    module = ""
+    rescues_unreachable = True
+    _supports_check_mode = True
+
+    def run(self, tmp: str | None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
+        self.task_vars = task_vars or {}
+        self.host = self.task_vars.get("inventory_hostname", "")
+        result: dict[str, Any] = super().run(tmp, task_vars)
+        try:
+            args = dict(self._task.args)
+            if args.get("secrets") is not None:
+                args["secrets"] = secrets.seal(args["secrets"])
+            result.update(self.act(args))
+            self._remove_tmp_path(self._connection._shell.tmpdir)
+        except FleetError as error:
+            result.update(error.details, failed=True, msg=str(error))
+        except AnsibleConnectionFailure as error:
+            if not self.rescues_unreachable:
+                raise
+            self._connection._shell.tmpdir = None  # or Ansible would connect again, to clean up
+            result.update(failed=True, node_unreachable=True, msg=f"{self.host} is unreachable: {error}")
+        return result
+
+    def act(self, args: dict[str, Any]) -> dict[str, Any]:
+        return self.call(args)
+
+    def call(self, args: dict[str, Any]) -> dict[str, Any]:
+        """One round trip."""
+        result: dict[str, Any] = self._execute_module(f"fleetops.vllm.{self.module}", args, task_vars=self.task_vars)
+        result.pop("invocation", None)  # the packs in full, which nobody wants to read
+        if "ansible_facts" in result:  # the discovered interpreter, which the next call need not discover again
+            self.task_vars.setdefault("ansible_facts", {}).update(result["ansible_facts"])
+            self._facts = result["ansible_facts"]
+        elif hasattr(self, "_facts"):
+            result["ansible_facts"] = self._facts
+        if result.pop("failed", False):
+            raise ModuleFailed(result.pop("msg", "The module failed."), **result)
+        return result
+
+    def upload(self, local: str) -> str:
+        """Copy a file into the task's temporary folder on the node, and return its path there."""
+        shell = self._connection._shell
+        folder = shell.tmpdir or self._make_tmp_path()
+        remote: str = shell.join_path(folder, "upload")
+        self._transfer_file(local, remote)
+        if self._is_become_unprivileged():
+            self._fixup_perms2((folder, remote), execute=False)
+        return remote
