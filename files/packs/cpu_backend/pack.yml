@@ -1,0 +1,22 @@
+---
+format: 1
+name: cpu_backend
+description: Makes the stock vLLM 0.6.3 wheel run on a CPU.
+requires:
+  packages:
+    vllm: "==0.6.3"
+steps:
+  - edit:
+      path: vllm/platforms/__init__.py
+      find: "\nif is_tpu:\n"
+      replace: "\nis_cpu = True\nis_tpu = is_cuda = is_rocm = is_xpu = False\n\nif is_tpu:\n"
+    why: >-
+      vLLM picks the CPU platform only if its version string contains "cpu" and the machine has no accelerator.
+      It can go with a wheel that was built for CPUs.
+  - edit:
+      path: vllm/utils.py
+      find: 'return "cpu" in version("vllm")'
+      replace: 'return bool(version("vllm"))'
+    why: The executor and the attention backend are chosen by a second test of the same string.
+imports:
+  - vllm.executor.cpu_executor
