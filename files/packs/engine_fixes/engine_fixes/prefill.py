@@ -18,7 +18,7 @@ from .tiled_attention import CachedKeys, FreshKeys, Scoring, attend
 
 logger = init_logger(__name__)
 
-OPTION = "VLLM_ENGINE_FIXES_PREFILL"
+OPTION = "FLEETOPS_ENGINE_FIXES_PREFILL"
 LARGEST_KERNEL_HEAD = 128
 
 # vLLM does not pass the layer's scale to forward_prefix, whose Triton kernel assumes head size ** -0.5.
