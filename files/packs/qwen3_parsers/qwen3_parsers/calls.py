@@ -1,0 +1,142 @@
+"""Takes tool calls out of an answer:
+
+    <tool_call>
+    <function=NAME>
+    <parameter=KEY>
+    VALUE
+    </parameter>
+    </function>
+    </tool_call>
+
+A call is released whole or not at all, since a client may run whatever it gets, and half a command is another
+command. What does not parse stays in the content as the model wrote it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, Mapping, NamedTuple
+
+from .arguments import typed
+from .scanner import Scanner
+from .trimming import Trimmer
+
+CALL = "<tool_call>"
+END_CALL = "</tool_call>"
+FUNCTION = "<function="
+END_FUNCTION = "</function>"
+END_PARAMETER = "</parameter>"
+
+_BLANKS = " \t\r\n"
+_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
+_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
+_END_FUNCTION = re.compile(r"\s*(?:</function>\s*|\Z)")
+# A closing tag counts only where the call goes on after it, so a value may contain one. Models also leave it out.
+_END_VALUE = re.compile(
+    r"</parameter>(?=\s*(?:<parameter=|</function>|\Z))|(?<=\n)(?=<parameter=)|(?=</function>\s*\Z)"
+)
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+class CallExtractor:
+    """`schemas` maps a tool's name to the JSON schema of its parameters."""
+
+    def __init__(self, schemas: Mapping[str, Any]) -> None:
+        self._schemas = schemas
+        self._scanner = Scanner(CALL, END_CALL, FUNCTION, END_FUNCTION, END_PARAMETER)
+        self._block: list[str] = []  # from an opening tag on; empty outside a call
+        self._previous = ""  # the last piece after that tag that is not whitespace
+        self._trimmer = Trimmer(_BLANKS, strip_start=False)
+        self._had_content = False
+        self._separator = ""  # stands for a call in the midst of content
+        self._content: list[str] = []
+        self._calls: list[Call] = []
+
+    def feed(self, text: str, last: bool = False) -> tuple[str, list[Call]]:
+        """New content, and the calls that are now complete."""
+        for piece in self._scanner.feed(text):
+            self._take(piece)
+        if last:
+            self._finish(self._scanner.flush())
+        content, calls = "".join(self._content), self._calls
+        self._content, self._calls = [], []
+        return content, calls
+
+    def _take(self, piece: str) -> None:
+        if self._block and piece.strip():
+            if not self._previous and piece != FUNCTION:  # a mention in prose
+                self._say(self._release())
+            elif piece == END_CALL and self._previous in (END_FUNCTION, END_PARAMETER):
+                self._close(piece)
+                return
+            elif piece == CALL and self._previous == END_FUNCTION:
+                self._close("")
+            else:
+                self._previous = piece
+        if self._block or piece == CALL:
+            self._block.append(piece)
+        else:
+            self._say(piece)
+
+    def _finish(self, rest: str) -> None:
+        if self._block and self._previous == END_FUNCTION and END_CALL.startswith(rest):
+            self._close(rest)
+        else:
+            self._say(self._release() + rest)
+        self._content.append(self._trimmer.flush())
+
+    def _close(self, ending: str) -> None:
+        block = self._release()
+        calls = _parse(block[len(CALL) :], self._schemas)
+        if calls is None:
+            self._say(block + ending)
+            return
+        self._calls += calls
+        self._trimmer = Trimmer(_BLANKS, strip_start=True)
+        self._separator = "\n" if self._had_content else ""
+
+    def _say(self, text: str) -> None:
+        if text := self._trimmer.feed(text):
+            self._content += (self._separator, text)
+            self._separator, self._had_content = "", True
+
+    def _release(self) -> str:
+        block = "".join(self._block)
+        self._block.clear()
+        self._previous = ""
+        return block
+
+
+def _parse(body: str, schemas: Mapping[str, Any]) -> list[Call] | None:
+    """The functions between a pair of call tags, or None if that text is anything else."""
+    calls = []
+    position = 0
+    while position < len(body):
+        function = _FUNCTION.match(body, position)
+        if function is None or not (name := function[1].strip()):
+            return None
+        position = function.end()
+        arguments = {}
+        while parameter := _PARAMETER.match(body, position):
+            end = _END_VALUE.search(body, parameter.end())
+            if end is None:
+                return None
+            key = parameter[1].strip()
+            arguments[key] = typed(_unframe(body[parameter.end() : end.start()]), key, schemas.get(name))
+            position = end.end()
+        end = _END_FUNCTION.match(body, position)
+        if end is None:
+            return None
+        position = end.end()
+        calls.append(Call(name, json.dumps(arguments, ensure_ascii=False)))
+    return calls
+
+
+def _unframe(value: str) -> str:
+    """One newline at each end belongs to the tags. All other whitespace is the value's."""
+    return value[value.startswith("\n") : len(value) - value.endswith("\n")]
