@@ -27,7 +27,7 @@ kernels:
     flags: [-std=c++17, -O3, -fopenmp, -ffp-contract=fast, -fno-math-errno, -fvisibility=hidden, -Wno-psabi]
     link_flags: [-fopenmp]
     load: library
-    exports:
+    exports: &exports
       - hot_path_device
       - hot_path_variant
       - hot_path_rms_norm
@@ -39,6 +39,18 @@ kernels:
       - hot_path_paged_attention
       - hot_path_copy_blocks
       - hot_path_swap_blocks
+    self_test: vllm.hot_path.self_test
+
+  - name: hot_path_cuda
+    toolchain: [nvcc, corex]
+    dest: vllm/hot_path/libhot_path.so
+    sources: [csrc/cuda/*.cu]
+    headers: [csrc/abi.h, csrc/cuda/*.cuh]
+    flags:
+      nvcc: [-std=c++17, -O3, -Xcompiler=-fvisibility=hidden]
+      corex: [-std=c++17, -O3, -fvisibility=hidden]
+    load: library
+    exports: *exports
     self_test: vllm.hot_path.self_test
 
 imports: [vllm._custom_ops]

@@ -161,7 +161,7 @@ def copy_blocks(caches: frozenset[Layout], mapping: Layout) -> Plan:
     pairs.need(pairs.dtype == torch.int64 and pairs.device.type == DEVICE, f"torch.int64 on {DEVICE}")
     first, *others = (Argument("copy_blocks", "a cache", cache) for cache in caches)
     size = _block_bytes(first)
-    for cache in first, *others:
+    for cache in (first, *others):
         cache.need(cache.device == pairs.device, f"the device of block_mapping, {pairs.device}")
         fits = _block_bytes(cache) == size and cache.shape[0] == first.shape[0]
         cache.need(fits, f"{first.shape[0]} blocks of {size} bytes, like the other caches")

@@ -1,0 +1,56 @@
+"""Times GPU work from a cold L2 cache. Candidates take turns, so that drift in the clocks reaches all alike."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from typing import Any, Callable, Mapping
+
+import torch
+
+Candidates = Mapping[str, Callable[[], Any]]
+
+
+@functools.lru_cache(maxsize=None)
+def _ballast() -> torch.Tensor:
+    return torch.randn(2**28, device="cuda")
+
+
+def cold_microseconds(candidates: Candidates, rounds: int) -> dict[str, float]:
+    """The median time between two events around one call.
+
+    Reading 1 GiB first evicts the cache without leaving lines to write back, and lets the host queue the call ahead.
+    """
+    events: dict[str, list[Any]] = {name: [] for name in candidates}
+    for round_ in range(-3, rounds):
+        for name, run in candidates.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            _ballast().sum()
+            start.record()
+            run()
+            end.record()
+            if round_ >= 0:
+                events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {name: statistics.median(1000 * a.elapsed_time(b) for a, b in pairs) for name, pairs in events.items()}
+
+
+def eager_microseconds(candidates: Candidates, rounds: int, calls: int = 20) -> dict[str, float]:
+    """The median wall time of a call among many, Python included: what decoding without CUDA graphs pays."""
+    times: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(rounds):
+        for name, run in candidates.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) / calls * 1e6)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def copy_bandwidth(rounds: int) -> float:
+    """Bytes read plus bytes written in a microsecond, by a copy of 1 GiB."""
+    target = torch.empty_like(_ballast())
+    return float(2 * target.nbytes / cold_microseconds({"copy": lambda: target.copy_(_ballast())}, rounds)["copy"])

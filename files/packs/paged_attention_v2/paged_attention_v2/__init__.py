@@ -1,0 +1,1 @@
+"""Partitioned decode attention. `binding.bind` puts it in place."""

@@ -1,0 +1,128 @@
+"""Both paths of the CUDA kernels, and the Python backends of paged_attention_v2, on a real GPU."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import kernel_builds, kernel_suite
+
+pytestmark = pytest.mark.slow
+
+GRAPHABLE = [name for name in kernel_suite.CASES if name != "swap_blocks"]
+LONG = [
+    {"lengths": (262144, 8193, 1), "heads": 4, "kv_heads": 1, "head_size": 256, "vendor": True},
+    {"lengths": (9000, 700, 12345), "heads": 32, "kv_heads": 8, "head_size": 128, "alibi": True},
+]
+
+
+@pytest.fixture(scope="module", params=["cuda", "cuda-portable"])
+def kernels(request):
+    kernels = kernel_builds.load(request.param)
+    assert {"cuda": "nvidia", "cuda-portable": "portable"}[request.param] == kernels.library.VARIANT
+    return kernels
+
+
+class TestKernels(kernel_suite.KernelSuite):
+    pass
+
+
+def tensors(arguments):
+    flat = [item for argument in arguments for item in (argument if isinstance(argument, list) else [argument])]
+    return [item for item in flat if isinstance(item, torch.Tensor)]
+
+
+def assert_graph_replays(kernels, op, name):
+    """Capture runs on a stream of its own, so this also shows that an op takes the current stream."""
+    options = kernels.self_test.CASES[name][-1]
+    found, fresh, expected = (
+        getattr(kernels.samples.Samples(device, torch.float16, seed), name)(**options)
+        for device, seed in (("cuda", 0), ("cuda", 1), ("cpu", 1))
+    )
+    op(*found)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        op(*found)
+    for old, new in zip(tensors(found), tensors(fresh)):
+        (old if old._base is None else old._base).copy_(new if new._base is None else new._base)
+    graph.replay()
+    getattr(kernels.reference, name)(*expected)
+    kernels.self_test.assert_same(name, found, expected)
+
+
+@pytest.mark.parametrize("name", GRAPHABLE)
+def test_a_captured_graph_replays_on_new_values(kernels, name):
+    assert_graph_replays(kernels, getattr(kernels.ops, name), name)
+
+
+@pytest.mark.parametrize("options", LONG, ids=["262144", "ragged"])
+@pytest.mark.parametrize("name", ["paged_attention_v1", "paged_attention_v2"])
+def test_long_contexts(kernels, name, options):
+    kernels.self_test.compare(getattr(kernels.ops, name), name, "cuda", torch.float16, **options)
+
+
+def test_blocks_more_than_2_31_elements_into_the_cache(kernels):
+    out, query, keys, values, *rest = kernel_suite.make(kernels, "paged_attention_v1", torch.float16, lengths=(100,))
+    kernels.ops.paged_attention_v1(out, query, keys, values, *rest)
+    step = 2**29
+    room = torch.empty(len(keys) * step, dtype=torch.float16, device="cuda")
+    far = [room[i * 4096 :].as_strided(c.shape, (step, *c.stride()[1:])).copy_(c) for i, c in enumerate((keys, values))]
+    again = torch.empty_like(out)
+    kernels.ops.paged_attention_v1(again, query, *far, *rest)
+    assert torch.equal(again, out)
+
+
+def test_the_self_test_needs_little_memory(kernels):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for name, cases in kernels.self_test.CASES.items():
+        for options in cases:
+            kernels.self_test.compare(getattr(kernels.ops, name), name, "cuda", torch.float32, **options)
+    assert torch.cuda.max_memory_allocated() - before < 8 * 2**20
+
+
+def test_host_tensors_are_refused(kernels):
+    with pytest.raises(ValueError, match="on cpu; expected a cuda tensor"):
+        kernels.ops.silu_and_mul(torch.empty(1, 8), torch.empty(1, 16))
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "message"),
+    [
+        ("rotary_embedding", 0, "outside cos_sin_cache"),
+        ("reshape_and_cache", 4, "slot outside the cache"),
+        ("paged_attention_v1", 6, "leads outside the cache"),
+        ("copy_blocks", 2, "block outside the cache"),
+    ],
+)
+def test_a_bad_index_stops_the_kernel(name, index, message):
+    """In a child, since a failed assertion ends the process's use of the GPU."""
+    code = (
+        "import torch; from tests.support import kernel_builds as b; k = b.load('cuda');"
+        f"a = k.samples.Samples('cuda', torch.float16).{name}(); a[{index}].fill_(10**6);"
+        f"k.ops.{name}(*a); torch.cuda.synchronize()"
+    )
+    child = subprocess.run(
+        [sys.executable, "-c", code], cwd=kernel_builds.ROOT, capture_output=True, text=True, check=False
+    )
+    assert child.returncode != 0
+    assert message in child.stdout + child.stderr
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+class TestPythonBackends:
+    @pytest.mark.parametrize(
+        ("dtype", "options"),
+        [
+            *((torch.float16, options) for options in (*kernel_suite.ATTENTION, *LONG)),
+            *((dtype, {"head_size": 256, "alibi": True}) for dtype in (torch.float32, torch.bfloat16)),
+        ],
+    )
+    def test_matches_the_reference(self, backend, dtype, options):
+        op = kernel_builds.load_v2().binding.python_backend(backend)
+        kernel_builds.load("cuda").self_test.compare(op, "paged_attention_v2", "cuda", dtype, **options)
+
+    def test_a_captured_graph_replays_on_new_values(self, backend):
+        op = kernel_builds.load_v2().binding.python_backend(backend)
+        assert_graph_replays(kernel_builds.load("cuda"), op, "paged_attention_v2")

@@ -1,0 +1,150 @@
+"""What every build of hot_path must do. The CPU and the GPU tests inherit it and supply the fixture `kernels`."""
+
+import math
+
+import pytest
+import torch
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+# Widths that are and are not whole vectors, that fit a block's registers and that do not; margins that break alignment.
+ROWS = [
+    {"shape": shape, "margin": margin}
+    for shape, margin in [((1, 1), 0), ((0, 64), 0), ((3, 7), 0), ((40, 2048), 0), ((2, 9000), 8), ((2, 3, 1100), 1)]
+]
+ATTENTION = [
+    *({"lengths": (19, 513), "head_size": size} for size in (8, 80, 96, 112, 120, 128, 192, 256)),
+    *({"lengths": (600, 5), "block_size": size, "head_size": 32} for size in (8, 32, 128, 512)),
+    *({"lengths": (520,), "heads": q, "kv_heads": kv, "alibi": True} for q, kv in [(2, 2), (9, 3), (7, 1), (16, 2)]),
+    {"lengths": (0, 1, 7, 8, 9, 255, 256, 257, 511, 512, 1024, 1025), "heads": 2, "kv_heads": 1, "head_size": 16},
+    {"lengths": (9000, 3), "heads": 2, "kv_heads": 1, "head_size": 16, "vendor": True, "alibi": True},
+    {"lengths": (1500,), "sharpness": 40.0},  # logits past 88, where a plain exp overflows
+    {"lengths": (0,)},
+    {"lengths": ()},
+]
+CASES = {
+    "rms_norm": ROWS,
+    "fused_add_rms_norm": [*ROWS, {"vendor": True}],
+    "silu_and_mul": ROWS,
+    "rotary_embedding": [
+        {"neox": neox, **options}
+        for neox in (True, False)
+        for options in (
+            {"tokens": (0,)},
+            {"tokens": (2, 3), "margin": 1},
+            {"tokens": (9,), "heads": 32, "kv_heads": 8, "head_size": 128, "rotary_dim": 128},
+            {"head_size": 256, "rotary_dim": 64},
+            {"head_size": 80, "rotary_dim": 20},
+            {"head_size": 6, "rotary_dim": 2},
+        )
+    ],
+    "reshape_and_cache": [
+        {"tokens": 0},
+        {"tokens": 1, "kv_heads": 1, "head_size": 256},
+        {"tokens": 150, "head_size": 120, "block_size": 32},
+        {"margin": 1, "block_size": 8},
+    ],
+    "topk_softmax": [
+        {"tokens": 0},
+        {"tokens": 70},
+        {"experts": 1, "k": 1},
+        {"experts": 8, "k": 2, "margin": 1},
+        {"experts": 37, "k": 37},
+        {"experts": 700, "k": 10},
+    ],
+    "paged_attention_v1": ATTENTION,
+    "paged_attention_v2": ATTENTION,
+    "copy_blocks": [{"pairs": 0}, {"layers": 0}, {"layers": 70, "pairs": 2}, {"pairs": 9}],
+    "swap_blocks": [{"direction": direction} for direction in ("in", "out", "within")],
+}
+
+
+def make(kernels, name, dtype=torch.float32, **options):
+    return getattr(kernels.samples.Samples(kernels.device, dtype), name)(**options)
+
+
+def check(kernels, name, build, dtype=torch.float32):
+    """Compares an op with its reference on the arguments that build(samples) returns."""
+    found, expected = (build(kernels.samples.Samples(device, dtype)) for device in (kernels.device, "cpu"))
+    getattr(kernels.ops, name)(*found)
+    getattr(kernels.reference, name)(*expected)
+    kernels.self_test.assert_same(name, found, expected)
+
+
+class KernelSuite:
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    @pytest.mark.parametrize("name", CASES)
+    def test_matches_the_reference(self, kernels, name, dtype):
+        for options in (*kernels.self_test.CASES[name], *CASES[name]):
+            try:
+                kernels.self_test.compare(getattr(kernels.ops, name), name, kernels.device, dtype, **options)
+            except AssertionError as error:
+                pytest.fail(f"{options}: {error}")
+
+    def test_norm_takes_the_heads_of_a_fused_projection(self, kernels):
+        def build(samples):
+            return [samples.blank(5, 3, 64), samples.random(5, 192, margin=64).view(5, 3, 64), samples.random(64), 1e-6]
+
+        check(kernels, "rms_norm", build)
+
+    def test_norm_squares_do_not_overflow_float16(self, kernels):
+        check(
+            kernels, "rms_norm", lambda s: [s.blank(2, 64), s.random(2, 64) * 9000, s.random(64), 1e-6], torch.float16
+        )
+
+    def test_rotary_takes_separate_heads(self, kernels):
+        def build(samples):
+            positions, _, _, *rest = samples.rotary_embedding()
+            return [positions, samples.random(7, 4, 64, margin=8), samples.random(7, 2, 64, margin=16), *rest]
+
+        check(kernels, "rotary_embedding", build)
+
+    def test_silu_is_accurate_element_by_element(self, kernels):
+        gate = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e30, -200, 200, 1e30, math.inf, math.nan])])
+        out = torch.empty_like(gate, device=kernels.device)
+        kernels.ops.silu_and_mul(out, torch.cat([gate, torch.ones_like(gate)]).to(kernels.device))
+        expected = torch.nn.functional.silu(gate.double()).float()
+        torch.testing.assert_close(out.cpu(), expected, rtol=2e-5, atol=1e-30, equal_nan=True)
+
+    @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+    def test_every_narrow_value_rounds_as_torch_does(self, kernels, dtype):
+        values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(16, -1)
+        for addend in (values, values.roll(1), values.roll(1031), -values.roll(3)):
+            x, residual = addend.to(kernels.device, copy=True), values.to(kernels.device, copy=True)
+            kernels.ops.fused_add_rms_norm(x, residual, torch.ones_like(x[0]), 1e-6)
+            torch.testing.assert_close(residual.cpu(), values + addend, rtol=0, atol=0, equal_nan=True)
+
+    @pytest.mark.parametrize("experts", [12, 300])
+    def test_topk_breaks_ties_by_index_and_takes_masked_experts_last(self, kernels, experts):
+        def build(samples):
+            *outputs, logits = samples.topk_softmax(tokens=3, experts=experts)
+            logits[0], logits[1, :-3], logits[2] = 0.25, -math.inf, logits[2].round() + 500
+            return [*outputs, logits]
+
+        check(kernels, "topk_softmax", build)
+
+    def test_topk_chooses_valid_experts_from_nan(self, kernels):
+        weights, ids, rows, logits = make(kernels, "topk_softmax")
+        logits[:] = math.nan
+        kernels.ops.topk_softmax(weights, ids, rows, logits)
+        assert weights.isnan().all()
+        assert ids.tolist() == [list(range(8))] * 5
+
+    def test_attention_reads_what_reshape_and_cache_wrote(self, kernels):
+        """Against PyTorch's own attention, so that a mistake about the layout cannot hide in the reference."""
+        samples = kernels.samples.Samples(kernels.device, torch.float32)
+        out, query, keys, values, *rest = samples.paged_attention_v1(lengths=(70,), heads=4, kv_heads=2)
+        key, value, tokens = samples.random(70, 2, 64), samples.random(70, 2, 64), torch.arange(70).to(kernels.device)
+        slots = rest[2][0, tokens // 16] * 16 + tokens % 16
+        kernels.ops.reshape_and_cache(key, value, keys, values, slots, "auto", 1.0, 1.0)
+        kernels.ops.paged_attention_v1(out, query, keys, values, *rest)
+        key, value = (tensor.cpu().transpose(0, 1).repeat_interleave(2, 0) for tensor in (key, value))
+        expected = torch.nn.functional.scaled_dot_product_attention(query.cpu()[0, :, None], key, value, scale=rest[1])
+        torch.testing.assert_close(out.cpu()[0], expected[:, 0], rtol=1e-4, atol=1e-5)
+
+    def test_swap_refuses_a_block_outside_the_cache(self, kernels):
+        src, dst, _ = make(kernels, "swap_blocks")
+        before = dst.clone()
+        with pytest.raises(RuntimeError, match="swap_blocks: block_mapping names a block outside the cache"):
+            kernels.ops.swap_blocks(src, dst, torch.tensor([[0, 1], [7, 0]]))
+        assert torch.equal(dst, before)
