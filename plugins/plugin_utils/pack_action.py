@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 from typing import IO, Any, Mapping
 
-from ansible import constants
 from ansible.errors import AnsibleError
 from ansible.utils.display import Display
 
@@ -39,8 +38,8 @@ class PackAction(NodeAction):
         self.bundle = loader.load(args["packs"], self.find, lambda path: templates.render(self, path))
         for warning in self.bundle.warnings:
             Display().warning(warning)
-        supplied = originals.read(args.get("originals"), self.find, Path(constants.DEFAULT_LOCAL_TMP))
-        args = {**args, "packs": self.bundle.packs, "originals": supplied.files}
+        supplied = originals.read(args.get("originals"), self.find, loader.run_folder())
+        args = {**args, "packs": self.packs(), "originals": supplied.files}
         try:
             return self.call(args)
         except ModuleFailed as error:
@@ -48,15 +47,18 @@ class PackAction(NodeAction):
                 raise
             missing = error.details["missing"]
         sources = {**supplied.sources, **self.bundle.sources}
-        with tempfile.NamedTemporaryFile(dir=constants.DEFAULT_LOCAL_TMP) as archive:
+        with tempfile.NamedTemporaryFile(dir=loader.run_folder()) as archive:
             write_archive(archive, {sha: sources[sha] for sha in missing})
             remote = self.upload(archive.name)
         return self.call({**args, "archive": remote})
 
+    def packs(self) -> list[Any]:
+        return self.bundle.packs
+
     def find(self, path: str) -> str:
         """A relative path is looked up as `copy` does, then beside the inventory, then in the working folder."""
         try:
-            return str(self._find_needle("files", path))
+            return str(self._find_needle("files", path))  # type: ignore[no-untyped-call]
         except AnsibleError:
             folders = [str(folder) for folder in (self.task_vars.get("inventory_dir"), os.getcwd()) if folder]
         for folder in folders:

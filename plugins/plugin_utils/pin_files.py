@@ -25,9 +25,9 @@ def extend(folder: Path, pins: Mapping[str, Sequence[str]], check_mode: bool) ->
         known = checksums.read(file, paths.target) if file.exists() else {}
         lines = [_line(sha, path) for path in sorted(pins) for sha in pins[path] if sha not in known.get(path, [])]
         if lines and not check_mode:
-            before = text.read(file, limits.CHECKSUMS_BYTES).splitlines() if file.exists() else []
+            before = text.read(file, limits.CHECKSUMS_BYTES).rstrip().replace("\r\n", "\n") if file.exists() else ""
             try:
-                durable.write(str(file), "".join([line + "\n" for line in before] + lines).encode())
+                durable.write(str(file), "".join([before, "\n" * bool(before), *lines]).encode())
             except OSError as error:
                 raise FleetError(
                     f"Cannot write {file}: {error.strerror}. Copy the pack to a folder of yours."

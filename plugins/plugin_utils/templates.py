@@ -31,4 +31,7 @@ def render(action: Any, path: str) -> str:
             )
     except AnsibleError as error:
         raise FleetError(f"{path} cannot be rendered: {error}") from error
-    return "" if text is None else str(text)
+    if isinstance(text, str):
+        return str(text)
+    # A template that is one expression comes back as its value, without the line breaks after it.
+    return ("" if text is None else str(text)) + source[len(source.rstrip("\r\n")) :]

@@ -81,7 +81,7 @@ class Base:
         """The hashes that the vendor's installer recorded. Empty while a wheel of ours has replaced its record."""
         if not self.metadata or self.base_version != self.live_version:
             return {}
-        listed = (path.partition("/") + (sha,) for path, sha in installs_metadata.record(self.metadata).items())
+        listed = ((*path.partition("/"), sha) for path, sha in installs_metadata.record(self.metadata).items())
         return {relative: sha for top, _, relative, sha in listed if top == self.top}
 
     def live(self, relative: str) -> Entry | None:
@@ -109,10 +109,13 @@ class Base:
             return False
         return relative not in self.installed or self.installed[relative] not in (original["sha"], None)
 
+    @cached_property
+    def _present(self) -> list[str]:
+        return list(walk(self.path)) if os.path.isdir(self.path) else [""] if os.path.isfile(self.path) else []
+
     def originals(self) -> list[str]:
         """The path of every original file. Links that the vendor put there are listed too."""
-        live = walk(self.path) if os.path.isdir(self.path) else [""] if os.path.isfile(self.path) else []
-        managed = self.record["files"]
+        managed, live = self.record["files"], self._present
         return sorted(
             {path for path in live if path not in managed} | {path for path in managed if self.original(path)}
         )

@@ -59,6 +59,11 @@ class Changes:
         return digests.of_value([[operation["path"], operation["before"]] for operation in self.files])
 
     def refuse_edits(self, overwrite: bool) -> None:
+        """Refuse to replace what someone else has put into a root."""
+        refuse(
+            "These folders or special files are in the way, so nothing was changed. Move them away:",
+            (path for root in self._roots for path in root.obstacles()),
+        )
         if not overwrite:
             refuse(
                 "These managed files were edited by hand, so nothing was changed. Move the edit into a pack, or set "
@@ -129,6 +134,15 @@ class _RootChange:
         ]
         self.record: RootRecord | None = {**wanted, "folders": self.folders} if wanted else None
 
+    def obstacles(self) -> list[str]:
+        cleared, found = set(), []
+        for operation in self.operations:
+            if operation["kind"] == "rmdir" or (operation["kind"] == "file" and operation["before"]):
+                cleared.add(operation["path"])
+            elif operation["path"] not in cleared and os.path.lexists(operation["path"]):
+                found.append(operation["path"])
+        return found
+
     def _operation(self, path: str, before: Entry | None, after: Entry | None) -> FileOperation:
         return {"kind": "file", "path": path, "before": before, "after": after, "near": self.near}
 
@@ -153,7 +167,7 @@ class _RootChange:
         candidates.update(
             folder for relative in gone if self.base.original(relative) for folder in entries.parents(relative)
         )
-        removed = []
+        removed: list[str] = []
         for folder in sorted(candidates - self._needed(), reverse=True):
             path = self.base.absolute(folder)
             if os.path.isdir(path):

@@ -19,6 +19,8 @@ Action = Literal["modify", "fill", "create", "delete", "rename", "copy"]
 
 # Folders in which repositories and interpreters keep packages.
 _LAYOUTS = ("src", "lib", "python", "site-packages", "dist-packages")
+# Careless wheels install these folders of their repository, which have nothing to do with the diff's.
+_STRAYS = ("test", "tests", "docs", "examples", "benchmarks", "scripts", "tools", "csrc")
 _HEADLINE = "The diff does not apply."
 
 
@@ -97,9 +99,8 @@ def _is_excluded(change: Change, level: int, patterns: list[str]) -> bool:
 
 def _is_installed(path: str, tree: Tree) -> bool:
     top, _, rest = path.partition("/")
-    if rest:
-        return top.isidentifier() and tree.has_package(top)
-    return top.endswith(".py") and top[:-3].isidentifier() and tree.exists(top)
+    module = top if rest else top[: -len(".py")] * top.endswith(".py")
+    return module.isidentifier() and tree.has_package(top) and (top not in _STRAYS or tree.exists(path))
 
 
 def _is_clean(path: str) -> bool:

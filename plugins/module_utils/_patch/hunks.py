@@ -32,7 +32,7 @@ def apply(data: bytes, hunks: list[Hunk], path: str) -> bytes:
     convert = _to_endings_of(data, hunks)
     lines = _lines(data)
     unpatched: list[bytes | None] = list(lines)  # no hunk may match what an earlier one wrote, context included
-    problems = []
+    problems: list[str] = []
     shift = 0  # lines that failed hunks would have added
     for number, hunk in enumerate(hunks, 1):
         old, new = (_lines(convert(_encoded(side))) for side in (hunk["old"], hunk["new"]))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 from glob import escape, glob
+from typing import Any
 
-from .._base import durable, paths
+from .._base import paths
 from .._store.records import FORMAT, State
-from .._store.store import Store
+from .._store.store import Store, read_record
 
 NAME = paths.RESERVED_PREFIX + ".json"
 
@@ -27,18 +28,31 @@ def content(store: Store, state: State, owner: str) -> bytes:
 
 
 def marked_roots(site: str) -> list[str]:
-    return [os.path.realpath(os.path.dirname(path)) for path in glob(os.path.join(escape(site), "*", NAME))]
+    packages = map(os.path.dirname, glob(os.path.join(escape(site), "*", NAME)))
+    beside = glob(location(os.path.join(escape(site), "*"), is_file=True))
+    modules = (os.path.basename(path)[len(paths.RESERVED_PREFIX) + 1 : -len(".json")] for path in beside)
+    return [os.path.realpath(os.path.join(site, name)) for name in (*packages, *modules)]
+
+
+def _read(root: str) -> Any:
+    return read_record(location(root), ("state_dir", "store", "owner"))
+
+
+def is_foreign(root: str, store: Store) -> bool:
+    """Whether the root names another state folder."""
+    marker = _read(root)
+    return bool(marker) and marker["state_dir"] != store.folder
 
 
 def is_lost(root: str, store: Store, state: State) -> bool:
     """Whether the root names this state folder, which no longer knows it."""
-    marker = durable.read_json(location(root))
+    marker = _read(root)
     return bool(marker) and marker["state_dir"] == store.folder and root not in state["roots"]
 
 
 def objection(root: str, store: Store, state: State) -> str | None:
     """Why this store may not manage the root, if it may not."""
-    marker = durable.read_json(location(root))
+    marker = _read(root)
     if marker is None or (marker["store"] == state["id"] and root in state["roots"]):
         return None
     if is_lost(root, store, state):

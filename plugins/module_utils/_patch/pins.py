@@ -17,7 +17,7 @@ class PinCheck:
 
     def __call__(self, path: str, changes: bool) -> None:
         # A pinned file that already has the step's result was patched by someone else, so it counts too.
-        if path.split("/")[0] not in self.tree.from_wheel and (changes or path in self.pack["pins"]):
+        if path not in self.tree.from_wheel and (changes or path in self.pack["pins"]):
             original = self.tree.original(path)
             if original:
                 self.met.setdefault(path, (original.sha, self.step))
@@ -37,6 +37,7 @@ def mismatch(tree: Tree, path: str, found: str, pins: list[str]) -> str:
         "commands that stop and start it."
     )
     if base.was_modified(relative):
-        return f"{facts}\nIt is not as the installer left it: a patch script has run here, and the original is gone. {adopt}"
+        cause = "It is not as the installer left it: a patch script has run here, and the original is gone."
+        return f"{facts}\n{cause} {adopt}"
     review = f"Review the pack against {base.top} {base.base_version or 'as installed'}, then run the pin playbook."
     return f"{facts}\n{review}" + (f" Or a patch script has run here already. {adopt}" if pins else "")

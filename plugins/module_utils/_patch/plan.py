@@ -77,7 +77,8 @@ class Plan:
         return max((len(self.survey.named(top)) for tree in self.trees for top in tree.bases), default=1)
 
     def _refuse(self) -> None:
-        touched = {tree.locate(path)[0].path for tree in self.trees for path in tree.staged}
+        met = {path for files in self.pinned.values() for path in files}
+        touched = {tree.locate(path)[0].path for tree in self.trees for path in met.union(tree.staged)}
         touched.update(tree.bases[top].path for tree in self.trees for top in tree.bases if top == "vllm")
         # A root that is not ours explains every other problem.
         refuse("Nothing was changed:", filter(None, map(self.survey.objection, sorted(touched))))

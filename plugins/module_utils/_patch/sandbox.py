@@ -1,4 +1,4 @@
-"""Private copies for patch scripts, and a watch on the live roots while they run."""
+"""The private copy of the packages that patch scripts work on."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Iterator
 
 from .._base import digests, durable
 from .._base.errors import FleetError
-from .._store import bytecode
 from .base import walk
 from .tree import Staged, Tree, portable_mode
 
@@ -38,14 +37,20 @@ class Copy:
         """Bring the copy up to date with the tree, for `tops` and all that it showed before."""
         self.tops |= tops
         wanted = dict(pair for top in sorted(self.tops) for pair in self._sources(top))
-        for path in (self._seen.keys() | self._shown.keys()) - wanted.keys():
-            durable.remove(os.path.join(self.folder, path))
+        now = _snapshot(self.folder)
+        for path in _differing(self._seen, now):  # left by a script whose changes were not taken
+            self._shown.pop(path, None)
+        for path in (now.keys() | self._shown.keys()) - wanted.keys():
+            if path in now:
+                os.unlink(os.path.join(self.folder, path))
             self._shown.pop(path, None)
         for path, source in wanted.items():
             staged = self.tree.staged.get(path)
             if path not in self._shown or self._shown[path] != staged:
                 target = os.path.join(self.folder, path)
                 os.makedirs(os.path.dirname(target), exist_ok=True)
+                if os.path.isdir(target) and not os.path.islink(target):
+                    shutil.rmtree(target)
                 durable.remove(target)
                 shutil.copyfile(source, target)
                 os.chmod(target, self._mode(path, source))
@@ -62,8 +67,8 @@ class Copy:
             self._shown.pop(path, None)
         for path in touched:
             file, before, after = os.path.join(self.folder, path), self.tree.get(path), None
-            if os.path.islink(file):
-                raise FleetError(f"the script made {path} a symbolic link. Have it copy the file instead.")
+            if path in now and not stat.S_ISREG(os.lstat(file).st_mode):
+                raise FleetError(f"the script made {path} a symbolic link or a special file. Have it write a real one.")
             if path in now:
                 mode = stat.S_IMODE(os.stat(file).st_mode)
                 # A script that writes a temporary file and renames it does not mean to make the target private.
@@ -91,34 +96,3 @@ class Copy:
 
     def _mode(self, path: str, source: str) -> int:
         return (stat.S_IMODE(os.stat(source).st_mode) if self._is_vendors(path) else self.tree.mode(path) or 0) | 0o600
-
-
-class Watch:
-    """A spare copy of live roots. It undoes what a script's own child process, which no guard sees, writes there."""
-
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self._roots: dict[str, tuple[str, dict[str, tuple[int, ...]]]] = {}
-
-    def cover(self, root: str) -> None:
-        if root not in self._roots and os.path.isdir(root):
-            spare = os.path.join(self.folder, str(len(self._roots)))
-            shutil.copytree(root, spare, symlinks=True, ignore=shutil.ignore_patterns(bytecode.CACHE))
-            self._roots[root] = spare, _snapshot(root)
-
-    def repair(self) -> list[str]:
-        """Put back every covered file that has changed, and list them."""
-        repaired = []
-        for root, (spare, before) in self._roots.items():
-            for path in _differing(before, _snapshot(root)):
-                live = os.path.join(root, path)
-                owner = os.stat(root)
-                durable.remove(live)
-                if path in before:
-                    os.makedirs(os.path.dirname(live), exist_ok=True)
-                    shutil.copy2(os.path.join(spare, path), live, follow_symlinks=False)
-                    os.chown(live, owner.st_uid, owner.st_gid, follow_symlinks=False)
-                repaired.append(live)
-            self._roots[root] = spare, _snapshot(root)
-        bytecode.purge(repaired)
-        return repaired

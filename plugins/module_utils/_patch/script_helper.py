@@ -25,6 +25,7 @@ CHANGES = {
     "os.truncate": ((0, None),),
     "shutil.rmtree": ((0, None),),
 }
+STARTS_A_CHILD = ("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn", "os.spawn")
 
 
 class Guard:
@@ -34,8 +35,10 @@ class Guard:
         self.live = tuple(folder + os.sep for folder in live)
         self.read: set[str] = set()
         self.denied: list[str] = []
+        self.had_children = False
 
     def __call__(self, event: str, args: tuple[Any, ...]) -> None:
+        self.had_children |= event in STARTS_A_CHILD
         if event == "open":
             self.check(args[0], None, bool(args[2] & WRITING))
         for position, folder in CHANGES.get(event, ()):
@@ -68,7 +71,7 @@ def main() -> None:
         try:
             runpy.run_path(request["script"], run_name="__main__")
         finally:
-            json.dump({"read": sorted(guard.read), "denied": guard.denied}, stream)
+            json.dump({"read": None if guard.had_children else sorted(guard.read), "denied": guard.denied}, stream)
 
 
 if __name__ == "__main__":

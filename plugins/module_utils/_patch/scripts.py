@@ -9,9 +9,10 @@ from typing import Any
 from .._base import children, digests, paths
 from .._base.errors import FleetError
 from . import script_helper
-from .sandbox import Copy, Watch
+from .sandbox import Copy
 from .spec import ScriptStep
 from .tree import Staged, Tree
+from .watch import Watch
 
 TIMEOUT = 600
 
@@ -55,29 +56,38 @@ class Scripts:
     def _applies(self, result: dict[str, Any]) -> bool:
         if self.tree.blobs.missing(after[0] for after in result["changes"].values() if after):
             return False
+        if any(self._listing(top) != listing for top, listing in result["listings"].items()):
+            return False
         return all(self.tree.get(path) == (seen and Staged(*seen)) for path, seen in result["inputs"].items())
+
+    def _listing(self, top: str) -> str:
+        return digests.of_value(self.tree.files(top))
 
     def _run(self, step: ScriptStep, tops: set[str]) -> dict[str, Any]:
         finished, report = self._execute(step, tops)
-        changes = self.copy.changes()
+        repaired = self.watch.repair()  # before anything that could raise, or read a live file
         denied = report["denied"] if report else []
-        # It found a package that the copy lacked: copy that too.
         further = set(filter(None, map(self._package_at, denied))) - self.copy.tops
-        if further:
-            return self._run(step, tops | further)
-        strayed = denied + self.watch.repair()
-        if strayed:
+        if repaired or (denied and not further):
             raise FleetError(
-                f"the script writes to the live install by a fixed path ({', '.join(sorted(set(strayed))[:5])}), "
+                f"the script writes to the live install by a fixed path ({', '.join((repaired + denied)[:5])}), "
                 "which is as it was. Have it locate the package with importlib.util.find_spec."
             )
+        if further:  # it found a package that the copy lacked
+            return self._run(step, tops | further)
         if not finished.ok:
             raise FleetError(f"the script {finished.explain()}")
+        changes = self.copy.changes()
         if not changes:
             raise FleetError(f"the script changed nothing. Fix its anchor, or drop the step. It {finished.explain()}")
-        read = (path for path in (report["read"] if report else []) if os.path.isfile(f"{self.copy.folder}/{path}"))
-        inputs = {path: self.tree.get(path) for path in (*read, *changes) if "__pycache__" not in path}
-        return {"inputs": inputs, "changes": changes}
+        inputs = {path for top in self.copy.tops for path in self.tree.files(top)}
+        if report and report["read"] is not None:  # otherwise there is no telling what it read
+            inputs.intersection_update(report["read"])
+        return {
+            "listings": {top: self._listing(top) for top in self.copy.tops},
+            "inputs": {path: self.tree.get(path) for path in (*inputs, *changes) if not self.tree.is_link(path)},
+            "changes": changes,
+        }
 
     def _execute(self, step: ScriptStep, tops: set[str]) -> tuple[children.Finished, Any]:
         installs = self.tree.survey.installs

@@ -18,8 +18,7 @@ from .survey import SERVICE, STANDALONE, InterpreterSurvey
 def patch(options: Mapping[str, Any], check_mode: bool, with_diff: bool) -> dict[str, Any]:
     with open_session(options, STANDALONE, _environment(options), check_mode) as session:
         survey, store, state = session.survey, session.survey.store, session.survey.state
-        if not options["packs"]:
-            _refuse_unrestorable(survey)
+        warnings = [] if options["packs"] else _unrestorable(survey)
         plan = Plan(survey, session.blobs, options["packs"])
         roots = plan.roots()
         changes = Changes(survey, roots, session.blobs)
@@ -29,6 +28,7 @@ def patch(options: Mapping[str, Any], check_mode: bool, with_diff: bool) -> dict
         result.update(
             changed=bool(changes.files) or session.recovered, release=release_id, roots=sorted(roots), kept=[]
         )
+        result["warnings"] = warnings
         if check_mode or not (roots or changes.is_needed):
             return result
 
@@ -69,10 +69,15 @@ def _environment(options: Mapping[str, Any]) -> dict[str, str]:
     return {**os.environ, **{str(name): str(value) for name, value in options["env"].items()}}
 
 
-def _refuse_unrestorable(survey: InterpreterSurvey) -> None:
-    """An empty list promises the vendor's bytes, so patched roots that this store cannot restore are an error."""
+def _unrestorable(survey: InterpreterSurvey) -> list[str]:
+    """An empty list promises the vendor's bytes, so patched roots that this store cannot restore are an error.
+
+    A store that has patched before may still undo its own work beside another store's: those are only warnings.
+    """
     marked = sorted({root for site in survey.sites for root in markers.marked_roots(site)})
+    beside = [root for root in marked if survey.state["patched"] and markers.is_foreign(root, survey.store)]
     refuse(
         "These roots cannot be restored from here, and nothing was changed:",
-        filter(None, map(survey.objection, marked)),
+        filter(None, (survey.objection(root) for root in marked if root not in beside)),
     )
+    return [f"Left as it is: {objection}" for objection in map(survey.objection, beside) if objection]

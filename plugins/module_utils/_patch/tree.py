@@ -37,8 +37,8 @@ class Tree:
         self.beside = beside
         self.bases: dict[str, Base] = {}
         self.staged: dict[str, Staged | None] = {}
-        self.from_wheel: set[str] = set()  # top-level names that a wheel step has replaced
-        self.versions: dict[str, tuple[str, str]] = {}  # for those: the wheel's distribution and version
+        self.from_wheel: set[str] = set()  # paths that a wheel step has replaced or removed; they need no pin
+        self.versions: dict[str, tuple[str, str]] = {}  # by top-level name: a wheel's distribution and version
         self.kept: set[str] = set()  # what the store must keep, for the next run to reuse a result
         # Told of each path that a step sets, and whether that changes it.
         self.on_touch: Callable[[str, bool], None] = lambda path, changes: None
@@ -73,6 +73,11 @@ class Tree:
 
     def exists(self, path: str) -> bool:
         return self.get(path) is not None
+
+    def is_link(self, path: str) -> bool:
+        """Whether the vendor put a link there. Steps may neither read nor change one."""
+        base, relative = self.locate(path)
+        return os.path.islink(base.absolute(relative))
 
     def mode(self, path: str) -> int | None:
         found = self.get(path)

@@ -10,12 +10,14 @@ from .._base.errors import FleetError
 
 _VERSION = re.compile(
     r"v?(?:(?P<epoch>\d+)!)?(?P<release>\d+(?:\.\d+)*)"
-    r"(?:[-_.]?(?P<stage>a|b|rc)[-_.]?(?P<pre>\d*))?(?:[-_.]?post[-_.]?(?P<post>\d*))?"
+    r"(?:[-_.]?(?P<stage>alpha|a|beta|b|rc|c|preview|pre)[-_.]?(?P<pre>\d*))?"
+    r"(?:(?:-(?=\d)|[-_.]?(?:post|rev|r)[-_.]?)(?P<post>\d*))?"
     r"(?:[-_.]?dev[-_.]?(?P<dev>\d*))?(?:\+(?P<local>[a-z0-9._-]+))?"
 )
 _CLAUSE = re.compile(r"(===|==|!=|~=|<=|>=|<|>)\s*(\S+)")
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_FINAL, _NEVER = ("z", 0), float("inf")
+_STAGES = {"a": "a", "b": "b"}
+_DEV_ONLY, _FINAL, _NEVER = ("", 0), ("z", 0), float("inf")
 
 
 class _Version(NamedTuple):
@@ -36,11 +38,13 @@ def _parse(text: str) -> _Version:
     if not match:
         raise FleetError(f"{text!r} is not a version that can be compared. Require it with ==={text}.")
     post, dev = (None if match[part] is None else int(match[part] or 0) for part in ("post", "dev"))
-    pre = (match["stage"], int(match["pre"] or 0)) if match["stage"] else _FINAL
+    pre = (_STAGES.get(match["stage"][0], "rc"), int(match["pre"] or 0)) if match["stage"] else _FINAL
     if pre == _FINAL and post is None and dev is not None:
-        pre = ("", 0)
+        pre = _DEV_ONLY
     release = (int(match["epoch"] or 0), *map(int, match["release"].split(".")))
-    local = match["local"] and re.sub(r"[-_]", ".", match["local"])
+    local = match["local"] and ".".join(
+        part.lstrip("0") if part.isdigit() else part for part in re.split(r"[-_.]", match["local"])
+    )
     return _Version(release, (pre, -1 if post is None else post, _NEVER if dev is None else dev), local)
 
 
@@ -56,16 +60,11 @@ def _holds(found: _Version, sign: str, text: str) -> bool:
         return left == right and bound.local in (None, found.local)
     if sign == "~=":
         return left >= right and found.padded(len(bound.release) - 1) == bound.release[:-1]
-    if (
-        sign == "<"
-        and found.is_early
-        and not bound.is_early
-        and left[0] == right[0]
-        and found.suffix[1] >= bound.suffix[1]
-    ):
-        return False
-    if sign == ">" and not bound.is_early and bound.suffix[1] < 0 and left[0] == right[0]:
-        return False
+    if sign == "<" and not bound.is_early:  # nor any early version of the bound itself
+        pre, post, _ = bound.suffix
+        right = bound.padded(), (pre if post >= 0 else _DEV_ONLY, post, 0)
+    if sign == ">" and bound.suffix[1:] == (-1, _NEVER) and (left[0], found.suffix[0]) == (right[0], bound.suffix[0]):
+        return False  # nor a post-release of it
     return bool(_ORDER[sign](left, right))
 
 

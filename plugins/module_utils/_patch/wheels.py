@@ -37,12 +37,17 @@ def apply(step: WheelStep, tree: Tree) -> None:
     for top in tops:
         _claim(tree, site, top)
     obsolete = _previous_files(tree, site, name)
-    for top in packages:
-        if f"{top}/__init__.py" in members:  # not a namespace that other distributions share
-            obsolete.update(tree.files(top))
-    replaced = {path.split("/")[0] for path in obsolete}.union(tops)
-    tree.from_wheel.update(replaced)
-    tree.versions.update(dict.fromkeys(replaced, (name, version)))
+    unlisted = {path for top in packages for path in tree.files(top)} - obsolete
+    foreign = _files_of_others(site, name, packages) if unlisted else set()
+    shared = {path.split("/")[0] for path in foreign}
+    # What else lies in a package of its own would stay importable. A namespace is not its own.
+    own = {top for top in packages if f"{top}/__init__.py" in members} - shared
+    obsolete = obsolete.union(path for path in unlisted if path.split("/")[0] in own) - foreign
+    tree.from_wheel.update(obsolete.union(members) - foreign)
+    earlier = (top for top, (distribution, _) in tree.versions.items() if distribution == name)
+    for top in {path.split("/")[0] for path in obsolete}.union(tops, earlier):
+        if top not in shared or tree.base(top).record["distribution"] in (None, name):
+            tree.versions[top] = name, version
     for path in sorted(obsolete - set(members)):
         tree.delete(path)
     for path, (sha, mode) in members.items():
@@ -78,6 +83,13 @@ def _previous_files(tree: Tree, site: str, name: str) -> set[str]:
     return {path for path in files if tree.exists(path)}
 
 
+def _files_of_others(site: str, name: str, packages: list[str]) -> set[str]:
+    """What other distributions have installed under these top-level names."""
+    folders = (folder for folder in os.listdir(site) if folder.endswith(".dist-info"))
+    others = (os.path.join(site, folder) for folder in folders if installs_metadata.distribution_of(folder) != name)
+    return {path for folder in others for path in installs_metadata.record(folder) if path.split("/")[0] in packages}
+
+
 def _check_tags(filename: str, interpreter: dict[str, Any]) -> None:
     parts = filename[: -len(".whl")].split("-")
     if len(parts) < 5:
@@ -97,7 +109,7 @@ def _members(step: WheelStep, tree: Tree) -> dict[str, tuple[str, int]]:
     if members is None or tree.blobs.missing(sha for sha, _ in members.values()):
         try:
             members = _unpack(tree.blobs.path(step["sha"]), step["filename"], tree.blobs)
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise FleetError(f"{step['filename']} is not a sound wheel ({error}). Download it again.") from error
         tree.blobs.remember(key, members)
     tree.keep_memo(key, (sha for sha, _ in members.values()))

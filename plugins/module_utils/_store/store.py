@@ -6,7 +6,7 @@ import os
 import tempfile
 import uuid
 from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from .._base import durable, locks
 from .._base.errors import FleetError
@@ -14,6 +14,24 @@ from .blobs import Blobs
 from .records import FORMAT, State
 
 LOCK_TIMEOUT = 600
+
+
+def read_record(path: str, keys: Iterable[str] = ()) -> Any:
+    """A record of ours that has these keys, or None if there is no such file. One of a newer format is refused."""
+    if not os.path.exists(path):
+        return None
+    record = durable.read_json(path)
+    if record is None and not os.path.exists(path):  # not every reader holds the lock
+        return None
+    found = record.get("format") if isinstance(record, dict) else None
+    if isinstance(found, int) and found > FORMAT:
+        raise FleetError(
+            f"{path} has state format {found}, and this release of fleetops.vllm reads format {FORMAT}. "
+            "Upgrade the collection. Nothing was changed."
+        )
+    if found != FORMAT or not all(key in record for key in keys):
+        raise FleetError(f"{path} is damaged: it lacks fields that fleetops.vllm wrote. Restore it from a backup.")
+    return record
 
 
 class Store:
@@ -35,22 +53,14 @@ class Store:
         return os.path.exists(self.path("journal.json"))
 
     def read(self, *parts: str) -> Any:
-        """A record of ours, or None. One of a newer format is refused."""
-        record = durable.read_json(self.path(*parts))
-        found = record.get("format") if isinstance(record, dict) else None
-        if record is not None and found != FORMAT:
-            raise FleetError(
-                f"{self.path(*parts)} has state format {found}, and this release of fleetops.vllm reads format "
-                f"{FORMAT}. Upgrade the collection. Nothing was changed."
-            )
-        return record
+        return read_record(self.path(*parts))
 
     def write(self, record: Any, *parts: str, mode: int = 0o644) -> None:
         durable.make_folder(os.path.dirname(self.path(*parts)))
         durable.write_json(self.path(*parts), {**record, "format": FORMAT}, mode)
 
     def load(self) -> State:
-        state: State | None = self.read("state.json")
+        state: State | None = read_record(self.path("state.json"), State.__annotations__)
         return state or {
             "format": FORMAT,
             "id": uuid.uuid4().hex,

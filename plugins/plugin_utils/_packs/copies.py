@@ -10,13 +10,14 @@ from typing import Callable
 from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.spec import CopiedFile
-from . import checksums, limits
+from . import checksums
 from .fields import Fields
 from .sources import OWN_PREFIX, Sources
 
 
 def copy(fields: Fields, sources: Sources) -> list[CopiedFile]:
-    fields.allow("src", "content", "checksums", "dest", "mode")
+    fields.allow("src", "content", "checksums", "dest", "mode", "optional")
+    optional = fields.flag("optional")
     origin, dest, mode = fields.one_of("src", "content", "checksums"), fields.text("dest", True), fields.mode("mode")
     files: dict[str, str] = {}  # by path below dest; "" is dest itself
     if origin == "content":
@@ -26,7 +27,9 @@ def copy(fields: Fields, sources: Sources) -> list[CopiedFile]:
         if content is not None:
             files = {"": sources.blobs.add_bytes(content.encode())}
     elif origin and (src := fields.text(origin, required=True)):
-        if origin == "checksums":
+        if optional and not sources.exists(src):
+            sources.warnings.append(f"{fields.where}: {src} does not exist. The step is optional, and copies nothing.")
+        elif origin == "checksums":
             files = _listed(fields, src, sources)
         else:
             kind, found = sources.select(src)
@@ -59,7 +62,6 @@ def _listed(fields: Fields, src: str, sources: Sources) -> dict[str, str]:
     listed = checksums.read(file, paths.relative)
     if not listed:
         raise FleetError(f"{file} lists no file. Write it with sha256sum.")
-    limits.check_count(str(file), len(listed))
     prefix = OWN_PREFIX if src.startswith(OWN_PREFIX) else ""
     folder = posixpath.dirname(src[len(prefix) :])
     files = {}

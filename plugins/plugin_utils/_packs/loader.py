@@ -54,6 +54,13 @@ def load(
     return Bundle([each.pack for each in manifests], blobs.by_sha, [each.folder for each in manifests], warnings)
 
 
+def run_folder() -> Path:
+    """Ansible's temporary folder on the controller, which all hosts of a run share."""
+    from ansible import constants
+
+    return Path(constants.DEFAULT_LOCAL_TMP)  # type: ignore[attr-defined]
+
+
 def _entry(entry: object, where: str, problems: list[str]) -> Fields:
     if isinstance(entry, str):
         entry = {"path" if "/" in entry or entry.startswith((".", "~")) else "name": entry}
@@ -102,12 +109,8 @@ def _payload(fields: Fields, find: Callable[[str], str], workspace: Path | None)
     url, ref = payload.text("git", required=True), payload.text("ref", required=True)
     if not (url and ref):
         return None
-    if workspace is None:
-        from ansible import constants
-
-        workspace = Path(constants.DEFAULT_LOCAL_TMP)
     is_remote = ":" in url.split("/")[0]
-    return payloads.fetch(url if is_remote else str(_existing(url, find)), ref, workspace)
+    return payloads.fetch(url if is_remote else str(_existing(url, find)), ref, workspace or run_folder())
 
 
 def _order_problems(manifests: list[Manifest], complete: bool) -> list[str]:

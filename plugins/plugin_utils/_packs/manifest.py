@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import fnmatch
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
@@ -144,20 +144,20 @@ def _packages(fields: Fields) -> dict[str, str]:
 
 
 def _imports(fields: Fields, found: list[Step], complete: bool) -> list[str]:
-    """A name with a wildcard stands for the matching modules that this pack copies."""
-    copied = [file["path"] for step in found if step["kind"] == "copy" for file in step["files"]]
-    modules = sorted({match[1].replace("/", ".") for match in map(_MODULE.fullmatch, copied) if match})
+    """An entry with a slash is a glob over the targets that this pack copies, and stands for those modules."""
+    copied = sorted(file["path"] for step in found if step["kind"] == "copy" for file in step["files"])
     names = []
     for name in fields.texts("imports"):
-        if not all(part.isidentifier() for part in re.sub(r"[*?]", "x", name).split(".")):
-            fields.problem(f"{name!r} in 'imports' is no module name. Write it like vllm.engine.arg_utils.")
-        elif "*" in name or "?" in name:
-            matches = fnmatch.filter(modules, name)
-            if not matches and complete:
+        if "/" in name:
+            matching = (path for path in copied if fnmatchcase(path, name) and path.count("/") == name.count("/"))
+            modules = [match[1].replace("/", ".") for match in map(_MODULE.fullmatch, matching) if match]
+            if not modules and complete:
                 fields.problem(f"{name!r} in 'imports' matches no module that this pack copies. Correct or remove it.")
-            names.extend(matches)
-        else:
+            names.extend(modules)
+        elif all(part.isidentifier() for part in name.split(".")):
             names.append(name)
+        else:
+            fields.problem(f"{name!r} in 'imports' is no module name. Write it like vllm.utils, or vllm/*.so.")
     return list(dict.fromkeys(names))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import yaml
 
@@ -47,7 +47,7 @@ class _Loader(_Base):
 
     def mapping(self, node: Any) -> dict[str, Any]:
         if not isinstance(node, yaml.MappingNode):
-            return self.unsupported(node)
+            self.unsupported(node)
         self.flatten_mapping(node)
         return {key.value: self.construct_object(value, deep=True) for key, value in node.value}
 
@@ -63,7 +63,7 @@ class _Loader(_Base):
         typed = str(self.construct_scalar(node))
         return self.bool_values.get(typed.lower(), typed)
 
-    def unsupported(self, node: Any) -> Any:
+    def unsupported(self, node: Any) -> NoReturn:
         raise yaml.MarkedYAMLError(problem=f"the tag {node.tag} is not supported here", problem_mark=node.start_mark)
 
 

@@ -1,0 +1,44 @@
+import os
+import venv
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe.installs import Installs
+
+from tests.support.patch_node import Node
+
+VLLM = {
+    "vllm/__init__.py": "",
+    "vllm/a.py": "A = 1\n",
+    "vllm/b.py": "B = 1\n",
+    "vllm/core/__init__.py": "",
+    "vllm/core/c.py": "first = 1\nsecond = 2\nthird = 3\n",
+    "vllm/tool.sh": ("#!/bin/sh\n", 0o755),
+}
+
+
+@pytest.fixture(scope="session")
+def python(tmp_path_factory):
+    """An interpreter that sees no installed package."""
+    folder = tmp_path_factory.mktemp("python")
+    venv.create(folder, symlinks=True)
+    return folder / "bin" / "python"
+
+
+@pytest.fixture
+def node(tmp_path, python):
+    return Node(tmp_path, python, VLLM)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """For tests that patch hundreds of times: no waiting for the disk, and each question to an interpreter once."""
+    answers, ask = {}, Installs._ask
+
+    def remembered(self, names):
+        key = (self.python, self.env.get("PYTHONPATH"), *names)
+        if key not in answers:
+            answers[key] = ask(self, names)
+        return answers[key]
+
+    monkeypatch.setattr(Installs, "_ask", remembered)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
