@@ -1,0 +1,56 @@
+"""Work that must not end with the SSH session that asked for it."""
+
+from __future__ import annotations
+
+import json
+import os
+import traceback
+from typing import Any, Callable
+
+from .errors import FleetError
+from .module import explain
+
+
+def run(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Run `work` in a session of its own and wait for it. If we are killed, it goes on."""
+    reader, writer = os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.close(reader)
+            _detach()
+            answer = json.dumps(_outcome(work))
+            with open(writer, "w", encoding="utf-8") as stream:
+                stream.write(answer)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(child, 0)
+    with open(reader, encoding="utf-8") as stream:
+        text = stream.read()
+    if not text:
+        raise FleetError("The work on the node was killed before it ended. Run again, which finishes or undoes it.")
+    outcome = json.loads(text)
+    if "error" in outcome:
+        raise FleetError(outcome["error"], **outcome["details"])
+    return dict(outcome["result"])
+
+
+def _detach() -> None:
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(nothing, descriptor)
+
+
+def _outcome(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return {"result": work()}
+    except FleetError as error:
+        return {"error": str(error), "details": error.details}
+    except OSError as error:
+        return {"error": explain(error), "details": {}}
+    except Exception:  # a bug of ours, which the parent could not otherwise show
+        return {"error": traceback.format_exc(), "details": {}}

@@ -1,0 +1,72 @@
+"""Processes, as /proc shows them."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Callable, Iterable, NamedTuple
+
+from .._base.errors import FleetError
+
+KILL_TIMEOUT = 30
+
+
+class Process(NamedTuple):
+    pid: int
+    session: int
+    start: int  # in clock ticks since boot. With the pid, it tells a process from a later one.
+
+
+def read(pid: int, name: str) -> bytes:
+    """A file of /proc/PID. Empty if the process is gone, or not ours to see."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as stream:
+            return stream.read()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def get(pid: int) -> Process | None:
+    """None for a process that has ended, whether or not its parent has noticed."""
+    fields = read(pid, "stat").rpartition(b")")[2].split()
+    if not fields or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1):  # a zombie with threads still runs
+        return None
+    return Process(pid, int(fields[3]), int(fields[19]))
+
+
+def every() -> list[Process]:
+    return list(filter(None, (get(int(name)) for name in os.listdir("/proc") if name.isdigit())))
+
+
+def describe(pid: int) -> str:
+    """Without its arguments, which may hold a key."""
+    return f"{read(pid, 'comm').decode(errors='replace').strip()} (pid {pid})"
+
+
+def wait_until(condition: Callable[[], object], timeout: float, interval: float = 0.05) -> bool:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(interval)
+    return True
+
+
+def end(find: Callable[[], Iterable[Process]], timeout: float) -> None:
+    """Ask the processes to end, and kill those that remain after `timeout`."""
+    known = set(find())
+
+    def send(number: int) -> set[Process]:
+        known.update(find())
+        alive = {process for process in known if get(process.pid) == process}
+        for process in alive:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+        return alive
+
+    send(signal.SIGTERM)
+    if not (wait_until(lambda: not send(0), timeout) or wait_until(lambda: not send(signal.SIGKILL), KILL_TIMEOUT)):
+        stuck = ", ".join(describe(process.pid) for process in send(0))
+        raise FleetError(f"{stuck} survived SIGKILL, which points to a hung GPU driver. Reboot the node.")

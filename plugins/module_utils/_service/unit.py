@@ -1,0 +1,68 @@
+"""The systemd unit. It only runs the launcher, so no flag or variable ever meets systemd's quoting."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from .._base import paths
+from .._base.errors import FleetError
+from .._store.store import Store
+from .records import Server
+
+HEADER = "# Managed by fleetops.vllm. Put your own settings in a drop-in."
+REFUSED = 78  # the launcher's exit status when a restart cannot help
+
+
+def _word(text: str) -> str:
+    if not text.isprintable() or set(text) & set("\"'\\$"):
+        raise FleetError(f"systemd cannot run from the path {text!r}. Use one without quotes, backslashes or $.")
+    escaped = text.replace("%", "%%")
+    return f'"{escaped}"' if " " in text else escaped
+
+
+def render(server: Server, store: Store, used_paths: Iterable[str]) -> str:
+    launcher = f"{_word(server['argv'][0])} -IS {_word(store.path('launcher'))}"
+    needs_tmp = any(paths.is_within(path, tmp) for path in (store.folder, *used_paths) for tmp in ("/tmp", "/var/tmp"))
+    mounts = [store.folder, *(path for path in [server["model"]] if path and path.startswith("/"))]
+    return f"""{HEADER}
+[Unit]
+Description=vLLM server
+Wants=network-online.target
+After=network-online.target
+RequiresMountsFor={" ".join(map(_word, mounts))}
+# A large model takes minutes to crash, so the window is long.
+StartLimitIntervalSec=1800
+StartLimitBurst=5
+
+[Service]
+Type=simple
+User={server["user"]}
+SupplementaryGroups={" ".join(server["groups"])}
+SyslogIdentifier={server["name"]}
+ExecStartPre=+{launcher} recover
+ExecStart={launcher} serve
+TimeoutStartSec=900
+# vLLM exits with 0 when its engine dies.
+Restart=always
+RestartSec=2
+RestartPreventExitStatus={REFUSED}
+KillMode=control-group
+TimeoutStopSec={server["stop_timeout"]}
+LimitMEMLOCK=infinity
+LimitNOFILE=1048576
+TasksMax=infinity
+LogRateLimitIntervalSec=0
+# Devices, shared memory and writable executable memory stay open: GPUs need them.
+NoNewPrivileges=yes
+ProtectSystem=full
+ProtectHome=read-only
+ReadWritePaths={_word(store.path("home"))} {_word(store.path("run"))}
+PrivateTmp={"no" if needs_tmp else "yes"}
+ProtectControlGroups=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+RestrictSUIDSGID=yes
+
+[Install]
+WantedBy=multi-user.target
+"""

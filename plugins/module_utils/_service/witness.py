@@ -1,0 +1,50 @@
+"""Installed as the service's `sitecustomize`: each process notes which vLLM it imports, and for which release.
+
+Verify reads the notes. It imports nothing of ours, and runs the `sitecustomize` that it hides.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from typing import Any
+
+
+class Witness:
+    """An import hook that finds nothing itself."""
+
+    def __init__(self) -> None:
+        self.root: str | None = None
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name == "vllm" and self.root is None:
+            specs = (
+                hook.find_spec(name, path) for hook in sys.meta_path if hook is not self and hasattr(hook, "find_spec")
+            )
+            spec = next(filter(None, specs), None)
+            if spec and spec.origin:
+                self.root = os.path.realpath(os.path.dirname(spec.origin))
+                self.note()
+                os.register_at_fork(after_in_child=self.note)
+
+    def note(self) -> None:
+        path = os.path.join(os.environ["FLEETOPS_VLLM_RUN_DIR"], f"{os.getpid()}.json")
+        with open(path + ".new", "w", encoding="utf-8") as stream:
+            json.dump({"release": os.environ["FLEETOPS_VLLM_RELEASE"], "root": self.root}, stream)
+        os.rename(path + ".new", path)
+
+
+def run_hidden() -> None:
+    others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    if "FLEETOPS_VLLM_RUN_DIR" in os.environ:
+        sys.meta_path.insert(0, Witness())
+    run_hidden()
