@@ -11,7 +11,7 @@ description:
   - Makes every install of the packages equal to the vendor's original files with the packs' steps applied.
     A revised, reordered or removed pack is therefore undone, and an empty list restores the originals.
   - Checks the pins before it writes, and commits all roots in one transaction that survives a kill or a full disk.
-  - Checks package versions but not the platform. Imports nothing from the packages, builds nothing and restarts nothing.
+  - Checks package versions but not the platform. Imports, builds and restarts nothing.
   - Refuses a root that a service of C(fleetops.vllm.deploy) owns.
 author:
   - The fleetops.vllm maintainers

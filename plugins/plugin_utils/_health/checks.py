@@ -68,7 +68,7 @@ def _problems(check: object) -> Iterator[str]:
     if not isinstance(expect, list) or not expect:
         yield "`expect` must list at least one JMESPath expression, or the check could never fail."
     else:
-        yield from filter(None, map(expressions.problem, expect + [check["when"]] if "when" in check else expect))
+        yield from filter(None, map(expressions.problem, [*expect, check["when"]] if "when" in check else expect))
 
 
 def validate(check: object, where: str) -> list[str]:
@@ -80,7 +80,8 @@ def resolve(chosen: Sequence[object]) -> list[dict[str, Any]]:
     shipped = {check["name"]: check for check in catalogue()["checks"]}
     resolved: dict[str, Any] = {}
     problems = []
-    for number, entry in enumerate(chosen, 1):
+    entries = chosen.replace(",", " ").split() if isinstance(chosen, str) else chosen  # a survey gives a string
+    for number, entry in enumerate(entries, 1):
         where = f"vllm_checks, item {number}"
         if isinstance(entry, str):
             problems += [f"{where}: {problem}" for problem in _unknown([entry], ["default", *shipped], "check")]
@@ -92,7 +93,12 @@ def resolve(chosen: Sequence[object]) -> list[dict[str, Any]]:
             check = json.loads(json.dumps(entry, default=str))
             resolved[check["name"]] = check
     refuse("The checks cannot be used.", problems)
-    return list(resolved.values())
+    return list(map(ordered, resolved.values()))
+
+
+def ordered(check: Mapping[str, Any]) -> dict[str, Any]:
+    """The check with its `requests` as a list of pairs, since a stored mapping loses its order."""
+    return {**check, "requests": list(map(list, check["requests"].items()))} if "requests" in check else dict(check)
 
 
 def applies(check: Mapping[str, Any], server: Mapping[str, Any]) -> bool:

@@ -1,0 +1,183 @@
+---
+# The checks that ship. docs/verify.md describes the format.
+
+default: [models, known_answer, no_garbage, streaming, api_key]
+
+forbid_log:
+  - AsyncEngineDeadError
+  - AsyncLLMEngine is already dead
+  - CUDA out of memory
+  - "unrecognized arguments:"
+  - "undefined symbol:"
+  - Error in calling custom op
+  - Failed to load general plugin
+  - falling back to pure PyTorch
+
+checks:
+  - name: models
+    description: The server lists a model.
+    request: {path: /v1/models}
+    expect:
+      - status == `200`
+      - length(body.data) > `0`
+
+  - name: known_answer
+    description: It knows the capital of France. A plain completion, so no chat template or thinking is in the way.
+    request:
+      path: /v1/completions
+      body:
+        prompt: The capital of Italy is Rome. The capital of Japan is Tokyo. The capital of France is
+        max_tokens: 8
+        temperature: 0
+    expect:
+      - status == `200`
+      - contains(text, 'Paris')
+
+  - name: no_garbage
+    description: Its prose is not empty, a few repeated tokens, mere punctuation or invalid characters.
+    request:
+      path: /v1/completions
+      body: {prompt: "Water is essential for life because", max_tokens: 32, temperature: 0}
+    expect:
+      - status == `200`
+      - "!is_garbage(text)"
+
+  - name: streaming
+    description: A stream ends properly, and its usage agrees with the plain call's.
+    requests:
+      plain:
+        path: /v1/completions
+        body: &counting {prompt: "One, two, three,", max_tokens: 8, ignore_eos: true, temperature: 0}
+      streamed:
+        path: /v1/completions
+        body:
+          <<: *counting
+          stream: true
+          stream_options: {include_usage: true}
+    expect:
+      - plain.status == `200` && streamed.status == `200`
+      - streamed.done
+      - length(streamed.events[?choices[0].finish_reason]) == `1`
+      - streamed.text != ''
+      - streamed.events[-1].usage.prompt_tokens == plain.body.usage.prompt_tokens
+      - streamed.events[-1].usage.completion_tokens == plain.body.usage.completion_tokens
+
+  - name: api_key
+    description: Where there is a key, a request without it is refused.
+    when: has_key && !is_legacy
+    request: {path: /v1/models, auth: false}
+    expect:
+      - status == `401`
+
+  - name: chat
+    description: The chat template works, and the model answers through it.
+    request:
+      path: /v1/chat/completions
+      body:
+        messages: [{role: user, content: "What is the capital of France?"}]
+        chat_template_kwargs: {enable_thinking: false}
+        max_tokens: 64
+        temperature: 0
+    expect:
+      - status == `200`
+      - contains(text, 'Paris')
+
+  - name: two_choices
+    description: A request with n=2 gets two answers. It makes the engine copy cache blocks.
+    request:
+      path: /v1/completions
+      body: {prompt: "My favourite season is", "n": 2, max_tokens: 20, ignore_eos: true, temperature: 0.7, seed: 1}
+    expect:
+      - status == `200`
+      - length(body.choices[?text != '']) == `2`
+
+  - name: long_prompt
+    description: It continues a prompt of over 1,500 tokens correctly.
+    request:
+      path: /v1/completions
+      body:
+        prompt: {$repeat: [" The capital of France is Paris. The capital of Italy is Rome.", 115]}
+        max_tokens: 10
+        temperature: 0
+    expect:
+      - status == `200`
+      - body.usage.prompt_tokens > `1500`
+      - contains(text, 'capital')
+
+  - name: cached_prefix
+    description: A repeated prefix is served from the cache, and is reported as cached tokens.
+    requests:
+      first: &repeated
+        path: /v1/chat/completions
+        body:
+          messages: [{role: user, content: {$repeat: ["Rivers flow to the sea, and rain fills the rivers. ", 100]}}]
+          max_tokens: 8
+          temperature: 0
+      second: *repeated
+    expect:
+      - first.status == `200` && second.status == `200`
+      - second.body.usage.prompt_tokens_details.cached_tokens > `0`
+
+  - name: tool_call
+    description: The model calls a tool, and the parser turns that into an OpenAI tool call.
+    request:
+      path: /v1/chat/completions
+      body:
+        messages: [{role: user, content: "What is the weather in Paris? Use the tool."}]
+        tools:
+          - type: function
+            function:
+              name: get_weather
+              description: The current weather in a city.
+              parameters: {type: object, properties: {city: {type: string}}, required: [city]}
+        tool_choice: auto
+        max_tokens: 1024
+        temperature: 0
+    expect:
+      - status == `200`
+      - body.choices[0].message.tool_calls[0].function.name == 'get_weather'
+      - contains(from_json(body.choices[0].message.tool_calls[0].function.arguments).city, 'Paris')
+
+  - name: reasoning
+    description: Thinking is split from the answer.
+    request:
+      path: /v1/chat/completions
+      body:
+        messages: [{role: user, content: "What is 17 plus 25?"}]
+        max_tokens: 1536
+        temperature: 0
+    expect:
+      - status == `200`
+      - length(body.choices[0].message.reasoning_content || body.choices[0].message.reasoning || '') > `0`
+      - contains(text, '42')
+      - "!contains(text, 'think>')"
+
+  - name: image
+    description: It sees that a picture is red.
+    request:
+      path: /v1/chat/completions
+      body:
+        messages:
+          - role: user
+            content:
+              - type: image_url
+                image_url:
+                  url: "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQMAAACQp+OdAAAAA1BMVEX/AAAZ\
+                    4gk3AAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+              - {type: text, text: "Which colour fills this picture?"}
+        chat_template_kwargs: {enable_thinking: false}
+        max_tokens: 256
+        temperature: 0
+    expect:
+      - status == `200`
+      - matches(lower(text), '\bred\b')
+
+  - name: malformed
+    description: Malformed requests get a 4xx.
+    requests:
+      not_json: {path: /v1/completions, raw: "{"}
+      no_messages: {path: /v1/chat/completions, body: {messages: 7}}
+      negative: {path: /v1/completions, body: {prompt: Hello, max_tokens: -1}}
+      other_model: {path: /v1/completions, body: {model: no-such-model, prompt: Hello}}
+    expect:
+      - min(*.status) >= `400` && max(*.status) < `500`

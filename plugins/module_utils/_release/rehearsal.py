@@ -1,0 +1,121 @@
+"""Tries a staged release in child processes, while the old server keeps serving."""
+
+from __future__ import annotations
+
+import os
+from contextlib import contextmanager
+from typing import Any, Iterator, Mapping
+
+from .._base import children, durable
+from .._base.children import Account
+from .._base.errors import FleetError, refuse
+from .._kernels import loading
+from .._kernels.spec import Planned
+from .._patch.changes import Changes
+from .._probe.installs import Installs
+from .._probe.preflight import visible_gpus
+from .._service import accounts
+from .._service.records import Release
+from .._store.store import Store
+from . import overlay, rehearsal_helper, staged
+from .assembly import assemble, kernel_cache
+
+SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
+
+
+class Rehearsal:
+    def __init__(
+        self, store: Store, pending: staged.Staged, release: Release, view: overlay.Overlay, timeout: float
+    ) -> None:
+        self.store, self.pending, self.release, self.view, self.timeout = store, pending, release, view, timeout
+        self.python: str = pending["request"]["node"]["python"]["executable"]
+        self.account: Account | None = accounts.prepare(store, release["server"])
+        if self.account and "HOME" not in release["env"]:
+            durable.set_owner(view.env["HOME"], self.account.uid, self.account.gid)
+
+    def try_python(self) -> None:
+        server = self.release["server"]
+        serves = server and server["manager"] != "baked"
+        request = {
+            "compile": [path for path in self.view.changed if path.endswith(".py")],
+            "removed": [top.split(".")[0] for top in self.view.removed],
+            "models": [server["model"]] if server and serves and server["model_id"] else [],
+            "imports": self.release["imports"],
+            "argv": server["argv"][2:] if server else None,
+        }
+        finished, answer = children.run_helper(
+            rehearsal_helper, request, self.python, self.view.env, self.timeout, self.account
+        )
+        problems = list(answer["problems"]) if answer else []
+        if not answer or answer["doing"]:
+            problems.append(f"{answer['doing'] if answer else 'starting'}: {self.python} {finished.explain()}")
+        site = self.view.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
+        who = f" as the account {server['user']}" if server and server["user"] else ""
+        refuse(
+            f"The release failed its rehearsal{who}, and nothing was changed:",
+            (each.replace(site, "") for each in problems),
+        )
+
+    def try_kernel(self, planned: Planned, self_test: bool) -> str | None:
+        """Returns why an optional kernel does not load. One that loads and computes wrongly is never tolerated."""
+        result = kernel_cache(self.store).result(planned["key"])
+        if result is None:
+            raise FleetError(f"Kernel {planned['name']} is not built. Run the deploy again.")
+        arguments = (planned, result, self.python, self.view.env, self.account, self.timeout)
+        if planned["optional"]:
+            try:
+                loading.check(*arguments, self_test=False)
+            except FleetError as error:
+                return f"{planned['name']}: {error}"
+        if not planned["optional"] or (self_test and planned["kernel"]["self_test"]):
+            loading.check(*arguments, self_test=self_test)
+        return None
+
+
+@contextmanager
+def _rehearsal(changes: Changes, pending: staged.Staged, release: Release, timeout: float) -> Iterator[Rehearsal]:
+    installs = Installs(pending["request"]["node"]["python"]["executable"], release["env"])
+    records = {**changes.survey.state["roots"], **changes.survey.adopted, **release["roots"]}
+    imported = {}
+    for path, record in records.items():
+        found = installs.find(record["top"])
+        if record["owner"] == release["owner"] and (not found or found[0].path == path):
+            imported.setdefault(record["top"], path)
+    with overlay.shown(changes.survey.store, changes, imported, release["env"]) as view:
+        yield Rehearsal(changes.survey.store, pending, release, view, timeout)
+
+
+def _can_self_test(pending: staged.Staged, release: Release, first: bool) -> bool:
+    """An untried kernel can hang a card, so it meets one GPU first. Others wait for their own stop."""
+    if all(planned["toolchain"] == "host" or not planned["kernel"]["self_test"] for planned in pending["kernels"]):
+        return True
+    gpus = visible_gpus(pending["request"]["node"]["gpus"], release["env"])
+    if not (first and gpus):
+        return False
+    return (gpus[0]["memory_total_mib"] or 0) - (gpus[0]["memory_used_mib"] or 0) >= SELF_TEST_MIB
+
+
+def rehearse(store: Store, options: Mapping[str, Any]) -> dict[str, Any]:
+    with assemble(staged.load(store, options["release"])["request"], read_only=False) as assembly:
+        release, changes = assembly.release, assembly.changes
+        pending = staged.load(store, options["release"])
+        if release["id"] != pending["release"]:
+            raise FleetError("The node has changed since this release was staged. Run the deploy again.")
+        refuse("These kernels are not built. Run the deploy again:", (planned["name"] for planned in assembly.unbuilt))
+        assembly.store()
+        self_test = _can_self_test(pending, release, options["first_of_kind"])
+        with _rehearsal(changes, pending, release, options["timeout"]) as rehearsal:
+            unloadable = [rehearsal.try_kernel(planned, self_test) for planned in pending["kernels"]]
+            rehearsal.try_python()
+        staged.save(
+            store, {**pending, "rehearsed": True, "self_tested": self_test, "node_state": staged.observe(changes)}
+        )
+    untested = [planned["name"] for planned in pending["kernels"] if planned["kernel"]["self_test"] and not self_test]
+    return {"changed": True, "left_out": assembly.left_out + list(filter(None, unloadable)), "untested": untested}
+
+
+def run_deferred_self_tests(changes: Changes, pending: staged.Staged, release: Release, timeout: float) -> None:
+    with _rehearsal(changes, pending, release, timeout) as rehearsal:
+        for planned in pending["kernels"]:
+            if planned["kernel"]["self_test"]:
+                rehearsal.try_kernel(planned, self_test=True)

@@ -1,0 +1,122 @@
+#!/usr/bin/python
+# SPDX-License-Identifier: Apache-2.0
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: health
+short_description: Prove that a node's server answers correctly, from its release
+version_added: 0.1.0
+description:
+  - Waits until the server is ready, and fails at once if its process dies.
+  - Sends the checks' requests from the node itself, through no proxy, and judges the answers on the controller.
+  - Then shows that the same process still answers, on the address that was asked for, that it and each worker run
+    this release from the patched root, and that the log has no forbidden line.
+  - Measures decode speed and time to first token.
+author:
+  - The fleetops.vllm maintainers
+extends_documentation_fragment:
+  - fleetops.vllm.options
+  - fleetops.vllm.options.secrets
+  - fleetops.vllm.options.read_only
+options:
+  checks:
+    description:
+      - Shipped checks' names, and checks. The default is those that the release was staged with.
+      - The checks of the release's packs always run too.
+    type: list
+    elements: raw
+  release:
+    description: The release that must be committed.
+    type: str
+  pid:
+    description: The process that must answer. The default is the one that runs when the task begins.
+    type: int
+  ready_timeout:
+    description: Seconds that the server may take to load.
+    type: float
+    default: 1800
+  request_timeout:
+    description: Seconds that each request may take.
+    type: float
+    default: 120
+  min_tokens_per_second:
+    description: Fail below this decode speed.
+    type: float
+  max_slowdown:
+    description: Fail if the decode speed is lower than the last good release's by more than this percentage.
+    type: float
+  step:
+    description: Set by the action plugin, which calls the node once to wait and once to ask. Leave it unset.
+    type: str
+    choices: [wait, ask]
+"""
+
+EXAMPLES = r"""
+- name: Verify the server with two further checks
+  fleetops.vllm.health:
+    checks:
+      - default
+      - tool_call
+      - name: context_length
+        request:
+          path: /v1/models
+        expect:
+          - body.data[0].max_model_len >= `32768`
+"""
+
+RETURN = r"""
+release:
+  description: The release that was verified.
+  returned: success
+  type: str
+passed:
+  description: The names of the checks that passed.
+  returned: success
+  type: list
+  elements: str
+speed:
+  description: C(tokens_per_second) and C(first_token_seconds). Null for a server that was started by hand.
+  returned: success
+  type: dict
+problems:
+  description: Every failed expectation and finding.
+  returned: when a ready server fails
+  type: list
+  elements: str
+"""
+
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils._base.module import SECRETS, STATE_DIR, conclude
+from ..module_utils._health.examination import Examination
+from ..module_utils._service import secrets
+from ..module_utils._store.store import Store
+
+
+def examine(options: dict[str, Any]) -> dict[str, Any]:
+    examination = Examination(Store(options["state_dir"]), options, secrets.unseal(options["secrets"]))
+    return examination.run(examination.ask if options["step"] == "ask" else examination.wait)
+
+
+def main() -> None:
+    spec = {
+        **STATE_DIR,
+        **SECRETS,
+        "checks": {"type": "list", "elements": "raw"},
+        "release": {"type": "str"},
+        "pid": {"type": "int"},
+        "ready_timeout": {"type": "float", "default": 1800},
+        "request_timeout": {"type": "float", "default": 120},
+        "min_tokens_per_second": {"type": "float"},
+        "max_slowdown": {"type": "float"},
+        "step": {"type": "str", "choices": ["wait", "ask"]},
+    }
+    module = AnsibleModule(spec, supports_check_mode=True)
+    conclude(module, lambda: examine(module.params))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,210 @@
+#!/usr/bin/python
+# SPDX-License-Identifier: Apache-2.0
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: stage
+short_description: Compute a release on a node, and say what remains to be done
+version_added: 0.1.0
+description:
+  - Sends what the node lacks in one archive, checks the pins, and computes the release's files into the store.
+    Neither the live files nor the server are touched.
+  - A release is all that decides what the node serves, and its id is a hash of that. Secrets are no part of it.
+  - The roles call this module. Use them unless you are building a rollout of your own.
+author:
+  - The fleetops.vllm maintainers
+extends_documentation_fragment:
+  - fleetops.vllm.options
+  - fleetops.vllm.options.packs
+  - fleetops.vllm.options.edits
+  - fleetops.vllm.options.retention
+  - fleetops.vllm.options.secrets
+  - fleetops.vllm.options.predicts
+options:
+  node:
+    description: The facts from M(fleetops.vllm.node_info).
+    type: dict
+    required: true
+  kernels:
+    description: How kernels are built.
+    type: dict
+    suboptions:
+      toolchain:
+        description: V(host), V(nvcc) or V(corex). The default follows the node's platform.
+        type: str
+      arch:
+        description: The GPU architectures to build for. The default is those of the node's GPUs.
+        type: raw
+      jobs:
+        description: The most compilers to run at once. Cores and free memory cap it too.
+        type: raw
+  server:
+    description: The server. Without it, the release is files and kernels only.
+    type: dict
+    suboptions:
+      model:
+        description: The model's folder on the node, or its name on a hub.
+        type: str
+      args:
+        description: The server's flags.
+        type: dict
+        required: true
+      host:
+        description: The address to listen on.
+        type: str
+        required: true
+      port:
+        description: The port to listen on.
+        type: int
+        required: true
+      allow_unauthenticated:
+        description: Allow an address other than loopback without a key.
+        type: bool
+        required: true
+      manager:
+        description: What runs the server. V(baked) is an image whose entry point is the launcher.
+        type: str
+        choices: [auto, systemd, process, baked]
+        required: true
+      name:
+        description: The systemd unit's name.
+        type: str
+        required: true
+      user:
+        description: The server's account.
+        type: str
+      stop_timeout:
+        description: Seconds between SIGTERM and SIGKILL.
+        type: int
+        required: true
+  legacy:
+    description: A hand-started server that the first deploy replaces, and returns to if it fails.
+    type: dict
+    suboptions:
+      stop:
+        description: The shell command that stops it.
+        type: str
+      start:
+        description: The shell command that starts it.
+        type: str
+      port:
+        description: Its port, if that is not the new server's.
+        type: int
+  checks:
+    description: The checks that verify this release, beyond the packs' own. Each is a shipped check's name, or a check.
+    type: list
+    elements: raw
+    default: []
+  forbid_log:
+    description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
+    type: list
+    elements: str
+    default: []
+  force:
+    description: Restart the server even if it runs this release already.
+    type: bool
+    default: false
+"""
+
+EXAMPLES = r"""
+- name: Probe the node
+  fleetops.vllm.node_info:
+  register: probe
+
+- name: Stage files and kernels
+  fleetops.vllm.stage:
+    node: "{{ probe.node }}"
+    packs: [honor_host, hot_path]
+  register: staged
+"""
+
+RETURN = r"""
+release:
+  description: The release's id.
+  returned: success
+  type: str
+previous:
+  description: The release that is committed now, or null.
+  returned: success
+  type: str
+todo:
+  description: What remains, of V(build), V(rehearse), V(start) and V(verify). Empty if the node is right already.
+  returned: success
+  type: list
+  elements: str
+reasons:
+  description: Why anything remains.
+  returned: success
+  type: list
+  elements: str
+changes:
+  description: The files that the commit will change, without kernels that are yet to be built.
+  returned: success
+  type: list
+  elements: dict
+drift:
+  description: Managed files that something else has changed, as C(path) and C(kind).
+  returned: success
+  type: list
+  elements: dict
+kernels:
+  description: The release's kernels, each with C(name), its cache C(key) and C(built).
+  returned: success
+  type: list
+  elements: dict
+cached:
+  description: The keys in the node's kernel cache.
+  returned: success
+  type: list
+  elements: str
+left_out:
+  description: Optional kernels that failed, each with its reason.
+  returned: success
+  type: list
+  elements: str
+"""
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils._base.module import EDITS, PACKS, RETENTION, SECRETS, conclude
+from ..module_utils._release import staging
+from ..module_utils._service import secrets
+
+SERVER = {
+    "model": {"type": "str"},
+    "args": {"type": "dict", "required": True},
+    "host": {"type": "str", "required": True},
+    "port": {"type": "int", "required": True},
+    "allow_unauthenticated": {"type": "bool", "required": True},
+    "manager": {"type": "str", "choices": ["auto", "systemd", "process", "baked"], "required": True},
+    "name": {"type": "str", "required": True},
+    "user": {"type": "str"},
+    "stop_timeout": {"type": "int", "required": True},
+}
+KERNELS = {"toolchain": {"type": "str"}, "arch": {"type": "raw"}, "jobs": {"type": "raw"}}
+LEGACY = {"stop": {"type": "str"}, "start": {"type": "str"}, "port": {"type": "int"}}
+
+
+def main() -> None:
+    spec = {
+        **PACKS,
+        **EDITS,
+        **RETENTION,
+        **SECRETS,
+        "node": {"type": "dict", "required": True},
+        "kernels": {"type": "dict", "options": KERNELS},
+        "server": {"type": "dict", "options": SERVER},
+        "legacy": {"type": "dict", "options": LEGACY},
+        "checks": {"type": "list", "elements": "raw", "default": []},
+        "forbid_log": {"type": "list", "elements": "str", "default": []},
+        "force": {"type": "bool", "default": False},
+    }
+    module = AnsibleModule(spec, supports_check_mode=True)
+    request = dict(module.params)
+    secret_env = secrets.unseal(request.pop("secrets"))
+    conclude(module, lambda: staging.stage(request, secret_env, module.check_mode, module._diff))
+
+
+if __name__ == "__main__":
+    main()

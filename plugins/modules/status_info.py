@@ -1,0 +1,94 @@
+#!/usr/bin/python
+# SPDX-License-Identifier: Apache-2.0
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+module: status_info
+short_description: Report a node's release, phase and drift
+version_added: 0.1.0
+description:
+  - Reads the state folder and hashes the managed files. It takes no lock, so it also answers during a deploy.
+author:
+  - The fleetops.vllm maintainers
+extends_documentation_fragment:
+  - fleetops.vllm.options
+  - fleetops.vllm.options.read_only
+options:
+  roots:
+    description: The node's vLLM roots. By them a lost state folder is told from a node that was never deployed.
+    type: list
+    elements: path
+    default: []
+"""
+
+EXAMPLES = r"""
+- name: Fail on drift
+  fleetops.vllm.status_info:
+  register: node
+  failed_when: node.status.drift | length > 0
+"""
+
+RETURN = r"""
+status:
+  description: The node's state.
+  returned: success
+  type: dict
+  contains:
+    release:
+      description: The committed release, or null.
+      type: str
+    label:
+      description: The deploy that brought it, or null.
+      type: str
+    phase:
+      description: How far the last run came. Only V(in service) counts as done.
+      type: str
+    staged:
+      description: A release that is staged and not yet in service, or null.
+      type: str
+    last_good:
+      description: The release to which a failure returns, or null.
+      type: str
+    running:
+      description: Whether the server's process runs.
+      type: bool
+    pid:
+      description: That process, or null.
+      type: int
+    packs:
+      description: The release's packs, each with its C(name) and its payload's git C(commit).
+      type: list
+      elements: dict
+    speed:
+      description: The release's C(tokens_per_second) and C(first_token_seconds) when it was verified, or null.
+      type: dict
+    drift:
+      description: Managed files that something else has changed, as C(path) and C(kind).
+      type: list
+      elements: dict
+    history:
+      description: The verified deploys, oldest first, each with C(label), C(time), C(release) and C(undone).
+      type: list
+      elements: dict
+    releases:
+      description: The releases that the store still holds.
+      type: list
+      elements: str
+"""
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils._base.module import STATE_DIR, conclude
+from ..module_utils._release import status
+from ..module_utils._store.store import Store
+
+
+def main() -> None:
+    spec = {**STATE_DIR, "roots": {"type": "list", "elements": "path", "default": []}}
+    module = AnsibleModule(spec, supports_check_mode=True)
+    conclude(module, lambda: status.describe(Store(module.params["state_dir"]), module.params["roots"]))
+
+
+if __name__ == "__main__":
+    main()
