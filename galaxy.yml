@@ -17,7 +17,13 @@ build_ignore:
   - ansible.cfg
   - benchmarks
   - collections
+  - bake.yml
   - deploy.yml
+  - pin.yml
+  - remove.yml
+  - rollback.yml
+  - status.yml
+  - verify.yml
   - inventories/demo
   - inventories/lab
   - molecule

@@ -1,0 +1,3 @@
+---
+- name: Run the bake playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/bake.yml

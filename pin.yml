@@ -1,0 +1,3 @@
+---
+- name: Run the pin playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/pin.yml

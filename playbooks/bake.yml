@@ -1,0 +1,10 @@
+---
+- name: Bake files, kernels and the launcher into an image
+  hosts: all
+  gather_facts: false
+  tasks:
+    - name: Bake the release
+      ansible.builtin.import_role:
+        name: fleetops.vllm.vllm_server
+      vars:
+        vllm_service_manager: baked

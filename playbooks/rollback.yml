@@ -1,0 +1,12 @@
+---
+- name: Stage the earlier release on every node
+  hosts: all
+  gather_facts: false
+  tasks:
+    - name: Stage the earlier release
+      ansible.builtin.import_role:
+        name: fleetops.vllm.vllm_server
+        tasks_from: stage_earlier
+
+- name: Roll out
+  ansible.builtin.import_playbook: parts/roll.yml

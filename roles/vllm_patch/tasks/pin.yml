@@ -1,0 +1,11 @@
+---
+- name: Pin the node's original files
+  fleetops.vllm.pin:
+    packs: "{{ vllm_packs }}"
+    python: "{{ vllm_probe.node.python.executable }}"
+    env: "{{ vllm_probe.node.env | combine(vllm_env) }}"
+    roots: "{{ vllm_roots }}"
+    originals: "{{ vllm_originals }}"
+    trust_modified: "{{ vllm_trust_modified }}"
+    state_dir: "{{ vllm_state_dir }}"
+  register: vllm_patch_pinned

@@ -1,0 +1,3 @@
+---
+- name: Run the status playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/status.yml
