@@ -1,0 +1,122 @@
+"""The stand-in's server. GET /debug shows how it was started."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import vllm
+from vllm import FAULTS
+
+PROSE = "it carries food to every cell , keeps the body cool and takes waste away while we sleep or work".split()  # noqa: SIM905
+KEY = os.environ.get("VLLM_API_KEY")
+running = set()
+
+
+def tokens(request):
+    count = request.get("max_tokens", 16)
+    if "nonsense" in FAULTS:
+        return ["!"] * count
+    words = [vllm.CAPITAL] * ("France" in json.dumps(request)) + PROSE * (count // len(PROSE) + 1)
+    return [" " + word for word in words[:count]]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, status, body):
+        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def refused(self):
+        guarded = KEY and self.path.startswith("/v1") and "no_auth" not in FAULTS
+        if guarded and self.headers.get("Authorization") != f"Bearer {KEY}":
+            self.reply(401, {"error": "Unauthorized"})
+            return True
+        return False
+
+    def do_GET(self):
+        if not self.refused():
+            pages = {
+                "/health": "",
+                "/v1/models": {"data": [{"id": "fake"}]},
+                "/metrics": f'vllm:num_requests_running{{model_name="fake"}} {len(running)}\n',
+                "/debug": {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid(), "worker": worker.pid},
+            }
+            self.reply(200 if self.path in pages else 404, pages.get(self.path, ""))
+
+    def do_POST(self):
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.refused():
+            return
+        request = json.loads(data)
+        if "die_on_request" in FAULTS or ("die_on_n" in FAULTS and request.get("n", 1) > 1):
+            print("CRITICAL AsyncLLMEngine is already dead, terminating server process")
+            os._exit(0)
+        if "hang" in FAULTS:
+            threading.Event().wait(600)
+        if "fallback" in FAULTS:
+            print("ERROR Error in calling custom op topk_softmax")
+        running.add(self)
+        try:
+            self.complete(request, tokens(request))
+        finally:
+            running.discard(self)
+
+    def complete(self, request, pieces):
+        usage = {"prompt_tokens": 5, "completion_tokens": len(pieces)}
+        pause = request.get("seconds_per_token", FAULTS.get("slow", 0.001))
+        if not request.get("stream"):
+            time.sleep(pause * len(pieces))
+            choices = [{"index": index, "text": "".join(pieces)} for index in range(request.get("n", 1))]
+            self.reply(200, {"choices": choices, "usage": usage})
+            return
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        for number, piece in enumerate(pieces, 1):
+            time.sleep(pause)
+            choice = {"index": 0, "text": piece, "finish_reason": "length" if number == len(pieces) else None}
+            self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+        self.wfile.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n".encode())
+        if "no_done" not in FAULTS:
+            self.wfile.write(b"data: [DONE]\n\n")
+
+
+def start_worker():
+    code, env = "import signal, time, vllm; ", dict(os.environ)
+    if "stubborn_worker" in FAULTS:
+        code += "signal.signal(signal.SIGTERM, signal.SIG_IGN); "
+    if "foreign_worker" in FAULTS:
+        code = f"import sys; sys.path.insert(0, {env['FAKE_FOREIGN_SITE']!r}); {code}"
+    code += "print(flush=True); time.sleep(1800)"
+    started = subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, start_new_session="stubborn_worker" in FAULTS
+    )
+    started.stdout.readline()
+    return started
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    for flag in ("--model", "--host", "--served-model-name", "--chat-template", "--rope-scaling", "--device"):
+        parser.add_argument(flag)
+    for flag in ("--port", "--max-model-len", "--tensor-parallel-size"):
+        parser.add_argument(flag, type=int)
+    parser.add_argument("--lora-modules", nargs="+")
+    parser.add_argument("--enforce-eager", action="store_true")
+    args = parser.parse_args()
+    print("INFO loading the model", f"with the key {KEY}" if "log_key" in FAULTS else "")
+    time.sleep(FAULTS.get("slow_start", 0))
+    if "crash" in FAULTS:
+        sys.exit("RuntimeError: the weights do not fit")
+    worker = start_worker()
+    ThreadingHTTPServer(("127.0.0.2" if "ignore_host" in FAULTS else args.host, args.port), Handler).serve_forever()
