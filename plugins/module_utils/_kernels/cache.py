@@ -49,7 +49,7 @@ class Cache:
     def keys(self) -> list[str]:
         return [name for name in self._names() if _SHA.fullmatch(name)]
 
-    def locked(self, key: str, timeout: float = LOCK_TIMEOUT) -> ContextManager[None]:
+    def locked(self, key: str, timeout: float = LOCK_TIMEOUT) -> ContextManager[object]:
         """Keys share 256 lock files, so that none need ever be deleted under someone who waits for it."""
         durable.make_folder(os.path.join(self.folder, "locks"))
         return locks.locked(os.path.join(self.folder, "locks", key[:2]), timeout)

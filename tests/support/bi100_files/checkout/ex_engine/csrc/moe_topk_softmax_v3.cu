@@ -1,0 +1,3 @@
+#include "extension.h"
+
+EXTENSION(moe_topk_softmax_v3)
