@@ -45,7 +45,7 @@ def play(folder: Path, task: dict[str, Any], changes: bool) -> Run:
 
 
 def files(count: int, size: int, pack: Path, site: Path) -> dict[str, Any]:
-    """Hex text, which compresses about as badly as a binary."""
+    """Random hex digits, which compress to about half."""
     (pack / "files").mkdir()
     for number in range(count):
         with (pack / "files" / f"f{number}.py").open("w") as stream:

@@ -95,6 +95,11 @@ class Base:
         if managed is None:
             return live
         if self.replaced:
+            # No installer has rewritten an editable install, or one that has only lost its metadata.
+            is_editable = self.record["metadata_site"] != self.record["site"]
+            lost_metadata = self.live_version is None and live is not None
+            if (is_editable or lost_metadata) and self._is(relative, managed["current"]) and self._present:
+                return managed["original"]
             # An installer leaves files that it does not know, and those are still ours.
             left_over = managed["original"] is None and self._is(relative, managed["current"])
             return None if left_over and relative not in self.installed else live

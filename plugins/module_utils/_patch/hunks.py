@@ -109,6 +109,11 @@ def _explain(lines: list[bytes], old: list[bytes], new: list[bytes], stated: int
     start = max(block.a - block.b, 0) if block.size else min(stated, len(lines))
     for index, expected in enumerate(old, start):
         found = lines[index] if index < len(lines) else None
+        if found and found != expected and found.split() == expected.split():
+            return (
+                f"Line {index + 1} is {_shown(found)} and the diff expects {_shown(expected)}: only white space "
+                "differs. If an editor or a mail program changed the diff, fetch it again."
+            )
         if found != expected:
             return (
                 f"At the nearest place, line {index + 1} is {_shown(found) if found else 'past the end of the file'} "

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Iterable, Iterator
 
 from .._base import durable, locks
@@ -14,6 +15,7 @@ from .blobs import Blobs
 from .records import FORMAT, State
 
 LOCK_TIMEOUT = 600
+MAX_MISSES = 100
 
 
 def read_record(path: str, keys: Iterable[str] = ()) -> Any:
@@ -39,6 +41,8 @@ class Store:
         if not os.path.isabs(folder):
             raise FleetError(f"The state folder {folder!r} is a relative path. Give an absolute one.")
         self.folder = os.path.realpath(folder)
+        if os.path.exists(self.folder) and not os.path.isdir(self.folder):
+            raise FleetError(f"The state folder {folder} is a file. Move it away, or name another folder.")
 
     def path(self, *parts: str) -> str:
         return os.path.join(self.folder, *parts)
@@ -79,12 +83,20 @@ class Store:
 
         With `create`, a missing folder is made, and removed again if it stays empty.
         """
+        misses = itertools.count()
         while create or os.path.isdir(self.folder):
             made = not os.path.isdir(self.folder)
-            durable.make_folder(self.folder)
-            with locks.locked(self.folder, timeout) as still_there:
-                if not still_there:
-                    continue
+            with ExitStack() as held:
+                try:
+                    if create:
+                        durable.make_folder(self.folder)
+                    # The slash keeps `locked` from making a file, should the folder be gone by then.
+                    if not held.enter_context(locks.locked(self.folder + "/", timeout)):
+                        continue
+                except (FileNotFoundError, IsADirectoryError):
+                    if next(misses) == MAX_MISSES:
+                        raise
+                    continue  # the run that made it has just removed it
                 try:
                     yield
                 finally:

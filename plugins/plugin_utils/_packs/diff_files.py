@@ -19,6 +19,8 @@ def document(file: Path, exclude: list[str], strip: int | None) -> Document:
     # git and diff end their own lines with LF, also for CRLF files. If those have a CR, an editor gave one to all.
     if set(_HUNK_HEADER.findall(content)) == {"\r"}:
         content = content.replace("\r\n", "\n")
+    if "\r@@ -" in content and "\n@@ -" not in content:
+        raise FleetError(f"{file} has bare CRs as line endings. Save it with LF.")
     commits = []
     for mail in diff_mail.split(Lines(str(file), content)):
         found = diff_sections.read(mail.lines)
@@ -50,8 +52,6 @@ def _advice(content: str) -> str:
         return "It has colour codes: write it again with --no-color."
     if "\0" in content:
         return "It is binary, or UTF-16 with no byte-order mark: unpack it, or save it as UTF-8."
-    if "\n" not in content and "\r" in content:
-        return "Its line endings are bare CRs: save it with LF."
     if re.search(r"^[ \t>]+@@ -", content, re.MULTILINE):
         return "Its lines are indented or quoted: remove that."
     return "Write it with `git diff`, `git format-patch` or `diff -u`."

@@ -128,6 +128,8 @@ def read(path: Path, problems: list[str]) -> Any:
         advice = "Correct it."
         if "\t" in line:
             advice = "Indent with spaces: this line has a tab."
+        elif line.startswith("```"):
+            advice = "Remove the Markdown fence."
         elif "\u00a0" in line:
             advice = "Use plain spaces: this line has a no-break space."
         cause = ", ".join(filter(None, (error.context, error.problem)))

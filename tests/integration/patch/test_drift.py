@@ -49,6 +49,13 @@ def test_after_an_upgrade_the_new_files_are_the_originals(node, pack):
     assert node.snapshot() == upgraded
 
 
+def test_losing_only_the_metadata_does_not_make_our_files_the_originals(node, pack):
+    node.patch(pack)
+    shutil.rmtree(node.site / "vllm-1.0.dist-info")
+    node.patch()
+    assert node.read("vllm/a.py") == "A = 1\n"
+
+
 def test_a_deleted_file_is_shown_and_repaired(node, pack):
     node.patch(pack)
     patched = node.snapshot()

@@ -5,13 +5,14 @@ import os
 import signal
 
 import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import locks
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 
 from tests.support.pack_files import refusal
 from tests.support.patch_node import put
 
-pytestmark = pytest.mark.usefixtures("quick")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
 FORK = multiprocessing.get_context("fork")
 NAMES = [f"vllm/f{number}.py" for number in range(30)]
@@ -74,3 +75,21 @@ def test_the_lock_holds_and_dies_with_its_holder(node):
         os.kill(holder.pid, signal.SIGKILL)
         holder.join()
     assert node.patch(node.pack(put("vllm/n", "")))["changed"]
+
+
+def test_the_folder_may_vanish_just_before_it_is_locked(node, monkeypatch):
+    """A first run that only asks for sources removes the state folder again."""
+    locked, removals = locks.locked, [node.state.rmdir]
+
+    def late(path, timeout):
+        if removals:
+            removals.pop()()
+        return locked(path, timeout)
+
+    monkeypatch.setattr(locks, "locked", late)
+    assert node.patch(node.pack(put("vllm/n", "")))["changed"] and not removals
+
+
+def test_a_file_in_the_state_folders_place_is_refused_and_left_alone(node):
+    node.state.touch(0o600)
+    assert "is a file" in refusal(node.patch) and node.state.stat().st_mode & 0o777 == 0o600

@@ -11,6 +11,9 @@ from tests.support.pack_files import refusal, write_files
 from tests.support.patch_node import Node, delete, edit, install, put, snapshot
 
 
+pytestmark = pytest.mark.slow
+
+
 def imported(node, expression="vllm.a.A", **env):
     command = [node.python, "-c", f"import vllm.a; print({expression})"]
     env = {"PYTHONPATH": os.pathsep.join(map(str, node.path)), **env}
@@ -80,16 +83,21 @@ def test_an_editable_install(tmp_path, style):
     node = Node(tmp_path, tmp_path / "venv/bin/python")
     node.files = {"vllm/__init__.py": "", "vllm/a.py": "A = 1\n"}
     checkout = write_files(tmp_path / "checkout", node.files)
-    hook = {
-        "vllm.pth": f"{checkout}\n" if style == "path" else "import vllm_finder\n",
-        "vllm_finder.py": FINDER.format(init=str(checkout / "vllm/__init__.py")),
-        "vllm-1.0.dist-info/direct_url.json": '{"dir_info": {"editable": true}}',
-    }
-    install(next(tmp_path.glob("venv/lib/*/site-packages")), "vllm", "1.0", hook)
+
+    def install_editable(version):
+        files = {
+            "vllm.pth": f"{checkout}\n" if style == "path" else "import vllm_finder\n",
+            "vllm_finder.py": FINDER.format(init=str(checkout / "vllm/__init__.py")),
+            f"vllm-{version}.dist-info/direct_url.json": '{"dir_info": {"editable": true}}',
+        }
+        install(next(tmp_path.glob("venv/lib/*/site-packages")), "vllm", version, files)
+
+    install_editable("1.0")
     before = snapshot(checkout)
     steps = edit("vllm/a.py", "1", "__import__('fresh').F"), put("fresh.py", "F = 2")
     node.patch(node.pack(*steps, requires={"packages": {"vllm": "==1.0"}}))
     assert imported(node, PYTHONDONTWRITEBYTECODE="1") == "2"
+    install_editable("1.1.dev3")  # a new version, and the patched files stay where they are
     node.patch()
     assert snapshot(checkout) == before
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.pack_files import refusal, sha, write_files
 from tests.support.patch_node import edit, install, snapshot
 
-pytestmark = pytest.mark.usefixtures("quick")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
 UTILS = """
 import importlib.util, pathlib

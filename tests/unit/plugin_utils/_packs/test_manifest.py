@@ -116,6 +116,7 @@ def test_a_key_may_override_a_merged_one(typed):
         (HEAD + "imports: [vllm.corex_*]", "no module name"),
         (HEAD + "imports: [vllm/*.so]", "matches no module that this pack copies"),
         (HEAD + "checks: [{name: a}]", "pack.yml, check 1"),
+        (f"```yaml\n{HEAD}```", "Markdown fence"),
         (HEAD + "steps:\n\t- a", "this line has a tab"),
         (HEAD + "env: !!python/object/apply:os.getcwd []", "not valid YAML"),
         (HEAD + "env: {A: !!binary YQ==}", "not supported"),
