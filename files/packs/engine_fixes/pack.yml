@@ -82,6 +82,19 @@ steps:
       A request that is cancelled in mid-prefill leaves unwritten blocks in the cache, and its retry gets a wrong answer.
       It can go when vLLM caches a block only after computing it.
 
+  # CUDA graphs
+  - append:
+      path: vllm/worker/model_runner.py
+      content: |
+
+
+        from vllm.engine_fixes.cuda_graphs import bind_graph_choice
+
+        bind_graph_choice(ModelInputForGPUBuilder)
+    why: >-
+      Without --enforce-eager, the first decode past --max-seq-len-to-capture kills the engine.
+      It can go when vLLM passes the decode length to _get_cuda_graph_pad_size.
+
   # Steps that produce no token
   - edit:
       path: vllm/sequence.py
