@@ -1,0 +1,151 @@
+"""Chunked prefill and prefix caching in vLLM's GPU engine, with `transformers` as the reference."""
+
+import functools
+import itertools
+import random
+
+import pytest
+import torch
+
+from tests.packs.engine_fixes.gpu_engine_on_cpu import BLOCK, CACHING, CHUNK, start_engine
+
+pytestmark = pytest.mark.slow
+
+_ids = map(str, itertools.count())
+
+
+def tokens(seed, count):
+    return random.Random(seed).choices(range(100, 40000), k=count)
+
+
+@functools.lru_cache(maxsize=None)
+def engine_for(model, **options):
+    return start_engine(model, **options)
+
+
+@functools.lru_cache(maxsize=None)
+def reference_for(model):
+    from transformers import LlamaForCausalLM
+
+    return LlamaForCausalLM.from_pretrained(model)
+
+
+def submit(engine, prompt, **options):
+    from vllm import SamplingParams
+
+    request_id = next(_ids)
+    options = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "logprobs": 0, **options}
+    engine.add_request(request_id, {"prompt_token_ids": prompt}, SamplingParams(**options))
+    return request_id
+
+
+def outputs_of(engine):
+    try:
+        while engine.has_unfinished_requests():
+            yield from engine.step()
+    except Exception:
+        engine_for.cache_clear()
+        raise
+
+
+def generate(model, engine, *prompts, **options):
+    """Runs the prompts together, checks each log-probability, and returns the results in order."""
+    ids = [submit(engine, prompt, **options) for prompt in prompts]
+    results = {result.request_id: result for result in outputs_of(engine) if result.finished}
+    for request_id, prompt in zip(ids, prompts):
+        output = results[request_id].outputs[0]
+        new = list(output.token_ids)
+        with torch.no_grad():
+            logits = reference_for(model)(torch.tensor([prompt + new[:-1]]), logits_to_keep=len(new)).logits[0]
+        expected = logits.log_softmax(-1)[range(len(new)), new].tolist()
+        found = [step[token].logprob for step, token in zip(output.logprobs, new)]
+        assert found == pytest.approx(expected, abs=1e-3), "wrong log-probabilities"
+    return [results[request_id] for request_id in ids]
+
+
+def cached(results):
+    return [result.metrics.num_cached_tokens for result in results]
+
+
+def chunks_after_a_cache_hit(model):
+    engine = engine_for(model, **CACHING)
+    generate(model, engine, tokens(1, 40))
+    generate(model, engine, tokens(1, 40) + tokens(2, 3 * CHUNK))
+
+
+def retry_after_an_abort_in_mid_prefill(model):
+    engine = engine_for(model, **CACHING)
+    prompt = tokens(3, 5 * CHUNK)
+    free = engine.scheduler[0].block_manager.get_num_free_gpu_blocks
+    before = free()
+    request_id = submit(engine, prompt)
+    engine.step()
+    engine.step()
+    engine.abort_request(request_id)
+    assert free() == before
+    assert cached(generate(model, engine, prompt)) == [2 * CHUNK]
+
+
+def prefill_chunks_yield_no_tokens(model):
+    from vllm.sampling_params import RequestOutputKind
+
+    engine = engine_for(model, **CACHING)
+    submit(engine, tokens(4, 3 * CHUNK + 5), output_kind=RequestOutputKind.DELTA)
+    counts = [len(result.outputs[0].token_ids) for result in outputs_of(engine)]
+    assert counts == [0, 0, 0, 1, 1, 1, 1], "wrong token counts"
+
+
+def a_finished_choice_yields_no_more_logprobs(model):
+    from vllm.sampling_params import RequestOutputKind
+
+    engine = engine_for(model)
+    options = {"n": 2, "temperature": 1, "seed": 1, "ignore_eos": False}
+    submit(engine, tokens(5, 8), **options)
+    stop = list(outputs_of(engine))[-1].outputs[0].token_ids[1]
+    submit(engine, tokens(5, 8), **options, stop_token_ids=[stop], output_kind=RequestOutputKind.DELTA)
+    count = sum(len(output.logprobs) for result in outputs_of(engine) for output in result.outputs)
+    assert count == 2 + 4, "wrong token counts"
+
+
+def cached_tokens_are_whole_blocks_before_the_last(model):
+    engine = engine_for(model, **CACHING)
+    prompt = tokens(6, 10 * BLOCK)
+    prompts = [prompt, prompt, prompt[:70] + tokens(7, 9), [*prompt, 7], prompt[:BLOCK]]
+    assert [cached(generate(model, engine, each))[0] for each in prompts] == [0, 144, 64, 160, 0]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "error", "message"),
+    [
+        (chunks_after_a_cache_hit, ValueError, "The block table covers 32 tokens, but the cached context has 64"),
+        (retry_after_an_abort_in_mid_prefill, AssertionError, "wrong log-probabilities"),
+        (prefill_chunks_yield_no_tokens, AssertionError, "wrong token counts"),
+        (a_finished_choice_yields_no_more_logprobs, AssertionError, "wrong token counts"),
+        (cached_tokens_are_whole_blocks_before_the_last, AttributeError, "num_cached_tokens"),
+    ],
+)
+def test_passes_only_with_the_pack(patched, untouched, model, scenario, error, message):
+    patched.run(scenario, model)
+    with pytest.raises(error, match=message):
+        untouched.run(scenario, model)
+
+
+def crowded_batches(model, options):
+    """Shared prefixes, and chunks beside decodes, in a cache so small that requests are preempted."""
+    engine = start_engine(model, **options, num_gpu_blocks_override=20, max_model_len=256)
+    rng = random.Random(0)
+    for batch in range(3):
+        prompts = [tokens(8, rng.randrange(60)) + tokens(100 + 4 * batch + n, rng.randrange(1, 150)) for n in range(4)]
+        results = generate(model, engine, *prompts, max_tokens=40)
+        assert all(count < 60 for count in cached(results))
+    assert engine.scheduler[0].num_cumulative_preemption > 0
+    assert engine.scheduler[0].block_manager.get_num_free_gpu_blocks() == 20
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"enable_prefix_caching": True}, {**CACHING, "enable_prefix_caching": False}, CACHING],
+    ids=["neither", "caching", "chunks", "both"],
+)
+def test_crowded_batches_match_the_reference(patched, model, options):
+    patched.run(crowded_batches, model, options)

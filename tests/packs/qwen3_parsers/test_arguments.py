@@ -1,0 +1,61 @@
+import pytest
+
+from files.packs.qwen3_parsers.qwen3_parsers.arguments import typed
+
+DEFINITIONS = {"a/b": {"type": "object"}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"type": "integer"}]}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "integer"}, " -3 ", -3),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "number"}, "3", 3),
+        ({"type": "number"}, "1e-2", 0.01),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "boolean"}, "false", False),
+        ({"type": "array"}, '[1,\n "a"]', [1, "a"]),
+        ({"type": "object"}, '{"a": null}', {"a": None}),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["integer", "null"]}, "None", None),
+        ({"anyOf": [{"type": "integer"}, {"type": "string"}]}, "5", 5),
+        ({"oneOf": [{"const": True}]}, "true", True),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"allOf": [{"$ref": "#/$defs/a~1b"}]}, "{}", {}),
+        ({"$ref": "#/$defs/Loop"}, "1", 1),
+        ({}, "[1]", [1]),
+        ({"type": [{}], "enum": [], "anyOf": 3, "$ref": "other.json"}, "1", 1),
+    ],
+)
+def test_typed_by_the_schema(schema, text, value):
+    found = typed(text, "key", {"properties": {"key": schema}, "$defs": DEFINITIONS})
+    assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"type": "string"}, "true"),
+        ({"type": ["string", "null"]}, "12"),
+        ({"type": ["string", "null"]}, "none"),
+        ({"type": ["string", "null"]}, '"quoted"'),
+        ({"enum": ["1", "2"]}, "2"),
+        ({"type": "integer"}, "3.5"),
+        ({"type": "integer"}, "true"),
+        ({"type": "integer"}, ""),
+        ({"type": "boolean"}, "1"),
+        ({"type": "number"}, "NaN"),
+        ({"type": "number"}, "1e999"),
+        ({"type": "object"}, "[]"),
+        ({"type": "array"}, '["\\ud800"]'),
+        pytest.param({"type": "array"}, "[" * 100_000, id="deep"),
+        ({}, "word"),
+    ],
+)
+def test_left_as_text(schema, text):
+    assert typed(text, "key", {"properties": {"key": schema}}) == text
+
+
+@pytest.mark.parametrize("tool_schema", [None, {}, {"properties": ["key"]}, {"properties": {"other": {}}}])
+def test_an_undeclared_parameter_is_a_string(tool_schema):
+    assert typed("1", "key", tool_schema) == "1"
