@@ -10,7 +10,7 @@ from typing import Callable, Iterator, Sequence, Union
 from . import install, prerequisites
 from .commands import ToolError, succeeds
 from .lab import control, host
-from .layout import CHECKOUT, CONTROLLER, LOCAL, VENDOR_PYTHON
+from .layout import CHECKOUT, CONTROLLER, LOCAL, VENDOR_PYTHON, VENDOR_SITE
 
 Commands = Iterator[Sequence[Union[str, Path]]]
 BIN = CONTROLLER / "bin"
@@ -85,6 +85,8 @@ def _gpu() -> Commands:
     python = next((python for python in candidates if succeeds(python, "-c", sees_gpu)), None)
     if python is None:
         raise Skipped(f"no torch that sees a GPU is in {' or '.join(candidates)}. Set GPU_PYTHON")
+    if not VENDOR_SITE.exists():  # the tests patch a copy of it
+        install.vendor()
     yield [python, "-m", "pytest", "-o", f"cache_dir={LOCAL / 'cache' / 'pytest-gpu'}", "tests/gpu"]
 
 

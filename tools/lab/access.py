@@ -56,7 +56,7 @@ def describe(nodes: list[Node], subnet: IPv4Network) -> None:
         "  ServerAliveCountMax 4",
     ]
     SSH_CONFIG.write_text("\n".join(lines) + "\n")
-    hosts = {node.name: {"lab_address": str(node.address(subnet))} for node in nodes}
+    hosts = {node.name: {"lab_address": str(node.address(subnet)), "lab_access": str(ACCESS)} for node in nodes}
     INVENTORY.write_text(json.dumps({"gpu-nodes": {"hosts": hosts}}, indent=2) + "\n")
     owner = CHECKOUT.stat()  # who ran `sudo make lab`, and will run Ansible without sudo
     for path in (ACCESS, *ACCESS.iterdir()):

@@ -138,4 +138,4 @@ def up(count: int) -> None:
             disks.wipe(node, python)
         stopped.append(node)
     reboot(stopped)
-    say(f"The lab is up in {subnet}: {', '.join(node.name for node in wanted)}.")
+    say(f"The lab is up in {subnet}: node1{f' to node{count}' if count > 1 else ''}.")
