@@ -29,6 +29,8 @@ class Survey:
             record = self.state["roots"].get(path) or self.adopted.get(path)
             if record is None:
                 record = {**blank, "files": {}, "folders": {}, "version": blank["base_version"]}
+                if blank["version"] and not blank["base_version"]:  # a wheel brings it: no distribution has it yet
+                    record["distribution"] = None
             self._bases[path] = Base(path, record)
         return self._bases[path]
 
