@@ -18,6 +18,11 @@ DOCUMENTATION:
       description: Ansible's C(hostvars).
       type: dict
       required: true
+    lost:
+      description: Hosts that Ansible has dropped from the play.
+      type: list
+      elements: str
+      required: true
     rollout:
       description: The plan so far.
       type: dict
@@ -25,7 +30,7 @@ DOCUMENTATION:
 
 EXAMPLES: |
   result: >-
-    {{ ansible_play_hosts_all | fleetops.vllm.rollout_advance(hostvars, rollout=plan) }}
+    {{ ansible_play_hosts_all | fleetops.vllm.rollout_advance(hostvars, rollout=plan, lost=[]) }}
 
 RETURN:
   _value:

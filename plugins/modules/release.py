@@ -54,10 +54,10 @@ options:
     type: float
     default: 0
   label:
-    description: For O(state=verified), the deploy's name across the fleet.
+    description: For O(state=started) and O(state=verified), the deploy's name across the fleet.
     type: str
   time:
-    description: For O(state=verified), when the deploy began, in seconds since the epoch.
+    description: With O(label), when the deploy began, in seconds since the epoch.
     type: float
   speed:
     description: For O(state=verified), what M(fleetops.vllm.health) measured.
@@ -130,7 +130,7 @@ from ..module_utils._store.store import Store
 NEEDS = {
     "rehearsed": ["release"],
     "draining": [],
-    "started": ["release"],
+    "started": ["release", "label", "time"],
     "verified": ["release", "label", "time"],
     "in_service": ["release"],
     "earlier": ["as_of"],

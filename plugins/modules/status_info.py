@@ -71,6 +71,9 @@ status:
       description: The verified deploys, oldest first, each with C(label), C(time), C(release) and C(undone).
       type: list
       elements: dict
+    attempt:
+      description: A deploy that is committed and not yet verified, in the same form, or null.
+      type: dict
     releases:
       description: The releases that the store still holds.
       type: list

@@ -60,6 +60,8 @@ def _activate(store: Store, blobs: Blobs, options: Mapping[str, Any], secret_env
     service["release"] = release["id"]
     service["phase"] = records.COMMITTED if server else records.STOPPED
     service["started_at"] = time.time()
+    attempt = records.Deploy(label=options["label"], time=options["time"], release=release["id"], undone=False)
+    service["attempt"] = attempt if pending["request"] and release["id"] != service["last_good"] else None
     committing = time.monotonic()
     kept = changes.commit()
     seconds = {"stop": stopped - began, "commit": time.monotonic() - committing}

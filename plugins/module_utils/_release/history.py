@@ -80,6 +80,7 @@ def mark_verified(store: Store, options: Mapping[str, Any]) -> dict[str, Any]:
             known: service["speeds"][known] for known in service["speeds"].keys() & releases.stored(store)
         }
         service["last_good"], service["phase"] = release_id, records.VERIFIED
+        service["attempt"] = None
         store.save(state)
     return {"changed": True}
 

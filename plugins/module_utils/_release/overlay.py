@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from contextlib import contextmanager
 from typing import Iterator, NamedTuple
@@ -24,6 +25,8 @@ class Overlay(NamedTuple):
 @contextmanager
 def shown(store: Store, changes: Changes, imported: dict[str, str], env: dict[str, str]) -> Iterator[Overlay]:
     """`imported` maps top-level names to the roots that the service imports. Unchanged files are only linked."""
+    if os.path.isdir(store.path("overlays")):  # what a killed run left. The caller holds the store's lock.
+        shutil.rmtree(store.path("overlays"))
     durable.make_folder(store.path("overlays"))  # not in /tmp, which may forbid loading a library
     with tempfile.TemporaryDirectory(dir=store.path("overlays")) as site, tempfile.TemporaryDirectory() as home:
         os.chmod(site, 0o755)

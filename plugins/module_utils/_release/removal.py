@@ -34,7 +34,11 @@ def _remove(store: Store, options: Mapping[str, Any], check_mode: bool) -> dict[
         status.refuse_lost_state(survey, options["roots"])
         changes = Changes(survey, {}, blobs)
         changes.refuse_edits(options["overwrite_edits"])
-        result = {"changed": state["service"] is not None, "kept": [], **report.summary(changes, with_diff=False)}
+        result = {
+            "changed": bool(state["service"] or staged.peek(store)),
+            "kept": [],
+            **report.summary(changes, with_diff=False),
+        }
         if check_mode or not result["changed"]:
             return result
 

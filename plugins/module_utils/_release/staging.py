@@ -88,6 +88,7 @@ def stage(
             staged.save(store, _record(changes, release, proven, inputs, assembly, legacy))
             history.collect(store, survey.state, request["keep_releases"])
         elif not check_mode:
+            staged.clear(store)
             assembly.store()  # a pack's commit, or a source, may be new although the result is not
         return result
 
@@ -136,9 +137,14 @@ def stage_earlier(
         survey = Survey(store, store.load(), SERVICE)
         service = service_of(survey.state)
         release: Release = releases.load(store, history.release_as_of(service, options["as_of"]))
+        if release["id"] == service["release"] and service["phase"] in (records.IN_SERVICE, records.STOPPED):
+            if not check_mode:
+                history.undo_after(service, options["as_of"])
+                store.save(survey.state)
+            return {**_result(service, release, [], []), "changes": []}
         server = release["server"]
         if server is None:
-            raise FleetError("This node served nothing before that deploy. To take the service away, run remove.")
+            raise FleetError("This node served nothing before that deploy. Leave it out with --limit, or run remove.")
         problems = base_changes(survey, release["roots"])
         if server["model_id"] and describe.model_id(server["model"]) != server["model_id"]:
             problems.append(f"The model {server['model']} has changed or is gone.")
@@ -151,12 +157,9 @@ def stage_earlier(
             ports.refuse_exposure(server, secret_env)
         refuse_obstacles(store, service, server, None)
         result = _result(service, release, restart_reasons(changes, release, secret_env, force=False), [])
-        if not check_mode and result["todo"]:
+        if not check_mode:
             record = _record(changes, release, proven=True)
             staged.save(store, {**record, "as_of": options["as_of"], "overwrite_edits": options["overwrite_edits"]})
-        elif not check_mode:
-            history.undo_after(service, options["as_of"])
-            store.save(survey.state)
         return {**result, **report.summary(changes, with_diff=False)}
 
 

@@ -42,6 +42,7 @@ def describe(store: Store, roots: list[str]) -> dict[str, Any]:
         "speed": service["speeds"].get(service["release"] or ""),
         "drift": drift,
         "history": service["history"],
+        "attempt": service["attempt"],
         "releases": sorted(releases.stored(store)),
     }
     return {"changed": False, "status": status}

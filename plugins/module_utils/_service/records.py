@@ -68,13 +68,14 @@ class Service(TypedDict):
     installed: Server | None  # what may be running
     started_at: float
     history: list[Deploy]
+    attempt: Deploy | None  # a deploy that is committed and not yet verified
     speeds: dict[str, dict[str, float]]  # by release
 
 
 def service_of(state: State) -> Service:
     if state["service"] is None:
         state["service"] = Service(
-            release=None, phase=None, last_good=None, installed=None, started_at=0, history=[], speeds={}
+            release=None, phase=None, last_good=None, installed=None, started_at=0, history=[], attempt=None, speeds={}
         )
     service: Service = state["service"]
     return service

@@ -115,16 +115,22 @@ def _aligned(rows: list[list[str]]) -> list[str]:
 
 def build(nodes: Nodes, rollout: Mapping[str, Any], check_mode: bool) -> dict[str, Any]:
     nodes = {host: node for host, node in nodes.items() if node}  # not those of a batch that is yet to come
+    for host in nodes.keys() & rollout.get("failed", []):
+        if "failure" not in nodes[host]:
+            nodes[host] = {**nodes[host], "failure": "A task of a hook could not connect.", "unreachable": True}
     data = {}
     for host, node in nodes.items():
         result, summary = _outcome(node, rollout, check_mode)
         left_out = node.get("left_out") or node.get("staged", {}).get("left_out", [])
         summary += "".join(f". Optional kernel left out: {_headline(reason)}" for reason in left_out)
+        payloads = node.get("staged", {}).get("payloads", [])
+        summary += "".join(dict.fromkeys(f". Payload {each['ref']} at {each['commit'][:12]}" for each in payloads))
         data[host] = {
             "result": result,
             "summary": summary,
             "release": _committed(node),
             "left_out": left_out,
+            "payloads": payloads,
             **{key: node[key] for key in ("speed", "failure", "healing_failure", "status") if key in node},
         }
     if any("facts" in node for node in nodes.values()):

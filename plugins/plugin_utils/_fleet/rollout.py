@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import time
 from collections import Counter
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
 from ...module_utils._base.errors import FleetError
 
@@ -57,9 +57,9 @@ def _lacks(staged: Mapping[str, Any], key: str) -> bool:
     return any(kernel["key"] == key and not kernel["built"] for kernel in staged["kernels"])
 
 
-def advance(nodes: Nodes, rollout: Mapping[str, Any]) -> dict[str, Any]:
-    """The plan after a batch, of which `nodes` are the hosts."""
-    failed = [host for host, node in nodes.items() if "failure" in node]
+def advance(nodes: Nodes, rollout: Mapping[str, Any], lost: Iterable[str]) -> dict[str, Any]:
+    """The plan after the batch `nodes`. `lost` are hosts that Ansible dropped, as a hook could not connect."""
+    failed = [*lost, *(host for host, node in nodes.items() if "failure" in node)]
     proving = [node for node in nodes.values() if node.get("done")]
     finished = {*failed, *(host for host, node in nodes.items() if node.get("done"))}
     return _with_hosts(
@@ -93,7 +93,8 @@ def _pattern(hosts: list[str], rollout: Mapping[str, Any]) -> list[str]:
 
 def rollback_time(nodes: Nodes, label: str | None) -> float:
     """The moment to which a rollback returns: that of the named deploy, or just before the fleet's latest."""
-    deploys = [deploy for node in nodes.values() for deploy in node.get("status", {}).get("history", [])]
+    statuses = [node["status"] for node in nodes.values() if "status" in node]
+    deploys = [deploy for status in statuses for deploy in status["history"]]
     if label:
         times = [deploy["time"] for deploy in deploys if deploy["label"] == str(label)]
         if not times:
@@ -102,7 +103,9 @@ def rollback_time(nodes: Nodes, label: str | None) -> float:
             )
             raise FleetError(f"No node took a deploy labelled {label!r}. The labels are: {known or 'none'}.")
         return float(max(times))
-    standing = [deploy for deploy in deploys if deploy["time"] and not deploy["undone"]]
+    # If the latest deploy died before any node was verified, it is still the one to undo.
+    standing = [status["attempt"] for status in statuses if status["attempt"]]
+    standing += [deploy for deploy in deploys if deploy["time"] and not deploy["undone"]]
     if not standing:
         raise FleetError("No node has a deploy to undo. Check --limit and vllm_state_dir.")
     standing.sort(key=lambda deploy: deploy["time"])

@@ -11,6 +11,15 @@ argument_specs:
         type: list
         elements: raw
         required: true
+      vllm_payload_ref:
+        description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
+        type: str
+      vllm_payload_commits:
+        description: >-
+          For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed there, and is
+          taken at that commit wherever its ref has moved.
+        type: list
+        elements: dict
       vllm_roots:
         description: C(all) changes every distinct install, C(active) only the one that the service imports.
         type: str

@@ -6,6 +6,8 @@
     env: "{{ vllm_env }}"
     state_dir: "{{ vllm_state_dir }}"
     packs: "{{ vllm_packs }}"
+    payload_ref: "{{ vllm_payload_ref }}"
+    payload_commits: "{{ vllm_payload_commits }}"
     roots: "{{ vllm_roots }}"
     originals: "{{ vllm_originals }}"
     overwrite_edits: "{{ vllm_overwrite_edits }}"

@@ -21,6 +21,7 @@ vllm_failure_budget: 0
 vllm_before_drain_tasks: null
 vllm_after_verify_tasks: null
 vllm_rollback_to: null
+vllm_fail_on_drift: true
 vllm_legacy_stop: null
 vllm_legacy_start: null
 vllm_legacy_port: null

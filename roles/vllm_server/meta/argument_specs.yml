@@ -90,6 +90,10 @@ argument_specs:
       vllm_rollback_to:
         description: The label of the deploy to which the rollback playbook returns. By default it undoes the latest.
         type: raw
+      vllm_fail_on_drift:
+        description: Let the status playbook fail where managed files have drifted. It shows them either way.
+        type: bool
+        default: true
       vllm_legacy_stop:
         description: At first contact, the shell command that stops a hand-started server.
         type: str

@@ -4,6 +4,8 @@
     state: started
     state_dir: "{{ vllm_state_dir }}"
     release: "{{ vllm_server_target.release }}"
+    label: "{{ vllm_server_rollout.label }}"
+    time: "{{ vllm_server_rollout.time }}"
     secrets: "{{ vllm_server_secrets }}"
     drain_timeout: "{{ vllm_drain_timeout }}"
     timeout: "{{ vllm_rehearsal_timeout }}"
