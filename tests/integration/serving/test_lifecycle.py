@@ -1,0 +1,203 @@
+"""A release's life on one node, under the process manager."""
+
+import json
+import os
+import shutil
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.fleet import FAKE_VLLM, is_alive, wait_for
+from tests.support.pack_files import refusal
+from tests.support.patch_node import snapshot
+from tests.support.service import Service
+
+pytestmark = pytest.mark.slow
+
+
+def roll_back(node, as_of):
+    return node.serve(node.act("release", state="earlier", as_of=as_of, secrets={"api_key": node.key}))
+
+
+def test_a_second_deploy_does_nothing_and_remove_restores_the_vendor(node):
+    before, pack = snapshot(node.site), node.pack()
+    node.deploy(pack)
+    started, state = node.debug(), (node.state / "state.json").stat()
+    assert node.stage(pack)["todo"] == []
+    assert (node.debug()["pid"], (node.state / "state.json").stat()) == (started["pid"], state)
+    assert node.stage(pack, force=True)["reasons"] == ["forced"]
+
+    assert node.act("release", state="absent")["changed"]
+    assert snapshot(node.site) == before
+    assert not any([node.state.exists(), is_alive(started["pid"]), is_alive(started["worker"])])
+    assert not node.act("release", state="absent")["changed"]
+
+
+def test_flags_and_variables_arrive_literally(node, monkeypatch):
+    odd = "-%h ${X} $$ \\n \"q\" 'r'\nsecond line é"
+    args = {"chat_template": odd, "rope-scaling": {"a b": 'c"'}, "lora_modules": ["x=1", "y=2"], "enforce_eager": True}
+    monkeypatch.setenv("FROM_THE_SHELL", "1")
+    node.env["ODD"] = odd
+    node.deploy(node.pack(), server={"args": {**args, "device": None, "served_model_name": False}})
+    started = node.debug()
+    assert started["argv"][6:] == [
+        f"--chat-template={odd}",
+        "--enforce-eager",
+        *("--lora-modules", "x=1", "y=2"),
+        *("--rope-scaling", '{"a b": "c\\""}'),
+    ]
+    assert (started["env"]["ODD"], started["env"]["VLLM_NO_USAGE_STATS"]) == (odd, "1")
+    assert "FROM_THE_SHELL" not in started["env"]
+
+
+def test_a_new_key_restarts_the_same_release_and_is_stored_only_in_its_own_file(node):
+    node.key, pack = "s3cret-one", node.pack()
+    first = node.deploy(pack)
+    node.key = "s3cret-two"
+    second = node.deploy(pack)
+    assert (second["release"], second["reasons"]) == (first["release"], ["secrets changed"])
+    assert node.debug()["env"]["VLLM_API_KEY"] == node.key
+    holders = [file for file in node.state.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
+    assert holders == [node.state / "secrets.json"]
+    assert stat.S_IMODE(holders[0].stat().st_mode) == 0o400
+
+
+def test_workers_that_outlive_the_server_go_and_other_processes_stay(node):
+    with subprocess.Popen([sys.executable, "-c", "open(0).read()"], stdin=subprocess.PIPE) as bystander:
+        node.deploy(node.pack("stubborn_worker"))
+        old = node.debug()
+        os.kill(old["pid"], 9)
+        node.deploy(node.pack())
+        assert not is_alive(old["worker"])
+        assert bystander.poll() is None
+
+
+def test_the_stop_waits_for_running_requests_until_the_deadline(node):
+    node.deploy(node.pack())
+    for pause, timeout, finishes in ((0.1, 60, True), (30, 0.3, False)):
+        staged = node.stage(node.pack())
+        node.prepare(staged)
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(node.http, "/v1/completions", {"max_tokens": 20, "seconds_per_token": pause})
+            wait_for(lambda: node.http("/metrics").endswith(" 1\n"))
+            node.step("started", staged, drain_timeout=timeout)
+            assert (answer.exception() is None) == finishes
+        node.verify()
+
+
+def test_a_failed_release_gives_way_to_the_last_good_one_with_its_files_and_flags(node):
+    good = node.deploy(node.pack(), server={"args": {"max_model_len": 1}})
+    files = snapshot(node.site)
+    bad = node.stage(node.pack("nonsense"), server={"args": {"max_model_len": 2}})
+    refusal(node.serve, bad)
+    assert node.heal(bad)["release"] == good["release"]
+    assert (snapshot(node.site), node.debug()["argv"][-1]) == (files, "1")
+    assert (node.status()["phase"], len(node.status()["history"])) == ("in service", 2)
+
+
+def test_a_node_that_never_served_ends_stopped_with_the_files_it_had(node):
+    before = snapshot(node.site)
+    bad = node.stage(node.pack("nonsense"))
+    refusal(node.serve, bad)
+    node.heal(bad)
+    assert (snapshot(node.site), node.listens(), node.status()["phase"]) == (before, False, "stopped")
+    assert node.launcher("serve").returncode == 78
+    node.deploy(node.pack())
+
+
+def test_a_failure_before_the_stop_restarts_nothing(node):
+    node.deploy(node.pack())
+    pid = node.debug()["pid"]
+    staged = node.stage(node.pack())
+    node.step("draining", staged)
+    assert node.heal(staged)["todo"] == ["verify"]
+    assert (node.debug()["pid"], node.status()["phase"]) == (pid, "in service")
+
+
+@pytest.mark.parametrize("steps", [["draining"], ["started"], ["started", "verified"]])
+def test_the_next_run_finishes_one_that_died_with_one_restart_in_all(node, steps):
+    node.deploy(node.pack())
+    pack = node.pack()
+    staged = node.stage(pack)
+    node.prepare(staged)
+    pids = [node.step(step, staged).get("pid") for step in steps]
+    assert ("start" in node.deploy(pack)["todo"]) == (steps == ["draining"])
+    assert pids[0] in (None, node.debug()["pid"])
+    assert node.stage(pack)["todo"] == []
+
+
+def test_reinstalled_files_are_not_served_and_a_deploy_repairs_them(node):
+    pack = node.pack()
+    node.deploy(pack)
+    assert node.launcher("stop").stdout.endswith("stopped\n")
+    shutil.copy(FAKE_VLLM / "vllm/__init__.py", node.site / "vllm")
+    refused = node.launcher("serve", timeout=60)
+    assert (refused.returncode, "__init__.py was reinstalled" in refused.stderr) == (78, True)
+    assert [drift["kind"] for drift in node.status()["drift"]] == ["reinstalled"]
+    assert node.deploy(pack)["reasons"] == ["files drifted", "not running"]
+    assert node.status()["drift"] == []
+
+
+def test_rollback_goes_back_and_forth_and_needs_no_pack(node):
+    first, second = (node.deploy(node.pack())["release"] for _ in range(2))
+    shutil.rmtree(node.folder / "packs")
+    times = [deploy["time"] for deploy in node.status()["history"]]
+    assert roll_back(node, times[2] - 0.0005)["release"] == first
+    assert roll_back(node, times[2] - 0.0005)["todo"] == []
+    assert [deploy["undone"] for deploy in node.status()["history"]] == [False, False, True]
+    assert "served nothing before" in refusal(roll_back, node, times[1] - 0.0005)
+    assert roll_back(node, times[2])["release"] == second
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [("model/config.json", "has changed or is gone"), ("site/vllm-0.6.3.dist-info/METADATA", "was version 0.6.3")],
+)
+def test_rollback_refuses_before_stopping_if_the_model_or_the_base_changed(node, file, expected):
+    node.deploy(node.pack())
+    node.deploy(node.pack())
+    pid = node.debug()["pid"]
+    (node.folder / file).write_text("Version: 0.7.0\n")
+    assert expected in refusal(roll_back, node, node.status()["history"][1]["time"])
+    assert node.debug()["pid"] == pid
+
+
+def test_after_the_vendors_upgrade_a_failure_leaves_the_new_vendor_files(node):
+    node.deploy(node.pack())
+    shutil.copy(FAKE_VLLM / "vllm/__init__.py", node.site / "vllm")
+    (node.site / "vllm-0.6.3.dist-info/METADATA").write_text("Version: 0.7.0\n")
+    found = snapshot(node.site, markers=False)
+    bad = node.stage(node.pack("nonsense"))
+    refusal(node.serve, bad)
+    node.heal(bad)
+    assert (snapshot(node.site, markers=False), node.listens()) == (found, False)
+
+
+def test_only_the_latest_releases_are_kept(node):
+    ids = [node.deploy(node.pack(), keep_releases=2, checks=[])["release"] for _ in range(3)]
+    assert node.status()["releases"] == sorted(ids[1:])
+    assert "no longer holds" in refusal(roll_back, node, node.status()["history"][1]["time"])
+
+
+def test_a_lost_state_folder_is_not_taken_for_a_new_node(node):
+    assert node.status()["release"] is None
+    node.deploy(node.pack())
+    node.stop()
+    shutil.rmtree(node.state)
+    assert "was lost" in refusal(node.status)
+    assert "was lost" in refusal(node.stage, node.pack())
+
+
+def test_the_launcher_and_the_rehearsal_run_on_python_38(tmp_path):
+    python = os.environ.get("FLEETOPS_PYTHON38") or pytest.skip("FLEETOPS_PYTHON38 names no Python 3.8")
+    node = Service(tmp_path, python=python)
+    try:
+        node.deploy(node.pack())
+        assert json.loads(node.http("/v1/models"))["data"]
+        assert node.launcher("stop").returncode == 0
+        assert node.launcher("status").returncode == 3
+    finally:
+        node.stop()
