@@ -113,7 +113,7 @@ def layer_ops(ops: Any, tokens: int) -> Iterator[tuple[str, Candidates]]:
     yield "swap_blocks", {"ours": ours, "eager": call(swap_blocks, *sides, pairs.tolist())}
 
 
-def attention(ops: Any, batch: int, heads: int, kv_heads: int, head_size: int, length: int) -> Candidates:
+def attention(ops: Any, batch: int, heads: int, kv_heads: int, head_size: int, length: int) -> dict[str, Any]:
     blocks, partitions, scale = batch * length // BLOCK, length // 512, head_size**-0.5
     query = random(batch, heads, head_size)
     keys, values = random(blocks, kv_heads, head_size // 8, BLOCK, 8), random(blocks, kv_heads, head_size, BLOCK)
@@ -143,7 +143,9 @@ def report_attention(ops: Any, rounds: int) -> None:
     print(f"\nCopy bandwidth: {bandwidth / 1e3:.0f} GB/s. SDPA is the faster of two ways to call it.\n")
     row("batch", "heads", "context", "V2", "SDPA", "SDPA / V2", "V1 / V2", "of copy bandwidth", "Triton", "PyTorch")
     for batch, heads, kv_heads, head_size, length in ATTENTION:
-        times = cold_microseconds(attention(ops, batch, heads, kv_heads, head_size, length), max(1, rounds // 5))
+        candidates = attention(ops, batch, heads, kv_heads, head_size, length)
+        times = cold_microseconds({"torch": candidates.pop("torch")}, 3)  # many times slower than the others
+        times.update(cold_microseconds(candidates, max(1, rounds // 4)))
         v2, sdpa = times["v2"], min(times["sdpa"], times["sdpa, heads as rows"])
         share = 4 * batch * kv_heads * head_size * length / v2 / bandwidth
         ratios = f"{sdpa / v2:.2f}", times["v1"] / v2, f"{share:.0%}"
@@ -169,7 +171,7 @@ def report_layers(ops: Any, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--variant", choices=["cuda", "cuda-portable"], default="cuda")
     parser.add_argument("--only", choices=["attention", "layers"])
     options = parser.parse_args()

@@ -18,22 +18,31 @@ def _ballast() -> torch.Tensor:
 
 
 def cold_microseconds(candidates: Candidates, rounds: int) -> dict[str, float]:
-    """The median time between two events around one call.
+    """The median time between two events around one call, without the host's share.
 
-    Reading 1 GiB first evicts the cache without leaving lines to write back, and lets the host queue the call ahead.
+    Reading 1 GiB first evicts the cache and leaves no lines to write back. Before that the GPU spins while the host
+    queues the call. A round in which it started too early is repeated with a longer spin.
     """
-    events: dict[str, list[Any]] = {name: [] for name in candidates}
-    for round_ in range(-3, rounds):
+    times: dict[str, list[float]] = {name: [] for name in candidates}
+    spins = dict.fromkeys(candidates, 2**19)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for run in candidates.values():
+        run()
+    for _ in range(rounds):
         for name, run in candidates.items():
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            _ballast().sum()
-            start.record()
-            run()
-            end.record()
-            if round_ >= 0:
-                events[name].append((start, end))
-    torch.cuda.synchronize()
-    return {name: statistics.median(1000 * a.elapsed_time(b) for a, b in pairs) for name, pairs in events.items()}
+            while True:
+                torch.cuda._sleep(spins[name])
+                _ballast().sum()
+                start.record()
+                run()
+                end.record()
+                queued_in_time = not start.query()
+                end.synchronize()
+                if queued_in_time or spins[name] >= 2**25:  # a call can be longer than the GPU's queue
+                    break
+                spins[name] *= 2
+            times[name].append(1000 * start.elapsed_time(end))
+    return {name: statistics.median(values) for name, values in times.items()}
 
 
 def eager_microseconds(candidates: Candidates, rounds: int, calls: int = 20) -> dict[str, float]:

@@ -112,6 +112,7 @@ class Node:
             "vllm_python": sys.executable,
             "vllm_packs": list(packs),
             "vllm_model": str(self.model),
+            "vllm_checks": ["models", "streaming", "two_choices"],  # the others need a trained model
             "vllm_env": {
                 "PYTHONPATH": str(self.folder / "site"),
                 "VLLM_ATTENTION_BACKEND": "XFORMERS",

@@ -116,7 +116,7 @@ class Samples:
 
     def copy_blocks(self, layers: int = 2, pairs: int = 3) -> list[Any]:
         caches = [self.random(2, 2 * pairs + 2, 1024) for _ in range(layers)]
-        mapping = self.distinct(2 * pairs, 2 * pairs + 2).view(pairs, 2)
+        mapping = self.distinct(2 * pairs, 2 * pairs + 2).view(pairs, 2).clone()
         mapping[:, 0][1::2] = mapping[:, 0][0::2][: pairs // 2]  # one source, several targets
         return [[cache[0] for cache in caches], [cache[1] for cache in caches], mapping.to(self.device)]
 

@@ -37,7 +37,7 @@ def attend(call: Call) -> None:
 
 def _gather(cache: Tensor, tables: Tensor, order: tuple[int, ...]) -> Tensor:
     """Returns the blocks as [seqs, partitions, blocks, *a block's shape] in float32, with the dimensions in `order`."""
-    blocks = cache.index_select(0, tables.flatten()).unflatten(0, tables.shape).permute(order)
+    blocks: Tensor = cache.index_select(0, tables.flatten()).unflatten(0, tables.shape).permute(order)
     return blocks.new_empty(blocks.shape, dtype=torch.float32).copy_(blocks)
 
 

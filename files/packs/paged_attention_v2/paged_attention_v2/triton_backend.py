@@ -2,7 +2,7 @@
 
 # Triton reads a kernel's annotations, so they can be neither postponed nor ordinary types.
 # ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="no-untyped-def, untyped-decorator, misc"
+# mypy: disable-error-code="import-not-found, no-untyped-def, untyped-decorator"
 
 import torch
 import triton

@@ -32,6 +32,13 @@
 
 namespace hot_path {
 
+// The oldest NVIDIA architecture that this binary is built for, or 0. Host code may rely on that one's features.
+#if HOT_PATH_NVIDIA && defined(__CUDA_ARCH_LIST__)
+constexpr int kOldestSm = *std::initializer_list<int>{__CUDA_ARCH_LIST__}.begin();
+#else
+constexpr int kOldestSm = 0;
+#endif
+
 struct Bfloat16 {  // CUDA has its own only from version 11
   uint16_t bits;
 };
@@ -81,8 +88,9 @@ struct Vector {
     T x;
     narrow(x, value);
     uint32_t& word = words[i / kPerWord];
-    word = kPerWord == 1 ? to_bits(x)
-           : i % kPerWord ? (word & 0xffff) | to_bits(x) << 16 : (word & 0xffff0000u) | to_bits(x);
+    word = kPerWord == 1  ? to_bits(x)
+           : i % kPerWord ? (word & 0xffff) | to_bits(x) << 16
+                          : (word & 0xffff0000u) | to_bits(x);
   }
 };
 
@@ -99,6 +107,20 @@ HOT_PATH_INLINE Vector<T, N> load(const T* from) {
   }
 }
 
+// For data that the kernel reads once and never writes.
+template <class T>
+HOT_PATH_INLINE Wide<T> load_once(const T* from) {
+#if HOT_PATH_SM >= 800
+  Wide<T> v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+               : "l"(from));
+  return v;
+#else
+  return load<16 / sizeof(T)>(from);
+#endif
+}
+
 template <int N, class T>
 HOT_PATH_INLINE void store(T* to, const Vector<T, N>& v) {
   if constexpr (N == 1)
@@ -109,7 +131,9 @@ HOT_PATH_INLINE void store(T* to, const Vector<T, N>& v) {
 
 struct Sum {
   template <class T>
-  HOT_PATH_INLINE T operator()(T a, T b) const { return a + b; }
+  HOT_PATH_INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Max {
@@ -241,9 +265,8 @@ Error launch(void (*kernel)(Parameters...), dim3 grid, unsigned threads, Executo
              std::decay_t<Parameters>... arguments) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return nullptr;
   void* addresses[] = {&arguments...};
-#if HOT_PATH_NVIDIA && CUDART_VERSION >= 12000 && !defined(NOPDL)
-  constexpr int kArchitectures[] = {__CUDA_ARCH_LIST__};  // ascending
-  if (kStart == Start::kEarly && kArchitectures[0] >= 900) {
+#if HOT_PATH_NVIDIA && CUDART_VERSION >= 12000
+  if (kStart == Start::kEarly && kOldestSm >= 900) {
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;

@@ -5,13 +5,7 @@ using namespace hot_path;
 
 namespace {
 
-#ifndef HELD
-#define HELD 2
-#endif
-#ifndef SILU
-#define SILU 128
-#endif
-constexpr int kHeld = HELD;  // vectors of a row that a thread keeps in registers between the two passes of a norm
+constexpr int kHeld = 2;  // vectors of a row that a thread keeps in registers between the two passes of a norm
 
 HOT_PATH_INLINE int64_t row_start(unsigned row, const Divisor& inner, RowStrides strides) {
   return row / inner * strides.outer + row % inner * strides.inner;
@@ -73,8 +67,8 @@ Error norm(const RowPlan& p, void* a, void* b, const void* weight, Executor stre
     return with_width<T>({a, b, weight}, {p.width, p.a.outer, p.a.inner, p.b.outer, p.b.inner}, [&](auto width) {
       constexpr int N = decltype(width)::value;
       const unsigned threads = threads_for(ceil_div(p.width, N * kHeld), kMaxThreads);
-      return launch(norm_kernel<T, N, kAdd>, dim3(p.rows), threads, stream, p, p.inner, 1.f / p.width, p.epsilon,
-                    (T*)a, (T*)b, (const T*)weight);
+      return launch(norm_kernel<T, N, kAdd>, dim3(p.rows), threads, stream, p, p.inner, 1.f / p.width, p.epsilon, (T*)a,
+                    (T*)b, (const T*)weight);
     });
   });
 }
@@ -113,7 +107,7 @@ Error hot_path_silu_and_mul(const RowPlan* plan, void* out, const void* input, E
     using T = decltype(type);
     return with_width<T>({out, input}, {p.width, p.a.outer, p.a.inner, p.b.outer, p.b.inner}, [&](auto width) {
       constexpr int N = decltype(width)::value;
-      const unsigned threads = threads_for(p.width / N, SILU), per_row = ceil_div(p.width / N, threads);
+      const unsigned threads = threads_for(p.width / N, 256), per_row = ceil_div(p.width / N, threads);
       return launch(silu_and_mul_kernel<T, N>, dim3(p.rows * per_row), threads, stream, p, p.inner, per_row, (T*)out,
                     (const T*)input);
     });

@@ -1,0 +1,131 @@
+// What the two attention kernels share.
+//
+// A block attends to one partition at a time, for a tile of query heads that share a KV head, so the cache is read once
+// for all of them. V1 walks a sequence's partitions in one block; V2 gives each its own, and attention.cu merges them.
+#pragma once
+
+#include "device.cuh"
+
+namespace hot_path {
+
+template <class T>
+struct Tensors {
+  T* out;
+  float *exp_sums, *max_logits;
+  T* partials;
+  const T *query, *keys, *values;
+  const int32_t *tables, *lengths;
+  const float* slopes;
+};
+
+template <class T>
+Error attend_portably(const AttentionPlan&, const Tensors<T>&, Executor stream);
+template <class T>
+Error attend_on_tensor_cores(const AttentionPlan&, const Tensors<T>&, Executor stream);
+
+// How query heads are shared out. blockIdx is (tile, partition, sequence): the tiles of one KV head run side by side,
+// and so share it in L2.
+struct Tiling {
+  int group, size;
+  Divisor per_group;
+
+  Tiling(const AttentionPlan& p, int size)
+      : group(p.heads / p.cache.heads), size(size), per_group(ceil_div(group, size)) {}
+
+  dim3 grid(const AttentionPlan& p) const {
+    return dim3(p.cache.heads * per_group.value, p.partitions ? p.partitions : 1, p.seqs);
+  }
+};
+
+// Where a partition's blocks start in each cache, for one KV head. Past the sequence's end it is block 0.
+struct BlockOffsets {
+  int64_t keys[kPartition / 8], values[kPartition / 8];
+};
+
+// One block's share of the work: the tokens [begin, end) for the heads [first_head, first_head + heads).
+template <class T>
+struct Share {
+  const AttentionPlan& p;
+  const Tensors<T>& t;
+  int seq, kv_head, first_head, heads, block_shift, length, begin, end;
+  int32_t entry;  // this thread's in the block table, loaded ahead
+  bool valid;
+
+  HOT_PATH_INLINE Share(const AttentionPlan& p, const Tensors<T>& t, const Tiling& tiling) : p(p), t(t) {
+    seq = blockIdx.z;
+    kv_head = blockIdx.x / tiling.per_group;
+    first_head = kv_head * tiling.group + blockIdx.x % tiling.per_group * tiling.size;
+    heads = min(tiling.size, (kv_head + 1) * tiling.group - first_head);
+    block_shift = __ffs(int(p.cache.block_size)) - 1;
+    begin = blockIdx.y * kPartition;
+    look_up(begin);
+    length = t.lengths[seq];
+    valid = length >= 0 && length <= p.max_tokens;
+    end = !valid ? 0 : p.partitions ? min(length, begin + kPartition) : length;
+  }
+
+  // Heads past the end of a tile repeat its last one, and are never written.
+  HOT_PATH_INLINE int head(int h) const { return first_head + min(h, heads - 1); }
+  HOT_PATH_INLINE const T* query(int h) const { return t.query + seq * p.query_stride + head(h) * p.query_head_stride; }
+  HOT_PATH_INLINE float slope(int h) const { return t.slopes ? t.slopes[head(h)] : 0; }
+
+  // Does not depend on the length, so both come in one trip to memory.
+  HOT_PATH_INLINE void look_up(int first) {
+    const int token = threadIdx.x << block_shift;
+    const bool exists = token < kPartition && first + token < p.max_tokens;
+    entry = exists ? t.tables[seq * p.table_stride + ((first + token) >> block_shift)] : 0;
+  }
+
+  // A barrier must come before it, if `offsets` is in use, and after it.
+  HOT_PATH_INLINE void locate(int first, BlockOffsets& offsets) {
+    const int token = threadIdx.x << block_shift;
+    if (token >= kPartition) return;
+    const bool used = first + token < end, known = entry >= 0 && entry < p.cache.blocks;
+    valid &= known || !used;
+    const int64_t block = used && known ? entry : 0, start = kv_head * int(p.cache.head_size) << block_shift;
+    offsets.keys[threadIdx.x] = block * p.cache.key_block_stride + start;
+    offsets.values[threadIdx.x] = block * p.cache.value_block_stride + start;
+    if (first + kPartition < end) look_up(first + kPartition);
+  }
+
+  // Whether the block has a result. In V1 an empty sequence has one, of zeros.
+  HOT_PATH_INLINE bool finish() const {
+    assert(valid && "a sequence's length or block_tables leads outside the cache");
+    return !p.partitions || begin < end;
+  }
+
+  HOT_PATH_INLINE void write(int h, int d, float sum, float total, float largest) const {
+    const int64_t head = first_head + h, slot = (seq * p.heads + head) * p.partitions + blockIdx.y;
+    T* to =
+        p.partitions ? t.partials + slot * p.cache.head_size : t.out + seq * p.out_stride + head * p.out_head_stride;
+    narrow(to[d], begin < end ? __fdividef(sum, total) : 0.f);
+    if (p.partitions && d == 0) t.exp_sums[slot] = total, t.max_logits[slot] = largest;
+  }
+};
+
+// Feeds `count` batches of N vectors to consume(index, batch). Meanwhile fetch(index, batch) loads the next one.
+template <class T, int N>
+struct Pipeline {
+  using Batch = Wide<T>[N];
+  Batch batches[2];
+
+  template <class Fetch>
+  HOT_PATH_INLINE void start(int count, Fetch fetch) {
+    if (count > 0) fetch(0, batches[0]);
+    if (count > 1) fetch(1, batches[1]);
+  }
+
+  template <class Fetch, class Consume>
+  HOT_PATH_INLINE void finish(int count, Fetch fetch, Consume consume) {
+#pragma unroll 1
+    for (int index = 0; index < count; index += 2) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (index + i < count) consume(index + i, batches[i]);
+        if (index + i + 2 < count) fetch(index + i + 2, batches[i]);
+      }
+    }
+  }
+};
+
+}  // namespace hot_path
