@@ -123,7 +123,7 @@ from typing import Any, Callable
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import EDITS, SECRETS, STATE_DIR, conclude
-from ..module_utils._release import activation, history, rehearsal, removal, staging
+from ..module_utils._release import activation, history, rehearsal, removal, returning
 from ..module_utils._service import secrets
 from ..module_utils._store.store import Store
 
@@ -149,8 +149,8 @@ def step(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
         "started": lambda: activation.activate(store, options, secret_env),
         "verified": lambda: history.mark_verified(store, options),
         "in_service": lambda: history.mark_in_service(store, options),
-        "earlier": lambda: staging.stage_earlier(store, options, secret_env, check_mode),
-        "last_good": lambda: staging.stage_last_good(store, options["release"]),
+        "earlier": lambda: returning.stage_earlier(store, options, secret_env, check_mode),
+        "last_good": lambda: returning.stage_last_good(store, options["release"]),
         "absent": lambda: removal.remove(store, options, check_mode),
     }
     return steps[options["state"]]()

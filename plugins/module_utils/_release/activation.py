@@ -18,7 +18,7 @@ from .._store import releases
 from .._store.blobs import Blobs
 from .._store.records import State
 from .._store.store import Store
-from . import found, history, rehearsal, staged, staging
+from . import found, history, rehearsal, remaining, staged
 
 
 def activate(store: Store, options: Mapping[str, Any], secret_env: Mapping[str, str]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def _activate(store: Store, blobs: Blobs, options: Mapping[str, Any], secret_env
     changes = _changes(store, blobs, pending, release)
     if not pending["healing"]:
         _refuse_if_changed(changes, pending, release)
-    if pending["request"] and found.is_needed(changes.survey):
+    if pending["request"] and found.is_needed(changes.survey, pending["legacy"]):
         found.record(changes, release, pending["legacy"])
         changes = _changes(store, blobs, pending, release)
     state = changes.survey.state
@@ -92,7 +92,7 @@ def _refuse_if_changed(changes: Changes, pending: staged.Staged, release: Releas
         problems.append("Managed files are not as they were.")
     refuse("The node has changed since the release was staged, so nothing was stopped. Run again:", problems)
     changes.refuse_edits(pending["overwrite_edits"])
-    staging.refuse_obstacles(
+    remaining.refuse_obstacles(
         changes.survey.store, service_of(changes.survey.state), release["server"], pending["legacy"]
     )
 

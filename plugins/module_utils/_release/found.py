@@ -7,17 +7,25 @@ from .._patch.base import Base
 from .._patch.changes import Changes, base_changes
 from .._patch.survey import SERVICE, Survey
 from .._service import records
-from .._service.records import Deploy, Release, Server, service_of
+from .._service.records import Deploy, Release, Server, Service, service_of
 from .._store import releases
 from .._store.records import Managed, RootRecord
 
-LABEL = "as-found"
+LABEL, PREFIX = "as-found", "0-"
 
 
-def is_needed(survey: Survey) -> bool:
-    """At first contact, and after the vendor's package has changed under the last good release."""
+def is_as_found(service: Service) -> bool:
+    """Whether no server of ours is installed or committed, so that the user's own may be running."""
+    ours = service["installed"] is not None and service["installed"]["manager"] != "legacy"
+    return not ours and (service["release"] is None or service["release"].startswith(PREFIX))
+
+
+def is_needed(survey: Survey, legacy: Server | None) -> bool:
+    """At first contact, when the user corrects their commands, and when the vendor's package has changed."""
     last_good = service_of(survey.state)["last_good"]
-    return last_good is None or bool(base_changes(survey, releases.load(survey.store, last_good)["roots"]))
+    if last_good is None or legacy:
+        return True
+    return bool(base_changes(survey, releases.load(survey.store, last_good)["roots"]))
 
 
 def record(changes: Changes, successor: Release, legacy: Server | None) -> None:
@@ -27,7 +35,7 @@ def record(changes: Changes, successor: Release, legacy: Server | None) -> None:
     roots = {base.path: root for base in bases for root in [_as_is(base)] if root["files"]}
     release: Release = {
         **successor,
-        "id": "0-" + digests.of_value([roots, legacy])[: releases.ID_LENGTH - 2],
+        "id": PREFIX + digests.of_value([roots, legacy])[: releases.ID_LENGTH - len(PREFIX)],
         "roots": roots,
         "blobs": [],
         "kernels": [],
@@ -42,8 +50,9 @@ def record(changes: Changes, successor: Release, legacy: Server | None) -> None:
     capture = Changes(survey, roots, changes.blobs)
     capture.store_contents()
     releases.save(survey.store, release)
-    if service["last_good"] is None:
-        service["history"] = [Deploy(label=LABEL, time=0, release=release["id"], undone=False)]
+    if service["last_good"] is None or legacy:
+        later = [deploy for deploy in service["history"] if deploy["time"]]
+        service["history"] = [Deploy(label=LABEL, time=0, release=release["id"], undone=False), *later]
         service["installed"] = legacy
         service["phase"] = records.DRAINING if legacy else records.STOPPED
     service["last_good"] = service["release"] = release["id"]

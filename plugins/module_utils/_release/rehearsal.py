@@ -76,7 +76,7 @@ class Rehearsal:
 def _rehearsal(changes: Changes, pending: staged.Staged, release: Release, timeout: float) -> Iterator[Rehearsal]:
     installs = Installs(pending["request"]["node"]["python"]["executable"], release["env"])
     records = {**changes.survey.state["roots"], **changes.survey.adopted, **release["roots"]}
-    imported = {}
+    imported: dict[str, str] = {}
     for path, record in records.items():
         found = installs.find(record["top"])
         if record["owner"] == release["owner"] and (not found or found[0].path == path):

@@ -78,7 +78,7 @@ def main() -> None:
     question, answer = sys.argv[1:]
     with open(question, encoding="utf-8") as stream:
         request = json.load(stream)
-    sys.modules.update(dict.fromkeys(request["removed"]))  # type: ignore[arg-type]
+    sys.modules.update(dict.fromkeys(request["removed"]))
     problems: list[str] = []
 
     def report(doing: str | None) -> None:

@@ -33,6 +33,23 @@ def observe(changes: Changes) -> list[Any]:
     return [changes.survey.state["commit"], changes.fingerprint()]
 
 
+def new(changes: Changes, release_id: str, proven: bool, overwrite_edits: bool) -> Staged:
+    """A `proven` release has served here, and needs no rehearsal."""
+    return Staged(
+        release=release_id,
+        request=None,
+        kernels=[],
+        adopted=changes.survey.adopted,
+        legacy=None,
+        overwrite_edits=overwrite_edits,
+        node_state=observe(changes),
+        rehearsed=proven,
+        self_tested=proven,
+        as_of=None,
+        healing=False,
+    )
+
+
 def save(store: Store, staged: Staged) -> None:
     store.write(staged, FILE, mode=0o600)
 

@@ -176,6 +176,34 @@ def test_after_the_vendors_upgrade_a_failure_leaves_the_new_vendor_files(node):
     assert (snapshot(node.site, markers=False), node.listens()) == (found, False)
 
 
+def test_a_hand_started_server_is_release_zero_and_its_commands_can_be_corrected(node):
+    server = f"{node.python} -m vllm.entrypoints.openai.api_server --host 127.0.0.1 --port {node.port}"
+    pid_file = node.folder / "pid"
+    start = f"PYTHONPATH={node.site} PYTHONDONTWRITEBYTECODE=1 setsid {server} & echo $! > {pid_file}"
+    stop = f"kill -TERM -$(cat {pid_file})"
+    subprocess.run(start, shell=True, check=True, stdout=subprocess.DEVNULL)
+    try:
+        wait_for(node.listens)
+        first, before = node.debug()["pid"], snapshot(node.site)
+        assert "set vllm_legacy_stop and vllm_legacy_start" in refusal(node.stage, node.pack())
+
+        mistaken = node.stage(node.pack(), legacy={"start": start, "stop": "true"})
+        assert "vllm_legacy_stop did not stop" in refusal(node.serve, mistaken)
+        node.heal(mistaken)
+        assert node.debug()["pid"] == first
+
+        bad = node.stage(node.pack("nonsense"), legacy={"start": start, "stop": stop})
+        assert "known_answer" in refusal(node.serve, bad)
+        node.heal(bad)
+        assert (snapshot(node.site), node.debug()["pid"]) == (before, int(pid_file.read_text()))
+
+        node.deploy(node.pack(), legacy={"start": start, "stop": stop})
+        assert node.debug()["pid"] == node.status()["pid"]
+    finally:
+        if is_alive(int(pid_file.read_text())):
+            subprocess.run(stop, shell=True, check=True)
+
+
 def test_only_the_latest_releases_are_kept(node):
     ids = [node.deploy(node.pack(), keep_releases=2, checks=[])["release"] for _ in range(3)]
     assert node.status()["releases"] == sorted(ids[1:])
