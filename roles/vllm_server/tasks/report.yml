@@ -20,5 +20,8 @@
 
     - name: Result
       ansible.builtin.debug:
-        msg: "{{ vllm_server_report.lines | join('\n') }}"
+        # JSON shows a list as lines, and YAML a text.
+        msg: "{{ vllm_server_report.lines | join('\n') ~ '\n' if format == 'yaml' else vllm_server_report.lines }}"
+      vars:
+        format: "{{ lookup('ansible.builtin.config', 'result_format', plugin_type='callback', plugin_name='default') }}"
       run_once: true
