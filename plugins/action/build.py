@@ -7,12 +7,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ansible import constants
 from ansible.utils.display import Display
 
 from ..module_utils._base import locks
 from ..module_utils._base.errors import FleetError
 from ..module_utils._kernels.cache import LOCK_TIMEOUT
+from ..plugin_utils._packs.loader import run_folder
 from ..plugin_utils.action import ModuleFailed, NodeAction
 
 
@@ -36,7 +36,7 @@ class ActionModule(NodeAction):
     def _provide(self, key: str, args: dict[str, Any], shared: bool) -> str | None:
         if not shared:
             return "compiled" if self.call(args)["changed"] else None
-        folder = Path(constants.DEFAULT_LOCAL_TMP) / f"kernel-{key}"
+        folder = run_folder() / f"kernel-{key}"
         folder.mkdir(exist_ok=True)
         with locks.locked(str(folder), LOCK_TIMEOUT):
             if not (folder / "sha").exists():

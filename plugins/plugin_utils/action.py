@@ -1,5 +1,8 @@
 """The base of our action plugins."""
 
+# ActionBase's own methods have no annotations.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 from typing import Any
@@ -15,7 +18,7 @@ class ModuleFailed(FleetError):
     """The node's module failed. `details` is the rest of its result."""
 
 
-class NodeAction(ActionBase):  # type: ignore[misc]
+class NodeAction(ActionBase):
     """Calls the module of the same name, with secrets sealed.
 
     An unreachable host skips `rescue` and drops out of later plays, so a rollout could neither count nor report it.

@@ -34,7 +34,7 @@ def plan(
     lacking = Counter(kernel["key"] for host in preparing for kernel in staged[host]["kernels"] if not kernel["built"])
     holders = {key: host for host in reversed(staged) for key in staged[host].get("cached", []) if key in lacking}
     holders = {key: host for key, host in holders.items() if not _lacks(staged[host], key)}
-    rollout = {
+    rollout: dict[str, Any] = {
         "label": str(label or time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))),
         "time": round(now, 3),
         "budget": _count(budget, len(nodes), "vllm_failure_budget", 0),
