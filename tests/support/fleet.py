@@ -57,7 +57,7 @@ class Host:
         self.state = folder / "state"
         self.port = free_port()
         shutil.copytree(FAKE_VLLM, self.site, ignore=shutil.ignore_patterns("__pycache__"))
-        model = {"config.json": "{}", "tokenizer.json": "{}", "pytorch_model.bin": "weights"}
+        model = {"config.json": "{}", "tokenizer.json": "{}", "pytorch_model.bin": "weights" * 1000}
         self.model = write_files(folder / "model", model)
         self.env = {"PYTHONPATH": str(self.site), "PYTHONDONTWRITEBYTECODE": "1"}
         self.variables = {}

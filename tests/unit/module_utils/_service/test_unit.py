@@ -1,0 +1,22 @@
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._service import unit
+from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
+
+from tests.support.pack_files import refusal
+
+SERVER = {"argv": ["/usr/bin/python3"], "model": "org/name", "user": "u", "groups": [], "name": "n", "stop_timeout": 9}
+
+
+def test_spaces_and_specifiers_in_the_state_folder_stay_literal():
+    text = unit.render(SERVER, Store("/srv/a b/%h"), [])
+    assert 'ExecStart=/usr/bin/python3 -IS "/srv/a b/%%h/launcher" serve\n' in text
+
+
+@pytest.mark.parametrize("folder", ["/srv/$X", "/srv/a\nUser=root", '/srv/"'])
+def test_a_path_that_systemd_would_misread_is_refused(folder):
+    assert "systemd cannot run from" in refusal(unit.render, SERVER, Store(folder), [])
+
+
+@pytest.mark.parametrize(("used", "private"), [("/opt/site", "yes"), ("/tmp/site", "no"), ("/var/tmp/m", "no")])
+def test_tmp_is_private_unless_the_release_lives_there(used, private):
+    assert f"PrivateTmp={private}\n" in unit.render(SERVER, Store("/srv/state"), [used])
