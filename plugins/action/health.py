@@ -8,6 +8,7 @@ from typing import Any
 from ansible.utils.display import Display
 
 from ..module_utils._base.errors import FleetError, refuse
+from ..plugin_utils import libraries
 from ..plugin_utils._health import checks, judge
 from ..plugin_utils.action import NodeAction
 
@@ -16,6 +17,7 @@ class ActionModule(NodeAction):
     module = "health"
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
+        libraries.require("jmespath")
         chosen = None if args.get("checks") is None else checks.resolve(args["checks"])
         ready, limits = self._wait(args)
         if chosen is None:

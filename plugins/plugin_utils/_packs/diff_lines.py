@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator
-
-from unidiff import PatchSet, UnidiffParseError
+from functools import lru_cache
+from typing import Any, Iterator
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.hunks import Hunk
+from .. import libraries
 
 _HEADER = re.compile(r"@@ -\d{1,9}(,\d{1,9})? \+\d{1,9}(,\d{1,9})? @@")
 AGAIN = "It is cut off or was edited: write the diff again."
@@ -42,24 +42,34 @@ class Lines:
         return FleetError(f"{self.name}, line {number or self.number}: {message}")
 
 
-class _OneHunk(PatchSet):
-    """Gives unidiff one hunk and no more. Its own reading of headers misses renames, copies and quoted names."""
+@lru_cache(maxsize=None)
+def _hunk_parser() -> Any:
+    libraries.require("unidiff")
+    from unidiff import PatchSet
 
-    def __init__(self, lines: Lines) -> None:
-        super().__init__(self._feed(lines))
+    class OneHunk(PatchSet):
+        """Gives unidiff one hunk and no more. Its own reading of headers misses renames, copies and quoted names."""
 
-    def _feed(self, lines: Lines) -> Iterator[str]:
-        yield from ("--- a\n", "+++ b\n")
-        while not self[0] and lines.peek():
-            yield lines.take()
+        def __init__(self, lines: Lines) -> None:
+            super().__init__(self._feed(lines))
+
+        def _feed(self, lines: Lines) -> Iterator[str]:
+            yield from ("--- a\n", "+++ b\n")
+            while not self[0] and lines.peek():
+                yield lines.take()
+
+    return OneHunk
 
 
 def _hunk(lines: Lines, name: str) -> Hunk:
     number = lines.number
     if not _HEADER.match(lines.peek()):
         raise lines.error(f"{lines.peek().strip()[:80]!r} is no hunk header like '@@ -1,3 +1,4 @@'. {AGAIN}")
+    parser = _hunk_parser()
+    from unidiff import UnidiffParseError
+
     try:
-        parsed = _OneHunk(lines)[0][0]
+        parsed = parser(lines)[0][0]
     except UnidiffParseError as error:
         raise lines.error(f"this hunk of {name} lacks the lines that its header counts. {AGAIN}", number) from error
     body = [(line.line_type, line.value) for line in parsed]

@@ -1,0 +1,20 @@
+"""The controller's libraries beyond ansible-core's own. Installing a collection does not install them."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from importlib.util import find_spec
+
+from ..module_utils._base.errors import FleetError
+
+PURPOSES = {"jmespath": "to judge a server's answers", "unidiff": "to read diffs"}
+
+
+def require(name: str) -> None:
+    if find_spec(name) is None:
+        command = shlex.join([sys.executable, "-m", "pip", "install", *PURPOSES])
+        raise FleetError(
+            f"The controller lacks {name}, which it needs {PURPOSES[name]}. Run `{command}`. "
+            "Under AWX, add it to the execution environment."
+        )
