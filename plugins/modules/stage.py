@@ -26,6 +26,13 @@ options:
     description: The facts from M(fleetops.vllm.node_info).
     type: dict
     required: true
+  payload_ref:
+    description: Replaces the C(ref) of the git payloads, which must then come from one repository.
+    type: str
+  payload_commits:
+    description: An earlier run's RV(payloads). Each git payload must be listed, and is taken at the listed commit.
+    type: list
+    elements: dict
   kernels:
     description: How kernels are built.
     type: dict
@@ -153,6 +160,11 @@ kernels:
   returned: success
   type: list
   elements: dict
+payloads:
+  description: The git payloads, each with C(git), C(ref) and the C(commit) that was taken.
+  returned: success
+  type: list
+  elements: dict
 cached:
   description: The keys in the node's kernel cache.
   returned: success
@@ -193,6 +205,8 @@ def main() -> None:
         **RETENTION,
         **SECRETS,
         "node": {"type": "dict", "required": True},
+        "payload_ref": {"type": "str"},
+        "payload_commits": {"type": "list", "elements": "dict"},
         "kernels": {"type": "dict", "options": KERNELS},
         "server": {"type": "dict", "options": SERVER},
         "legacy": {"type": "dict", "options": LEGACY},

@@ -17,7 +17,7 @@ FETCH_SECONDS = 1800
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 
 
-def _hidden(text: str) -> str:
+def hidden(text: str) -> str:
     """`text` without the credentials of its URLs."""
     return re.sub(r"(?<=://)[^/\s]+@", "", text)
 
@@ -39,7 +39,7 @@ def _git(folder: Path, *arguments: str, timeout: float = 120) -> str:
     except subprocess.TimeoutExpired:
         raise FleetError(f"`git {arguments[0]}` did not end within {timeout:g} s.") from None
     if done.returncode:
-        raise FleetError(f"`git {arguments[0]}` failed: {_hidden(tail(os.fsdecode(done.stderr), 5))}")
+        raise FleetError(f"`git {arguments[0]}` failed: {hidden(tail(os.fsdecode(done.stderr), 5))}")
     return os.fsdecode(done.stdout)
 
 
@@ -60,7 +60,7 @@ def fetch(url: str, ref: str, workspace: Path) -> Path:
                 _check_out(url, ref, partial)
                 partial.rename(folder)
             except FleetError as error:
-                message = f"Cannot fetch {ref!r} from {_hidden(url)}. Check both, and the controller's access. {error}"
+                message = f"Cannot fetch {ref!r} from {hidden(url)}. Check both, and the controller's access. {error}"
                 failure.write_bytes(os.fsencode(message))
         if failure.exists():
             raise FleetError(os.fsdecode(failure.read_bytes()))
