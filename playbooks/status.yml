@@ -32,7 +32,7 @@
               {% for file in vllm_status.status.drift %}
               - {{ file.path }} was {{ file.kind }}
               {% endfor %}
-          when: vllm_status.status.drift | length > 0
+          when: vllm_status.status.drift | length > 0 and vllm_fail_on_drift | bool
       rescue:
         - name: Note the failure
           ansible.builtin.import_role:
