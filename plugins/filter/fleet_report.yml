@@ -6,7 +6,7 @@ DOCUMENTATION:
   description:
     - Gives one readable line a node, and the same as data.
     - It serves the collection's playbooks, and reads each host's C(vllm_outcome).
-  author: The fleetops.vllm maintainers
+  author: The fleetops.vllm maintainers (!UNKNOWN)
   positional: hostvars
   options:
     _input:

@@ -6,7 +6,7 @@ DOCUMENTATION:
   description:
     - That of the named deploy, or just before the fleet's latest.
     - It serves the collection's playbooks, and reads each host's C(vllm_outcome).
-  author: The fleetops.vllm maintainers
+  author: The fleetops.vllm maintainers (!UNKNOWN)
   positional: hostvars
   options:
     _input:

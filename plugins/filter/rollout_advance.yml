@@ -6,7 +6,7 @@ DOCUMENTATION:
   description:
     - Counts the batch's failures against the budget, and notes the kinds of node on which the release is proven.
     - It serves the collection's playbooks, and reads each host's C(vllm_outcome).
-  author: The fleetops.vllm maintainers
+  author: The fleetops.vllm maintainers (!UNKNOWN)
   positional: hostvars
   options:
     _input:

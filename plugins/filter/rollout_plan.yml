@@ -6,7 +6,7 @@ DOCUMENTATION:
   description:
     - Chooses the nodes that prepare, donate kernels, go first as canaries and follow in batches.
     - It serves the collection's playbooks, and reads each host's C(vllm_outcome).
-  author: The fleetops.vllm maintainers
+  author: The fleetops.vllm maintainers (!UNKNOWN)
   positional: hostvars
   options:
     _input:

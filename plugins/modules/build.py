@@ -12,7 +12,7 @@ description:
     hash-checked. A build goes on if the connection drops, and the next run picks it up.
   - Only the node's kernel cache is changed.
 author:
-  - The fleetops.vllm maintainers
+  - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.acts

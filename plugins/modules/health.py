@@ -14,7 +14,7 @@ description:
     this release from the patched root, and that the log has no forbidden line.
   - Measures decode speed and time to first token.
 author:
-  - The fleetops.vllm maintainers
+  - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.secrets

@@ -11,7 +11,7 @@ description:
   - Observes the node as the service's interpreter and environment see it. Imports neither vLLM nor torch.
   - A GPU tool that fails or hangs is reported in RV(node.gpu_error), and fails only the preflight.
 author:
-  - The fleetops.vllm maintainers
+  - The fleetops.vllm maintainers (!UNKNOWN)
 attributes:
   check_mode:
     description: Can run in check mode.

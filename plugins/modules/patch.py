@@ -14,7 +14,7 @@ description:
   - Checks package versions but not the platform. Imports, builds and restarts nothing.
   - Refuses a root that a service of C(fleetops.vllm.deploy) owns.
 author:
-  - The fleetops.vllm maintainers
+  - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.packs

@@ -13,7 +13,7 @@ description:
   - Existing pins are kept, so nodes with different originals each add their variant. Shipped packs are left alone.
   - Refuses files that contradict the installer's own record, unless O(trust_modified) is set.
 author:
-  - The fleetops.vllm maintainers
+  - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.packs

@@ -11,7 +11,7 @@ description:
   - Each O(state) is one step of a rollout, and is recorded durably on the node, so a run that dies is finished by the
     next one. The roles call this module. Use them unless you are building a rollout of your own.
 author:
-  - The fleetops.vllm maintainers
+  - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.edits

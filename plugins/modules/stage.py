@@ -13,7 +13,7 @@ description:
   - A release is all that decides what the node serves, and its id is a hash of that. Secrets are no part of it.
   - The roles call this module. Use them unless you are building a rollout of your own.
 author:
-  - The fleetops.vllm maintainers
+  - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.packs

@@ -10,7 +10,7 @@ version_added: 0.1.0
 description:
   - Reads the state folder and hashes the managed files. It takes no lock, so it also answers during a deploy.
 author:
-  - The fleetops.vllm maintainers
+  - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.read_only
