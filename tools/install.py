@@ -47,14 +47,14 @@ def _read_stamp(folder: Path) -> dict[str, str]:
         return {}
 
 
-def _environment(folder: Path, lock: Path, title: str) -> None:
+def environment(folder: Path, lock: Path, title: str, base: str = sys.executable) -> None:
     python = folder / "bin" / "python"
     found, wanted = _read_stamp(folder), {"lock": sha256(lock), "folder": str(folder)}
     if found == wanted and python.exists():
         return
     moved = found.get("folder", str(folder)) != str(folder)  # its scripts name their interpreter by path
     if moved or not succeeds(python, "-m", "pip", "--version"):
-        output(sys.executable, "-m", "venv", "--clear", folder)
+        output(base, "-m", "venv", "--clear", folder)
     long_step(title, f"install-{lock.stem}", [python, "-m", "pip", "install", "--requirement", lock])
     (folder / STAMP).write_text(json.dumps(wanted))
 
@@ -98,13 +98,13 @@ def _model() -> None:
 def controller() -> None:
     prerequisites.require(compiler=False)
     with exclusive(LOCAL / "install.lock", "another install"):
-        _environment(CONTROLLER, LOCKS / "controller.txt", "Installing Ansible and the development tools")
+        environment(CONTROLLER, LOCKS / "controller.txt", "Installing Ansible and the development tools")
 
 
 def vendor() -> None:
     prerequisites.require(compiler=False)
     with exclusive(LOCAL / "install.lock", "another install"):
-        _environment(VENDOR_VENV, LOCKS / "vendor.txt", "Installing torch and vLLM's dependencies")
+        environment(VENDOR_VENV, LOCKS / "vendor.txt", "Installing torch and vLLM's dependencies")
         _vllm()
         _model()
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
-from . import prerequisites
+from . import environments, prerequisites
 from .commands import long_step, output, run_tool
 from .layout import LOCKS
 
 
 def resolve(source: Path) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        output(sys.executable, "-m", "venv", folder)
+        output(environments.interpreter(source.stem), "-m", "venv", folder)
         report = Path(folder, "report.json")
         pip = [f"{folder}/bin/python", "-m", "pip", "install", "--dry-run", "--ignore-installed"]
         long_step(f"Resolving {source.name}", "lock", [*pip, "--report", report, "--requirement", source])

@@ -1,0 +1,44 @@
+"""Small environments for programs that cannot share the controller's. Each is installed from its lock on first use."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from . import install
+from .commands import ToolError, exclusive, long_step, succeeds
+from .layout import LOCAL, LOCKS
+
+NEWEST_PYTHON = "3.13"  # the oldest that the newest ansible-core runs on
+
+
+def _newest_python() -> str:
+    name, own = f"python{NEWEST_PYTHON}", LOCAL / f"python{NEWEST_PYTHON}"
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    installed = sorted(pyenv.glob(f"versions/{NEWEST_PYTHON}.*/bin/{name}"))
+    for candidate in (*installed, shutil.which(name), own / "bin" / name):
+        if candidate and succeeds(candidate, "-c", "import ensurepip"):
+            return str(candidate)
+    conda = shutil.which("micromamba") or shutil.which("conda")
+    if not conda:
+        raise ToolError(f"The newest ansible-core needs {name}. Put it on PATH, or install micromamba to fetch it.")
+    if own.exists():
+        shutil.rmtree(own)
+    create = [conda, "create", "--yes", "--prefix", str(own), "--override-channels", "--channel", "conda-forge"]
+    long_step(f"Installing Python {NEWEST_PYTHON}", f"install-{name}", [*create, f"python={NEWEST_PYTHON}"])
+    return str(own / "bin" / name)
+
+
+def interpreter(name: str) -> str:
+    """The Python for which locks/`name`.txt is resolved and installed."""
+    return _newest_python() if name == "core-newest" else sys.executable
+
+
+def programs(name: str) -> Path:
+    """The bin folder of the environment that locks/`name`.txt describes."""
+    folder = LOCAL / "environments" / name
+    with exclusive(folder.with_suffix(".lock"), f"another install of {name}"):
+        install.environment(folder, LOCKS / f"{name}.txt", f"Installing {name}", interpreter(name))
+    return folder / "bin"
