@@ -40,7 +40,8 @@ def distribution(name, version, files):
 
     def row(path, value):
         digest = hashlib.sha256(as_bytes(value[0] if isinstance(value, tuple) else value)).digest()
-        return f'"{path}",sha256={base64.urlsafe_b64encode(digest).decode().rstrip("=")},\n'
+        quoted = path.replace('"', '""')
+        return f'"{quoted}",sha256={base64.urlsafe_b64encode(digest).decode().rstrip("=")},\n'
 
     info = f"{name}-{version}.dist-info"
     files = {**files, f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"}

@@ -147,12 +147,17 @@ class _RootChange:
         return {"kind": "file", "path": path, "before": before, "after": after, "near": self.near}
 
     def _marker(self, content: bytes | None, blobs: Blobs) -> list[FileOperation]:
-        path = markers.location(self.base.path, is_file="" in self.after)
-        before, after = entries.observe(path), None
-        if content:
-            uid, gid = self.base.owner_for_new()
-            after = Entry(sha=blobs.add_bytes(content), mode=0o644, uid=uid, gid=gid)
-        return [] if entries.sha(before) == entries.sha(after) else [self._operation(path, before, after)]
+        """Both places are looked at, since a root may turn from a folder into a file, or back."""
+        operations = []
+        for is_file in (False, True):
+            path = markers.location(self.base.path, is_file)
+            before, after = entries.observe(path), None
+            if content and is_file == bool(self.after.get("")):
+                uid, gid = self.base.owner_for_new()
+                after = Entry(sha=blobs.add_bytes(content), mode=0o644, uid=uid, gid=gid)
+            if entries.sha(before) != entries.sha(after):
+                operations.append(self._operation(path, before, after))
+        return operations
 
     def _folders_to_make(self) -> list[str]:
         return sorted(folder for folder in self._needed() if not os.path.isdir(self.base.absolute(folder)))

@@ -14,10 +14,10 @@ from .._store.store import Store, read_record
 NAME = paths.RESERVED_PREFIX + ".json"
 
 
-def location(root: str, is_file: bool = False) -> str:
-    """Inside a package, or beside a top-level module."""
+def location(root: str, is_file: bool | None = None) -> str:
+    """Inside a package, or beside a top-level module. By default, as the root is now."""
     folder, name = os.path.split(root)
-    if is_file or os.path.isfile(root):
+    if os.path.isfile(root) if is_file is None else is_file:
         return os.path.join(folder, f"{paths.RESERVED_PREFIX}.{name}.json")
     return os.path.join(root, NAME)
 

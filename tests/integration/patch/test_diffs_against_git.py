@@ -139,3 +139,16 @@ def test_offsets_are_those_of_git_apply(tmp_path, versions, context):
     except FleetError:
         ours = None
     assert ours == (None if refused else (folder / "f").read_bytes())
+
+
+@pytest.mark.parametrize("sources", ["ba", "ca", "bca", "aab"], ids=["swap", "rewrite", "rotation", "copies"])
+def test_moves_that_depend_on_each_other(tmp_path, python, sources):
+    """git only breaks up files that are larger than the random ones."""
+    texts = {name: "".join(f"{name * 9} {number}\n" for number in range(99)) for name in "abc"}
+    first = {f"vllm/{name}": texts[name] for name in ("abc" if sources == "bca" else "ab" if sources == "ba" else "a")}
+    last = {f"vllm/{name}": texts[source] + "changed\n" for name, source in zip("abc", sources)}
+    for tree in (first, last):
+        commit_all(check_out(tmp_path / "repository", tree))
+    diff = git(tmp_path / "repository", "diff", "-B", "-C", "HEAD~")
+    assert b"similarity index" in diff
+    assert_applies_and_reverts(tmp_path, python, first, diff, last)

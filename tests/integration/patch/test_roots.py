@@ -10,7 +10,6 @@ import pytest
 from tests.support.pack_files import refusal, write_files
 from tests.support.patch_node import Node, delete, edit, install, put, snapshot
 
-
 pytestmark = pytest.mark.slow
 
 

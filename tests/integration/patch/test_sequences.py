@@ -4,7 +4,7 @@ import os
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.support.pack_files import write_files
@@ -20,10 +20,9 @@ VENDOR = {
     "vllm/private/p": "p\n",
     "module.py": "m\n",
 }
-PATHS = st.sampled_from(
-    [*list(VENDOR)[1:], "vllm/a/x", "vllm/d", "vllm/d/e", "vllm/d/e/c/y", "vllm/n/e/w", "vllm/n", "vllm/private"]
-    + ["vllm/empty/z", "fresh/__init__.py", "fresh/sub/f", "fresh", "lone.py"] * 1
-)
+FOLDERS = ["vllm/d", "vllm/d/e", "vllm/n", "vllm/private", "fresh"]
+NEW = ["vllm/a/x", "vllm/d/e/c/y", "vllm/n/e/w", "vllm/empty/z", "fresh/__init__.py", "fresh/sub/f", "lone.py"]
+PATHS = st.sampled_from([*list(VENDOR)[1:], *FOLDERS, *NEW])
 CONTENT = st.sampled_from(["", "a\n", "other\n"])
 STEPS = st.one_of(
     st.builds(put, PATHS, CONTENT, mode=st.sampled_from([None, "0644", "0700"])),
@@ -67,6 +66,8 @@ def vendor_node(folder, python):
 
 @seeded(100)
 @given(st.lists(st.lists(st.lists(STEPS, min_size=1, max_size=5), max_size=2), min_size=1, max_size=5), st.booleans())
+@example([[[put("fresh/x", "", mode=None)]], [[put("fresh", "", mode=None)]], [[put("fresh/y", "", mode=None)]]], False)
+@example([[[delete("module.py"), put("module.py/x", "", mode=None)]], [[put("module.py", "", mode=None)]]], False)
 def test_any_sequence_of_pack_lists_then_none(tmp_path, python, sequence, keep_bad_steps):
     node = vendor_node(tmp_path, python)
     pristine, vendor = node.snapshot(), files_of(node)
@@ -105,6 +106,7 @@ WHEELS = {
 @given(
     st.lists(st.tuples(st.lists(st.sampled_from(sorted(WHEELS)), max_size=2), st.booleans()), min_size=1, max_size=4)
 )
+@example([(["0.9", "2.0"], False)])
 def test_any_sequence_of_wheels_then_none(tmp_path, python, sequence):
     node = vendor_node(tmp_path, python)
     pristine, vendor = node.snapshot(), files_of(node)
