@@ -52,8 +52,7 @@ steps:
 
         from vllm.engine_fixes.prefill import bind_backend
 
-        optional_xformers.remove_placeholders()
-        bind_backend(XFormersImpl)
+        bind_backend(XFormersImpl, has_kernel=optional_xformers.remove_placeholders())
     why: >-
       Prefill needs xformers, and the CoreX kernel behind it fails for head sizes over 128.
       It can go where xformers is installed and serves the model's head size.

@@ -69,11 +69,11 @@ def _lend_attention():
     if importlib.util.find_spec("vllm.engine_fixes"):
         return
     prefill = importlib.import_module(f"{PACK}.prefill")
-    prefill.optional_xformers.add_placeholders()
+    optional_xformers = importlib.import_module(f"{PACK}.optional_xformers")
+    optional_xformers.add_placeholders()
     from vllm.attention.backends import xformers
 
-    prefill.optional_xformers.remove_placeholders()
-    prefill.bind_backend(xformers.XFormersImpl)
+    prefill.bind_backend(xformers.XFormersImpl, optional_xformers.remove_placeholders())
     prefill.bind_cached_prefix(xformers.PagedAttention)
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+from files.packs.engine_fixes.engine_fixes import optional_xformers
 from tests.packs.engine_fixes.dense import dense_attention, paged
 from tests.packs.engine_fixes.gpu_engine_on_cpu import install
 
@@ -153,9 +154,9 @@ def test_each_kind_of_attention(patched, case):
     patched.run(ragged_batch, *case)
 
 
-def chosen(option, installed, head_size):
+def chosen(option, has_kernel, head_size):
     from vllm.attention import AttentionType
-    from vllm.engine_fixes import optional_xformers, prefill
+    from vllm.engine_fixes import prefill
 
     class Layer:
         scale, sliding_window, alibi_slopes, forward = 1.0, None, None, print
@@ -164,14 +165,10 @@ def chosen(option, installed, head_size):
             return None
 
     Layer.head_size = head_size
-    prefill._uses_torch.cache_clear()
-    with mock.patch.dict(os.environ, {prefill.OPTION: option}), mock.patch.object(
-        optional_xformers, "INSTALLED", installed
-    ):
-        prefill.bind_backend(Layer)
-        inputs = torch.ones(3, 1, 1, head_size)
-        out = Layer()._run_memory_efficient_xformers_forward(*inputs, metadata([1]), attn_type=AttentionType.DECODER)
-    prefill._uses_torch.cache_clear()
+    with mock.patch.dict(os.environ, {prefill.OPTION: option}):
+        prefill.bind_backend(Layer, has_kernel)
+    inputs = torch.ones(3, 1, 1, head_size)
+    out = Layer()._run_memory_efficient_xformers_forward(*inputs, metadata([1]), attn_type=AttentionType.DECODER)
     return "xformers" if out is None else "torch"
 
 
@@ -184,6 +181,13 @@ def test_the_choice_of_attention(patched):
         patched.run(chosen, "xformers", False, 64)
     with pytest.raises(ValueError, match="FLEETOPS_ENGINE_FIXES_PREFILL is 'sdpa'; expected auto, torch or xformers"):
         patched.run(chosen, "sdpa", True, 64)
+
+
+@pytest.mark.parametrize(("imports", "has_kernel"), [("from xformers import ops", False), ("import json", True)])
+def test_a_backend_that_needs_no_placeholder_has_its_own_kernel(imports, has_kernel):
+    optional_xformers.add_placeholders()
+    exec(imports, {})
+    assert optional_xformers.remove_placeholders() is has_kernel
 
 
 def bind_to_a_fork():

@@ -10,7 +10,7 @@ import importlib.util
 import sys
 import types
 
-INSTALLED = importlib.util.find_spec("xformers") is not None
+_INSTALLED = importlib.util.find_spec("xformers") is not None
 
 _MODULES = ("xformers", "xformers.ops", "xformers.ops.fmha", "xformers.ops.fmha.attn_bias")
 
@@ -23,18 +23,23 @@ class _Missing:
 
 
 class _Placeholder(types.ModuleType):
+    used = False
+
     def __getattr__(self, name: str) -> type[_Missing]:
         if name.startswith("__"):
             raise AttributeError(name)
+        self.used = True
         return _Missing
 
 
 def add_placeholders() -> None:
-    if not INSTALLED:
+    if not _INSTALLED:
         sys.modules.update({name: _Placeholder(name) for name in _MODULES})
 
 
-def remove_placeholders() -> None:
-    if not INSTALLED:
-        for name in _MODULES:
-            del sys.modules[name]
+def remove_placeholders() -> bool:
+    """Returns whether the backend has its kernel. A fork that brings its own needs no placeholder."""
+    if _INSTALLED:
+        return True
+    placeholders = [sys.modules.pop(name) for name in _MODULES]
+    return not any(placeholder.used for placeholder in placeholders)

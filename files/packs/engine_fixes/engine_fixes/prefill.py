@@ -13,7 +13,6 @@ import torch
 from vllm.attention.backends.abstract import AttentionType
 from vllm.logger import init_logger
 
-from . import optional_xformers
 from .tiled_attention import CachedKeys, FreshKeys, Scoring, attend
 
 logger = init_logger(__name__)
@@ -31,15 +30,15 @@ def bind_cached_prefix(paged_attention: Any) -> None:
     paged_attention.forward_prefix = staticmethod(forward_prefix)
 
 
-def bind_backend(impl: Any) -> None:
+def bind_backend(impl: Any, has_kernel: bool) -> None:
     """Lets `XFormersImpl` choose between its own kernel and `forward_fresh`."""
-    choice = _read_choice()
+    choice = _read_choice(has_kernel)
     kernel, forward = impl._run_memory_efficient_xformers_forward, impl.forward
     _require_same_parameters(kernel, forward_fresh)
 
     @functools.wraps(kernel)
     def choose(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (forward_fresh if _uses_torch(choice, self.head_size) else kernel)(self, *args, **kwargs)
+        return (forward_fresh if _uses_torch(choice, has_kernel, self.head_size) else kernel)(self, *args, **kwargs)
 
     @functools.wraps(forward)
     def forward_with_scale(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,18 +107,18 @@ def _spans(starts: list[int]) -> Iterable[slice]:
     return map(slice, starts, starts[1:])
 
 
-def _read_choice() -> str:
+def _read_choice(has_kernel: bool) -> str:
     choice = os.environ.get(OPTION, "auto")
     if choice not in ("auto", "torch", "xformers"):
         raise ValueError(f"{OPTION} is {choice!r}; expected auto, torch or xformers. Correct it in vllm_env.")
-    if choice == "xformers" and not optional_xformers.INSTALLED:
+    if choice == "xformers" and not has_kernel:
         raise ValueError(f"{OPTION} is 'xformers', which is not installed. Install it, or set auto in vllm_env.")
     return choice
 
 
 @functools.lru_cache(maxsize=None)  # so that each decision is logged once
-def _uses_torch(choice: str, head_size: int) -> bool:
-    needed = not optional_xformers.INSTALLED or head_size > LARGEST_KERNEL_HEAD
+def _uses_torch(choice: str, has_kernel: bool, head_size: int) -> bool:
+    needed = not has_kernel or head_size > LARGEST_KERNEL_HEAD
     uses_torch = choice == "torch" or (choice == "auto" and needed)
     logger.info("Prefill attention for head size %d: %s", head_size, "torch" if uses_torch else "xformers")
     return uses_torch
