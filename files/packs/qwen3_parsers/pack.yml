@@ -143,8 +143,8 @@ imports:
   - vllm.qwen3_parsers.serving
   - vllm.entrypoints.openai.api_server
 
-# Guided decoding dictates the model's words, so these checks test the parsers with any model. Each brings a template
-# for the same reason.
+# Each request brings its whole prompt as a template: a pattern that any trained model continues, so that the checks test
+# the parsers and not the model's skill. Guided decoding would be exact, but it kills vLLM's CPU engine.
 checks:
   - name: qwen3_reasoning
     when: args."reasoning-parser" == 'qwen3'
@@ -153,20 +153,21 @@ checks:
         path: /v1/chat/completions
         body: &thinking
           messages: [{role: user, content: Hello}]
-          chat_template: "Think, then answer."
-          guided_choice: ["<think>\nEasy.\n</think>\n\nFour."]
-          guided_decoding_backend: lm-format-enforcer
-          max_tokens: 64
+          chat_template: {$repeat: ["\nTwo and two.\n</think>\n\nFour.\n<think>", 5]}
+          max_tokens: 4
           temperature: 0
       streamed:
         path: /v1/chat/completions
         body: {<<: *thinking, stream: true}
+      thinking_off:
+        path: /v1/chat/completions
+        body: {<<: *thinking, chat_template: "<think>\n\n</think>\n\nOne, two,"}
     expect:
-      - plain.body.choices[0].message.reasoning_content == 'Easy.'
-      - plain.body.choices[0].message.content == 'Four.'
-      - streamed.done
-      - join('', streamed.events[].choices[].delta.reasoning_content) == 'Easy.'
-      - join('', streamed.events[].choices[].delta.content) == 'Four.'
+      - plain.status == `200` && streamed.done && thinking_off.status == `200`
+      - plain.body.choices[0].message.reasoning_content != `null`
+      - length(streamed.events[].choices[].delta.reasoning_content) > `0`
+      - thinking_off.body.choices[0].message.reasoning_content == `null`
+      - thinking_off.body.choices[0].message.content != ''
 
   - name: qwen3_tool_call
     when: args."enable-auto-tool-choice" && args."tool-call-parser" == 'qwen3_coder'
@@ -175,13 +176,13 @@ checks:
         path: /v1/chat/completions
         body: &calling
           messages: [{role: user, content: Hello}]
-          chat_template: "Call the tool."
+          chat_template:
+            $repeat: ["\n<tool_call>\n<function=wait>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>\nAgain:", 5]
           tools:
             - type: function
               function: {name: wait, parameters: {type: object, properties: {days: {type: integer}}}}
-          guided_choice: ["<tool_call>\n<function=wait>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"]
-          guided_decoding_backend: lm-format-enforcer
-          max_tokens: 128
+          stop: [Again]
+          max_tokens: 64
           temperature: 0
       streamed:
         path: /v1/chat/completions
