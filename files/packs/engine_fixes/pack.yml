@@ -1,3 +1,4 @@
+---
 format: 1
 name: engine_fixes
 description: Repairs chunked prefill, prefix caching and token counts in vLLM 0.6.3, and prefills without Triton or xformers.

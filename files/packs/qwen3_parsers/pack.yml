@@ -1,3 +1,4 @@
+---
 format: 1
 name: qwen3_parsers
 description: Adds --tool-call-parser qwen3_coder and --reasoning-parser qwen3 to vLLM 0.6.3.
