@@ -1,0 +1,135 @@
+"""The playbooks themselves, over several nodes."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._service import processes
+
+from tests.support.fleet import release_pack, wait_for
+from tests.support.service import Service
+
+pytestmark = pytest.mark.slow
+
+
+def packs(fleet, version, faults=""):
+    return [release_pack(fleet.folder / "packs" / version / "release", faults, version)]
+
+
+def pids(fleet):
+    return [host.debug()["pid"] for host in fleet.hosts.values()]
+
+
+def hooks(fleet):
+    """Variables for hooks that note their calls, and the file in which they do."""
+    log, variables = fleet.folder / "balancer", {}
+    for variable, word in (("vllm_before_drain_tasks", "out"), ("vllm_after_verify_tasks", "in")):
+        variables[variable] = str(fleet.folder / f"{word}.yml")
+        task = f"- ansible.builtin.raw: echo {word} {{{{ inventory_hostname }}}} >> {log}\n"
+        (fleet.folder / f"{word}.yml").write_text(task)
+    return log, variables
+
+
+def test_deploy_upgrade_fail_and_roll_back(fleet_of):
+    fleet = fleet_of(3)
+    first, second, bad = packs(fleet, "1"), packs(fleet, "2"), packs(fleet, "3", "nonsense")
+    predicted = fleet.run("deploy", "--check", "--diff", vllm_packs=first)
+    assert (predicted.status, set(predicted.results.values())) == (0, {"would change"})
+    assert "+RELEASE = '1'" in predicted.output
+    assert not any(host.state.exists() for host in fleet.hosts.values())
+
+    deployed = fleet.run("deploy", vllm_packs=first, vllm_batch_size="2", vllm_label="one")
+    assert (deployed.status, set(deployed.results.values())) == (0, {"deployed"})
+    assert deployed.output.count("PLAY [Roll the other nodes in batches]") == 1
+    before = pids(fleet)
+    again = fleet.run("deploy", "-vvv", vllm_packs=first)
+    assert (again.status, set(again.results.values()), pids(fleet)) == (0, {"unchanged"}, before)
+    assert again.output.count("Using module file") == 2 * len(fleet.hosts)
+
+    log, variables = hooks(fleet)
+    failed = fleet.run("deploy", vllm_packs=bad, vllm_batch_size=3, **variables)
+    assert (failed.status, failed.results) == (2, {"node1": "rolled back", "node2": "held", "node3": "held"})
+    assert "Check known_answer failed" in failed.data["nodes"]["node1"]["summary"]
+    assert "node2  held" in failed.output
+    assert (pids(fleet)[1:], log.read_text()) == (before[1:], "out node1\nin node1\n")
+
+    assert fleet.run("deploy", "-l", "node2", vllm_packs=second).results == {"node2": "deployed"}
+    before = pids(fleet)
+    undone = fleet.run("rollback")
+    assert (undone.status, undone.results) == (0, {"node1": "unchanged", "node2": "restored", "node3": "unchanged"})
+    assert undone.data["nodes"]["node2"]["release"] == deployed.data["nodes"]["node2"]["release"]
+    assert pids(fleet)[::2] == before[::2]
+    assert "The labels are: as-found, one" in fleet.run("rollback", vllm_rollback_to="none").output
+
+    assert set(fleet.run("verify").results.values()) == {"verified"}
+    (fleet.hosts["node3"].site / "vllm/faults.txt").unlink()
+    status = fleet.run("status")
+    assert (status.status, status.results) == (2, {"node1": "ok", "node2": "ok", "node3": "failed"})
+    assert "1 deleted" in status.output
+    assert set(fleet.run("remove").results.values()) == {"removed"}
+    assert not any(host.listens() or host.state.exists() for host in fleet.hosts.values())
+
+
+def test_one_budget_covers_preparation_canaries_and_unreachable_nodes(fleet_of):
+    fleet = fleet_of(4)
+    fleet.hosts["node1"].env["FAKE_FAULTS"] = "crash"
+    closed = fleet.hosts["node4"]  # nothing listens on its port
+    closed.variables = {"ansible_connection": "ssh", "ansible_host": "127.0.0.1", "ansible_port": closed.port}
+    release = packs(fleet, "1")
+
+    strict = fleet.run("deploy", vllm_packs=release)
+    assert strict.results == {"node1": "held", "node2": "held", "node3": "held", "node4": "unreachable"}
+    lenient = fleet.run("deploy", vllm_packs=release, vllm_failure_budget="2", vllm_batch_size=4)
+    assert lenient.results == {"node1": "stopped", "node2": "deployed", "node3": "deployed", "node4": "unreachable"}
+    assert (strict.status, lenient.status, lenient.data["failed"]) == (2, 2, ["node1", "node4"])
+    assert lenient.output.index("Roll the other nodes") < lenient.output.index("roll.yml for node3")
+
+
+def test_a_key_is_rotated_without_showing(fleet_of):
+    fleet = fleet_of(1)
+    rotations = (("s3cret-one", "log_key"), ("s3cret-two", "log_key nonsense"))
+    for number, (key, faults) in enumerate(rotations):
+        secrets = {"vllm_api_key": key, "vllm_secret_env": {"TOKEN": "s3cret-env", "SHORT": 1}}
+        run = fleet.run("deploy", "--diff", "-vvv", vllm_packs=packs(fleet, str(number), faults), **secrets)
+        assert "s3cret" not in run.output
+    assert run.results == {"node1": "rolled back"}
+    assert "with the key ********" in run.output
+    assert fleet.hosts["node1"].debug()["env"]["VLLM_API_KEY"] == "s3cret-two"
+
+
+@pytest.mark.parametrize("phase", ["staged", "draining", "drained", "started", "verified"])
+def test_the_next_run_converges_after_the_controller_is_killed(fleet_of, tmp_path, phase):
+    fleet = fleet_of(0)
+    node = fleet.hosts["node1"] = Service(tmp_path / "node1")
+    node.deploy(node.pack("stubborn_worker" * (phase == "drained")))  # that makes the stop last
+    log, variables = hooks(fleet)
+    variables["vllm_packs"] = [node.pack()]
+
+    def reached():
+        return (node.state / "staged.json").exists() if phase == "staged" else node.service()["phase"] == phase
+
+    with subprocess.Popen(fleet.command("deploy", **variables), start_new_session=True, **fleet.options()) as run:
+        wait_for(reached)
+        for pid in reversed(descendants(run.pid)):
+            os.kill(pid, signal.SIGKILL)
+    if phase == "drained":  # stop, commit and start go on without their connection
+        wait_for(lambda: node.service()["phase"] == "started")
+    started = node.status()["pid"]
+
+    assert fleet.run("deploy", **variables).results == {"node1": "deployed"}
+    assert (node.debug()["pid"] == started) == (phase not in ("staged", "draining"))
+    assert log.read_text().endswith("in node1\n")
+    assert (node.service()["phase"], len(node.service()["history"])) == ("in service", 3)
+
+
+def descendants(pid):
+    """Ansible's workers start sessions of their own, so its process group is not all of it. Stops each as it goes."""
+    try:
+        os.kill(pid, signal.SIGSTOP)
+    except ProcessLookupError:
+        return []
+    children = (
+        each.pid for each in processes.every() if f"\nPPid:\t{pid}\n".encode() in processes.read(each.pid, "status")
+    )
+    return [pid, *(each for child in children for each in descendants(child))]
