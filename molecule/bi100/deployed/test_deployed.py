@@ -1,0 +1,42 @@
+"""After the first good deploy."""
+
+import tarfile
+
+from tests.support import bi100_lab as node
+from tests.support.pack_files import sha
+
+HONOR_HOST = {"vllm/entrypoints/listener.py", "vllm/entrypoints/openai/api_server.py"}
+
+
+def test_systemd_runs_the_recommended_command_in_corexs_environment():
+    server = node.server()
+    assert int(node.ssh("systemctl show --value --property MainPID vllm")) == server["pid"]
+    assert "--tensor-parallel-size 4" in " ".join(server["argv"])
+    assert server["env"]["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
+    assert server["env"]["LD_LIBRARY_PATH"].startswith("/usr/local/corex/lib64:")
+
+
+def test_the_files_are_the_scripts_with_honor_host_on_top():
+    differing = node.installed_files().items() ^ node.as_found().items()
+    assert {path for path, _ in differing} == HONOR_HOST
+
+
+def test_the_kernels_of_the_failed_deploy_were_reused():
+    """Top-k once for each of its two packs, and the bridge."""
+    assert len(node.ssh(f"cat {node.COMPILER_LOG}").splitlines()) == 3
+
+
+def test_rollback_returns_to_the_server_that_was_started_by_hand():
+    run = node.playbook("rollback")
+    assert run.status == 0, run.output
+    assert node.installed_files() == node.as_found()
+    assert "by-hand" in node.server()["argv"]
+
+
+def test_remove_leaves_the_supplied_originals():
+    run = node.playbook("remove")
+    assert run.status == 0, run.output
+    with tarfile.open(node.FOLDER / "originals.tar") as archive:
+        originals = {member.name: sha(archive.extractfile(member).read()) for member in archive if member.isfile()}
+    files = node.installed_files().items()
+    assert {path: digest for path, digest in files if path.startswith(("vllm/", "ex_engine/"))} == originals

@@ -1,0 +1,28 @@
+"""Takes the recommended flags and ignores --host, as the checkout's server does. The stand-in vLLM answers."""
+
+import argparse
+import socket
+from http.server import ThreadingHTTPServer
+
+from vllm import stand_in
+
+VALUES = """--model --host --served-model-name --max-model-len --tensor-parallel-size --gpu-memory-utilization
+    --max-num-seqs --max-num-batched-tokens --max-seq-len-to-capture --tool-call-parser --reasoning-parser"""
+SWITCHES = """--trust-remote-code --disable-log-requests --disable-frontend-multiprocessing --enable-chunked-prefill
+    --enable-prefix-caching --enable-auto-tool-choice"""
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--port", type=int)
+    for flag in VALUES.split():
+        parser.add_argument(flag)
+    for flag in SWITCHES.split():
+        parser.add_argument(flag, action="store_true")
+    args = parser.parse_args()
+    sock = socket.socket()
+    sock.bind(("", args.port))
+    sock.listen()
+    stand_in.worker = stand_in.start_worker()
+    server = ThreadingHTTPServer(sock.getsockname(), stand_in.Handler, bind_and_activate=False)
+    server.socket = sock
+    server.serve_forever()
