@@ -8,8 +8,9 @@ pytestmark = pytest.mark.slow
 
 # What is deployed, and how far a log-probability may be from that of `transformers` in float32.
 RELEASES = {
-    "float16-compiled": ({"dtype": "float16"}, "compiled", 0.1),
-    "float32-graphs-torch": ({"dtype": "float32", "enforce_eager": False}, "torch", 0.01),
+    "float16-compiled": ({"dtype": "float16"}, "compiled", 0.05),
+    "float32-graphs-torch": ({"dtype": "float32", "enforce_eager": False}, "torch", 0.001),
+    "bfloat16-triton": ({"dtype": "bfloat16"}, "triton", 0.4),
 }
 
 

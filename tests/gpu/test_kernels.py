@@ -62,6 +62,16 @@ def test_long_contexts(kernels, name, options):
     kernels.self_test.compare(getattr(kernels.ops, name), name, "cuda", torch.float16, **options)
 
 
+@pytest.mark.parametrize("shape", [(70000, 8), (70000, 2, 8), (2, 70000, 8)], ids=str)
+@pytest.mark.parametrize("name", ["rms_norm", "silu_and_mul"])
+def test_more_rows_than_one_dimension_of_a_grid_holds(kernels, name, shape):
+    def build(samples):
+        out, x, *rest = getattr(samples, name)(shape=(shape[0], *(size + 1 for size in shape[1:-1]), 8))
+        return [out, x, *rest] if len(shape) == 2 else [out[:, 1:], x[:, 1:], *rest]
+
+    kernel_suite.check(kernels, name, build, torch.float16)
+
+
 def test_blocks_more_than_2_31_elements_into_the_cache(kernels):
     out, query, keys, values, *rest = kernel_suite.make(kernels, "paged_attention_v1", torch.float16, lengths=(100,))
     kernels.ops.paged_attention_v1(out, query, keys, values, *rest)

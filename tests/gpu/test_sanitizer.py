@@ -23,21 +23,42 @@ print("workload finished")
 """
 
 
-@pytest.mark.parametrize("variant", ["cuda", "cuda-portable"])
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
-def test_is_clean(tool, variant):
+# Past the validation: a plan for four rows, on tensors of two.
+OVERRUN = """
+import sys, torch
+from tests.support import kernel_builds
+kernels = kernel_builds.load(sys.argv[1])
+out, x = kernels.samples.Samples("cuda", torch.float16).silu_and_mul(shape=(4, 1024), margin=0)
+plan, _ = kernels.ops.plans.silu_and_mul(kernels.layouts.layout(out), kernels.layouts.layout(x))
+short = out[:2].clone()
+kernels.ops._silu_and_mul(plan, short.data_ptr(), x.data_ptr(), 0)
+torch.cuda.synchronize()
+"""
+
+
+def sanitize(tool, variant, code):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on PATH")
     kernel_builds.library(variant)
     ours = [] if tool == "initcheck" else ["--kernel-name", "kns=hot_path"]  # initcheck must see torch's writes
-    run = subprocess.run(
-        ["compute-sanitizer", "--tool", tool, *ours, "--error-exitcode", "9", sys.executable, "-c", WORKLOAD, variant],
+    return subprocess.run(
+        ["compute-sanitizer", "--tool", tool, *ours, "--error-exitcode", "9", sys.executable, "-c", code, variant],
         cwd=kernel_builds.ROOT,
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # gives each tensor bounds of its own
         capture_output=True,
         text=True,
         check=False,
     )
+
+
+@pytest.mark.parametrize("variant", ["cuda", "cuda-portable"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
+def test_is_clean(tool, variant):
+    run = sanitize(tool, variant, WORKLOAD)
     assert run.returncode == 0, run.stdout[:4000] + run.stderr[-2000:]
     assert "workload finished" in run.stdout
     assert "SUMMARY: 0 " in run.stdout
+
+
+def test_it_watches_these_kernels():
+    assert "Invalid __global__ write" in sanitize("memcheck", "cuda", OVERRUN).stdout

@@ -87,6 +87,9 @@ class KernelSuite:
 
         check(kernels, "rms_norm", build)
 
+    def test_silu_takes_rows_with_two_strides(self, kernels):
+        check(kernels, "silu_and_mul", lambda s: [s.blank(5, 3, 64), s.random(5, 384, margin=64).view(5, 3, 128)])
+
     def test_norm_squares_do_not_overflow_float16(self, kernels):
         check(
             kernels, "rms_norm", lambda s: [s.blank(2, 64), s.random(2, 64) * 9000, s.random(64), 1e-6], torch.float16

@@ -104,8 +104,8 @@ void call(void (*function)(Parameters...), void** arguments, std::index_sequence
 inline void __syncthreads() { emulation::yield(); }
 
 template <class... Parameters>
-cudaError_t cudaLaunchKernel(void (*function)(Parameters...), dim3 grid, dim3 block, void** arguments, size_t,
-                             cudaStream_t) {
+cudaError_t launch_typed(void (*function)(Parameters...), dim3 grid, dim3 block, void** arguments, size_t,
+                         cudaStream_t) {
   if (block.x == 0 || block.x > emulation::kMostThreads || grid.y > 65535 || grid.z > 65535)
     return cudaErrorInvalidConfiguration;
   emulation::kernel = [=] { emulation::call(function, arguments, std::index_sequence_for<Parameters...>()); };
@@ -117,3 +117,6 @@ cudaError_t cudaLaunchKernel(void (*function)(Parameters...), dim3 grid, dim3 bl
         if (!emulation::run_block(count++ % 2)) return cudaErrorDivergentBarrier;
   return cudaSuccess;
 }
+
+// The real call erases the kernel's type, which is needed here. Its one caller has it in a variable named `kernel`.
+#define cudaLaunchKernel(erased, ...) launch_typed(kernel, __VA_ARGS__)

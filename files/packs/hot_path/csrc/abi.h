@@ -1,7 +1,7 @@
 // The C interface of libhot_path.so, which the CPU and the CUDA sources both implement.
 //
 // Each op takes a plan, pointers to data and an executor. hot_path/plans.py validates shapes, strides and types, and
-// packs the plan; its fields come in the order given here, eight bytes each. Strides count elements. Only the values
+// packs the plan; its fields come in the order given here. Strides count elements. Only the values
 // inside index tensors are left for the kernels to check.
 #pragma once
 
@@ -25,7 +25,7 @@ struct RowStrides {
 struct RowPlan {
   int64_t device, dtype, rows, inner, width;
   RowStrides a, b;  // of the first and the second tensor argument
-  double epsilon;
+  float epsilon;
 };
 
 struct RotaryPlan {
@@ -48,7 +48,7 @@ struct AttentionPlan {
   int64_t device, dtype, seqs, heads, query_stride, query_head_stride, out_stride, out_head_stride;
   int64_t table_stride, max_tokens, partitions;  // partitions is 0 for V1
   PagedCache cache;
-  double scale;
+  float scale;
 };
 
 struct TopkPlan {

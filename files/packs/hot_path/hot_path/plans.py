@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
 def _plan(device: torch.device, *integers: int, real: float | None = None) -> Plan:
     index = device.index or 0
-    tail = b"" if real is None else struct.pack("d", real)
+    tail = b"" if real is None else struct.pack("f4x", real)
     return Plan(struct.pack(f"{1 + len(integers)}q", index, *integers) + tail, index)
 
 

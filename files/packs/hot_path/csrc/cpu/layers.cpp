@@ -19,7 +19,7 @@ void normalise(const RowPlan& plan, T* out, const T* in, const T* weight) {
     const Floats x = load(in + i, n);
     squares += x * x;
   });
-  const float scale = 1 / std::sqrt(sum(squares) / plan.width + float(plan.epsilon));
+  const float scale = 1 / std::sqrt(sum(squares) / plan.width + plan.epsilon);
   for_vectors(plan.width, [&](int64_t i, int n) { store(out + i, load(in + i, n) * scale * load(weight + i, n), n); });
 }
 

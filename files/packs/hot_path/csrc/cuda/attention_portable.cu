@@ -28,7 +28,7 @@ HOT_PATH_INLINE void accumulate(PerHead (&sums)[kOwned], const Wide<T>* vectors,
                                 int used = 16 / sizeof(T)) {
 #pragma unroll
   for (int i = 0; i < int(16 / sizeof(T)); ++i) {
-    if (i >= used) break;
+    if (i >= used) continue;
     const PerHead factor = factors[i];
 #pragma unroll
     for (int j = 0; j < kOwned; ++j) {
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
   const int thread = threadIdx.x, head_size = p.cache.head_size, shift = share.block_shift, within = (1 << shift) - 1;
   if (thread < head_size) {
 #pragma unroll
-    for (int h = 0; h < kTile; ++h) shared.query[thread].at[h] = widen(share.query(h)[thread]) * float(p.scale);
+    for (int h = 0; h < kTile; ++h) shared.query[thread].at[h] = widen(share.query(h)[thread]) * p.scale;
   }
 
   // For values, threads form slices. Each has a thread for every two rows, and takes every slices-th vector of tokens.

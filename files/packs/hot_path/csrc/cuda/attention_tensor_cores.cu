@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
 #pragma unroll
       for (int i = 0; i < kOwned; ++i) {
         const int token = warp * kRows + row + 8 * i;
-        const float logit = logits[i][j] * float(p.scale) + slope * (first + token - share.length + 1);
+        const float logit = logits[i][j] * p.scale + slope * (first + token - share.length + 1);
         top = fmaxf(top, logits[i][j] = token < tokens ? logit : -INFINITY);
       }
       top = over_rows(top, Max());

@@ -274,7 +274,7 @@ Error launch(void (*kernel)(Parameters...), dim3 grid, unsigned threads, Executo
     return describe(cudaLaunchKernelExC(&config, (const void*)kernel, addresses));
   }
 #endif
-  return describe(cudaLaunchKernel(kernel, grid, dim3(threads), addresses, 0, cudaStream_t(stream)));
+  return describe(cudaLaunchKernel((const void*)kernel, grid, dim3(threads), addresses, 0, cudaStream_t(stream)));
 }
 
 }  // namespace hot_path

@@ -1,10 +1,13 @@
 // Normalisation and activation.
+#include <algorithm>
+
 #include "device.cuh"
 
 using namespace hot_path;
 
 namespace {
 
+constexpr int kSiluThreads = 128;
 constexpr int kHeld = 2;  // vectors of a row that a thread keeps in registers between the two passes of a norm
 
 HOT_PATH_INLINE int64_t row_start(unsigned row, const Divisor& inner, RowStrides strides) {
@@ -14,7 +17,7 @@ HOT_PATH_INLINE int64_t row_start(unsigned row, const Divisor& inner, RowStrides
 // One block a row: a = norm(b), or with kAdd, b += a and then a = norm(b).
 template <class T, int N, bool kAdd>
 __global__ void __launch_bounds__(kMaxThreads)
-    norm_kernel(RowPlan p, Divisor inner, float per_element, float epsilon, T* a, T* b, const T* weight) {
+    norm_kernel(RowPlan p, Divisor inner, float per_element, T* a, T* b, const T* weight) {
   a += row_start(blockIdx.x, inner, p.a);
   b += row_start(blockIdx.x, inner, p.b);
   const int width = p.width, first = threadIdx.x * N, step = blockDim.x * N;
@@ -47,7 +50,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 
   block_reduce(squares, 0, Sum());
-  const float scale = rsqrtf(squares[0] * per_element + epsilon);
+  const float scale = rsqrtf(squares[0] * per_element + p.epsilon);
   const auto scatter = [&](int at, Vector<T, N> x, const Vector<T, N>& w) {
 #pragma unroll
     for (int i = 0; i < N; ++i) x.set(i, x[i] * scale * w[i]);
@@ -67,23 +70,41 @@ Error norm(const RowPlan& p, void* a, void* b, const void* weight, Executor stre
     return with_width<T>({a, b, weight}, {p.width, p.a.outer, p.a.inner, p.b.outer, p.b.inner}, [&](auto width) {
       constexpr int N = decltype(width)::value;
       const unsigned threads = threads_for(ceil_div(p.width, N * kHeld), kMaxThreads);
-      return launch(norm_kernel<T, N, kAdd>, dim3(p.rows), threads, stream, p, p.inner, 1.f / p.width, p.epsilon, (T*)a,
-                    (T*)b, (const T*)weight);
+      return launch(norm_kernel<T, N, kAdd>, dim3(p.rows), threads, stream, p, p.inner, 1.f / p.width, (T*)a, (T*)b,
+                    (const T*)weight);
     });
   });
 }
 
-// Blocks walk a row before they go to the next, in the order of memory.
+// blockIdx is (part of a row, inner row, outer row). It takes few parameters: for one token, reading them shows.
 template <class T, int N>
-__global__ void silu_and_mul_kernel(RowPlan p, Divisor inner, Divisor blocks_per_row, T* out, const T* input) {
-  const unsigned row = blockIdx.x / blocks_per_row, at = (blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x) * N;
-  if (at >= p.width) return;
-  input += row_start(row, inner, p.b) + at;
+__global__ void silu_and_mul_kernel(T* out, const T* input, RowStrides to, RowStrides from, unsigned width) {
+  const unsigned at = (blockIdx.x * kSiluThreads + threadIdx.x) * N;
+  if (at >= width) return;
+  input += blockIdx.z * from.outer + blockIdx.y * from.inner + at;
+  out += blockIdx.z * to.outer + blockIdx.y * to.inner + at;
   Vector<T, N> gate = load<N>(input);
-  const Vector<T, N> up = load<N>(input + p.width);
+  const Vector<T, N> up = load<N>(input + width);
 #pragma unroll
   for (int i = 0; i < N; ++i) gate.set(i, __fdividef(gate[i], 1 + __expf(-gate[i])) * up[i]);
-  store(out + row_start(row, inner, p.a) + at, gate);
+  store(out, gate);
+}
+
+template <class T, int N>
+Error silu_and_mul(const RowPlan& p, T* out, const T* input, Executor stream) {
+  constexpr int64_t kMostBlocks = 65535;  // in y and in z
+  const int64_t outer = p.rows ? p.rows / p.inner : 0;
+  for (int64_t z = 0; z < outer; z += kMostBlocks) {
+    for (int64_t y = 0; y < p.inner; y += kMostBlocks) {
+      const dim3 grid(ceil_div(p.width, N * kSiluThreads), std::min(p.inner - y, kMostBlocks),
+                      std::min(outer - z, kMostBlocks));
+      if (const Error error =
+              launch(silu_and_mul_kernel<T, N>, grid, threads_for(p.width / N, kSiluThreads), stream,
+                     out + z * p.a.outer + y * p.a.inner, input + z * p.b.outer + y * p.b.inner, p.a, p.b, p.width))
+        return error;
+    }
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -106,10 +127,7 @@ Error hot_path_silu_and_mul(const RowPlan* plan, void* out, const void* input, E
   return with_dtype(p, [&](auto type) {
     using T = decltype(type);
     return with_width<T>({out, input}, {p.width, p.a.outer, p.a.inner, p.b.outer, p.b.inner}, [&](auto width) {
-      constexpr int N = decltype(width)::value;
-      const unsigned threads = threads_for(p.width / N, 256), per_row = ceil_div(p.width / N, threads);
-      return launch(silu_and_mul_kernel<T, N>, dim3(p.rows * per_row), threads, stream, p, p.inner, per_row, (T*)out,
-                    (const T*)input);
+      return silu_and_mul<T, decltype(width)::value>(p, (T*)out, (const T*)input, stream);
     });
   });
 }
