@@ -48,6 +48,11 @@ def _options() -> Any:
     return Options(custom_functions=Functions())
 
 
+def _plain(value: object) -> Any:
+    """JMESPath knows a type by its class's name, and Ansible hands out subclasses that even `str()` keeps."""
+    return json.loads(json.dumps(value))
+
+
 def _unknown_functions(node: Any, known: Container[str]) -> list[str]:
     if not isinstance(node, dict):
         return []
@@ -64,7 +69,7 @@ def problem(expression: object) -> str | None:
     import jmespath
 
     try:
-        unknown = _unknown_functions(jmespath.compile(str(expression)).parsed, known)
+        unknown = _unknown_functions(jmespath.compile(_plain(expression)).parsed, known)
     except jmespath.exceptions.JMESPathError as error:
         return f"{error}\nNumbers and booleans go in backticks, strings in single quotes."
     return f"{expression!r} calls {unknown[0]}(), which does not exist." if unknown else None
@@ -75,6 +80,6 @@ def evaluate(expression: str, document: object) -> Any:
     import jmespath
 
     try:
-        return jmespath.search(str(expression), document, options)
+        return jmespath.search(_plain(expression), _plain(document), options)
     except (ValueError, TypeError, re.error) as error:  # JMESPath's own errors are ValueErrors
         raise FleetError(str(error)) from error
