@@ -106,7 +106,7 @@ def _generated(value: Any) -> str:
 
 def _decode(pieces: list[tuple[float, bytes]], is_stream: bool) -> dict[str, Any]:
     if not is_stream:
-        body = _json(b"".join(piece for _, piece in pieces).decode(errors="replace"))
+        body = _json(b"".join(piece for __, piece in pieces).decode(errors="replace"))
         return {"body": body, "text": _generated(body), "events": [], "times": [], "done": False}
     timed, rest = [], b""
     for when, piece in pieces:

@@ -68,7 +68,7 @@ class Examination:
         if not self._is_ready():
             self._fail("The server no longer answers /health.")
         self.client.model = self._model()
-        answers, problems, measured = [], [], None
+        answers, problems, measured, doing = [], [], None, ""
         try:
             for check in self.options["checks"]:
                 doing = f"Check {check['name']}"

@@ -24,11 +24,11 @@ def _once(client: Client, timeout: float) -> tuple[float, float]:
         raise FleetError(
             f"A streamed completion got status {answer['status']} and {len(times)} chunks: {answer['body']}"
         )
-    tokens = max(((event.get("usage") or {}).get("completion_tokens") or 0) for _, event in events) or len(times)
+    tokens = max(((event.get("usage") or {}).get("completion_tokens") or 0) for __, event in events) or len(times)
     return (tokens - 1) / max(times[-1] - times[0], 1e-3), times[0]
 
 
 def measure(client: Client, timeout: float) -> dict[str, float]:
     """The best of a few runs, since the first warms the server up."""
-    rates, delays = zip(*(_once(client, timeout) for _ in range(RUNS)))
+    rates, delays = zip(*(_once(client, timeout) for __ in range(RUNS)))
     return {"tokens_per_second": round(max(rates), 1), "first_token_seconds": round(min(delays), 3)}

@@ -103,7 +103,7 @@ class Cache:
             os.mkdir(folder)
             with tarfile.open(archive_path) as archive:
                 for member in archive:
-                    owner, _, name = member.name.partition("/")
+                    owner, __, name = member.name.partition("/")
                     source = archive.extractfile(member) if member.isfile() else None
                     if source is None or owner != key or not (name == _RESULT or _SHA.fullmatch(name)):
                         raise FleetError(f"{archive_path} holds {member.name}, which is no part of kernel {key}.")

@@ -14,7 +14,7 @@ from typing import Any
 
 def locate(target: str) -> str:
     """The file behind a target path. Imports nothing, since a package may load the binary itself."""
-    top, _, rest = target.partition("/")
+    top, __, rest = target.partition("/")
     spec = importlib.util.find_spec(top) if rest else None
     folders = list(spec.submodule_search_locations or []) if spec else sys.path
     for folder in folders:

@@ -21,7 +21,7 @@ def adopt(survey: InterpreterSurvey, originals: Mapping[str, tuple[str, int]], p
     """
     by_top: dict[str, dict[str, tuple[str, int]]] = {}
     for path, (sha, mode) in originals.items():
-        top, _, relative = path.partition("/")
+        top, __, relative = path.partition("/")
         by_top.setdefault(top, {})[relative] = sha, mode
     if by_top:
         if not any(map(survey.named, by_top)):

@@ -82,7 +82,7 @@ class Base:
         if not self.metadata or self.base_version != self.live_version:
             return {}
         listed = ((*path.partition("/"), sha) for path, sha in installs_metadata.record(self.metadata).items())
-        return {relative: sha for top, _, relative, sha in listed if top == self.top}
+        return {relative: sha for top, __, relative, sha in listed if top == self.top}
 
     def live(self, relative: str) -> Entry | None:
         if relative not in self._live:

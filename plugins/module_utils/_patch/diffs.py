@@ -98,7 +98,7 @@ def _is_excluded(change: Change, level: int, patterns: list[str]) -> bool:
 
 
 def _is_installed(path: str, tree: Tree) -> bool:
-    top, _, rest = path.partition("/")
+    top, __, rest = path.partition("/")
     module = top if rest else top[: -len(".py")] * top.endswith(".py")
     return module.isidentifier() and tree.has_package(top) and (top not in _STRAYS or tree.exists(path))
 

@@ -15,10 +15,10 @@ def apply(content: bytes, alternatives: list[Alternative], path: str) -> bytes:
     if not matching:
         nearest = "\n".join(nearest_text(content, alternative["find"]) for alternative in alternatives)
         raise FleetError(f"the text to find does not occur in {path}. Update the step to the file.\n{nearest}")
-    places = sorted(span for _, spans in matching for span in spans)
+    places = sorted(span for __, spans in matching for span in spans)
     if len(places) > 1:
         what = "the text to find occurs" if len(matching) == 1 else "the alternatives match"
-        lines = "\n".join(_line_at(content, start) for start, _ in places[:10])
+        lines = "\n".join(_line_at(content, start) for start, __ in places[:10])
         raise FleetError(f"{what} {len(places)} times in {path}, and must once. Add context.\n{lines}")
     start, end = places[0]
     replacement = _unix(matching[0][0]["replace"]).replace(b"\n", _ending_at(content, start))

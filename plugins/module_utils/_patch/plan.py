@@ -100,7 +100,7 @@ class Plan:
                         found = error.details.get("problems") or [str(error)]
                         problems += [f"{check.step}: {problem}{why}" for problem in found]
                 self._problems += (check.problems() if self.check_pins else []) + problems
-                for path, (sha, _) in check.met.items():
+                for path, (sha, __) in check.met.items():
                     self.pinned[pack["name"]].setdefault(path, set()).add(sha)
 
     def _check_versions(self, pack: Pack, tree: Tree) -> None:

@@ -54,7 +54,7 @@ class Tree:
         return self.bases[top]
 
     def locate(self, path: str) -> tuple[Base, str]:
-        top, _, relative = paths.target(path).partition("/")
+        top, __, relative = paths.target(path).partition("/")
         return self.base(top), relative
 
     def has_package(self, top: str) -> bool:
@@ -85,7 +85,7 @@ class Tree:
 
     def files(self, folder: str) -> list[str]:
         """The target path of every file at or below `folder`."""
-        base, _ = self.locate(folder)
+        base, __ = self.locate(folder)
         known = {f"{base.top}/{relative}".rstrip("/") for relative in base.originals()} | set(self.staged)
         return sorted(path for path in known if paths.is_within(path, folder) and self.staged.get(path, True))
 

@@ -61,7 +61,7 @@ def _holds(found: _Version, sign: str, text: str) -> bool:
     if sign == "~=":
         return left >= right and found.padded(len(bound.release) - 1) == bound.release[:-1]
     if sign == "<" and not bound.is_early:  # nor any early version of the bound itself
-        pre, post, _ = bound.suffix
+        pre, post, __ = bound.suffix
         right = bound.padded(), (pre if post >= 0 else _DEV_ONLY, post, 0)
     if sign == ">" and bound.suffix[1:] == (-1, _NEVER) and (left[0], found.suffix[0]) == (right[0], bound.suffix[0]):
         return False  # nor a post-release of it

@@ -44,7 +44,7 @@ def apply(step: WheelStep, tree: Tree) -> None:
     own = {top for top in packages if f"{top}/__init__.py" in members} - shared
     obsolete = obsolete.union(path for path in unlisted if path.split("/")[0] in own) - foreign
     tree.from_wheel.update(obsolete.union(members) - foreign)
-    earlier = (top for top, (distribution, _) in tree.versions.items() if distribution == name)
+    earlier = (top for top, (distribution, __) in tree.versions.items() if distribution == name)
     for top in {path.split("/")[0] for path in obsolete}.union(tops, earlier):
         if top not in shared or tree.base(top).record["distribution"] in (None, name):
             tree.versions[top] = name, version
@@ -106,13 +106,13 @@ def _members(step: WheelStep, tree: Tree) -> dict[str, tuple[str, int]]:
     """Target path to hash and mode. The wheel is unpacked once, however many runs and roots need it."""
     key = digests.of_value(["wheel", step["sha"]])
     members = tree.blobs.recall(key)
-    if members is None or tree.blobs.missing(sha for sha, _ in members.values()):
+    if members is None or tree.blobs.missing(sha for sha, __ in members.values()):
         try:
             members = _unpack(tree.blobs.path(step["sha"]), step["filename"], tree.blobs)
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise FleetError(f"{step['filename']} is not a sound wheel ({error}). Download it again.") from error
         tree.blobs.remember(key, members)
-    tree.keep_memo(key, (sha for sha, _ in members.values()))
+    tree.keep_memo(key, (sha for sha, __ in members.values()))
     return dict(members)
 
 

@@ -58,7 +58,7 @@ def _mirror(live: str, target: str, files: dict[str, Entry | None], blobs: Blobs
             below[name] = {}
     for path, after in files.items():
         if path:
-            name, _, rest = path.partition("/")
+            name, __, rest = path.partition("/")
             below.setdefault(name, {})[rest] = after
     os.mkdir(target)
     os.chmod(target, 0o755)

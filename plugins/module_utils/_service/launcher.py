@@ -1,5 +1,8 @@
 """The program `launcher` in the state folder. Every service manager starts the server through it."""
 
+# This is a program of its own and no module, so it prints.
+# pylint: disable=ansible-bad-function
+
 from __future__ import annotations
 
 import os
@@ -97,7 +100,7 @@ def serve(store: Store, extra: Sequence[str]) -> None:
 def _control(store: Store, command: str) -> int:
     with store.locked(create=False):
         transaction.recover(store)
-        _, release, server = _current(store)
+        __, release, server = _current(store)
         manager = manager_of(store, server)
         if command == "stop" or (command == "start" and not manager.is_running()):
             manager.stop()  # before a start too, for workers that have outlived their server

@@ -22,7 +22,7 @@ def _imported_by(module: ModuleType, found: dict[str, ModuleType]) -> dict[str, 
     found[module.__name__] = module
     for line in inspect.getsource(module).splitlines():
         if line.startswith("from ."):
-            _, relative, _, names = line.split(" ", 3)
+            __, relative, __, names = line.split(" ", 3)
             level = len(relative) - len(relative.lstrip("."))
             source = f"{module.__name__.rsplit('.', level)[0]}.{relative[level:]}".rstrip(".")
             for name in (source, *(f"{source}.{word.strip()}" for word in names.split(","))):

@@ -54,7 +54,7 @@ def commit(store: Store, blobs: Blobs, operations: list[Operation], state: State
     journal: Journal = {"commit": uuid.uuid4().hex, "operations": operations}
     with ExitStack() as held:
         # Runs with different state folders meet only here.
-        for folder in sorted({operation["near"] for _, operation in _files(journal)}):
+        for folder in sorted({operation["near"] for __, operation in _files(journal)}):
             held.enter_context(locks.locked(folder, LOCK_TIMEOUT))
         _expect(journal, "before", "These files changed after they were read, so nothing was written. Run again.")
         try:
@@ -101,11 +101,11 @@ def _files(journal: Journal) -> list[tuple[str, FileOperation]]:
 
 
 def _work_folders(journal: Journal) -> list[str]:
-    return sorted({os.path.dirname(stem) for stem, _ in _files(journal)})
+    return sorted({os.path.dirname(stem) for stem, __ in _files(journal)})
 
 
 def _expect(journal: Journal, side: Literal["before", "after"], headline: str) -> None:
-    refuse(headline, (op["path"] for _, op in _files(journal) if entries.observe(op["path"]) != op[side]))
+    refuse(headline, (op["path"] for __, op in _files(journal) if entries.observe(op["path"]) != op[side]))
 
 
 def _set_access(path: str, access: Access) -> None:
@@ -146,7 +146,7 @@ def _apply(journal: Journal) -> None:
     stems = iter(_files(journal))
     for operation in journal["operations"]:
         if operation["kind"] == "file":
-            stem, _ = next(stems)
+            stem, __ = next(stems)
             if operation["after"]:
                 os.rename(stem + ".new", operation["path"])
             else:
@@ -196,7 +196,7 @@ def _remove(folder: str) -> None:
 
 
 def _settle(journal: Journal) -> None:
-    bytecode.purge(operation["path"] for _, operation in _files(journal))
+    bytecode.purge(operation["path"] for __, operation in _files(journal))
     folders = {os.path.dirname(operation["path"]) for operation in journal["operations"]}
     folders.update(operation["path"] for operation in journal["operations"] if operation["kind"] != "file")
     for folder in sorted(filter(os.path.isdir, folders), reverse=True):

@@ -82,13 +82,13 @@ def _hunk(lines: Lines, name: str) -> Hunk:
         raise lines.error(f"the diff ends inside an added line of {name}. If that is whole, add a final newline.")
     old: list[str] = []
     new: list[str] = []
-    for (kind, value), (following, _) in zip(body, [*body[1:], ("", "")]):
+    for (kind, value), (following, __) in zip(body, [*body[1:], ("", "")]):
         for side, kinds in ((old, " -"), (new, " +")):
             if kind in kinds:
                 if side and not side[-1].endswith("\n"):
                     raise lines.error(f"this hunk of {name} goes on after the end of the file. {AGAIN}", number)
                 side.append(value[:-1] if following == "\\" else value)
-    changed = [kind != " " for kind, _ in body if kind != "\\"]
+    changed = [kind != " " for kind, __ in body if kind != "\\"]
     if not any(changed):
         raise lines.error(f"this hunk of {name} changes nothing. Write the diff again, without --word-diff.", number)
     return {

@@ -136,7 +136,7 @@ def _git_section(lines: Lines) -> Change:
         raise lines.error(f"this header's file names are incomplete or disagree. {AGAIN}", number)
     found = []
     if starts_plain_section(lines):
-        marked = [diff_names.of_marker(lines.take())[0] for _ in names]
+        marked = [diff_names.of_marker(lines.take())[0] for __ in names]
         absent = [name == "/dev/null" for name in marked]
         if absent != [False, False] and action == "modify":
             action = "create" if absent[0] else "delete"
@@ -172,7 +172,7 @@ def _action(header: dict[str, str]) -> Action:
 
 def _is_whole(action: Action, header: dict[str, str]) -> bool:
     """Whether a section without hunks says all that there is to say."""
-    before, _, after = header.get("index", "").partition(" ")[0].partition("..")
+    before, __, after = header.get("index", "").partition(" ")[0].partition("..")
     if action in ("create", "delete"):
         blob = after if action == "create" else before
         return bool(blob) and any(empty.startswith(blob) for empty in _EMPTY_BLOBS)

@@ -134,7 +134,8 @@ class Fields:
         variables = self.child(key)
         result = {}
         for name, value in variables.raw.items():
-            text = str(value) if type(value) is int else variables._typed(repr(name), value, str)
+            is_whole = isinstance(value, int) and not isinstance(value, bool)
+            text = str(value) if is_whole else variables._typed(repr(name), value, str)
             if not (name.isascii() and name.isidentifier()):
                 variables.problem(f"{name!r} is no variable name. Use letters, digits and underscores.")
             elif text and "\0" in text:

@@ -89,7 +89,7 @@ class Sources:
         """A file, all files below a folder, or the files that a glob matches; in a stable order, and never none."""
         kind, found = self._find(src)
         try:
-            hashes = self.blobs.add_files([path for _, _, path in found])
+            hashes = self.blobs.add_files([path for __, __, path in found])
         except OSError as error:
             raise FleetError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
         return Selection(kind, [Source(*entry, sha) for entry, sha in zip(found, hashes)])
@@ -97,7 +97,7 @@ class Sources:
     def exists(self, src: str) -> bool:
         """Whether `src` stands for anything, usable or not."""
         base, name = self._split(src)
-        return os.path.lexists(base / name) or any(True for _ in _glob(base, "", name.split("/")))
+        return os.path.lexists(base / name) or any(True for __ in _glob(base, "", name.split("/")))
 
     def _split(self, src: str) -> tuple[Path, str]:
         own = src.startswith(OWN_PREFIX)
@@ -141,7 +141,7 @@ class Sources:
         if not found:
             raise FleetError(self._nothing(base, name, kind))
         self.named.add(named)
-        self.used.update(path for _, _, path in found)
+        self.used.update(path for __, __, path in found)
         return kind, found
 
     def _nothing(self, base: Path, name: str, kind: str) -> str:

@@ -60,7 +60,7 @@ def _subject(kind: str, body: object) -> str:
     return next((f"{kind} {name.removeprefix(OWN_PREFIX)}" for name in names if isinstance(name, str) and name), kind)
 
 
-def _edit(fields: Fields, _: Sources) -> Body:
+def _edit(fields: Fields, __: Sources) -> Body:
     if "alternatives" in fields:
         fields.allow("path", "alternatives")
         options = fields.children("alternatives", "alternative")
@@ -86,7 +86,7 @@ def _append(fields: Fields, sources: Sources) -> Body:
     return {"path": path, "sha": sha}
 
 
-def _delete(fields: Fields, _: Sources) -> Body:
+def _delete(fields: Fields, __: Sources) -> Body:
     fields.allow("path")
     return {"path": fields.target("path")}
 

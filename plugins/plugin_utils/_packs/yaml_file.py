@@ -34,7 +34,7 @@ class _Loader(_Base):
         if node not in self._checked:
             self._checked.add(node)
             lines: dict[str, int] = {}
-            for key, _ in node.value:
+            for key, __ in node.value:
                 if not isinstance(key, yaml.ScalarNode):
                     raise yaml.MarkedYAMLError(problem="a key must be text", problem_mark=key.start_mark)
                 line = key.start_mark.line + 1
@@ -87,7 +87,7 @@ def _check_limits(source: str, path: Path) -> None:
     for event in yaml.parse(source, _Base):
         height = 0
         if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in open_nodes):
+            if any(anchor == event.anchor for anchor, __ in open_nodes):
                 raise FleetError(f"{path}: the alias *{event.anchor} is inside its own anchor. Remove it.")
             expanded, height = anchors.get(event.anchor, (0, 0))
             size += expanded

@@ -45,7 +45,7 @@ def bind_block_manager(manager: Any) -> None:
 def _unwritten_blocks(manager: Any, seq: Any) -> list[int]:
     if not (manager.enable_caching and seq.is_prefill() and seq.seq_id in manager.block_tables):
         return []
-    hits, _ = manager._computed_blocks_tracker._cached_computed_seq_blocks[seq.seq_id]
+    hits, __ = manager._computed_blocks_tracker._cached_computed_seq_blocks[seq.seq_id]
     written = max(len(hits), seq.data.get_num_computed_tokens() // manager.block_size)
     return list(manager.block_tables[seq.seq_id].physical_block_ids[written:])
 

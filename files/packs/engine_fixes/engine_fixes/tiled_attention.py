@@ -63,7 +63,7 @@ class CachedKeys:
         return self.length
 
     def read(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-        _, kv_heads, head_size, block_size = self.value_cache.shape
+        __, kv_heads, head_size, block_size = self.value_cache.shape
         blocks = self.block_table[start // block_size : -(-stop // block_size)].long()
         key = self.key_cache[blocks].permute(1, 0, 3, 2, 4).reshape(kv_heads, -1, head_size)
         value = self.value_cache[blocks].permute(1, 0, 3, 2).reshape(kv_heads, -1, head_size)
@@ -89,7 +89,7 @@ class Scoring:
 
 def attend(query: torch.Tensor, runs: list[Keys], scoring: Scoring, out: torch.Tensor) -> None:
     """Writes to `out` the attention of `query`, both [tokens, heads, head size], over the runs laid end to end."""
-    tokens, heads, _ = query.shape
+    tokens, heads, __ = query.shape
     total = sum(map(len, runs))
     query_tile = max(1, min(KEY_TILE, SCORES_PER_TILE // (heads * KEY_TILE)))
     for row in range(0, tokens, query_tile):
@@ -121,7 +121,7 @@ class _RunningSoftmax:
 
     def add(self, key: torch.Tensor, value: torch.Tensor, key_position: int) -> None:
         heads, rows, head_size = self._query.shape
-        kv_heads, columns, _ = key.shape
+        kv_heads, columns, __ = key.shape
         # Query heads that share a KV head become rows of one product, so keys and values are never repeated.
         scores = torch.bmm(self._query.view(kv_heads, -1, head_size), key.transpose(1, 2)).view(heads, rows, columns)
         self._bias(scores, self._position - key_position)
@@ -137,7 +137,7 @@ class _RunningSoftmax:
 
     def _bias(self, scores: torch.Tensor, lead: int) -> None:
         """Applies masks and ALiBi in place. The tile's first query is `lead` tokens after its first key."""
-        _, rows, columns = scores.shape
+        __, rows, columns = scores.shape
         window, slopes = self._scoring.window, self._scoring.alibi_slopes
         has_future = self._scoring.causal and lead < columns - 1
         has_expired = window is not None and lead + rows > window

@@ -66,7 +66,7 @@ class Argument:
     def step(self, first: int, end: int) -> int | None:
         """Returns the one stride that walks the dimensions [first, end) as if flattened, if there is one."""
         moving = [(size, stride) for size, stride in zip(self.shape[first:end], self.strides[first:end]) if size > 1]
-        if any(outer != size * stride for (_, outer), (size, stride) in zip(moving, moving[1:])):
+        if any(outer != size * stride for (__, outer), (size, stride) in zip(moving, moving[1:])):
             return None
         return moving[-1][1] if moving else 0
 

@@ -85,7 +85,7 @@ def _paged_cache(lead: Argument, key_cache: Layout, value_cache: Layout) -> tupl
     head_size, x = lead.shape[-1], 4 if lead.dtype == torch.float32 else 8
     lead.need(head_size % 8 == 0, "a head size that is a multiple of 8")
     values = lead.beside("value_cache", value_cache).shaped(None, None, head_size, None).dense(1)
-    blocks, heads, _, block_size = values.shape
+    blocks, heads, __, block_size = values.shape
     values.need(heads > 0 and block_size in BLOCK_SIZES, f"at least one head, and a block size in {BLOCK_SIZES}")
     keys = lead.beside("key_cache", key_cache).shaped(blocks, heads, head_size // x, block_size, x).dense(1)
     for cache in keys, values:

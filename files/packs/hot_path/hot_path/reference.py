@@ -13,7 +13,7 @@ def rms_norm(out: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> None
     out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight.float())
 
 
-def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, epsilon: float, *_: Any) -> None:
+def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, epsilon: float, *__: Any) -> None:
     residual.add_(input)
     rms_norm(input, residual, weight, epsilon)
 
@@ -38,7 +38,7 @@ def rotary_embedding(
 
 
 def reshape_and_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, *_: Any
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, *__: Any
 ) -> None:
     live, block_size = slot_mapping >= 0, value_cache.shape[3]
     blocks, offsets = slot_mapping[live] // block_size, slot_mapping[live] % block_size
@@ -66,7 +66,7 @@ def paged_attention_v1(
     block_size: int,
     max_seq_len: int,
     alibi_slopes: Tensor | None,
-    *_: Any,
+    *__: Any,
 ) -> None:
     kv_heads = value_cache.shape[1]
     for seq, length in enumerate(seq_lens.tolist()):

@@ -110,12 +110,12 @@ class Samples:
     def paged_attention_v2(self, **options: Any) -> list[Any]:
         out, *rest = self.paged_attention_v1(**options)
         shape = *out.shape[:2], max(1, -(-rest[8] // 512))
-        sums, maxima = (self.blank(*shape, dtype=torch.float32) for _ in range(2))
+        sums, maxima = (self.blank(*shape, dtype=torch.float32) for __ in range(2))
         tail = ("auto", 1.0, 1.0) if options.get("vendor") else ()
         return [out, sums, maxima, self.blank(*shape, out.shape[2]), *rest, *tail]
 
     def copy_blocks(self, layers: int = 2, pairs: int = 3) -> list[Any]:
-        caches = [self.random(2, 2 * pairs + 2, 1024) for _ in range(layers)]
+        caches = [self.random(2, 2 * pairs + 2, 1024) for __ in range(layers)]
         mapping = self.distinct(2 * pairs, 2 * pairs + 2).view(pairs, 2).clone()
         mapping[:, 0][1::2] = mapping[:, 0][0::2][: pairs // 2]  # one source, several targets
         return [[cache[0] for cache in caches], [cache[1] for cache in caches], mapping.to(self.device)]

@@ -13,8 +13,8 @@ STEP_ELEMENTS = 2**24  # of keys, and then of values, gathered at once: 96 MiB w
 
 
 def attend(call: Call) -> None:
-    seqs, _, partitions = call.exp_sum.shape
-    _, kv_heads, head_size, block_size = call.value_cache.shape
+    seqs, __, partitions = call.exp_sum.shape
+    __, kv_heads, head_size, block_size = call.value_cache.shape
     in_range = ((call.seq_lens >= 0) & (call.seq_lens <= call.capacity)).all()
     torch._assert_async(in_range, "paged_attention_v2: a sequence is longer than block_tables or the partitions hold")
 
