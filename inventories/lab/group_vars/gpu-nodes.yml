@@ -28,3 +28,7 @@ vllm_args:
 # A node's only link is the lab's private bridge.
 vllm_host: 0.0.0.0
 vllm_api_key: "{{ lookup('ansible.builtin.file', lab_access ~ '/api_key') }}"
+
+# For examples/haproxy.
+haproxy_address: "{{ lab_hosts['gpu-nodes'].hosts[inventory_hostname].lab_address }}"
+lab_hosts: "{{ lookup('ansible.builtin.file', lab_access ~ '/hosts.json') | from_json }}"

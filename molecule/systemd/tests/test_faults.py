@@ -1,0 +1,163 @@
+"""Each test starts from three nodes that serve, and leaves them serving."""
+
+import json
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.support import lab
+from tests.support.lab import NODES, STATE, Node, wait_for
+from tools.layout import CHECKOUT
+
+SCENARIO = Path(__file__).parents[1]
+ROOT = "/opt/stand-in/vllm"
+
+
+def deploy(nodes=NODES, **variables):
+    return lab.run_playbook("deploy.yml", nodes, [SCENARIO / "inventory"], **variables)
+
+
+def debug(node):
+    """How the stand-in was started, or None while it does not answer."""
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{node.url()}/debug", None, 5) as page:
+            return json.load(page)
+    except OSError:
+        return None
+
+
+def serving(node, instead_of=None):
+    """Waits for a server, other than the process `instead_of`."""
+    return wait_for(
+        lambda: (found := debug(node)) and found["pid"] != instead_of and found, f"{node.name} to serve", 90
+    )
+
+
+def is_alive(node, pid):
+    return node.host.file(f"/proc/{pid}").exists
+
+
+@pytest.fixture
+def node():
+    node = Node("node1")
+    node.host.check_output("systemctl reset-failed vllm")  # earlier tests' restarts count towards the limit
+    return node
+
+
+def test_the_deploy_went_through_sudo_and_left_nothing_to_its_user(node):
+    assert "deployer : " in node.host.check_output("journalctl --identifier sudo --output cat")
+    assert node.host.check_output("find %s %s /etc/systemd -user deployer", STATE, ROOT) == ""
+    assert node.host.process.get(pid=node.pid()).user == "vllm"
+
+
+def test_systemd_analyze_has_nothing_to_say_about_the_unit(node):
+    verdict = node.host.run("systemd-analyze verify /etc/systemd/system/vllm.service")
+    assert (verdict.rc, verdict.stdout + verdict.stderr) == (0, "")
+
+
+def test_the_server_survives_a_reboot(node):
+    release, boot = node.release(), node.host.file("/proc/sys/kernel/random/boot_id").content
+    lab.control("reboot", node.name)
+    assert node.host.file("/proc/sys/kernel/random/boot_id").content != boot
+    assert serving(node)["env"]["FLEETOPS_VLLM_RELEASE"] == release
+    deploy([node.name]).expect(succeeded=True, node1="unchanged")
+
+
+def test_a_deliberate_stop_stays_stopped_and_takes_its_workers_along(node):
+    worker = serving(node)["worker"]
+    node.host.check_output("systemctl stop vllm")
+    assert not is_alive(node, worker)
+    # A unit that is going to restart is `activating`, or has a job.
+    assert node.unit("ActiveState") in ("inactive", "failed")
+    assert (node.unit("Job"), debug(node)) == ("", None)
+    node.host.check_output("systemctl start vllm")
+    serving(node)
+
+
+def test_an_engine_that_exits_with_0_is_restarted_without_its_old_workers(node):
+    env = {"PYTHONPATH": "/opt/stand-in", "FAKE_FAULTS": "stubborn_worker die_on_n"}
+    node.host.check_output("systemd-run --unit bystander --uid vllm sleep infinity")
+    replaced = serving(node)
+    deploy([node.name], vllm_env=env).expect(succeeded=True, node1="deployed")
+    assert not is_alive(node, replaced["worker"])
+    before = serving(node)
+
+    with pytest.raises(openai.APIConnectionError):
+        node.client().completions.create(model="fake", prompt="Hello", n=2)
+
+    assert serving(node, instead_of=before["pid"])["pid"] == node.pid()
+    assert node.unit("NRestarts") == "1"
+    assert not is_alive(node, before["worker"])
+    assert node.host.service("bystander").is_running
+
+
+def test_a_reinstalled_package_is_not_served_under_the_releases_name(node, tmp_path):
+    packs = [write_parts(tmp_path / "parts", "patched")]
+    deploy([node.name], vllm_packs=packs).expect(succeeded=True, node1="deployed")
+    node.host.check_output("rm %s/part_*.py", ROOT)
+
+    lab.control("reboot", node.name)
+
+    wait_for(lambda: node.unit("ActiveState") == "failed", "the launcher to refuse", 90)
+    assert debug(node) is None
+    assert "part_0.py" in node.host.check_output("journalctl --sync; journalctl --boot --unit vllm")
+    repair = deploy([node.name], vllm_packs=packs)
+    assert repair.status == 0, repair.output
+    assert parts(node) == ["patched"] * 10
+
+
+def write_parts(folder, text):
+    steps = [{"copy": {"content": f"# {text}\n", "dest": f"vllm/part_{number}.py"}} for number in range(10)]
+    folder.mkdir()
+    (folder / "pack.yml").write_text(json.dumps({"format": 1, "name": "parts", "description": text, "steps": steps}))
+    return folder
+
+
+def parts(node):
+    return node.host.check_output("cat %s/part_?.py", ROOT).replace("# ", "").split()
+
+
+def test_after_a_power_cut_in_mid_commit_the_node_comes_up_on_a_whole_tree(node, tmp_path):
+    old, new = ([write_parts(tmp_path / text, text)] for text in ("old", "new"))
+    deploy([node.name], vllm_packs=old).expect(succeeded=True, node1="deployed")
+    release, files = node.release(), node.checksums("/opt/stand-in")
+
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(deploy, [node.name], vllm_packs=new, ansible_python_interpreter="/opt/trap/python3")
+        try:
+            wait_for(lambda: run.done() or node.host.file("/run/commit-halted").exists, "the commit")
+            assert not run.done(), run.result().output
+            assert set(parts(node)) == {"old", "new"}
+        finally:
+            lab.control("unplug", node.name)  # until the controller has given up, so that it cannot help
+            run.result()
+            lab.control("reboot", node.name)
+    run.result().expect(succeeded=False, node1="unreachable")
+
+    assert serving(node)["env"]["FLEETOPS_VLLM_RELEASE"] == release
+    assert node.checksums("/opt/stand-in") == files
+    deploy([node.name], vllm_packs=new).expect(succeeded=True, node1="deployed")
+    assert parts(node) == ["new"] * 10
+    deploy([node.name], vllm_packs=new).expect(succeeded=True, node1="unchanged")
+
+
+@pytest.mark.parametrize(("budget", "third"), [(0, "held"), (1, "deployed")])
+def test_a_node_that_becomes_unreachable_counts_against_the_budget(budget, third):
+    pids = {name: Node(name).pid() for name in NODES}
+    try:
+        run = deploy(
+            vllm_args={"max_model_len": 1000 + budget},
+            vllm_failure_budget=budget,
+            vllm_after_verify_tasks=SCENARIO / "tasks" / "unplug_node2.yml",
+            lab_checkout=CHECKOUT,
+        )
+    finally:
+        lab.control("plug", "node2")
+
+    run.expect(succeeded=False, node1="deployed", node2="unreachable", node3=third)
+    assert "node2  unreachable" in run.output
+    assert Node("node2").pid() == pids["node2"]
+    assert (Node("node3").pid() == pids["node3"]) == (third == "held")

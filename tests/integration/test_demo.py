@@ -1,0 +1,57 @@
+"""`make demo` with real vLLM, in a folder and on a port of its own."""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tools.layout import CHECKOUT
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def make(tmp_path, port):
+    def run(target):
+        command = ["make", target, f"DEMO_DIR={tmp_path}", f"DEMO_PORT={port}", f"PYTHON={shlex.quote(sys.executable)}"]
+        env = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
+        done = subprocess.run(command, cwd=CHECKOUT, env=env, capture_output=True, text=True, timeout=1200, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    yield run
+    run("demo-stop")
+
+
+@pytest.mark.slow
+def test_the_demo_answers_and_a_second_run_changes_nothing(make, tmp_path, port):
+    def status():
+        return subprocess.run(
+            [sys.executable, tmp_path / "state" / "launcher", "status"], capture_output=True, text=True, check=False
+        ).stdout
+
+    first = make("demo")
+    assert re.search(r"^Answer: .*Paris", first, re.MULTILINE)
+    assert "make demo-stop" in first
+    curl = shlex.split(re.search(r"^Try it: +(curl .*)", first, re.MULTILINE)[1])
+    answer = json.loads(subprocess.run([*curl, "--noproxy", "*"], capture_output=True, check=True).stdout)
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+    running = status()
+    assert re.search(r"running, pid \d+", running)
+
+    assert re.search(r"^demo +: ok=\d+ +changed=0 ", make("demo"), re.MULTILINE)
+    assert status() == running
+
+    make("demo-stop")
+    assert "stopped" in status()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
