@@ -8,9 +8,8 @@ from typing import Sequence
 from .._base.errors import FleetError, refuse
 from .._store.blobs import Blobs
 from .._store.records import Entry, Managed, RootRecord
-from . import steps, versions
+from . import pins, steps, versions
 from .base import Base
-from .pins import PinCheck, mismatch
 from .scripts import Scripts
 from .spec import Pack
 from .survey import InterpreterSurvey
@@ -35,11 +34,11 @@ class Plan:
 
     def add(self, path: str, sha: str, mode: int) -> None:
         """Put a built kernel into every root. It may replace a file of the vendor's only if some pack pins that."""
-        pins = [sha for pack in self.packs for sha in pack["pins"].get(path, [])]
+        accepted = [sha for pack in self.packs for sha in pack["pins"].get(path, [])]
         for tree in self.trees:
             original = tree.original(path)
-            if original and path not in tree.staged and original.sha not in pins:
-                self._problems.append("A kernel: " + mismatch(tree, path, original.sha, pins))
+            if original and path not in tree.staged and original.sha not in accepted:
+                self._problems += pins.problems(tree, [pins.Failure("A kernel", path, original.sha, accepted)])
             tree.put(path, sha, mode)
         self._refuse()
 
@@ -87,10 +86,11 @@ class Plan:
     def _run(self, tree: Tree) -> None:
         with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as work:
             scripts = Scripts(tree, work)
+            failures: list[pins.Failure] = []
+            problems = []
             for pack in self.packs:
                 self._check_versions(pack, tree)
-                tree.on_touch = check = PinCheck(tree, pack)
-                problems = []
+                tree.on_touch = check = pins.PinCheck(tree, pack)
                 for step in pack["steps"]:
                     check.step = f"Pack {pack['name']}, {step['label']}"
                     try:
@@ -99,9 +99,13 @@ class Plan:
                         why = f"\nWhy this step exists: {step['why']}" if step["why"] else ""
                         found = error.details.get("problems") or [str(error)]
                         problems += [f"{check.step}: {problem}{why}" for problem in found]
-                self._problems += (check.problems() if self.check_pins else []) + problems
+                failures += check.failed() if self.check_pins else []
                 for path, (sha, __) in check.met.items():
                     self.pinned[pack["name"]].setdefault(path, set()).add(sha)
+        self._problems += pins.problems(tree, failures)
+        # On files that a script has patched, steps fail for that reason, and would only bury it.
+        if not any(pins.was_patched(tree, failure) for failure in failures):
+            self._problems += problems
 
     def _check_versions(self, pack: Pack, tree: Tree) -> None:
         for top, specifier in pack["packages"].items():

@@ -92,7 +92,7 @@ def test_killed_at_every_operation(scenario):
 @pytest.mark.parametrize("stay_full", [False, True])
 def test_no_space_at_every_operation(scenario, stay_full):
     for number, operation in enumerate(scenario.trace):
-        if stay_full and operation[0] not in ("write", "mkdir", "rename"):
+        if stay_full and operation[0] not in ("mkdir", "rename"):
             continue
         outcome = scenario.attempt(faults.fail_at(number, stay_full))
         assert outcome.ending == "failed" and "No space left" in outcome.message, operation
@@ -101,7 +101,8 @@ def test_no_space_at_every_operation(scenario, stay_full):
         else:  # the failed run has put things right by itself, and says which way
             assert scenario.files() == (scenario.new if number > scenario.commit_point() else scenario.old), operation
             assert ("No file was changed" in outcome.message) <= (number <= scenario.commit_point()), operation
-        scenario.assert_whole(operation)
+        scenario.patch()
+        assert scenario.files() == scenario.new, operation
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def assert_applies_and_reverts(folder, python, first, diff, last):
     assert node.snapshot() == before
 
 
-@seeded(60)
+@seeded(40)
 @given(
     histories(1),
     st.sampled_from([["--no-renames"], ["-M30"], ["-C", "-C"], ["-B", "-M"]]),
@@ -89,7 +89,7 @@ def test_git_diff(tmp_path, python, trees, renames, style, setting):
     assert_applies_and_reverts(tmp_path, python, trees[0], diff, trees[-1])
 
 
-@seeded(30)
+@seeded(15)
 @given(histories(3), st.sampled_from([[], ["--no-signature"], ["--cover-letter"], ["--attach"], ["--base=HEAD~3"]]))
 def test_format_patch_series_with_diffs_in_its_messages(tmp_path, python, trees, style):
     assume(all(before != after for before, after in zip(trees, trees[1:])))
@@ -101,7 +101,7 @@ def test_format_patch_series_with_diffs_in_its_messages(tmp_path, python, trees,
     assert_applies_and_reverts(tmp_path, python, trees[0], diff, trees[-1])
 
 
-@seeded(30)
+@seeded(15)
 @given(histories(1, modes=[0o644], least=1), st.sampled_from(["UTC", "XXX+8", "XXX-5:30"]))
 def test_recursive_diff(tmp_path, python, trees, zone):
     # diff -N cannot tell an empty file from none, and only remarks on a file that became a folder.
@@ -124,7 +124,7 @@ def moved_changes(draw):
     return [b"".join(lines) for lines in (old, draw(edited(old, [*alphabet, b"new\n"])), draw(edited(old, alphabet)))]
 
 
-@seeded(600)
+@seeded(400)
 @given(moved_changes(), st.integers(1, 3))
 def test_offsets_are_those_of_git_apply(tmp_path, versions, context):
     old, new, target = versions

@@ -140,7 +140,8 @@ def test_a_node_that_a_script_patched_is_recognised_and_adopted(node, pack):
     pristine = node.snapshot()
     write_files(node.site, {"vllm/a.py": "A = 2\n", "vllm/legacy/x.py": ""})
     message = refusal(node.patch, pack)
-    assert "a patch script has run here" in message and "originals" in message
+    assert "a patch script has run here" in message and message.count("To adopt") == 1
+    assert "does not occur" not in message
     assert "not those of" in refusal(node.patch, pack, originals={"vllm/a.py": "A = 1\n"})
     node.patch(pack, originals=node.files)
     assert node.read("vllm/a.py") == "A = 2\n" and not (node.site / "vllm/legacy").exists()

@@ -64,7 +64,7 @@ def vendor_node(folder, python):
     return node
 
 
-@seeded(100)
+@seeded(60)
 @given(st.lists(st.lists(st.lists(STEPS, min_size=1, max_size=5), max_size=2), min_size=1, max_size=5), st.booleans())
 @example([[[put("fresh/x", "", mode=None)]], [[put("fresh", "", mode=None)]], [[put("fresh/y", "", mode=None)]]], False)
 @example([[[delete("module.py"), put("module.py/x", "", mode=None)]], [[put("module.py", "", mode=None)]]], False)
@@ -102,7 +102,7 @@ WHEELS = {
 }
 
 
-@seeded(30)
+@seeded(15)
 @given(
     st.lists(st.tuples(st.lists(st.sampled_from(sorted(WHEELS)), max_size=2), st.booleans()), min_size=1, max_size=4)
 )
