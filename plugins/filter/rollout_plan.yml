@@ -30,6 +30,11 @@ DOCUMENTATION:
       description: How many nodes restart at once, or a percentage.
       type: raw
       required: true
+    lost:
+      description: Hosts that Ansible has dropped from the play.
+      type: list
+      elements: str
+      required: true
     prepare:
       description: False ends the plan after staging.
       type: bool
@@ -42,7 +47,7 @@ DOCUMENTATION:
 EXAMPLES: |
   result: >-
     {{ ansible_play_hosts_all | fleetops.vllm.rollout_plan(
-         hostvars, label=none, budget=0, batch_size=2, prepare=true, roll=true) }}
+         hostvars, label=none, budget=0, batch_size=2, lost=[], prepare=true, roll=true) }}
 
 RETURN:
   _value:

@@ -7,6 +7,7 @@ from typing import Any, Mapping
 
 from .rollout import Nodes
 
+LOST = {"failure": "Ansible dropped this host from the run. Its error is above."}
 STATUS_COLUMNS = ("node", "gpus", "vllm", "torch", "release", "label", "phase", "server", "commit", "drift")
 
 
@@ -114,10 +115,9 @@ def _aligned(rows: list[list[str]]) -> list[str]:
 
 
 def build(nodes: Nodes, rollout: Mapping[str, Any], check_mode: bool) -> dict[str, Any]:
-    nodes = {host: node for host, node in nodes.items() if node}  # not those of a batch that is yet to come
-    for host in nodes.keys() & rollout.get("failed", []):
-        if "failure" not in nodes[host]:
-            nodes[host] = {**nodes[host], "failure": "A task of a hook could not connect.", "unreachable": True}
+    lost = dict.fromkeys(rollout.get("failed", []), LOST)
+    # A host with no outcome at all is in a batch that is yet to come.
+    nodes = {host: {**lost.get(host, {}), **node} for host, node in nodes.items() if node or host in lost}
     data = {}
     for host, node in nodes.items():
         result, summary = _outcome(node, rollout, check_mode)

@@ -25,7 +25,7 @@ def _count(value: object, total: int, variable: str, least: int) -> int:
 
 
 def plan(
-    nodes: Nodes, label: str | None, budget: object, batch_size: object, prepare: bool, roll: bool
+    nodes: Nodes, label: str | None, budget: object, batch_size: object, lost: Iterable[str], prepare: bool, roll: bool
 ) -> dict[str, Any]:
     """The plan once every node is staged. Without `prepare` it ends here, and without `roll` after the rehearsal."""
     now = time.time()
@@ -39,7 +39,7 @@ def plan(
         "time": round(now, 3),
         "budget": _count(budget, len(nodes), "vllm_failure_budget", 0),
         "batch_size": _count(batch_size, len(nodes), "vllm_batch_size", 1),
-        "failed": [host for host, node in nodes.items() if "failure" in node],
+        "failed": _failed(nodes, lost),
         "waiting": {host: each["kind"] for host, each in staged.items() if each["todo"] and roll},
         "proven": [],
         "shared": [key for key, count in lacking.items() if count > 1 or key in holders],
@@ -53,13 +53,18 @@ def plan(
     return rollout
 
 
+def _failed(nodes: Nodes, lost: Iterable[str]) -> list[str]:
+    """`lost` are hosts that Ansible has dropped: a variable of theirs was invalid, or a hook could not connect."""
+    return [*lost, *(host for host, node in nodes.items() if "failure" in node)]
+
+
 def _lacks(staged: Mapping[str, Any], key: str) -> bool:
     return any(kernel["key"] == key and not kernel["built"] for kernel in staged["kernels"])
 
 
 def advance(nodes: Nodes, rollout: Mapping[str, Any], lost: Iterable[str]) -> dict[str, Any]:
-    """The plan after the batch `nodes`. `lost` are hosts that Ansible dropped, as a hook could not connect."""
-    failed = [*lost, *(host for host, node in nodes.items() if "failure" in node)]
+    """The plan after the batch `nodes`."""
+    failed = _failed(nodes, lost)
     proving = [node for node in nodes.values() if node.get("done")]
     finished = {*failed, *(host for host, node in nodes.items() if node.get("done"))}
     return _with_hosts(

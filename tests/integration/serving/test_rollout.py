@@ -86,6 +86,12 @@ def test_one_budget_covers_preparation_canaries_and_unreachable_nodes(fleet_of):
     assert lenient.output.index("Roll the other nodes") < lenient.output.index("roll.yml for node3")
 
 
+def test_a_host_with_an_invalid_variable_counts_against_the_budget(fleet_of):
+    fleet = fleet_of(2)
+    fleet.hosts["node2"].variables = {"vllm_port": "eighty"}
+    assert fleet.run("deploy", vllm_packs=[]).results == {"node1": "held", "node2": "failed"}
+
+
 def test_a_key_is_rotated_without_showing(fleet_of):
     fleet = fleet_of(1)
     rotations = (("s3cret-one", "log_key"), ("s3cret-two", "log_key nonsense"))

@@ -12,7 +12,7 @@ def staged(kind="a", todo=EVERYTHING, kernels=(), cached=()):
 
 
 def plan(nodes, budget=0, batch_size=1, **options):
-    return rollout.plan(nodes, None, budget, batch_size, **{"prepare": True, "roll": True, **options})
+    return rollout.plan(nodes, None, budget, batch_size, **{"lost": [], "prepare": True, "roll": True, **options})
 
 
 def test_one_canary_of_each_kind_and_no_part_for_nodes_that_are_right():
