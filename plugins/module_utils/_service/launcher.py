@@ -89,9 +89,9 @@ def serve(store: Store, extra: Sequence[str]) -> None:
         inherited = {name: value for name, value in inherited.items() if name == INSTANCE}
     env = environment(store, release, inherited)
     ports.refuse_exposure(server, env)
+    ports.wait_until_free(server)
     _tidy(store)
     open(store.path("run", STARTED), "x").close()
-    ports.wait_until_free(server)
     os.chdir(store.path("run"))  # `python -m` imports from the working folder first, and this one has no package
     print(f"launcher: starting release {release['id']}", flush=True)
     os.execve(server["argv"][0], [*server["argv"], *extra], env)
