@@ -55,7 +55,11 @@ CASES = {
     "paged_attention_v1": ATTENTION,
     "paged_attention_v2": ATTENTION,
     "copy_blocks": [{"pairs": 0}, {"layers": 0}, {"layers": 70, "pairs": 2}, {"pairs": 9}],
-    "swap_blocks": [{"direction": direction} for direction in ("in", "out", "within")],
+    "swap_blocks": [
+        {"direction": direction, **options}
+        for direction in ("in", "out", "within")
+        for options in ({"pinned": False}, {"pairs": 150, "size": 2056}, {"size": 7})
+    ],
 }
 
 

@@ -120,7 +120,10 @@ class Samples:
         mapping[:, 0][1::2] = mapping[:, 0][0::2][: pairs // 2]  # one source, several targets
         return [[cache[0] for cache in caches], [cache[1] for cache in caches], mapping.to(self.device)]
 
-    def swap_blocks(self, direction: str = "out") -> list[Any]:
-        src, dst = self.random(7, 1024), self.random(9, 1024)
-        mapping = torch.tensor([[1, 4], [2, 5], [3, 6], [6, 8], [0, 0]])
-        return [src.cpu() if direction == "in" else src, dst.cpu() if direction == "out" else dst, mapping]
+    def swap_blocks(self, direction: str = "out", pinned: bool = True, pairs: int = 5, size: int = 1024) -> list[Any]:
+        sides = [self.random(pairs + 2, size), self.random(pairs + 4, size)]
+        if direction != "within" and self.device != "cpu":
+            host = ("in", "out").index(direction)
+            sides[host] = sides[host].cpu().pin_memory() if pinned else sides[host].cpu()
+        scattered = torch.stack([self.distinct(pairs - 3, pairs + 2), self.distinct(pairs - 3, pairs + 1) + 3], 1)
+        return [*sides, torch.cat([torch.tensor([[1, 0], [2, 1], [3, 2]]), scattered])]

@@ -55,6 +55,8 @@ def assert_same(name: str, found: list[Any], expected: list[Any]) -> None:
 def compare(op: Callable[..., None], name: str, device: str, dtype: torch.dtype, **options: Any) -> None:
     found, expected = (getattr(Samples(place, dtype), name)(**options) for place in (device, "cpu"))
     op(*found)
+    if device != "cpu":
+        torch.cuda.synchronize()  # a swap writes to the host in the background
     getattr(reference, name)(*expected)
     assert_same(name, found, expected)
 

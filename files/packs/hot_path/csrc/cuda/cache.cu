@@ -46,6 +46,40 @@ __global__ void copy_blocks_kernel(BlockPlan p, Caches caches, const int64_t* pa
   for (int64_t i = threadIdx.x; valid && i < size; i += blockDim.x) cache[to * size + i] = cache[from * size + i];
 }
 
+#if HOT_PATH_NVIDIA && CUDART_VERSION >= 11000
+#define HOT_PATH_SWAP_KERNEL
+
+struct Pairs {
+  static constexpr unsigned kMost = 64;
+  int64_t from[kMost], to[kMost];
+};
+
+// Reads or writes pinned host memory directly. A transfer for each scattered block leaves the bus mostly idle.
+__global__ void swap_blocks_kernel(const uint4* source, uint4* target, int64_t size, Pairs pairs) {
+  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (i < size) target[pairs.to[blockIdx.y] * size + i] = source[pairs.from[blockIdx.y] * size + i];
+}
+
+bool reachable(const cudaPointerAttributes& memory) {
+  return memory.type != cudaMemoryTypeUnregistered && memory.devicePointer && aligned({memory.devicePointer});
+}
+
+Error swap_by_kernel(const BlockPlan& p, const void* source, void* target, const int64_t* pairs, Executor stream) {
+  const int64_t size = p.block_bytes / 16;
+  for (int64_t done = 0; done < p.pairs;) {
+    Pairs batch = {};
+    unsigned held = 0;
+    for (; held < Pairs::kMost && done < p.pairs; ++held, ++done)
+      batch.from[held] = pairs[2 * done], batch.to[held] = pairs[2 * done + 1];
+    const dim3 grid(ceil_div(size, kThreads), held);
+    if (const Error error =
+            launch(swap_blocks_kernel, grid, kThreads, stream, (const uint4*)source, (uint4*)target, size, batch))
+      return error;
+  }
+  return nullptr;
+}
+#endif
+
 }  // namespace
 
 Error hot_path_reshape_and_cache(const StorePlan* plan, const void* key, const void* value, void* key_cache,
@@ -85,6 +119,14 @@ Error hot_path_swap_blocks(const BlockPlan* plan, const void* source, void* targ
   if (const Error error = check_pairs(*plan, pairs)) return error;
   return on_device(plan->device, [&]() -> Error {
     const int64_t bytes = plan->block_bytes;
+    if (plan->pairs == 0 || bytes == 0) return nullptr;
+#ifdef HOT_PATH_SWAP_KERNEL
+    cudaPointerAttributes read, written;
+    if (const Error error = describe(cudaPointerGetAttributes(&read, source))) return error;
+    if (const Error error = describe(cudaPointerGetAttributes(&written, target))) return error;
+    if (reachable(read) && reachable(written) && source != target && bytes % 16 == 0)
+      return swap_by_kernel(*plan, read.devicePointer, written.devicePointer, pairs, stream);
+#endif
     for (int64_t i = 0, run; i < plan->pairs; i += run) {
       // Consecutive blocks go in one transfer, unless they might overlap.
       const int64_t from = pairs[2 * i], to = pairs[2 * i + 1], most = source == target ? 1 : plan->pairs - i;
