@@ -7,7 +7,7 @@ ansible:
     args:
       ansible_playbook:
         - --inventory=${MOLECULE_PROJECT_DIRECTORY}/inventories/bi100
-        - --inventory=${MOLECULE_SCENARIO_DIRECTORY}/hosts.yml
+        - --inventory=${MOLECULE_SCENARIO_DIRECTORY}/inventory
   cfg:
     defaults:
       collections_path: ${MOLECULE_PROJECT_DIRECTORY}/collections

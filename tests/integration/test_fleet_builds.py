@@ -1,6 +1,7 @@
 """Kernel builds through the real playbook, on several nodes and across a lost connection."""
 
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -11,7 +12,8 @@ import pytest
 from tests.support.fleet import Fleet, wait_for
 from tests.support.kernels import ANSWER, LIBRARY
 from tests.support.nodes import program
-from tests.support.pack_files import write_pack
+from tests.support.pack_files import refusal, write_pack
+from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +21,7 @@ SELF_TEST = """import ctypes, os, vllm
 assert ctypes.CDLL(vllm.__path__[0] + "/libexample.so").answer() == 42
 print(os.environ["NODE"], file=open(os.environ["TESTED"], "a"))
 """
+HOST = {"toolchain": "host"}
 FAILING = {
     "name": "nice_to_have",
     "command": "exit 1",
@@ -99,3 +102,34 @@ def test_a_build_outlives_its_connection_and_the_next_run_picks_it_up(tmp_path):
 
     assert run.status == 0, run.output
     assert names(tmp_path / "compiled") == names(tmp_path / "tested") == ["node1"]
+
+
+@pytest.fixture
+def node(tmp_path):
+    service = Service(tmp_path / "node")
+    service.env.update(NODE="node", TESTED=str(tmp_path / "tested"))
+    yield service
+    service.stop()
+
+
+def test_a_kernel_with_wrong_numbers_is_caught_while_the_old_server_serves(node, tmp_path):
+    node.deploy(*kernel_pack(tmp_path)["vllm_packs"], kernels=HOST)
+    before = node.debug()["pid"], (node.site / "vllm/libexample.so").read_bytes()
+    wrong = kernel_pack(tmp_path, ANSWER.replace("42", "41"))["vllm_packs"]
+    assert "failed its self-test" in refusal(node.deploy, *wrong, kernels=HOST)
+    assert (node.debug()["pid"], (node.site / "vllm/libexample.so").read_bytes()) == before
+
+
+def test_deleting_the_cache_tries_a_failed_optional_build_again(node, tmp_path):
+    outputs = [{"src": "out.bin", "dest": "vllm/", "load": "none"}]
+    flaky = {**FAILING, "command": f"cp {tmp_path}/out.bin .", "outputs": outputs}
+    packs = kernel_pack(tmp_path, more=[flaky])["vllm_packs"]
+    node.deploy(*packs, kernels=HOST)
+    (tmp_path / "out.bin").write_text("built")
+    assert node.deploy(*packs, kernels=HOST)["todo"] == []
+
+    shutil.rmtree(node.state / "kernels")
+    node.deploy(*packs, kernels=HOST)
+
+    assert (node.site / "vllm/out.bin").read_text() == "built"
+    assert node.deploy(*packs, kernels=HOST)["todo"] == []

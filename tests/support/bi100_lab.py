@@ -17,7 +17,7 @@ from .fleet import FAKE_VLLM, Run, wait_for
 from .nodes import COREX_TOOLS, write
 
 NODE = "node1"
-FOLDER = LOCAL / "bi100"  # molecule/bi100/hosts.yml names what is in it
+FOLDER = LOCAL / "bi100"  # molecule/bi100/inventory names what is in it
 PAYLOAD = FOLDER / "checkout"
 COREX_SITE = f"{disks.COREX}/lib64/python3/dist-packages"
 COMPILER_LOG = f"{disks.COREX}/bin/clang++.log"
@@ -60,8 +60,6 @@ def install_image(tools):
         upload(folder, "/")
     # The lab's own transformers is read-only, and would count as a second install.
     ssh(f"mkdir /opt/packages && ln -s {disks.SHARED_PACKAGES}/* /opt/packages && rm /opt/packages/transformers*")
-    # Closed connections would keep a server without SO_REUSEADDR off its port for a minute at each restart.
-    ssh("echo 0 >/proc/sys/net/ipv4/tcp_max_tw_buckets")
 
 
 def run_the_script():
@@ -107,6 +105,6 @@ def playbook(name, *options, **variables):
     env = {name: value for name, value in os.environ.items() if not name.startswith("ANSIBLE_")}
     env.update(ANSIBLE_SHOW_CUSTOM_STATS="true", ANSIBLE_CALLBACK_RESULT_FORMAT="json")
     argv = [Path(sys.executable).with_name("ansible-playbook"), f"{name}.yml", "-e", json.dumps(variables)]
-    argv += ["-i", "inventories/bi100", "-i", "molecule/bi100/hosts.yml", "-l", "gpu-nodes", *options]
+    argv += ["-i", "inventories/bi100", "-i", "molecule/bi100/inventory", "-l", "gpu-nodes", *options]
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return Run(subprocess.run(argv, cwd=CHECKOUT, env=env, text=True, check=False, **streams))

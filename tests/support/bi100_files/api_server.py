@@ -25,4 +25,7 @@ if __name__ == "__main__":
     stand_in.worker = stand_in.start_worker()
     server = ThreadingHTTPServer(sock.getsockname(), stand_in.Handler, bind_and_activate=False)
     server.socket = sock
+    # Closed connections skip TIME_WAIT, which would cost the tests a minute at each restart.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_LINGER2, -1)
+    server.shutdown_request = server.close_request
     server.serve_forever()

@@ -2,7 +2,7 @@
 gpu-nodes:
   hosts:
     node1:
-      lab_local: "{{ (inventory_dir ~ '/../../.local') | realpath }}"
+      lab_local: "{{ (inventory_dir ~ '/../../../.local') | realpath }}"
       ansible_ssh_common_args: -F {{ (lab_local ~ '/lab/access/ssh_config') | quote }}
       ansible_control_path: "%(directory)s/%%C"
       ansible_python_interpreter: /usr/bin/python3
