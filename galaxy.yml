@@ -10,13 +10,20 @@ license:
   - Apache-2.0
 tags: [application, linux, gpu, llm, vllm]
 dependencies: {}
+# Galaxy requires an address. Replace this placeholder before publishing.
+repository: https://example.com/fleetops/vllm
+# The build enters no folder that is named here. A * also matches slashes.
 build_ignore:
   - .*
+  - "*/.*"
   - "*.tar.gz"
+  - venv*
+  # Links back to the checkout.
+  - collections
+  - awx/playbooks/collections
+  # For working in a checkout.
   - Makefile
   - ansible.cfg
-  - benchmarks
-  - collections
   - bake.yml
   - deploy.yml
   - pin.yml
@@ -24,9 +31,14 @@ build_ignore:
   - rollback.yml
   - status.yml
   - verify.yml
+  - benchmarks
   - inventories/demo
   - inventories/lab
+  - locks
   - molecule
   - pyproject.toml
-  - tests
   - tools
+  # All tests but tests/sanity, which ansible-test reads in an installed copy.
+  - tests/[!s]*
+  - tests/s[!a]*
+  - tests/sanity/*.py

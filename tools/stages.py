@@ -62,6 +62,12 @@ def _pytest(python: Path, folder: str) -> Callable[[], Commands]:
     return stage
 
 
+def _sanity_full() -> Commands:
+    """On request, because ansible-test downloads its pip from Ansible's own server and not from a package index."""
+    install.controller()
+    yield ["env", "FLEETOPS_FULL_SANITY=1", BIN / "pytest", "-q", "tests/sanity"]
+
+
 def _molecule(scenario: str) -> Callable[[], Commands]:
     def stage() -> Commands:
         try:
@@ -99,8 +105,9 @@ EVERYTHING: dict[str, Callable[[], Commands]] = {
     "ansible-lint": _ansible_lint,
     "unit": _pytest(BIN / "python", "tests/unit"),
     "integration": _pytest(BIN / "python", "tests/integration"),
+    "sanity": _pytest(BIN / "python", "tests/sanity"),
     "packs": _pytest(VENDOR_PYTHON, "tests/packs"),
     **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS},
 }
-ON_REQUEST: dict[str, Callable[[], Commands]] = {"quick": _quick, "gpu": _gpu}
-NEED_PYTHON38 = {"unit", "integration"}
+ON_REQUEST: dict[str, Callable[[], Commands]] = {"quick": _quick, "gpu": _gpu, "sanity-full": _sanity_full}
+NEED_PYTHON38 = {"unit", "integration", "sanity", "sanity-full"}
