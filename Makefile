@@ -10,7 +10,7 @@ NODES ?= 3
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo demo-stop lab lab-down lab-reset check test test-gpu format install lock clean
+.PHONY: help demo demo-stop lab lab-down lab-reset check test test-gpu bench format install lock clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r target text; do printf 'make %-10s %s\n' "$$target" "$$text"; done
@@ -39,6 +39,9 @@ test: ## Every linter and test, or those in STAGES
 test-gpu: ## The tests that need a GPU (GPU_PYTHON: an interpreter whose torch sees one)
 	@$(PYTHON) -m tools.suite gpu
 
+bench: ## Speed and scale on a fresh lab (root; BENCH="--help")
+	@$(PYTHON) -m benchmarks.fleet $(BENCH)
+
 format: ## Format the Python, and apply ruff's fixes
 	@$(PYTHON) -m tools.install controller
 	.local/venv/bin/ruff format
@@ -48,7 +51,7 @@ install: ## Only install the environments
 	@$(PYTHON) -m tools.install controller vendor
 
 lock: ## Resolve locks/*.in again
-	@$(PYTHON) -m tools.lock controller vendor
+	@$(PYTHON) -m tools.lock $(basename $(notdir $(wildcard locks/*.in)))
 
 clean: demo-stop ## Stop the demo and the lab, and delete .local/
 	@if [ -d .local/lab ]; then $(PYTHON) -m tools.lab down; fi

@@ -1,0 +1,65 @@
+"""Speed and scale on the lab, as ratios beside their targets. Needs root. It wipes the lab's nodes, and removes them.
+
+files    the patch module against unarchive, pyinfra and a copy loop
+idle     deploy.yml with nothing to do, against one ping
+restart  from stop to ready, against vLLM's own stop and start; and the commit
+scale    a small fleet against a large one, with the stand-in server
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from tools import install
+from tools.commands import output, run_tool
+from tools.lab import host
+
+from . import fleet_files, fleet_serving
+
+PARTS = ("files", "idle", "restart", "scale")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a number of 1 or more, found {text!r}")
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="*", help="default: all")
+    parser.add_argument("--rounds", type=_positive, default=3, help="figures are medians (default: %(default)s)")
+    parser.add_argument("--no-copy-loop", action="store_true", help="leave out the baseline that takes minutes")
+    parser.add_argument("--sizes", type=_positive, nargs=2, default=[4, 40], metavar="NODES", help="default: 4 40")
+    arguments = parser.parse_args()
+    if unknown := [part for part in arguments.part if part not in PARTS]:
+        parser.error(f"there is no part {', '.join(unknown)}. Choose from: {' '.join(PARTS)}")
+    tools = [tool for tool in fleet_files.TOOLS if not (arguments.no_copy_loop and tool == "copy loop")]
+    parts = {
+        "files": partial(fleet_files.measure, tools=tools),
+        "idle": partial(fleet_serving.idle),
+        "restart": partial(fleet_serving.restart),
+        "scale": partial(fleet_serving.scale, sizes=arguments.sizes),
+    }
+    host.prepare()
+    install.controller()
+    install.vendor()
+    print(
+        f"{os.cpu_count()} {platform.machine()} cores for the controller and all nodes, load {os.getloadavg()[0]:.1f}"
+    )
+    try:
+        for part in arguments.part or PARTS:
+            with tempfile.TemporaryDirectory() as folder:
+                parts[part](Path(folder), arguments.rounds)
+    finally:
+        output(sys.executable, "-m", "tools.lab", "down")
+
+
+if __name__ == "__main__":
+    run_tool(main)
