@@ -4,6 +4,7 @@ demo_local: "{{ (inventory_dir ~ '/../../.local') | realpath }}"
 demo_dir: "{{ lookup('ansible.builtin.env', 'DEMO_DIR') or demo_local ~ '/demo' }}"
 
 ansible_become: false
+ansible_remote_tmp: "{{ demo_dir }}/tmp"
 ansible_python_interpreter: "{{ ansible_playbook_python }}"
 
 vllm_service_manager: process
