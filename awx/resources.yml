@@ -19,7 +19,6 @@ shared:
     project: *project
     inventory: *inventory
     execution_environment: *environment
-    job_type: run
     limit: *limit
     ask_limit_on_launch: true
     become_enabled: true
@@ -29,11 +28,10 @@ shared:
     # A cached outcome or answer would reach the next job.
     use_fact_cache: false
     allow_simultaneous: false
-    survey_enabled: true
 
   # Surveys have no boolean type, and every answer arrives as a string.
   - &text {type: text, required: false, default: "", min: 0, max: 255}
-  - &choice {type: multiplechoice, required: true, choices: ["false", "true"], default: "false"}
+  - &choice {type: multiplechoice, required: true, choices: ["false", "true"]}
   - &payload_ref
     <<: *text
     variable: vllm_survey_payload_ref
@@ -59,6 +57,7 @@ shared:
     variable: vllm_survey_force_restart
     question_name: Force a restart
     question_description: Also restart nodes that run the release already.
+    default: "false"
 
 credential_types:
   - natural_key: {type: credential_type, name: vLLM API key, kind: cloud}
@@ -98,6 +97,8 @@ job_templates:
     name: vLLM deploy
     description: Stage, rehearse and roll out, without approval.
     playbook: awx/playbooks/deploy.yml
+    job_type: run
+    survey_enabled: true
     related:
       survey_spec:
         name: Deploy
@@ -112,12 +113,15 @@ job_templates:
             variable: vllm_survey_rehearse_only
             question_name: Rehearse only
             question_description: Stop after the rehearsal, and leave the servers as they are.
+            default: "false"
 
   - <<: *job
     natural_key: {type: job_template, name: vLLM rollback, organization: *organization}
     name: vLLM rollback
     description: Undo the latest deploy, or return to a named one.
     playbook: awx/playbooks/rollback.yml
+    job_type: run
+    survey_enabled: true
     related:
       survey_spec:
         name: Rollback
@@ -135,6 +139,8 @@ job_templates:
     name: vLLM status
     description: Show each node's release and drift. Changes nothing.
     playbook: awx/playbooks/status.yml
+    job_type: run
+    survey_enabled: true
     related:
       survey_spec:
         name: Status
@@ -158,6 +164,8 @@ job_templates:
     name: vLLM verify
     description: Ask the servers real questions. Changes nothing.
     playbook: awx/playbooks/verify.yml
+    job_type: run
+    survey_enabled: true
     related:
       survey_spec:
         name: Verify
@@ -183,6 +191,7 @@ job_templates:
     name: vLLM deploy as checked
     description: Deploy the commits that the workflow's check saw.
     playbook: awx/playbooks/deploy_checked.yml
+    job_type: run
     survey_enabled: false
 
 workflow_job_templates:
