@@ -26,7 +26,8 @@ def main() -> None:
     os.environ.update(
         VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_CPU_KVCACHE_SPACE="1"
     )
-    sys.path.insert(0, str(patched_site("cpu_backend", "hot_path", "paged_attention_v2")))
+    site = os.environ["PYTHONPATH"] = str(patched_site("cpu_backend", "hot_path", "paged_attention_v2"))
+    sys.path.insert(0, site)
     vllm, bound = importlib.import_module("vllm"), importlib.import_module("vllm._custom_ops")
     sides = [importlib.import_module(f"vllm.hot_path.{name}") for name in ("ops", "reference")]
     engine = vllm.LLM(str(MODEL), device="cpu", dtype="float32", max_model_len=2048, disable_async_output_proc=True)
