@@ -12,14 +12,16 @@
             vllm_preflight: false
 
         - name: Take the node out of service
-          ansible.builtin.include_tasks: "{{ vllm_before_drain_tasks }}"
-          when: vllm_before_drain_tasks is truthy
+          ansible.builtin.import_role:
+            name: fleetops.vllm.vllm_server
+            tasks_from: leave
 
         - name: Stop the server, restore the files, and delete the state
           fleetops.vllm.release:
             state: absent
             state_dir: "{{ vllm_state_dir }}"
             roots: "{{ vllm_probe.node.roots.vllm | map(attribute='path') | list }}"
+            drain_timeout: "{{ vllm_drain_timeout }}"
             overwrite_edits: "{{ vllm_overwrite_edits | default(omit) }}"
           register: vllm_removed
 

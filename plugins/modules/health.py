@@ -98,7 +98,7 @@ from ..module_utils._store.store import Store
 
 def examine(options: dict[str, Any]) -> dict[str, Any]:
     examination = Examination(Store(options["state_dir"]), options, secrets.unseal(options["secrets"]))
-    return examination.run(examination.ask if options["step"] == "ask" else examination.wait)
+    return {"changed": False, **(examination.ask() if options["step"] == "ask" else examination.wait())}
 
 
 def main() -> None:

@@ -150,7 +150,7 @@ def step(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
         "verified": lambda: history.mark_verified(store, options),
         "in_service": lambda: history.mark_in_service(store, options),
         "earlier": lambda: returning.stage_earlier(store, options, secret_env, check_mode),
-        "last_good": lambda: returning.stage_last_good(store, options["release"]),
+        "last_good": lambda: returning.stage_last_good(store, options["release"], secret_env),
         "absent": lambda: removal.remove(store, options, check_mode),
     }
     return steps[options["state"]]()

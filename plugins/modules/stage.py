@@ -135,6 +135,10 @@ previous:
   description: The release that is committed now, or null.
   returned: success
   type: str
+latest:
+  description: The last deploy that the node took or began, as M(fleetops.vllm.status_info) shows one, or null.
+  returned: success
+  type: dict
 todo:
   description: What remains, of V(build), V(rehearse), V(start) and V(verify). Empty if the node is right already.
   returned: success

@@ -72,7 +72,7 @@ status:
       type: list
       elements: dict
     attempt:
-      description: A deploy that is committed and not yet verified, in the same form, or null.
+      description: A deploy that is committed and not yet in service, in the same form, or null.
       type: dict
     releases:
       description: The releases that the store still holds.

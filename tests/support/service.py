@@ -72,7 +72,7 @@ class Service(Host):
         return self.step("started", staged, **args) if "start" in staged["todo"] else {"pid": None}
 
     def verify(self, **args):
-        return self.act("health", **{"secrets": {"api_key": self.key}, "ready_timeout": 60, **args})
+        return self.act("health", **{"ready_timeout": 60, **args})
 
     def serve(self, staged, **args):
         pid = self.start(staged)["pid"]

@@ -5,11 +5,15 @@ from __future__ import annotations
 import re
 import time
 
+from .._service import ports
 from .._service.records import Server
 from .client import Client, NoAnswer
 
 _GAUGES = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? +(\S+)", re.MULTILINE)
 INTERVAL = 0.25
+# vLLM counts a request only after its first step, which can be a long prefill. So a connection that stays open is
+# given this long to turn out to be one.
+QUIET = 30
 
 
 def in_flight(metrics: str) -> float | None:
@@ -20,7 +24,8 @@ def in_flight(metrics: str) -> float | None:
 
 def wait(server: Server, timeout: float) -> list[str]:
     """Returns warnings. A server that cannot be drained is still replaced: that may be the cure."""
-    client, deadline, idle = Client(server), time.monotonic() + timeout, 0
+    client, began = Client(server), time.monotonic()
+    quiet_since, connected = began, None
     while timeout > 0:
         try:
             count = in_flight(str(client.send({"path": "/metrics"}, min(timeout, 10))["body"]))
@@ -28,10 +33,12 @@ def wait(server: Server, timeout: float) -> list[str]:
             return [f"The old server was stopped without draining: {error}."]
         if count is None:
             return ["The old server was stopped without draining: its /metrics does not count requests."]
-        idle = 0 if count else idle + 1
-        if idle == 2:  # a request that is still being tokenised shows only in the second reading
+        now, before, connected = time.monotonic(), connected, ports.clients(server["port"])
+        if count:
+            quiet_since = now
+            if now - began >= timeout:
+                return [f"The old server still had {count:g} requests after {timeout:g} s. Raise vllm_drain_timeout."]
+        elif before is not None and (not before & connected or now - quiet_since >= QUIET or now - began >= timeout):
             break
-        if count and time.monotonic() >= deadline:
-            return [f"The old server still had {count:g} requests after {timeout:g} s. Raise vllm_drain_timeout."]
         time.sleep(INTERVAL)
     return []

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from contextlib import suppress
-from typing import Any, Callable, Mapping, NoReturn
+from typing import Any, Iterator, Mapping, NoReturn
 
-from .._base.errors import FleetError
+from .._base.errors import FleetError, tail
 from .._service import launcher, ports, processes, secrets
 from .._service.managers import manager_of
 from .._service.records import Release, service_of
@@ -16,6 +17,7 @@ from . import evidence, speed
 from .client import Client, NoAnswer
 
 SIGN_OF_LIFE = 15
+LOG_LINES = 40
 LIMITS = ("ready_timeout", "min_tokens_per_second", "max_slowdown")  # for the controller, as the module has read them
 
 
@@ -32,17 +34,10 @@ class Examination:
         self.release: Release = releases.load(store, self.service["release"])
         self.server, self.manager = server, manager_of(store, server)
         self.is_ours = server["manager"] != "legacy"
-        self.secrets = [secret_env, secrets.load(store)]
-        self.client = Client(server, next(filter(None, (env.get(secrets.API_KEY) for env in self.secrets)), None))
+        self.secrets = [secret_env, secrets.load(store), secrets.last_verified(store)]
+        self.client = Client(server, next(filter(None, (env.get(secrets.API_KEY) for env in self.secrets[:2])), None))
         self.main = self.manager.main()
         self.since = self.service["started_at"]
-
-    def run(self, step: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """A step's result or error, with the secrets blanked: the server may log or echo them."""
-        try:
-            return {"changed": False, **secrets.redact(step(), *self.secrets)}
-        except FleetError as error:
-            raise FleetError(secrets.redact(str(error), *self.secrets)) from None
 
     def wait(self) -> dict[str, Any]:
         """Returns when the server is ready or it is time for a sign of life, and fails at once if it dies."""
@@ -52,7 +47,7 @@ class Examination:
             "ready": ready,
             "release": self.release["id"],
             "pid": self.main.pid if self.main else None,
-            "log": "" if ready else self.manager.log_tail(self.since),
+            "log": "" if ready else self._log_tail(),
             "checks": self.release["checks"],
             "pack_checks": self.release["pack_checks"],
             "server": {
@@ -79,11 +74,11 @@ class Examination:
             problems.append(f"{doing}: {error}.")
         problems += self._afterwards()
         return {
-            "answers": answers,
-            "problems": problems,
+            "answers": self._blanked(answers),
+            "problems": self._blanked(problems),
             "speed": measured,
             "last_good_speed": self.service["speeds"].get(self.service["last_good"] or ""),
-            "log": self.manager.log_tail(self.since),
+            "log": self._log_tail(),
         }
 
     def _is_alive(self) -> bool:
@@ -109,7 +104,9 @@ class Examination:
         try:
             return str(answer["body"]["data"][0]["id"])
         except (TypeError, LookupError):
-            self._fail(f"/v1/models names no model. It answered {answer['status']}: {str(answer['body'])[:300]}")
+            self._fail(
+                f"/v1/models names no model. It answered {answer['status']}: {self._blanked(str(answer['body']))[:300]}"
+            )
 
     def _answer(self, check: Mapping[str, Any]) -> dict[str, Any]:
         timeout = self.options["request_timeout"]
@@ -139,7 +136,17 @@ class Examination:
             launcher.check_files(self.state, self.release)
         except FleetError as error:
             problems.append(str(error))
-        return [*problems, *evidence.log_problems(self.manager.log(self.since), self.release["forbid_log"])]
+        return [*problems, *evidence.log_problems(self._log(), self.release["forbid_log"])]
+
+    def _blanked(self, value: Any) -> Any:
+        """The server may log or echo a secret."""
+        return secrets.redact(value, *self.secrets)
+
+    def _log(self) -> Iterator[str]:
+        return map(self._blanked, self.manager.log(self.since))
+
+    def _log_tail(self) -> str:
+        return tail("\n".join(deque(self._log(), LOG_LINES)), LOG_LINES)
 
     def _fail(self, message: str) -> NoReturn:
-        raise FleetError(f"{message}\nThe end of its log:\n{self.manager.log_tail(self.since)}")
+        raise FleetError(f"{message}\nThe end of its log:\n{self._log_tail()}")

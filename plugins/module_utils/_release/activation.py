@@ -33,7 +33,7 @@ def activate(store: Store, options: Mapping[str, Any], secret_env: Mapping[str, 
 def _activate(store: Store, blobs: Blobs, options: Mapping[str, Any], secret_env: Mapping[str, str]) -> dict[str, Any]:
     pending = staged.load(store, options["release"])
     release: Release = releases.load(store, pending["release"])
-    server = release["server"]
+    release["roots"], server = pending["roots"], release["server"]
     changes = _changes(store, blobs, pending, release)
     if not pending["healing"]:
         _refuse_if_changed(changes, pending, release)
@@ -43,9 +43,9 @@ def _activate(store: Store, blobs: Blobs, options: Mapping[str, Any], secret_env
     state = changes.survey.state
     service = service_of(state)
 
-    old, warnings = service["installed"], []
-    if old and not pending["healing"] and manager_of(store, old).is_running():
-        warnings = draining.wait(old, options["drain_timeout"])
+    if pending["healing"] and server and server["manager"] != "legacy":
+        secret_env = _secrets_for_healing(store, server, secret_env, same_release=service["release"] == release["id"])
+    warnings = [] if pending["healing"] else drain(store, state, options["drain_timeout"])
     began = time.monotonic()
     if service["phase"] not in (records.COMMITTED, records.STARTED):  # those say that it was never verified
         service["phase"] = records.DRAINED
@@ -60,8 +60,9 @@ def _activate(store: Store, blobs: Blobs, options: Mapping[str, Any], secret_env
     service["release"] = release["id"]
     service["phase"] = records.COMMITTED if server else records.STOPPED
     service["started_at"] = time.time()
-    attempt = records.Deploy(label=options["label"], time=options["time"], release=release["id"], undone=False)
-    service["attempt"] = attempt if pending["request"] and release["id"] != service["last_good"] else None
+    if pending["as_of"] is None:  # a rollback that dies must find the same deploy to undo when it is run again
+        attempt = records.Deploy(label=options["label"], time=options["time"], release=release["id"], undone=False)
+        service["attempt"] = attempt if release["id"] != service["last_good"] else None
     committing = time.monotonic()
     kept = changes.commit()
     seconds = {"stop": stopped - began, "commit": time.monotonic() - committing}
@@ -84,6 +85,14 @@ def _changes(store: Store, blobs: Blobs, pending: staged.Staged, release: Releas
     return Changes(Survey(store, store.load(), SERVICE, pending["adopted"]), release["roots"], blobs)
 
 
+def _secrets_for_healing(
+    store: Store, server: Server, todays: Mapping[str, str], same_release: bool
+) -> Mapping[str, str]:
+    """Today's, unless they are all that the failed deploy changed, or would leave the old server open."""
+    verified = secrets.last_verified(store)
+    return verified if same_release or ports.is_exposed(server, todays) else todays
+
+
 def _refuse_if_changed(changes: Changes, pending: staged.Staged, release: Release) -> None:
     if not pending["rehearsed"]:
         raise FleetError(f"Release {release['id']} has not been rehearsed, so it is not started. Run the whole deploy.")
@@ -95,6 +104,11 @@ def _refuse_if_changed(changes: Changes, pending: staged.Staged, release: Releas
     remaining.refuse_obstacles(
         changes.survey.store, service_of(changes.survey.state), release["server"], pending["legacy"]
     )
+
+
+def drain(store: Store, state: State, timeout: float) -> list[str]:
+    old = service_of(state)["installed"]
+    return draining.wait(old, timeout) if old and manager_of(store, old).is_running() else []
 
 
 def stop(store: Store, state: State, successor: Server | None) -> None:
@@ -116,6 +130,7 @@ def _install(store: Store, state: State, server: Server, secret_env: Mapping[str
     service_of(state)["installed"] = server
     store.save(state)
     if server["manager"] == "legacy":
+        secrets.save(store, secret_env, None)
         return
     account = accounts.prepare(store, server)
     accounts.give_folders(store, account)

@@ -15,7 +15,7 @@ from .._patch.changes import Changes
 from .._patch.plan import Plan
 from .._patch.session import Session, open_session
 from .._patch.survey import SERVICE
-from .._service.records import Release
+from .._service.records import Release, service_of
 from .._store import releases
 from .._store.store import Store
 from . import describe
@@ -31,7 +31,12 @@ class Assembly(NamedTuple):
 
     def store(self) -> None:
         self.changes.store_contents(self.release["blobs"] + self.session.adopted_blobs)
-        releases.save(self.session.survey.store, self.release)
+        store, release = self.session.survey.store, self.release.copy()
+        verified = {deploy["release"] for deploy in service_of(self.session.survey.state)["history"]}
+        # A kernel that is built again has other bytes under the same id. They must pass verify before they count.
+        if release["id"] in verified.intersection(releases.stored(store)):
+            release["roots"] = releases.load(store, release["id"])["roots"]
+        releases.save(store, release)
 
 
 def kernel_cache(store: Store) -> Cache:

@@ -11,6 +11,7 @@ from .._base.errors import FleetError, refuse
 from .._patch.tree import Tree
 from .._probe.environment import service_environment
 from .._service import argv, secrets, unit
+from .._service.legacy import KEY as LEGACY_KEY
 from .._service.records import Server
 
 # Without the first three, vLLM contacts outside hosts while it starts.
@@ -107,3 +108,11 @@ def legacy_server(request: Mapping[str, Any], successor: Server | None) -> Serve
         "unit": None,
         "commands": {"stop": given["stop"], "start": given["start"]},
     }
+
+
+def refuse_secrets_in(legacy: Server | None, secret_env: Mapping[str, str]) -> None:
+    if legacy and secrets.redact(legacy["commands"], secret_env) != legacy["commands"]:
+        raise FleetError(
+            "vllm_legacy_start or vllm_legacy_stop holds a secret, and they are stored where the node's users can "
+            f'read them. Write "${LEGACY_KEY}" for the key in the start command.'
+        )

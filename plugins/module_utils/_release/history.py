@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 from .._base.errors import FleetError
 from .._patch.survey import SERVICE
-from .._service import records
+from .._service import records, secrets
 from .._service.records import Service, service_of
 from .._store import releases
 from .._store.records import State
@@ -27,6 +27,15 @@ def release_as_of(service: Service, when: float) -> str:
     return past[-1]["release"]
 
 
+def standing(service: Service) -> list[records.Deploy]:
+    return [deploy for deploy in service["history"] if not deploy["undone"]]
+
+
+def latest(service: Service) -> records.Deploy | None:
+    """The last deploy that this node took, or began to."""
+    return service["attempt"] or next(reversed(standing(service)), None)
+
+
 def undo_after(service: Service, when: float) -> None:
     for deploy in service["history"]:
         if deploy["time"] >= when:
@@ -36,9 +45,9 @@ def undo_after(service: Service, when: float) -> None:
 def collect(store: Store, state: State, count: int) -> None:
     """Keep the latest `count` releases, and the staged, committed and last good ones."""
     service, pending = service_of(state), staged.peek(store)
-    latest = list(dict.fromkeys(deploy["release"] for deploy in reversed(service["history"])))[:count]
+    recent = list(dict.fromkeys(deploy["release"] for deploy in reversed(service["history"])))[:count]
     releases.collect(
-        store, state, SERVICE, {*latest, service["release"], service["last_good"], pending and pending["release"]}
+        store, state, SERVICE, {*recent, service["release"], service["last_good"], pending and pending["release"]}
     )
     kept = (releases.load(store, release_id) for release_id in releases.stored(store))
     kernel_cache(store).collect({key for release in kept for key in release.get("kernels", [])})
@@ -66,35 +75,39 @@ def mark_draining(store: Store) -> dict[str, Any]:
 def mark_verified(store: Store, options: Mapping[str, Any]) -> dict[str, Any]:
     release_id = options["release"]
     with store.locked(create=False):
-        state, pending = store.load(), staged.load(store, release_id)
+        state, pending = store.load(), staged.peek_for(store, release_id)
         service = service_of(state)
         running = (records.STARTED, records.COMMITTED, records.DRAINING, records.DRAINED, records.VERIFIED)
         _expect(service, release_id, *running, records.IN_SERVICE)
-        standing = [deploy["release"] for deploy in service["history"] if not deploy["undone"]]
-        if pending["request"] and standing[-1:] != [release_id]:
+        is_deploy = pending is None or pending["request"] is not None
+        if is_deploy:
+            committed = {path: root for path, root in state["roots"].items() if root["owner"] == SERVICE}
+            roots = {path: {**root, "folders": {}} for path, root in committed.items()}
+            releases.save(store, {**releases.load(store, release_id), "roots": roots})
+        if is_deploy and [deploy["release"] for deploy in standing(service)][-1:] != [release_id]:
             deploy = records.Deploy(label=options["label"], time=options["time"], release=release_id, undone=False)
             service["history"] = [*service["history"], deploy][-MAX_DEPLOYS:]
-        if options["speed"] and not pending["healing"]:
+        if options["speed"] and not (pending and pending["healing"]):
             service["speeds"][release_id] = options["speed"]
-        service["speeds"] = {
-            known: service["speeds"][known] for known in service["speeds"].keys() & releases.stored(store)
-        }
+        stored = releases.stored(store)
+        service["speeds"] = {known: speed for known, speed in service["speeds"].items() if known in stored}
         service["last_good"], service["phase"] = release_id, records.VERIFIED
-        service["attempt"] = None
         store.save(state)
+        secrets.confirm(store)
     return {"changed": True}
 
 
 def mark_in_service(store: Store, options: Mapping[str, Any]) -> dict[str, Any]:
     with store.locked(create=False):
-        state, pending = store.load(), staged.load(store, options["release"])
+        state, pending = store.load(), staged.peek_for(store, options["release"])
         service = service_of(state)
         _expect(service, options["release"], records.VERIFIED)
-        if pending["as_of"] is not None:
+        if pending and pending["as_of"] is not None:
             undo_after(service, pending["as_of"])
-        service["phase"] = records.IN_SERVICE
+        service["phase"], service["attempt"] = records.IN_SERVICE, None
         store.save(state)
-        staged.clear(store)
-        if pending["request"]:  # after a failure, its sources and kernels stay for the next try
+        if pending:
+            staged.clear(store)
+        if pending and pending["request"]:  # after a failure, its sources and kernels stay for the next try
             collect(store, state, pending["request"]["keep_releases"])
     return {"changed": True}

@@ -107,9 +107,8 @@ def rehearse(store: Store, options: Mapping[str, Any]) -> dict[str, Any]:
         with _rehearsal(changes, pending, release, options["timeout"]) as rehearsal:
             unloadable = [rehearsal.try_kernel(planned, self_test) for planned in pending["kernels"]]
             rehearsal.try_python()
-        staged.save(
-            store, {**pending, "rehearsed": True, "self_tested": self_test, "node_state": staged.observe(changes)}
-        )
+        pending["roots"], pending["node_state"] = release["roots"], staged.observe(changes)
+        staged.save(store, {**pending, "rehearsed": True, "self_tested": self_test})
     untested = [planned["name"] for planned in pending["kernels"] if planned["kernel"]["self_test"] and not self_test]
     return {"changed": True, "left_out": assembly.left_out + list(filter(None, unloadable)), "untested": untested}
 

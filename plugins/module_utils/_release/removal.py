@@ -18,7 +18,7 @@ from .._store.store import Store
 from . import activation, staged, status
 
 # All that the service keeps in the state folder. Copies of hand-edited files are the user's, and stay.
-SERVICE_FILES = ("launcher", secrets.FILE, staged.FILE, accounts.FILE, process_group.RECORD)
+SERVICE_FILES = ("launcher", secrets.FILE, secrets.VERIFIED_FILE, staged.FILE, accounts.FILE, process_group.RECORD)
 SERVICE_FOLDERS = ("witness", "home", "run", "logs", "kernels", "overlays")
 
 
@@ -42,6 +42,7 @@ def _remove(store: Store, options: Mapping[str, Any], check_mode: bool) -> dict[
         if check_mode or not result["changed"]:
             return result
 
+        result["warnings"] = activation.drain(store, state, options["drain_timeout"])
         activation.stop(store, state, successor=None)
         state["service"] = None
         service_of(state)  # empty, and still there for a run that has to finish this one

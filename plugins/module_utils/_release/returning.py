@@ -9,11 +9,11 @@ from .._patch import report
 from .._patch.changes import Changes, base_changes
 from .._patch.session import settle
 from .._patch.survey import SERVICE, Survey
-from .._service import ports, records
+from .._service import ports, records, secrets
 from .._service.records import Release, service_of
 from .._store import releases
 from .._store.store import Store
-from . import describe, history, remaining, staged
+from . import describe, found, history, remaining, staged
 
 
 def stage_earlier(
@@ -48,23 +48,27 @@ def stage_earlier(
             service, release, remaining.restart_reasons(changes, release, secret_env, force=False), []
         )
         if not check_mode:
-            record = staged.new(changes, release["id"], proven=True, overwrite_edits=options["overwrite_edits"])
+            record = staged.new(changes, release, proven=True, overwrite_edits=options["overwrite_edits"])
             staged.save(store, {**record, "as_of": options["as_of"]})
         return {**result, **report.summary(changes, with_diff=False)}
 
 
-def stage_last_good(store: Store, failed: str) -> dict[str, Any]:
+def stage_last_good(store: Store, failed: str, secret_env: Mapping[str, str]) -> dict[str, Any]:
     """After release `failed` has failed, at whatever point: stage the way back."""
     with store.locked(create=False), store.blobs() as blobs:
         settle(store, read_only=False)
         survey = Survey(store, store.load(), SERVICE)
         service = service_of(survey.state)
         pending = staged.peek(store)
-        if pending and pending["release"] != failed:
-            raise FleetError(f"Another run has staged release {pending['release']} here, so the node is left to it.")
+        if pending and failed != pending["release"] == service["release"] != service["last_good"]:
+            raise FleetError(f"Another run has started release {pending['release']} here, so the node is left to it.")
         if service["last_good"] is None:
-            return {"changed": False, "release": None, "todo": []}
-        release: Release = releases.load(store, service["last_good"])
+            if not (pending and pending["legacy"]):
+                return {"changed": False, "release": None, "todo": []}
+            # The user's server was not touched, but a hook may have taken it out of service.
+            adopting = Survey(store, survey.state, SERVICE, pending["adopted"])
+            found.record(Changes(adopting, {}, blobs), releases.load(store, pending["release"]), pending["legacy"])
+        release: Release = releases.load(store, str(service["last_good"]))
         refuse(f"Release {release['id']} no longer fits the vendor's files:", base_changes(survey, release["roots"]))
         changes = Changes(survey, release["roots"], blobs)
         untouched = (
@@ -72,6 +76,8 @@ def stage_last_good(store: Store, failed: str) -> dict[str, Any]:
             and service["phase"] not in (records.COMMITTED, records.STARTED)
             and remaining.is_running(store, service)
         )
-        staged.save(store, {**staged.new(changes, release["id"], proven=True, overwrite_edits=True), "healing": True})
+        if untouched and release["server"] and release["server"]["manager"] == "legacy":
+            secrets.save(store, secret_env, None)  # verify takes the key from there
+        staged.save(store, {**staged.new(changes, release, proven=True, overwrite_edits=True), "healing": True})
         todo = ["start"] * (not untouched) + ["verify"] * (release["server"] is not None)
         return {"changed": not untouched, "release": release["id"], "todo": todo}

@@ -8,7 +8,7 @@ from .._base import durable
 from .._base.errors import FleetError
 from .._kernels.spec import Planned
 from .._patch.changes import Changes
-from .._service.records import Server
+from .._service.records import Release, Server
 from .._store.records import RootRecord
 from .._store.store import Store
 
@@ -17,6 +17,7 @@ FILE = "staged.json"
 
 class Staged(TypedDict):
     release: str
+    roots: dict[str, RootRecord]  # the release's; its record has others if a kernel was built again
     request: Any  # the stage module's options; None for a release that was served before
     kernels: list[Planned]
     adopted: dict[str, RootRecord]
@@ -33,10 +34,11 @@ def observe(changes: Changes) -> list[Any]:
     return [changes.survey.state["commit"], changes.fingerprint()]
 
 
-def new(changes: Changes, release_id: str, proven: bool, overwrite_edits: bool) -> Staged:
+def new(changes: Changes, release: Release, proven: bool, overwrite_edits: bool) -> Staged:
     """A `proven` release has served here, and needs no rehearsal."""
     return Staged(
-        release=release_id,
+        release=release["id"],
+        roots=release["roots"],
         request=None,
         kernels=[],
         adopted=changes.survey.adopted,
@@ -57,6 +59,12 @@ def save(store: Store, staged: Staged) -> None:
 def peek(store: Store) -> Staged | None:
     staged: Staged | None = store.read(FILE)
     return staged
+
+
+def peek_for(store: Store, release_id: str) -> Staged | None:
+    """None also if another run has staged something else since."""
+    staged = peek(store)
+    return staged if staged and staged["release"] == release_id else None
 
 
 def load(store: Store, release_id: str) -> Staged:

@@ -19,6 +19,7 @@ def stage(
         store, service, server = survey.store, service_of(survey.state), release["server"]
         changes.refuse_edits(request["overwrite_edits"])
         legacy = describe.legacy_server(request, server) if found.is_as_found(service) else None
+        describe.refuse_secrets_in(legacy, secret_env)
         if server and server["manager"] != "baked":
             ports.refuse_exposure(server, secret_env)
         remaining.refuse_obstacles(store, service, server, legacy)
@@ -30,12 +31,14 @@ def stage(
         result = remaining.summary(
             service, release, reasons, ["build"] * bool(assembly.unbuilt) + ["rehearse"] * (not proven)
         )
-        result.update(report.summary(changes, with_diff), is_new=True, **_kernels(assembly))
+        result.update(
+            report.summary(changes, with_diff), is_new=True, latest=history.latest(service), **_kernels(assembly)
+        )
         if not check_mode and result["todo"]:
             earlier = staged.peek(store)
             result["changed"] = earlier is None or earlier["release"] != release["id"]
             assembly.store()
-            record = staged.new(changes, release["id"], proven, request["overwrite_edits"])
+            record = staged.new(changes, release, proven, request["overwrite_edits"])
             record.update({"request": {**request, "archive": None}, "kernels": assembly.kernels, "legacy": legacy})
             staged.save(store, record)
             history.collect(store, survey.state, request["keep_releases"])

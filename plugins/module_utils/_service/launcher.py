@@ -44,7 +44,7 @@ def _current(store: Store) -> tuple[State, Release, Server]:
 
 
 def check_files(state: State, release: Release) -> None:
-    bases = [Base(path, state["roots"][path]) for path in release["roots"]]
+    bases = [Base(path, root) for path, root in state["roots"].items() if root["owner"] == release["owner"]]
     problems = [f"{base.path} is now version {base.live_version}" for base in bases if base.replaced]
     problems += [f"{drift.path} was {drift.kind}" for base in bases for drift in base.drift()]
     refuse(f"The files are not those of release {release['id']}. Deploy again to repair them:", problems[:50])
@@ -88,8 +88,8 @@ def serve(store: Store, extra: Sequence[str]) -> None:
     if server["manager"] != "baked":
         inherited = {name: value for name, value in inherited.items() if name == INSTANCE}
     env = environment(store, release, inherited)
-    ports.refuse_exposure(server, env)
     ports.wait_until_free(server)
+    ports.refuse_exposure(server, env)
     _tidy(store)
     open(store.path("run", STARTED), "x").close()
     os.chdir(store.path("run"))  # `python -m` imports from the working folder first, and this one has no package

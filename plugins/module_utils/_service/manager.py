@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import deque
 from typing import Iterator
 
-from .._base.errors import tail
 from .._store.store import Store
 from . import processes
 from .processes import Process
@@ -55,6 +53,3 @@ class Manager(ABC):
     def still_runs(self, main: Process | None) -> bool:
         """Whether the server that `main` found earlier may yet answer."""
         return main is not None and processes.get(main.pid) == main
-
-    def log_tail(self, since: float, lines: int = 40) -> str:
-        return tail("\n".join(deque(self.log(since), lines)), lines)

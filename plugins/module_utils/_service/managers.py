@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from .._store.store import Store
+from .legacy import Legacy
 from .manager import Manager
-from .process_group import Baked, Legacy, ProcessGroup
+from .process_group import Baked, ProcessGroup
 from .records import Server
 from .systemd import Systemd
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import ipaddress
-import os
 import socket
 import sys
 from contextlib import suppress
@@ -15,7 +14,7 @@ from . import processes, secrets
 from .records import Server
 
 Address = Union[ipaddress.IPv4Address, ipaddress.IPv6Address]
-LISTENING = "0A"
+ESTABLISHED, LISTENING = "01", "0A"
 LINGER_SECONDS = 90
 
 
@@ -42,8 +41,14 @@ def reachable(host: str) -> str:
     return str(address) if not address.is_unspecified else "127.0.0.1" if address.version == 4 else "::1"
 
 
+def is_exposed(server: Server, secret_env: Mapping[str, str]) -> bool:
+    return not (
+        secret_env.get(secrets.API_KEY) or server["allow_unauthenticated"] or resolve(server["host"]).is_loopback
+    )
+
+
 def refuse_exposure(server: Server, secret_env: Mapping[str, str]) -> None:
-    if not (resolve(server["host"]).is_loopback or secret_env.get(secrets.API_KEY) or server["allow_unauthenticated"]):
+    if is_exposed(server, secret_env):
         raise FleetError(
             f"The server would listen on {server['host']} without a key. Set vllm_api_key (in a container, "
             f"{secrets.API_KEY}), or set vllm_allow_unauthenticated if the network itself is trusted."
@@ -52,13 +57,18 @@ def refuse_exposure(server: Server, secret_env: Mapping[str, str]) -> None:
 
 def listeners(host: str, port: int) -> list[Listener]:
     """The listening sockets on `port` that a client of `host` could reach, or that would be in a server's way."""
-    wanted, found = resolve(host), []
+    wanted = resolve(host)
+    found = [Listener(_address(row[1].partition(":")[0]), row[9]) for row in _sockets(port) if row[3] == LISTENING]
+    return [each for each in found if wanted.is_unspecified or each.address.is_unspecified or each.address == wanted]
+
+
+def _sockets(port: int) -> list[list[str]]:
+    """The rows of the kernel's TCP tables whose near end is `port`."""
+    rows = []
     for table in ("tcp", "tcp6"):
         with suppress(FileNotFoundError), open(f"/proc/net/{table}", encoding="ascii") as stream:
-            for row in map(str.split, stream):
-                if row[3] == LISTENING and int(row[1].partition(":")[2], 16) == port:
-                    found.append(Listener(_address(row[1].partition(":")[0]), row[9]))
-    return [each for each in found if wanted.is_unspecified or each.address.is_unspecified or each.address == wanted]
+            rows += [row for row in map(str.split, stream) if row[1].endswith(f":{port:04X}")]
+    return rows
 
 
 def _address(hexadecimal: str) -> Address:
@@ -66,24 +76,25 @@ def _address(hexadecimal: str) -> Address:
     return ipaddress.ip_address(b"".join(word.to_bytes(4, sys.byteorder) for word in words))
 
 
-def _sockets(pid: int) -> set[str]:
-    inodes = set()
-    with suppress(FileNotFoundError, PermissionError, ProcessLookupError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(FileNotFoundError):
-                inodes.add(os.readlink(f"/proc/{pid}/fd/{name}")[len("socket:[") : -1])
-    return inodes
+def holders(host: str, port: int) -> list[processes.Process]:
+    inodes = {listener.inode for listener in listeners(host, port)}
+    return [process for process in processes.every() if inodes & processes.sockets(process.pid)]
+
+
+def clients(port: int) -> set[str]:
+    """The far ends of the connections that are open to `port`."""
+    return {row[2] for row in _sockets(port) if row[3] == ESTABLISHED}
 
 
 def refuse_strays(host: str, port: int, ours: Iterable[processes.Process]) -> None:
     inodes = {listener.inode for listener in listeners(host, port)}
     for process in ours:
-        inodes -= _sockets(process.pid)
+        inodes -= processes.sockets(process.pid)
     inodes &= {listener.inode for listener in listeners(host, port)}  # not those of a server that has just died
     if inodes:
-        holders = [processes.describe(each.pid) for each in processes.every() if inodes & _sockets(each.pid)]
+        names = [processes.describe(process.pid) for process in holders(host, port)]
         raise FleetError(
-            f"Port {port} is held by {', '.join(holders) or 'a process of another user'}, which is not this service. "
+            f"Port {port} is held by {', '.join(names) or 'a process of another user'}, which is not this service. "
             "Stop it, or choose another vllm_port. If it is a hand-started vLLM that this deploy should replace, "
             "set vllm_legacy_stop and vllm_legacy_start to the commands that stop and start it."
         )
@@ -105,7 +116,16 @@ def can_bind(host: str, port: int, reuse: bool = True) -> bool:
 
 
 def wait_until_free(server: Server) -> None:
-    """The previous server's closing connections keep a new one out for a minute, unless both set SO_REUSEADDR."""
-    host, port = server["host"], server["port"]
-    if not processes.wait_until(lambda: can_bind(host, port, server["reuses_address"]), LINGER_SECONDS, 0.2):
-        raise OSError(errno.EADDRINUSE, f"Port {port} is still busy after {LINGER_SECONDS} s")
+    """At boot the address may come late. Closing connections hold the port unless both servers set SO_REUSEADDR."""
+    obstacle = ""
+
+    def is_free() -> bool:
+        nonlocal obstacle
+        try:
+            obstacle = "" if can_bind(server["host"], server["port"], server["reuses_address"]) else "It is busy."
+        except FleetError as error:
+            obstacle = str(error)
+        return not obstacle
+
+    if not processes.wait_until(is_free, LINGER_SECONDS, 0.2):
+        raise OSError(f"Port {server['port']} was not to be had within {LINGER_SECONDS} s. {obstacle}")

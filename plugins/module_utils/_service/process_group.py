@@ -8,9 +8,9 @@ import uuid
 from contextlib import suppress
 from typing import Iterator, Mapping, Sequence
 
-from .._base import children, durable
+from .._base import durable
 from .._base.errors import FleetError
-from . import ports, processes
+from . import processes
 from .manager import Manager
 from .processes import Process
 
@@ -18,7 +18,9 @@ INSTANCE = "FLEETOPS_VLLM_INSTANCE"
 RECORD = "process.json"
 
 
-class _Logged(Manager):
+class Logged(Manager):
+    """A server that we spawn ourselves, with its output in a file."""
+
     @property
     def log_file(self) -> str:
         return self.store.path("logs", "server.log")
@@ -37,7 +39,7 @@ class _Logged(Manager):
             ).pid
 
 
-class ProcessGroup(_Logged):
+class ProcessGroup(Logged):
     def check(self) -> None:
         if self.server["user"] and os.geteuid() != 0:
             raise FleetError(f"Running the server as {self.server['user']} needs root. Use become, or unset vllm_user.")
@@ -76,45 +78,6 @@ class Baked(ProcessGroup):
 
     def start(self) -> None:
         """There is nothing to start while an image is built."""
-
-
-class Legacy(_Logged):
-    """A server that was here before us. All that we know of it is the user's two commands, and its port."""
-
-    def start(self) -> None:
-        """The command may stay in the foreground or return, so only its failure tells us anything."""
-        ports.wait_until_free(self.server)
-        durable.remove(self._failure)
-        env = {**os.environ, "FLEETOPS_VLLM_START": self.server["commands"]["start"]}
-        self._spawn(["/bin/sh", "-c", '(eval "$FLEETOPS_VLLM_START") || : > "$0"', self._failure], env)
-
-    @property
-    def _failure(self) -> str:
-        return self.store.path("logs", "start-failed")
-
-    def still_runs(self, main: Process | None) -> bool:
-        return not os.path.exists(self._failure)
-
-    def stop(self) -> None:
-        # Through a variable, or `pkill -f` would match the shell that runs it.
-        env = {**os.environ, "FLEETOPS_VLLM_STOP": self.server["commands"]["stop"]}
-        timeout = self.server["stop_timeout"]
-        finished = children.run(["/bin/sh", "-c", 'eval "$FLEETOPS_VLLM_STOP"'], timeout, env)
-        # Its status alone says little: `kill` fails if the server is down already.
-        if finished.status in (None, 126, 127) or not processes.wait_until(lambda: not self.is_running(), timeout):
-            raise FleetError(
-                f"vllm_legacy_stop did not stop the server on port {self.server['port']}. Correct it. "
-                f"It {finished.explain()}"
-            )
-
-    def is_running(self) -> bool:
-        return bool(ports.listeners(self.server["host"], self.server["port"]))
-
-    def main(self) -> Process | None:
-        return None
-
-    def members(self) -> list[Process]:
-        return []
 
 
 def _boot() -> str:

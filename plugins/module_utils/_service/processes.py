@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import signal
 import time
-from contextlib import suppress
-from typing import Callable, Iterable, NamedTuple
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Callable, Iterable, Iterator, NamedTuple, TypeVar
 
 from .._base.errors import FleetError
 
 KILL_TIMEOUT = 30
+_T = TypeVar("_T")
 
 
 class Process(NamedTuple):
@@ -19,13 +21,57 @@ class Process(NamedTuple):
     start: int  # in clock ticks since boot. With the pid, it tells a process from a later one.
 
 
-def read(pid: int, name: str) -> bytes:
-    """A file of /proc/PID. Empty if the process is gone, or not ours to see."""
+def _look(pid: int, look: Callable[[], _T], nothing: _T) -> _T:
+    """`nothing` if the process is gone, or not ours to see."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as stream:
-            return stream.read()
+        try:
+            return look()
+        except PermissionError:
+            # Root in a container lacks CAP_SYS_PTRACE, and sees into a process only as its owner.
+            with _as_owner(pid):
+                return look()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return b""
+        return nothing
+
+
+@contextmanager
+def _as_owner(pid: int) -> Iterator[None]:
+    owner, uid, gid = os.stat(f"/proc/{pid}"), os.geteuid(), os.getegid()
+    try:
+        os.setegid(owner.st_gid)
+        os.seteuid(owner.st_uid)
+        yield
+    finally:
+        os.seteuid(uid)
+        os.setegid(gid)
+
+
+def read(pid: int, name: str) -> bytes:
+    return _look(pid, Path(f"/proc/{pid}/{name}").read_bytes, b"")
+
+
+def sockets(pid: int) -> set[str]:
+    """The inodes of a process's sockets."""
+
+    def look() -> set[str]:
+        links = []
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(FileNotFoundError):
+                links.append(os.readlink(f"/proc/{pid}/fd/{name}"))
+        return {link[len("socket:[") : -1] for link in links if link.startswith("socket:[")}
+
+    return _look(pid, look, set())
+
+
+def with_descendants(parents: Iterable[Process]) -> list[Process]:
+    children: dict[bytes, list[Process]] = {}
+    for process in every():
+        for parent in read(process.pid, "stat").rpartition(b")")[2].split()[1:2]:
+            children.setdefault(parent, []).append(process)
+    family = list(parents)
+    for process in family:
+        family += children.pop(b"%d" % process.pid, [])
+    return family
 
 
 def get(pid: int) -> Process | None:

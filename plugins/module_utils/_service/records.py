@@ -68,7 +68,7 @@ class Service(TypedDict):
     installed: Server | None  # what may be running
     started_at: float
     history: list[Deploy]
-    attempt: Deploy | None  # a deploy that is committed and not yet verified
+    attempt: Deploy | None  # a deploy that is committed and not yet in service
     speeds: dict[str, dict[str, float]]  # by release
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 from typing import Any, Mapping
 
 from .._base import durable
@@ -12,6 +13,7 @@ from .._store.store import Store
 
 API_KEY = "VLLM_API_KEY"
 FILE = "secrets.json"
+VERIFIED_FILE = "secrets.verified.json"  # only from a change of secrets until the next verification
 SHORTEST_REDACTED = 4
 
 
@@ -44,8 +46,19 @@ def load(store: Store) -> dict[str, str]:
     return dict(durable.read_json(store.path(FILE)) or {})
 
 
+def last_verified(store: Store) -> dict[str, str]:
+    earlier = durable.read_json(store.path(VERIFIED_FILE))
+    return load(store) if earlier is None else dict(earlier)
+
+
+def confirm(store: Store) -> None:
+    durable.remove(store.path(VERIFIED_FILE))
+
+
 def save(store: Store, env: Mapping[str, str], owner: tuple[int, int] | None) -> None:
     """Only while the server is stopped, so that the file always says what the running one was given."""
+    if load(store) != env and not os.path.exists(store.path(VERIFIED_FILE)):
+        durable.write_json(store.path(VERIFIED_FILE), load(store), 0o400)
     durable.write(store.path(FILE), json.dumps(env).encode(), 0o400, owner)
 
 

@@ -28,15 +28,13 @@ def plan(
     nodes: Nodes, label: str | None, budget: object, batch_size: object, lost: Iterable[str], prepare: bool, roll: bool
 ) -> dict[str, Any]:
     """The plan once every node is staged. Without `prepare` it ends here, and without `roll` after the rehearsal."""
-    now = time.time()
     staged = {host: node["staged"] for host, node in nodes.items() if "staged" in node and "failure" not in node}
     preparing = [host for host, each in staged.items() if prepare and {"build", "rehearse"} & set(each["todo"])]
     lacking = Counter(kernel["key"] for host in preparing for kernel in staged[host]["kernels"] if not kernel["built"])
     holders = {key: host for host in reversed(staged) for key in staged[host].get("cached", []) if key in lacking}
     holders = {key: host for key, host in holders.items() if not _lacks(staged[host], key)}
     rollout: dict[str, Any] = {
-        "label": str(label or time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))),
-        "time": round(now, 3),
+        **_name(list(staged.values()), label),
         "budget": _count(budget, len(nodes), "vllm_failure_budget", 0),
         "batch_size": _count(batch_size, len(nodes), "vllm_batch_size", 1),
         "failed": _failed(nodes, lost),
@@ -51,6 +49,21 @@ def plan(
         [host for host in staged if host in rollout["donors"] or host in preparing], rollout
     )
     return rollout
+
+
+def _name(staged: list[Mapping[str, Any]], label: str | None) -> dict[str, Any]:
+    """A run that brings the fleet's latest deploy to further nodes continues it, so that one rollback undoes it all."""
+    taken = [each for each in staged if each.get("latest") and each["latest"]["time"]]
+    latest = max((each["latest"] for each in taken), key=lambda deploy: deploy["time"], default=None)
+    if latest and str(label or latest["label"]) == latest["label"]:
+        takers = [each for each in taken if each["latest"]["time"] == latest["time"]]
+        spreading = {each["release"] for each in takers}.intersection(
+            each["release"] for each in staged if each["todo"]
+        )
+        if spreading and all(each["latest"]["release"] == each["release"] for each in takers):
+            return {"label": latest["label"], "time": latest["time"]}
+    now = time.time()
+    return {"label": str(label or time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))), "time": round(now, 3)}
 
 
 def _failed(nodes: Nodes, lost: Iterable[str]) -> list[str]:

@@ -5,9 +5,7 @@
     release: "{{ vllm_health_release | default(omit) }}"
     pid: "{{ vllm_health_pid | default(omit, true) }}"
     checks: "{{ vllm_health_checks | default(omit) }}"
-    secrets:
-      api_key: "{{ vllm_api_key | default('') }}"
-      env: "{{ vllm_secret_env | default({}) }}"
+    secrets: "{{ vllm_health_secrets | default(omit) }}"
     ready_timeout: "{{ vllm_ready_timeout }}"
     request_timeout: "{{ vllm_request_timeout }}"
     min_tokens_per_second: "{{ vllm_min_tokens_per_second if vllm_health_gated | default(true) else 0 }}"

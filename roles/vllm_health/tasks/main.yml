@@ -8,3 +8,6 @@
   ansible.builtin.import_tasks: examine.yml
   vars:
     vllm_health_checks: "{{ vllm_checks }}"
+    vllm_health_secrets:
+      api_key: "{{ vllm_api_key | default('') }}"
+      env: "{{ vllm_secret_env | default({}) }}"

@@ -98,7 +98,9 @@ argument_specs:
         description: At first contact, the shell command that stops a hand-started server.
         type: str
       vllm_legacy_start:
-        description: The shell command that starts that server again, if the first deploy fails or is rolled back.
+        description: >-
+          The shell command that starts that server again, if the first deploy fails or is rolled back.
+          It finds C(vllm_api_key) in C($FLEETOPS_VLLM_API_KEY).
         type: str
       vllm_legacy_port:
         description: That server's port, if it is not C(vllm_port).

@@ -6,6 +6,7 @@
         state: last_good
         state_dir: "{{ vllm_state_dir }}"
         release: "{{ vllm_outcome.staged.release }}"
+        secrets: "{{ vllm_server_secrets }}"
       register: vllm_server_last_good
 
     - name: Serve the last good release

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._service import ports
 
 from tests.support.fleet import FAKE_VLLM, is_alive, wait_for
 from tests.support.pack_files import refusal
@@ -86,6 +87,17 @@ def test_the_stop_waits_for_running_requests_until_the_deadline(node):
             node.step("started", staged, drain_timeout=timeout)
             assert (answer.exception() is None) == finishes
         node.verify()
+
+
+def test_the_stop_waits_for_a_request_that_is_not_counted_yet(node):
+    node.deploy(node.pack("uncounted"))
+    staged = node.stage(node.pack())
+    node.prepare(staged)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(node.http, "/v1/completions", {"max_tokens": 20, "seconds_per_token": 0.1})
+        wait_for(lambda: ports.clients(node.port) or answer.done())
+        node.step("started", staged, drain_timeout=60)
+        assert answer.exception() is None
 
 
 def test_a_failed_release_gives_way_to_the_last_good_one_with_its_files_and_flags(node):
@@ -180,20 +192,27 @@ def test_a_hand_started_server_is_release_zero_and_its_commands_can_be_corrected
     server = f"{node.python} -m vllm.entrypoints.openai.api_server --host 127.0.0.1 --port {node.port}"
     pid_file = node.folder / "pid"
     start = f"PYTHONPATH={node.site} PYTHONDONTWRITEBYTECODE=1 setsid {server} & echo $! > {pid_file}"
-    stop = f"kill -TERM -$(cat {pid_file})"
+    stop = f"kill $(cat {pid_file})"  # it misses the worker
     subprocess.run(start, shell=True, check=True, stdout=subprocess.DEVNULL)
     try:
         wait_for(node.listens)
-        first, before = node.debug()["pid"], snapshot(node.site)
+        first, before = node.debug(), snapshot(node.site)
         assert "set vllm_legacy_stop and vllm_legacy_start" in refusal(node.stage, node.pack())
+
+        node.key = "s3cret-one"
+        assert "holds a secret" in refusal(node.stage, legacy={"start": f"{start} {node.key}", "stop": stop})
+        node.key = None
+        hook_failed = node.stage(node.pack(), legacy={"start": start, "stop": stop})
+        assert node.heal(hook_failed)["todo"] == ["verify"]
 
         mistaken = node.stage(node.pack(), legacy={"start": start, "stop": "true"})
         assert "vllm_legacy_stop did not stop" in refusal(node.serve, mistaken)
         node.heal(mistaken)
-        assert node.debug()["pid"] == first
+        assert node.debug()["pid"] == first["pid"]
 
         bad = node.stage(node.pack("nonsense"), legacy={"start": start, "stop": stop})
         assert "known_answer" in refusal(node.serve, bad)
+        assert not is_alive(first["worker"])
         node.heal(bad)
         assert (snapshot(node.site), node.debug()["pid"]) == (before, int(pid_file.read_text()))
 
@@ -201,7 +220,50 @@ def test_a_hand_started_server_is_release_zero_and_its_commands_can_be_corrected
         assert node.debug()["pid"] == node.status()["pid"]
     finally:
         if is_alive(int(pid_file.read_text())):
-            subprocess.run(stop, shell=True, check=True)
+            os.killpg(int(pid_file.read_text()), 9)
+
+
+def test_a_change_of_secrets_alone_that_fails_is_undone(node):
+    node.key, pack = "s3cret-one", node.pack()
+    node.deploy(pack)
+    node.key = "s3cret-two"
+    staged = node.stage(pack)
+    node.start(staged)
+    node.heal(staged)
+    assert node.debug()["env"]["VLLM_API_KEY"] == "s3cret-one"
+    assert node.stage(pack)["reasons"] == ["secrets changed"]
+
+
+def test_a_rollback_that_dies_still_knows_the_deploy_to_undo(node):
+    node.deploy(node.pack())
+    node.start(node.stage(node.pack()), label="died")
+    earlier = node.act("release", state="earlier", as_of=node.status()["attempt"]["time"] - 0.0005)
+    node.start(earlier)
+    assert node.status()["attempt"]["label"] == "died"
+    node.serve(earlier | {"todo": ["verify"]})
+    assert node.status()["attempt"] is None
+
+
+def test_another_runs_staging_keeps_no_node_from_healing(node):
+    good = node.deploy(node.pack())
+    bad = node.stage(node.pack("nonsense"))
+    node.start(bad)
+    node.stage(node.pack())
+    assert node.heal(bad)["release"] == good["release"]
+
+
+def test_a_kernel_that_is_built_again_does_not_replace_the_verified_one(node):
+    outputs = [{"src": "out.txt", "dest": "vllm/", "load": "none"}]
+    kernel = {"name": "k", "command": ["sh", "-c", "date +%N > out.txt"], "inputs": ["pack.yml"], "outputs": outputs}
+    pack = node.pack(kernels=[kernel])
+    node.deploy(pack)
+    verified = (node.site / "vllm/out.txt").read_text()
+    shutil.rmtree(node.state / "kernels")
+    again = node.stage(pack)
+    node.start(again)
+    assert (node.site / "vllm/out.txt").read_text() != verified
+    node.heal(again)
+    assert (node.site / "vllm/out.txt").read_text() == verified
 
 
 def test_only_the_latest_releases_are_kept(node):

@@ -78,7 +78,7 @@ def test_a_wrong_key_is_an_authentication_error_and_no_proxy_is_asked(node, monk
         for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
         node.deploy(node.pack())
-        assert "api_key" in node.verify(secrets={})["passed"]  # with the key that the node holds
+        assert "api_key" in node.verify()["passed"]  # with the key that the node holds
         assert "Authentication failed" in refusal(node.verify, secrets={"api_key": "another"})
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -90,6 +90,13 @@ def test_a_key_that_the_server_logs_is_blanked(node):
     message = failure(node, "log_key nonsense")
     assert "with the key ********" in message
     assert node.key not in message
+
+
+def test_blanking_spares_the_checks_and_comes_before_a_line_is_cut(node):
+    node.key = "token"
+    node.deploy(node.pack())
+    node.key = "s3cret" * 100
+    assert "s3cret" not in failure(node, "log_key nonsense")
 
 
 def test_another_process_than_the_one_started_does_not_pass(node):

@@ -57,6 +57,18 @@ def test_a_bad_number_is_refused(options):
     assert "Give a whole number" in refusal(plan, {}, **options)
 
 
+@pytest.mark.parametrize(
+    ("wanted", "continues"),
+    [({"1": "new", "2": "new"}, True), ({"1": "newer", "2": "newer"}, False), ({"1": "new", "2": "other"}, False)],
+)
+def test_a_run_that_finishes_the_latest_deploy_takes_its_label(wanted, continues):
+    took = {"1": {"label": "b", "time": 2, "release": "new"}, "2": {"label": "a", "time": 1, "release": "old"}}
+    nodes = {host: staged(todo=EVERYTHING * (took[host]["release"] != wanted[host])) for host in took}
+    for host, node in nodes.items():
+        node["staged"].update(release=wanted[host], latest=took[host])
+    assert (plan(nodes)["label"] == "b") == continues
+
+
 def history(*deploys, attempt=None):
     listed = [{"label": label, "time": time, "undone": label.startswith("undone")} for label, time in deploys]
     return {"status": {"history": listed, "attempt": attempt}}

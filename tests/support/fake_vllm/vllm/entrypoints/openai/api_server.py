@@ -65,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
             threading.Event().wait(600)
         if "fallback" in FAULTS:
             print("ERROR Error in calling custom op topk_softmax")
-        running.add(self)
+        if "uncounted" not in FAULTS:
+            running.add(self)
         try:
             self.complete(request, tokens(request))
         finally:
