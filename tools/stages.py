@@ -14,6 +14,7 @@ from .layout import CHECKOUT, CONTROLLER, LOCAL, VENDOR_PYTHON, VENDOR_SITE
 
 Commands = Iterator[Sequence[Union[str, Path]]]
 BIN = CONTROLLER / "bin"
+PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
 
 class Skipped(Exception):
@@ -49,15 +50,15 @@ def _ansible_lint() -> Commands:
 def _quick() -> Commands:
     install.controller()
     install.vendor()
-    yield [BIN / "pytest", "-q", "-m", "not slow", "tests/unit", "tests/integration"]
+    yield [BIN / "pytest", "-q", *PARALLEL, "-m", "not slow", "tests/unit", "tests/integration"]
 
 
-def _pytest(python: Path, folder: str) -> Callable[[], Commands]:
+def _pytest(python: Path, *arguments: str) -> Callable[[], Commands]:
     def stage() -> Commands:
         prerequisites.require(compiler=True)
         install.controller()
         install.vendor()
-        yield [python, "-m", "pytest", "-q", "--durations=5", folder]
+        yield [python, "-m", "pytest", "-q", "--durations=5", *arguments]
 
     return stage
 
@@ -103,8 +104,8 @@ EVERYTHING: dict[str, Callable[[], Commands]] = {
     "mypy": _mypy,
     "mypy-packs": _mypy_packs,
     "ansible-lint": _ansible_lint,
-    "unit": _pytest(BIN / "python", "tests/unit"),
-    "integration": _pytest(BIN / "python", "tests/integration"),
+    "unit": _pytest(BIN / "python", *PARALLEL, "tests/unit"),
+    "integration": _pytest(BIN / "python", *PARALLEL, "tests/integration"),
     "sanity": _pytest(BIN / "python", "tests/sanity"),
     "packs": _pytest(VENDOR_PYTHON, "tests/packs"),
     **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS},
