@@ -65,7 +65,7 @@ class Host:
     def inventory(self):
         return {
             "ansible_connection": "local",
-            "ansible_python_interpreter": sys.executable,
+            "ansible_python_interpreter": os.environ.get("FLEETOPS_PYTHON38") or sys.executable,
             "vllm_python": self.python,
             "vllm_env": self.env,
             "vllm_state_dir": str(self.state),

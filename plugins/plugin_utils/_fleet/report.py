@@ -118,7 +118,7 @@ def build(nodes: Nodes, rollout: Mapping[str, Any], check_mode: bool) -> dict[st
     lost = dict.fromkeys(rollout.get("failed", []), LOST)
     # A host with no outcome at all is in a batch that is yet to come.
     nodes = {host: {**lost.get(host, {}), **node} for host, node in nodes.items() if node or host in lost}
-    data = {}
+    data: dict[str, dict[str, Any]] = {}
     for host, node in nodes.items():
         result, summary = _outcome(node, rollout, check_mode)
         left_out = node.get("left_out") or node.get("staged", {}).get("left_out", [])
