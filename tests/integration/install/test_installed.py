@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import tarfile
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -66,7 +68,9 @@ def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_pat
 
     assert "node1  deployed" in user.play("fleetops.vllm.deploy")
     question = {"model": "smollm2", "prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
-    assert "Paris" in json.loads(host.http("/v1/completions", question))["choices"][0]["text"]
+    with closing(HTTPConnection("127.0.0.1", host.port, timeout=120)) as server:
+        server.request("POST", "/v1/completions", json.dumps(question), {"Content-Type": "application/json"})
+        assert "Paris" in json.load(server.getresponse())["choices"][0]["text"]
     assert_rendered(host)
 
 
