@@ -24,7 +24,7 @@ ansible:
 verifier:
   name: testinfra
   options:
-    durations: 5
+    durations: "5"
     v: true
 scenario:
   test_sequence:
