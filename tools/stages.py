@@ -64,7 +64,7 @@ def _pytest(python: Path, *arguments: str) -> Callable[[], Commands]:
 
 
 def _sanity_full() -> Commands:
-    """On request, because ansible-test downloads its pip from Ansible's own server and not from a package index."""
+    """On request, because ansible-test takes minutes to install an environment for each of its tests."""
     install.controller()
     yield ["env", "FLEETOPS_FULL_SANITY=1", BIN / "pytest", "-q", "tests/sanity"]
 

@@ -110,7 +110,7 @@ def main() -> None:
         "pid": {"type": "int"},
         "ready_timeout": {"type": "float", "default": 1800},
         "request_timeout": {"type": "float", "default": 120},
-        "min_tokens_per_second": {"type": "float"},
+        "min_tokens_per_second": {"type": "float", "no_log": False},
         "max_slowdown": {"type": "float"},
         "step": {"type": "str", "choices": ["wait", "ask"]},
     }

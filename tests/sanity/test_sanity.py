@@ -6,15 +6,25 @@ import sys
 import tarfile
 import tokenize
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from ansible_test._internal.python_requirements import get_venv_packages
 
 from tests.support import clones
+from tests.support.pack_files import write_files
 from tools import environments, python38
 
-# For these, ansible-test installs pip from Ansible's own server. `make test STAGES=sanity-full` includes them.
-NEED_DOWNLOAD = "ansible-doc changelog import pep8 pylint runtime-metadata validate-modules yamllint".split()  # noqa: SIM905
+# ansible-test installs an environment for each of these, which takes minutes. `make test STAGES=sanity-full` has them.
+SLOW = "ansible-doc changelog import pep8 pylint runtime-metadata validate-modules yamllint".split()  # noqa: SIM905
 FULL = bool(os.environ.get("FLEETOPS_FULL_SANITY"))
+# It takes its pip bootstrap from a cache, or else from Ansible's own server. This one needs only the package index.
+GET_PIP = """
+import ensurepip, glob, os, runpy, sys
+sys.path[:0] = glob.glob(os.path.join(os.path.dirname(ensurepip.__file__), "_bundled", "pip-*.whl"))
+sys.argv[1:] = ["install", "--ignore-installed", *(w for w in sys.argv[1:] if w not in ("--no-setuptools", "--no-wheel"))]
+runpy.run_module("pip", run_name="__main__")
+"""
 IGNORES = sorted(Path(__file__).parent.glob("ignore-*.txt"))
 
 
@@ -41,8 +51,12 @@ def test_ansible_test_sanity(tarball, tmp_path):
     # It tries every Python on PATH, also a pyenv shim that refuses to run.
     pythons = [sys.executable, *filter(None, [os.environ.get(python38.VARIABLE)])]
     path = os.pathsep.join([*(os.path.dirname(python) for python in pythons), os.defpath])
-    skipped = [] if FULL else [f"--skip-test={name}" for name in NEED_DOWNLOAD]
+    skipped = [] if FULL else [f"--skip-test={name}" for name in SLOW]
     env = {**clones.environment(tmp_path), "PATH": path}
+    if FULL:
+        env["HOME"] = str(clones.ROOT / ".local" / "cache" / "ansible-test")
+        version = get_venv_packages(SimpleNamespace(version="default"))["pip"].replace(".", "_")
+        write_files(Path(env["HOME"]), {f".ansible/test/cache/get_pip_{version}.py": GET_PIP})
     clones.run("ansible-test", "sanity", "--color=no", *skipped, cwd=collection, env=env)
 
 
