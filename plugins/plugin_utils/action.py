@@ -45,7 +45,7 @@ class NodeAction(ActionBase):
             if not self.rescues_unreachable:
                 raise
             self._connection._shell.tmpdir = None  # or Ansible would connect again, to clean up
-            result.update(failed=True, node_unreachable=True, msg=f"{self.host} is unreachable: {error}")
+            result.update(failed=True, node_unreachable=True, msg=f"No connection to {self.host}: {error}")
         return result
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,8 @@ FULL = bool(os.environ.get("FLEETOPS_FULL_SANITY"))
 GET_PIP = """
 import ensurepip, glob, os, runpy, sys
 sys.path[:0] = glob.glob(os.path.join(os.path.dirname(ensurepip.__file__), "_bundled", "pip-*.whl"))
-sys.argv[1:] = ["install", "--ignore-installed", *(w for w in sys.argv[1:] if w not in ("--no-setuptools", "--no-wheel"))]
+words = [word for word in sys.argv[1:] if word not in ("--no-setuptools", "--no-wheel")]
+sys.argv[1:] = ["install", "--ignore-installed", *words]
 runpy.run_module("pip", run_name="__main__")
 """
 IGNORES = sorted(Path(__file__).parent.glob("ignore-*.txt"))
