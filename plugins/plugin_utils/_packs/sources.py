@@ -76,7 +76,7 @@ class Sources:
         """The real path of one file that is read here and not sent."""
         kind, found = self._find(src)
         if len(found) != 1 or kind == "folder":
-            what = "is a folder" if kind == "folder" else f"matches {', '.join(name for name, __, __ in found[:10])}"
+            what = "is a folder" if kind == "folder" else f"matches {', '.join(match[0] for match in found[:10])}"
             raise FleetError(f"{src!r} {what}. Name exactly one file.")
         return found[0][2]
 
