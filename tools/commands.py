@@ -47,7 +47,6 @@ def controller_environment() -> dict[str, str]:
         **os.environ,
         "PATH": f"{CONTROLLER / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "ANSIBLE_CONFIG": str(CHECKOUT / "ansible.cfg"),
-        "PYTHONWARNINGS": "ignore:DSA is deprecated",  # ansible-core 2.19 imports it from cryptography at every start
     }
 
 
