@@ -162,7 +162,11 @@ checks:
         body: {<<: *thinking, stream: true}
       thinking_off:
         path: /v1/chat/completions
-        body: {<<: *thinking, chat_template: "<think>\n\n</think>\n\nOne, two,"}
+        body:
+          messages: [{role: user, content: Hello}]
+          chat_template: "<think>\n\n</think>\n\nOne, two,"
+          max_tokens: 4
+          temperature: 0
     expect:
       - plain.status == `200` && streamed.done && thinking_off.status == `200`
       - plain.body.choices[0].message.reasoning_content != `null`
