@@ -26,6 +26,18 @@ def tokens(request):
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle_one_request(self):
+        """After a GET the client closes first, so no connection lingers on our port after a stop."""
+        super().handle_one_request()
+        self.close_connection = not self.raw_requestline or (self.close_connection and self.command == "POST")
+
+    def event(self, data):
+        line = f"data: {data}\n\n".encode() if data else b""
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
+
     def log_message(self, *args):
         pass
 
@@ -82,14 +94,16 @@ class Handler(BaseHTTPRequestHandler):
             return
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         for number, piece in enumerate(pieces, 1):
             time.sleep(pause)
             choice = {"index": 0, "text": piece, "finish_reason": "length" if number == len(pieces) else None}
-            self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
-        self.wfile.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n".encode())
+            self.event(json.dumps({"choices": [choice]}))
+        self.event(json.dumps({"choices": [], "usage": usage}))
         if "no_done" not in FAULTS:
-            self.wfile.write(b"data: [DONE]\n\n")
+            self.event("[DONE]")
+        self.event(None)
 
 
 def start_worker():
