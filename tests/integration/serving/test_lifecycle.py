@@ -26,9 +26,9 @@ def roll_back(node, as_of):
 def test_a_second_deploy_does_nothing_and_remove_restores_the_vendor(node):
     before, pack = snapshot(node.site), node.pack()
     node.deploy(pack)
-    started, state = node.debug(), (node.state / "state.json").stat()
+    started, written = node.debug(), (node.state / "state.json").stat().st_mtime_ns
     assert node.stage(pack)["todo"] == []
-    assert (node.debug()["pid"], (node.state / "state.json").stat()) == (started["pid"], state)
+    assert (node.debug()["pid"], (node.state / "state.json").stat().st_mtime_ns) == (started["pid"], written)
     assert node.stage(pack, force=True)["reasons"] == ["forced"]
 
     assert node.act("release", state="absent")["changed"]
