@@ -15,6 +15,11 @@ class FleetError(Exception):
         super().__init__(message)
         self.details = details
 
+    @property
+    def problems(self) -> list[str]:
+        """What `refuse` listed, or else the message."""
+        return list(self.details.get("problems", [str(self)]))
+
 
 def refuse(headline: str, problems: Iterable[str], **details: Any) -> None:
     """Raise one error that lists every distinct problem. Do nothing if there is none."""

@@ -85,10 +85,11 @@ class _Job:
             if failures:
                 return
             finished = children.run(argv, DEADLINE, self.env, self.folder)
-            reports.append(self._explain(argv, finished))
+            report = self._explain(argv, finished)
+            reports.append(report)
             ended_by_itself = 0 < (finished.status or 0) < 128 and not _ran_out_of_memory(finished)
             if not (finished.ok or (self.planned["any_status"] and ended_by_itself)):
-                failures.append(self._explain(argv, finished))
+                failures.append(report)
 
         with ThreadPoolExecutor(self.jobs) as pool:
             for stage in self.planned["stages"]:

@@ -220,7 +220,7 @@ def _apply_commit(commit: list[_Placed], tree: Tree, failed: set[str]) -> list[s
                 )
             data, mode = _after(placed, *before)
         except FleetError as error:
-            problems.extend(error.details.get("problems", [str(error)]))
+            problems.extend(error.problems)
             failed.add(placed.new)
             continue
         if action in ("delete", "rename"):
@@ -236,7 +236,7 @@ def _apply_commit(commit: list[_Placed], tree: Tree, failed: set[str]) -> list[s
         for path, (data, mode) in written.items():
             tree.write(path, data, mode)
     except FleetError as error:
-        problems.extend(error.details.get("problems", [str(error)]))
+        problems.extend(error.problems)
     return problems
 
 

@@ -97,8 +97,7 @@ class Plan:
                         steps.apply(step, pack, tree, scripts)
                     except FleetError as error:
                         why = f"\nWhy this step exists: {step['why']}" if step["why"] else ""
-                        found = error.details.get("problems") or [str(error)]
-                        problems += [f"{check.step}: {problem}{why}" for problem in found]
+                        problems += [f"{check.step}: {problem}{why}" for problem in error.problems]
                 failures += check.failed() if self.check_pins else []
                 for path, (sha, __) in check.met.items():
                     self.pinned[pack["name"]].setdefault(path, set()).add(sha)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import io
 import os
@@ -20,12 +21,10 @@ _MAIN = "import sys\nfrom fleetops_vllm._service.launcher import main\nsys.exit(
 def _imported_by(module: ModuleType, found: dict[str, ModuleType]) -> dict[str, ModuleType]:
     """`module`, and every node-side module whose names it uses."""
     found[module.__name__] = module
-    for line in inspect.getsource(module).splitlines():
-        if line.startswith("from ."):
-            __, relative, __, names = line.split(" ", 3)
-            level = len(relative) - len(relative.lstrip("."))
-            source = f"{module.__name__.rsplit('.', level)[0]}.{relative[level:]}".rstrip(".")
-            for name in (source, *(f"{source}.{word.strip()}" for word in names.split(","))):
+    for statement in ast.parse(inspect.getsource(module)).body:
+        if isinstance(statement, ast.ImportFrom) and statement.level:
+            source = f"{module.__name__.rsplit('.', statement.level)[0]}.{statement.module or ''}".rstrip(".")
+            for name in (source, *(f"{source}.{alias.name}" for alias in statement.names)):
                 if name not in found and name in sys.modules and not hasattr(sys.modules[name], "__path__"):
                     _imported_by(sys.modules[name], found)
     return found

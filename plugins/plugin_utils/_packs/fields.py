@@ -57,7 +57,7 @@ class Fields:
         try:
             yield
         except FleetError as error:
-            for message in error.details.get("problems", [str(error)]):
+            for message in error.problems:
                 self.problem(message)
 
     def allow(self, *keys: str) -> None:

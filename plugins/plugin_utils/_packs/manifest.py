@@ -123,7 +123,7 @@ def _pins(file: Path, problems: list[str]) -> dict[str, list[str]]:
     try:
         return checksums.read(file, paths.target) if file.exists() or file.is_symlink() else {}
     except FleetError as error:
-        problems.extend(error.details.get("problems", [str(error)]))
+        problems.extend(error.problems)
         return {}
 
 
