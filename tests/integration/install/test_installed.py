@@ -74,10 +74,17 @@ def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_pat
     assert_rendered(host)
 
 
-def test_a_git_url_deploys_on_the_newest_core(checkout, host, tmp_path):
+def contents(collection):
+    """Without what ansible-galaxy and Python write themselves."""
+    files = (file for file in collection.glob("*/**/*") if file.is_file() and file.suffix != ".pyc")
+    return {file.relative_to(collection): file.read_bytes() for file in files}
+
+
+def test_a_git_url_deploys_on_the_newest_core(checkout, tarball, host, tmp_path):
     programs = environments.programs("core-newest")
     installed = clones.install(f"git+{checkout.as_uri()}", tmp_path / "home", programs)
     assert set(os.listdir(installed)) == TOP
+    assert contents(installed) == contents(clones.install(tarball, tmp_path / "other"))
     user = User(host, tmp_path / "home", programs)
     host.variables["vllm_packs"] = [with_template_pack(user)]
 
