@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Any, Mapping
 
@@ -14,7 +15,8 @@ STATUS_COLUMNS = ("node", "gpus", "vllm", "torch", "release", "label", "phase", 
 def _headline(message: str) -> str:
     """A failure's first line, with the first item if that line only introduces a list."""
     first, *rest = message.strip().splitlines() or [""]
-    return f"{first} {rest[0][2:]}"[:300] if rest and rest[0].startswith("- ") else first[:300]
+    line = f"{first} {rest[0][2:]}" if rest and rest[0].startswith("- ") else first
+    return re.sub(r":$", ".", line[:300])
 
 
 def _failed(node: Mapping[str, Any]) -> tuple[str, str]:
