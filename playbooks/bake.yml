@@ -1,6 +1,6 @@
 ---
 - name: Bake files, kernels and the launcher into an image
-  hosts: all
+  hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:
     - name: Bake the release

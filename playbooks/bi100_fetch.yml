@@ -1,7 +1,7 @@
 ---
 # The two downloads of patch_ops.sh. No other playbook fetches a package.
 - name: Fetch what bi100_qwen36 needs from the network
-  hosts: all
+  hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:
     - name: Download the transformers wheel into the checkout  # noqa: run-once[task]

@@ -1,6 +1,6 @@
 ---
 - name: Pin packs to the nodes' original files
-  hosts: all
+  hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:
     - name: Pin packs to the nodes' original files

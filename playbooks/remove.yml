@@ -1,6 +1,6 @@
 ---
 - name: Remove the service, and restore the vendor's files
-  hosts: all
+  hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:
     - name: Remove the service, and restore the vendor's files

@@ -1,6 +1,6 @@
 ---
 - name: Stage the earlier release on every node
-  hosts: all
+  hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:
     - name: Stage the earlier release

@@ -1,6 +1,6 @@
 ---
 - name: Show the fleet
-  hosts: all
+  hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:
     - name: Show the fleet

@@ -1,6 +1,6 @@
 ---
 - name: Verify the servers
-  hosts: all
+  hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:
     - name: Verify the servers

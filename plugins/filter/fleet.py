@@ -1,11 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The playbooks' view of the whole fleet. Each filter takes host names, and reads those hosts' `vllm_outcome`."""
+"""The playbooks' view of the whole fleet. Each filter takes host names, and most read those hosts' `vllm_outcome`."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any, Callable, Iterable, Mapping
 
+from ansible import context
 from ansible.errors import AnsibleFilterError
 
 from ..module_utils._base.errors import FleetError
@@ -23,9 +24,21 @@ def _over_outcomes(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def all_hosts(hosts: Iterable[str]) -> str:
+    """No task can refuse an empty inventory: under --limit, not even one on localhost would run."""
+    only_reads = any(map(context.CLIARGS.get, ("syntax", "listhosts", "listtasks", "listtags")))
+    if not (list(hosts) or only_reads):
+        raise AnsibleFilterError(
+            "The inventory has no host, so nothing was done. List your nodes in it, or name another with -i. "
+            "If it could not be read, the warnings above say why."
+        )
+    return "all"
+
+
 class FilterModule:
     def filters(self) -> dict[str, Callable[..., Any]]:
         return {
+            "all_hosts": all_hosts,
             "rollout_plan": _over_outcomes(rollout.plan),
             "rollout_advance": _over_outcomes(rollout.advance),
             "rollback_time": _over_outcomes(rollout.rollback_time),
