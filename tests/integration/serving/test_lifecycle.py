@@ -19,6 +19,12 @@ from tests.support.service import Service
 pytestmark = pytest.mark.slow
 
 
+def stamp(file):
+    """Its status without the access time, which reading moves."""
+    status = file.stat()
+    return status[: stat.ST_ATIME], status.st_mtime_ns, status.st_ctime_ns
+
+
 def roll_back(node, as_of):
     return node.serve(node.act("release", state="earlier", as_of=as_of, secrets={"api_key": node.key}))
 
@@ -26,9 +32,9 @@ def roll_back(node, as_of):
 def test_a_second_deploy_does_nothing_and_remove_restores_the_vendor(node):
     before, pack = snapshot(node.site), node.pack()
     node.deploy(pack)
-    started, written = node.debug(), (node.state / "state.json").stat().st_mtime_ns
+    started, written = node.debug(), stamp(node.state / "state.json")
     assert node.stage(pack)["todo"] == []
-    assert (node.debug()["pid"], (node.state / "state.json").stat().st_mtime_ns) == (started["pid"], written)
+    assert (node.debug()["pid"], stamp(node.state / "state.json")) == (started["pid"], written)
     assert node.stage(pack, force=True)["reasons"] == ["forced"]
 
     assert node.act("release", state="absent")["changed"]
