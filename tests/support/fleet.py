@@ -65,7 +65,7 @@ class Host:
     def inventory(self):
         return {
             "ansible_connection": "local",
-            "ansible_python_interpreter": sys.executable,
+            "ansible_python_interpreter": os.environ.get("FLEETOPS_PYTHON38") or sys.executable,
             "vllm_python": self.python,
             "vllm_env": self.env,
             "vllm_state_dir": str(self.state),
@@ -122,8 +122,7 @@ class Fleet:
         self.hosts = {f"node{number}": Host(folder / f"node{number}") for number in range(1, count + 1)}
 
     def command(self, playbook, *words, **variables):
-        oldest = {"ansible_python_interpreter": os.environ.get("FLEETOPS_PYTHON38") or sys.executable}
-        hosts = {name: {**host.inventory(), **oldest} for name, host in self.hosts.items()}
+        hosts = {name: host.inventory() for name, host in self.hosts.items()}
         (self.folder / "hosts.json").write_text(json.dumps({"gpu-nodes": {"hosts": hosts}}))
         (self.folder / "variables.json").write_text(json.dumps(variables))
         program = Path(sys.executable).with_name("ansible-playbook")

@@ -35,6 +35,10 @@ def snapshot(folder, markers=True):
     return found
 
 
+def contents(folder):
+    return {path: data for path, (data, *_) in snapshot(folder, markers=False).items()}
+
+
 def distribution(name, version, files):
     """`files` with the metadata that an installer would add."""
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import tarfile
 from contextlib import closing
 from http.client import HTTPConnection
@@ -11,6 +12,7 @@ import pytest
 
 from tests.support import clones
 from tests.support.pack_files import write_pack
+from tests.support.patch_node import contents
 from tests.support.user import User
 from tools import environments, install
 from tools.layout import MODEL, VENDOR_PYTHON
@@ -74,17 +76,13 @@ def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_pat
     assert_rendered(host)
 
 
-def contents(collection):
-    """Without what ansible-galaxy and Python write themselves."""
-    files = (file for file in collection.glob("*/**/*") if file.is_file() and file.suffix != ".pyc")
-    return {file.relative_to(collection): file.read_bytes() for file in files}
-
-
 def test_a_git_url_deploys_on_the_newest_core(checkout, tarball, host, tmp_path):
     programs = environments.programs("core-newest")
     installed = clones.install(f"git+{checkout.as_uri()}", tmp_path / "home", programs)
     assert set(os.listdir(installed)) == TOP
-    assert contents(installed) == contents(clones.install(tarball, tmp_path / "other"))
+    galaxys_own = dict.fromkeys(["MANIFEST.json", "FILES.json"])
+    assert contents(installed) | galaxys_own == contents(clones.install(tarball, tmp_path / "other")) | galaxys_own
+    host.variables["ansible_python_interpreter"] = sys.executable  # this core cannot run modules on Python 3.8
     user = User(host, tmp_path / "home", programs)
     host.variables["vllm_packs"] = [with_template_pack(user)]
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import downloads
 from tests.support.pack_files import git, refusal, write_files
-from tests.support.patch_node import Node, edit, put, snapshot
+from tests.support.patch_node import Node, contents, edit, put
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -25,10 +25,6 @@ def vllm_node(tmp_path, python, version):
 def pinned(node, pack):
     [pins] = node.pins(pack)["pins"].values()
     return write_files(pack, {"pins.sha256": "".join(f"{sha}  {path}\n" for path, [sha] in pins.items())})
-
-
-def contents(folder):
-    return {path: data for path, (data, *_) in snapshot(folder, markers=False).items()}
 
 
 def test_the_diff_between_two_releases_applies_and_reverts_exactly(tmp_path, python):
