@@ -1,7 +1,7 @@
 ---
 namespace: fleetops
 name: vllm
-version: 0.1.0
+version: 0.2.0
 readme: README.md
 authors:
   - The fleetops.vllm maintainers
@@ -26,6 +26,7 @@ build_ignore:
   - ansible.cfg
   - bake.yml
   - deploy.yml
+  - logs.yml
   - pin.yml
   - remove.yml
   - rollback.yml

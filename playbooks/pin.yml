@@ -3,7 +3,7 @@
   hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:
-    - name: Pin packs to the nodes' original files
+    - name: Write the pins
       block:
         - name: Probe the node
           ansible.builtin.import_role:
@@ -17,20 +17,16 @@
             tasks_from: pin
 
         - name: Note the result
-          ansible.builtin.set_fact:
-            vllm_outcome:
-              written: "{{ vllm_patch_pinned.written }}"
+          fleetops.vllm.rollout:
+            step: note
+            result: "{{ vllm_patch_pinned }}"
       rescue:
         - name: Note the failure
           ansible.builtin.import_role:
             name: fleetops.vllm.vllm_server
             tasks_from: failed
-          vars:
-            vllm_server_so_far: {}
 
     - name: Report
       ansible.builtin.import_role:
         name: fleetops.vllm.vllm_server
         tasks_from: report
-      vars:
-        vllm_server_rolls: false

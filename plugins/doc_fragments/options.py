@@ -68,6 +68,18 @@ options:
     type: dict
 """
 
+    PATIENCE = r"""
+options:
+  ready_timeout:
+    description: Seconds that the server may take to load.
+    type: float
+    default: 1800
+  request_timeout:
+    description: Seconds that each request may take. A server that takes longer for C(/health) does not answer.
+    type: float
+    default: 120
+"""
+
     READ_ONLY = r"""
 options: {}
 attributes:

@@ -63,7 +63,7 @@ received:
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import STATE_DIR, conclude
-from ..module_utils._release import building
+from ..module_utils._slot.preparation import provide_kernels
 from ..module_utils._store.store import Store
 
 
@@ -77,7 +77,8 @@ def main() -> None:
         "archive": {"type": "dict"},
     }
     module = AnsibleModule(spec)
-    conclude(module, lambda: building.provide(Store(module.params["state_dir"]), module.params))
+    asked = [module.params[name] for name in ("release", "kernels", "share", "archive")]
+    conclude(module, lambda: provide_kernels(Store(module.params["state_dir"]), *asked))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ author:
 extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.secrets
+  - fleetops.vllm.options.patience
   - fleetops.vllm.options.read_only
 options:
   checks:
@@ -32,14 +33,6 @@ options:
   pid:
     description: The process that must answer. The default is the one that runs when the task begins.
     type: int
-  ready_timeout:
-    description: Seconds that the server may take to load.
-    type: float
-    default: 1800
-  request_timeout:
-    description: Seconds that each request may take.
-    type: float
-    default: 120
   min_tokens_per_second:
     description: Fail below this decode speed.
     type: float
@@ -47,7 +40,7 @@ options:
     description: Fail if the decode speed is lower than the last good release's by more than this percentage.
     type: float
   step:
-    description: Set by the action plugin, which calls the node once to wait and once to ask. Leave it unset.
+    description: Set by the action plugin, which first calls the node to learn its checks, and then to ask. Leave it unset.
     type: str
     choices: [wait, ask]
 """
@@ -90,26 +83,32 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils._base.module import SECRETS, STATE_DIR, conclude
-from ..module_utils._health.examination import Examination
-from ..module_utils._service import secrets
+from ..module_utils._base.module import PATIENCE, SECRETS, STATE_DIR, conclude
+from ..module_utils._engine.traits import API_KEY
+from ..module_utils._health.examination import Examination, Questions
+from ..module_utils._slot import secrets
+from ..module_utils._slot.slot import Slot
+from ..module_utils._store import codec
 from ..module_utils._store.store import Store
+
+LIMITS = ("ready_timeout", "request_timeout", "min_tokens_per_second", "max_slowdown")
 
 
 def examine(options: dict[str, Any]) -> dict[str, Any]:
-    examination = Examination(Store(options["state_dir"]), options, secrets.unseal(options["secrets"]))
-    return {"changed": False, **(examination.ask() if options["step"] == "ask" else examination.wait())}
+    questions = codec.decode(Questions, {**options, "checks": options["checks"] if options["step"] == "ask" else None})
+    todays = secrets.unseal(options["secrets"])
+    findings = Examination(Slot(Store(options["state_dir"])), questions, todays, todays.get(API_KEY)).run()
+    return {"changed": False, "findings": codec.encode(findings), "limits": {name: options[name] for name in LIMITS}}
 
 
 def main() -> None:
     spec = {
         **STATE_DIR,
         **SECRETS,
+        **PATIENCE,
         "checks": {"type": "list", "elements": "raw"},
         "release": {"type": "str"},
         "pid": {"type": "int"},
-        "ready_timeout": {"type": "float", "default": 1800},
-        "request_timeout": {"type": "float", "default": 120},
         "min_tokens_per_second": {"type": "float", "no_log": False},
         "max_slowdown": {"type": "float"},
         "step": {"type": "str", "choices": ["wait", "ask"]},

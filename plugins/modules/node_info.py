@@ -153,8 +153,8 @@ problems:
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils._base.errors import FleetError, refuse
-from ..module_utils._probe import node, preflight
+from ..module_utils._base.errors import FleetError
+from ..module_utils._probe import node
 
 
 def main() -> None:
@@ -174,9 +174,7 @@ def main() -> None:
     try:
         facts = node.observe(params["python"], params["env"], params["gpu_timeout"])
         if params["preflight"]:
-            args = {name.lstrip("-").replace("_", "-"): value for name, value in params["args"].items()}
-            problems = preflight.problems(facts, params["model"] or None, args, params["env"], params["state_dir"])
-            refuse("This node is not ready. Nothing was changed.", problems, node=facts)
+            node.refuse_unready(facts, params["model"], params["args"], params["env"], params["state_dir"])
     except FleetError as error:
         module.fail_json(msg=str(error), **error.details)
     module.exit_json(changed=False, node=facts)

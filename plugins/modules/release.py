@@ -9,7 +9,9 @@ short_description: Move a node's release through its phases
 version_added: 0.1.0
 description:
   - Each O(state) is one step of a rollout, and is recorded durably on the node, so a run that dies is finished by the
-    next one. The roles call this module. Use them unless you are building a rollout of your own.
+    next one.
+  - This is for a rollout of your own. The roles take the same steps through M(fleetops.vllm.rollout), which also keeps
+    two runs apart, and watches the new server.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
@@ -123,8 +125,10 @@ from typing import Any, Callable
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import EDITS, SECRETS, STATE_DIR, conclude
-from ..module_utils._release import activation, history, rehearsal, removal, returning
-from ..module_utils._service import secrets
+from ..module_utils._health.snapshot import Patience
+from ..module_utils._slot import acceptance, preparation, removal, revert, rollback, secrets, switch
+from ..module_utils._slot.records import Act, Intent, id_at
+from ..module_utils._store import codec
 from ..module_utils._store.store import Store
 
 NEEDS = {
@@ -143,15 +147,22 @@ def step(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
     if check_mode and options["state"] not in ("earlier", "absent"):
         return {"changed": False, "skipped": True, "msg": "This step does not run in check mode."}
     store, secret_env = Store(options["state_dir"]), secrets.unseal(options["secrets"])
+    release, when, patience = options["release"], options["time"] or 0, Patience()
+    act = Act(Intent.DEPLOY, id_at(when), when, options["label"] or "", finished=True)
+    start = switch.Switch(release, act, drain_timeout=options["drain_timeout"], self_test_timeout=options["timeout"])
+    earlier = rollback.Rollback(act, options["as_of"], options["overwrite_edits"])
+    absent = codec.decode(removal.Removal, options)
     steps: dict[str, Callable[[], dict[str, Any]]] = {
-        "rehearsed": lambda: rehearsal.rehearse(store, options),
-        "draining": lambda: history.mark_draining(store),
-        "started": lambda: activation.activate(store, options, secret_env),
-        "verified": lambda: history.mark_verified(store, options),
-        "in_service": lambda: history.mark_in_service(store, options),
-        "earlier": lambda: returning.stage_earlier(store, options, secret_env, check_mode),
-        "last_good": lambda: returning.stage_last_good(store, options["release"], secret_env),
-        "absent": lambda: removal.remove(store, options, check_mode),
+        "rehearsed": lambda: preparation.rehearse(store, release, options["first_of_kind"], options["timeout"]),
+        "draining": lambda: switch.leave(store, None, None),
+        "started": lambda: switch.switch(store, start, secret_env, None),
+        "verified": lambda: acceptance.mark_verified(store, release, act, options["speed"]),
+        "in_service": lambda: acceptance.mark_in_service(store, release),
+        "earlier": lambda: rollback.stage_rollback(store, earlier, secret_env, patience, None, check_mode),
+        "last_good": lambda: revert.stage_revert(store, revert.Revert(release), secret_env, patience, None),
+        "absent": lambda: (
+            removal.predict(store, absent, patience, None, True) if check_mode else removal.remove(store, absent, None)
+        ),
     }
     return steps[options["state"]]()
 

@@ -20,12 +20,22 @@ extends_documentation_fragment:
   - fleetops.vllm.options.edits
   - fleetops.vllm.options.retention
   - fleetops.vllm.options.secrets
+  - fleetops.vllm.options.patience
   - fleetops.vllm.options.predicts
 options:
   node:
-    description: The facts from M(fleetops.vllm.node_info).
+    description: The facts from M(fleetops.vllm.node_info). Without them, this call probes the node itself.
     type: dict
-    required: true
+  python:
+    description: Without O(node), the interpreter that runs vLLM, as for M(fleetops.vllm.node_info).
+    type: path
+  preflight:
+    description: Without O(node), whether to refuse a node that is not ready, as M(fleetops.vllm.node_info) can.
+    type: bool
+    default: true
+  run:
+    description: Set by M(fleetops.vllm.rollout), which is refused while another run holds the node. Leave it unset.
+    type: dict
   payload_ref:
     description: Replaces the C(ref) of the git payloads, which must then come from one repository.
     type: str
@@ -109,7 +119,7 @@ options:
     elements: str
     default: []
   force:
-    description: Restart the server even if it runs this release already.
+    description: Restart the server even if it runs this release already, or could not revert after a failure.
     type: bool
     default: false
 """
@@ -149,6 +159,15 @@ reasons:
   returned: success
   type: list
   elements: str
+differences:
+  description: What differs from the committed release, such as a pack, a flag, a variable, the model or a file.
+  returned: success
+  type: list
+  elements: str
+node:
+  description: The node's facts.
+  returned: success
+  type: dict
 changes:
   description: The files that the commit will change, without kernels that are yet to be built.
   returned: success
@@ -181,11 +200,18 @@ left_out:
   elements: str
 """
 
+from typing import Any
+
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils._base.module import EDITS, PACKS, RETENTION, SECRETS, conclude
-from ..module_utils._release import staging
-from ..module_utils._service import secrets
+from ..module_utils._base.module import EDITS, PACKS, PATIENCE, RETENTION, SECRETS, conclude
+from ..module_utils._health.snapshot import Patience
+from ..module_utils._probe import node
+from ..module_utils._release.request import Request
+from ..module_utils._slot import secrets, staging
+from ..module_utils._slot.holder import Run
+from ..module_utils._store import codec
+from ..module_utils._supervisor.registry import BY_NAME
 
 SERVER = {
     "model": {"type": "str"},
@@ -202,13 +228,33 @@ KERNELS = {"toolchain": {"type": "str"}, "arch": {"type": "raw"}, "jobs": {"type
 LEGACY = {"stop": {"type": "str"}, "start": {"type": "str"}, "port": {"type": "int"}}
 
 
+def probe(options: dict[str, Any]) -> dict[str, Any]:
+    facts, server = node.observe(options["python"], options["env"]), options["server"]
+    if options["preflight"]:
+        is_served = server and (server["manager"] == "auto" or BY_NAME[server["manager"]].serves_here)
+        model, args = (server["model"], server["args"]) if is_served else (None, {})
+        node.refuse_unready(facts, model, args, options["env"], options["state_dir"])
+    return facts
+
+
+def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
+    request = codec.decode(Request, {**options, "node": options["node"] or probe(options)})
+    run = codec.decode(Run, options["run"]) if options["run"] else None
+    secret_env, patience = secrets.unseal(options["secrets"]), codec.decode(Patience, options)
+    return staging.stage(request, secret_env, patience, run, check_mode, diff)
+
+
 def main() -> None:
     spec = {
         **PACKS,
         **EDITS,
         **RETENTION,
         **SECRETS,
-        "node": {"type": "dict", "required": True},
+        **PATIENCE,
+        "node": {"type": "dict"},
+        "python": {"type": "path"},
+        "preflight": {"type": "bool", "default": True},
+        "run": {"type": "dict"},
         "payload_ref": {"type": "str"},
         "payload_commits": {"type": "list", "elements": "dict"},
         "kernels": {"type": "dict", "options": KERNELS},
@@ -219,9 +265,7 @@ def main() -> None:
         "force": {"type": "bool", "default": False},
     }
     module = AnsibleModule(spec, supports_check_mode=True)
-    request = dict(module.params)
-    secret_env = secrets.unseal(request.pop("secrets"))
-    conclude(module, lambda: staging.stage(request, secret_env, module.check_mode, module._diff))
+    conclude(module, lambda: stage(module.params, module.check_mode, module._diff))
 
 
 if __name__ == "__main__":

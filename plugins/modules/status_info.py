@@ -5,18 +5,20 @@ from __future__ import annotations
 
 DOCUMENTATION = r"""
 module: status_info
-short_description: Report a node's release, phase and drift
+short_description: Report a node's release, phase, health and drift
 version_added: 0.1.0
 description:
-  - Reads the state folder and hashes the managed files. It takes no lock, so it also answers during a deploy.
+  - Reads the state folder, hashes the managed files, and asks the server's C(/health).
+  - It takes no lock, so it also answers during a deploy.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
+  - fleetops.vllm.options.patience
   - fleetops.vllm.options.read_only
 options:
   roots:
-    description: The node's vLLM roots. By them a lost state folder is told from a node that was never deployed.
+    description: The node's vLLM roots. By them a lost or mistyped state folder is told from a new node.
     type: list
     elements: path
     default: []
@@ -56,6 +58,12 @@ status:
     pid:
       description: That process, or null.
       type: int
+    health:
+      description: One of V(answers), V(loading), V(does not answer), V(frozen), V(down) and V(none).
+      type: str
+    held_by:
+      description: The run that is changing the node, or was when it died. Otherwise null.
+      type: str
     packs:
       description: The release's packs, each with its C(name) and its payload's git C(commit).
       type: list
@@ -68,11 +76,11 @@ status:
       type: list
       elements: dict
     history:
-      description: The verified deploys, oldest first, each with C(label), C(time), C(release) and C(undone).
+      description: The verified deploys, oldest first, each with C(id), C(label), C(time), C(release) and C(undone).
       type: list
       elements: dict
     attempt:
-      description: A deploy that is committed and not yet in service, in the same form, or null.
+      description: A deploy that has begun and is not yet in service, in the same form, or null.
       type: dict
     releases:
       description: The releases that the store still holds.
@@ -80,17 +88,27 @@ status:
       elements: str
 """
 
+from typing import Any
+
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils._base.module import STATE_DIR, conclude
-from ..module_utils._release import status
+from ..module_utils._base.module import PATIENCE, STATE_DIR, conclude
+from ..module_utils._health.snapshot import Patience
+from ..module_utils._slot import status
+from ..module_utils._slot.slot import Slot
+from ..module_utils._store import codec
 from ..module_utils._store.store import Store
 
 
+def describe(options: dict[str, Any]) -> dict[str, Any]:
+    reading = status.read(Slot(Store(options["state_dir"])), options["roots"], codec.decode(Patience, options))
+    return {"changed": False, "status": codec.encode(reading.status)}
+
+
 def main() -> None:
-    spec = {**STATE_DIR, "roots": {"type": "list", "elements": "path", "default": []}}
+    spec = {**STATE_DIR, **PATIENCE, "roots": {"type": "list", "elements": "path", "default": []}}
     module = AnsibleModule(spec, supports_check_mode=True)
-    conclude(module, lambda: status.describe(Store(module.params["state_dir"]), module.params["roots"]))
+    conclude(module, lambda: describe(module.params))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from typing import Any
 
 from ansible.errors import AnsibleConnectionFailure
 from ansible.plugins.action import ActionBase
+from ansible.utils.display import Display
 
 from ..module_utils._base.errors import FleetError
-from ..module_utils._service import secrets
+from ..module_utils._slot import secrets
 
 
 class ModuleFailed(FleetError):
@@ -27,16 +28,18 @@ class NodeAction(ActionBase):
 
     module = ""
     rescues_unreachable = True
+    seals_secrets = True
     _supports_check_mode = True
 
     def run(self, tmp: str | None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
         self.task_vars = task_vars or {}
         self.host = self.task_vars.get("inventory_hostname", "")
+        self._facts: dict[str, Any] = {}
         result: dict[str, Any] = super().run(tmp, task_vars)
         try:
             args = dict(self._task.args)
-            if args.get("secrets") is not None:
-                args["secrets"] = secrets.seal(args["secrets"])
+            if self.seals_secrets and "secrets" in args:
+                args["secrets"] = self.sealed(args["secrets"])
             result.update(self.act(args))
             self._remove_tmp_path(self._connection._shell.tmpdir)
         except FleetError as error:
@@ -44,25 +47,36 @@ class NodeAction(ActionBase):
         except AnsibleConnectionFailure as error:
             if not self.rescues_unreachable:
                 raise
-            self._connection._shell.tmpdir = None  # or Ansible would connect again, to clean up
+            self.forget_connection()
             result.update(failed=True, node_unreachable=True, msg=f"No connection to {self.host}: {error}")
-        return result
+        return {**result, **self._facts}
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         return self.call(args)
 
-    def call(self, args: dict[str, Any]) -> dict[str, Any]:
+    @staticmethod
+    def sealed(given: object) -> dict[str, str] | None:
+        return None if given is None else secrets.seal(given)
+
+    def say(self, text: str, color: str | None = None) -> None:
+        """A line of progress."""
+        Display().display(f"[{self.host}] {text}", color=color)
+
+    def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]:
         """One round trip."""
-        result: dict[str, Any] = self._execute_module(f"fleetops.vllm.{self.module}", args, task_vars=self.task_vars)
+        name = f"fleetops.vllm.{module or self.module}"
+        result: dict[str, Any] = self._execute_module(name, args, task_vars=self.task_vars)
         result.pop("invocation", None)  # the packs in full, which nobody wants to read
         if "ansible_facts" in result:  # the discovered interpreter, which the next call need not discover again
             self.task_vars.setdefault("ansible_facts", {}).update(result["ansible_facts"])
-            self._facts = result["ansible_facts"]
-        elif hasattr(self, "_facts"):
-            result["ansible_facts"] = self._facts
+            self._facts = {"ansible_facts": result.pop("ansible_facts")}
         if result.pop("failed", False):
             raise ModuleFailed(result.pop("msg", "The module failed."), **result)
         return result
+
+    def forget_connection(self) -> None:
+        """After it has failed. Otherwise Ansible would connect again, to clean up."""
+        self._connection._shell.tmpdir = None
 
     def upload(self, local: str) -> str:
         """Copy a file into the task's temporary folder on the node, and return its path there."""

@@ -33,15 +33,18 @@ class PackAction(NodeAction):
     bundle: loader.Bundle
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
+        return self.send_packs(args)
+
+    def send_packs(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]:
         if "packs" not in args:
             raise FleetError("`packs` is missing. List the packs to apply, or [] to restore the originals.")
-        self.bundle = loader.load(args["packs"], self.find, lambda path: templates.render(self, path))
+        self.bundle = loader.load(args["packs"], self.find, self.render)
         for warning in self.bundle.warnings:
             Display().warning(warning)
         supplied = originals.read(args.get("originals"), self.find, loader.run_folder())
         args = {**args, "packs": self.packs(), "originals": supplied.files}
         try:
-            return self.call(args)
+            return self.call(args, module)
         except ModuleFailed as error:
             if "missing" not in error.details:
                 raise
@@ -50,7 +53,10 @@ class PackAction(NodeAction):
         with tempfile.NamedTemporaryFile(dir=loader.run_folder()) as archive:
             write_archive(archive, {sha: sources[sha] for sha in missing})
             remote = self.upload(archive.name)
-        return self.call({**args, "archive": remote})
+        return self.call({**args, "archive": remote}, module)
+
+    def render(self, path: str) -> str:
+        return templates.render(self, path)
 
     def packs(self) -> list[Any]:
         return self.bundle.packs

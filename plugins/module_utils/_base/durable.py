@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from .errors import FleetError
+from .errors import Damaged
 
 
 def sync(path: str) -> None:
@@ -66,7 +66,7 @@ def read_json(path: str) -> Any:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:
-        raise FleetError(f"{path} is damaged ({error}). Restore it from a backup.") from error
+        raise Damaged(path, error) from error
 
 
 def remove(path: str) -> None:

@@ -21,6 +21,14 @@ class FleetError(Exception):
         return list(self.details.get("problems", [str(self)]))
 
 
+class Damaged(FleetError):
+    """A stored file is not what we wrote. Whoever can do without it drops it."""
+
+    def __init__(self, path: str, how: object, advice: str = "Restore it from a backup.") -> None:
+        super().__init__(f"{path} is damaged: {how}. {advice}")
+        self.path, self.how = path, how
+
+
 def refuse(headline: str, problems: Iterable[str], **details: Any) -> None:
     """Raise one error that lists every distinct problem. Do nothing if there is none."""
     distinct = list(dict.fromkeys(problems))

@@ -17,6 +17,10 @@ PACKS: dict[str, Any] = {
 }
 EDITS: dict[str, Any] = {"overwrite_edits": {"type": "bool", "default": False}}
 RETENTION: dict[str, Any] = {"keep_releases": {"type": "int", "default": 5}}
+PATIENCE: dict[str, Any] = {
+    "ready_timeout": {"type": "float", "default": 1800},
+    "request_timeout": {"type": "float", "default": 120},
+}
 SECRETS: dict[str, Any] = {"secrets": {"type": "dict", "no_log": True}}
 
 

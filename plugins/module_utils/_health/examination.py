@@ -3,100 +3,124 @@
 from __future__ import annotations
 
 import os
-from collections import deque
-from contextlib import suppress
-from typing import Any, Iterator, Mapping, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, Mapping, NoReturn, Optional
 
+from .._base import ports, processes
+from .._base.blanking import Blanker
 from .._base.errors import FleetError, tail
-from .._service import launcher, ports, processes, secrets
-from .._service.managers import manager_of
-from .._service.records import Release, service_of
-from .._store import releases
-from .._store.store import Store
+from .._engine.client import Client
+from .._engine.traits import API_KEY
+from .._release.record import Release
+from .._slot import launcher, secrets
+from .._slot.slot import Slot
+from .._supervisor import registry
+from .._supervisor.supervisor import Supervisor
 from . import evidence, speed
-from .client import Client, NoAnswer
 
 SIGN_OF_LIFE = 15
 LOG_LINES = 40
-LIMITS = ("ready_timeout", "min_tokens_per_second", "max_slowdown")  # for the controller, as the module has read them
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the controller needs to choose a release's checks."""
+
+    checks: List[Dict[str, Any]]
+    pack_checks: List[Dict[str, Any]]
+    server: Dict[str, Any]  # what a check's `when` sees
+
+
+@dataclass(frozen=True)
+class Questions:
+    release: Optional[str]
+    pid: Optional[int]  # the process that must answer
+    checks: Optional[List[Dict[str, Any]]]  # None only waits
+    ready_timeout: float
+    request_timeout: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    release: str
+    ready: bool
+    pid: Optional[int]
+    start: Optional[int]
+    log: str
+    brief: Optional[Brief] = None
+    answers: List[Dict[str, Any]] = field(default_factory=list)
+    problems: List[str] = field(default_factory=list)
+    speed: Optional[Dict[str, float]] = None
+    last_good_speed: Optional[Dict[str, float]] = None
+
+
+def brief(release: Release, has_key: bool) -> Brief:
+    assert release.server
+    is_legacy = not registry.BY_NAME[release.server.manager].runs_launcher
+    facts = {"args": release.server.args, "env": release.env, "platform": release.platform}
+    return Brief(release.checks, release.pack_checks, {**facts, "has_key": has_key, "is_legacy": is_legacy})
 
 
 class Examination:
-    def __init__(self, store: Store, options: Mapping[str, Any], secret_env: Mapping[str, str]) -> None:
-        self.store, self.options = store, options
-        self.state = store.load()
-        self.service = service_of(self.state)
-        server = self.service["installed"]
-        if not self.service["release"] or server is None or server["manager"] == "baked":
-            raise FleetError(f"{store.folder} has no server to verify. Deploy first, or correct vllm_state_dir.")
-        if options["release"] not in (None, self.service["release"]):
-            raise FleetError(f"Release {self.service['release']} is committed here, and not {options['release']}.")
-        self.release: Release = releases.load(store, self.service["release"])
-        self.server, self.manager = server, manager_of(store, server)
-        self.is_ours = server["manager"] != "legacy"
-        self.secrets = [secret_env, secrets.load(store), secrets.last_verified(store)]
-        self.client = Client(server, next(filter(None, (env.get(secrets.API_KEY) for env in self.secrets[:2])), None))
-        self.main = self.manager.main()
-        self.since = self.service["started_at"]
+    def __init__(self, slot: Slot, questions: Questions, todays: Mapping[str, str], key: str | None = None) -> None:
+        """`key` is sent in place of the one that the node holds. Today's secrets are only blanked."""
+        self.slot, self.store, self.questions = slot, slot.store, questions
+        committed, supervisor = slot.service.release, slot.supervisor
+        if not (committed and supervisor and supervisor.serves_here):
+            raise FleetError(f"{slot.store.folder} has no server to verify. Deploy first, or correct vllm_state_dir.")
+        if questions.release not in (None, committed):
+            raise FleetError(f"Release {committed} is committed here, and not {questions.release}.")
+        self.release, self.supervisor, self.server = slot.release(committed), supervisor, supervisor.server
+        self.held_key = secrets.load(self.store).get(API_KEY)
+        self.blank = Blanker(todays, *secrets.known(self.store))
+        self.client = Client(self.server, key or self.held_key)
+        self.main = supervisor.main()
+        self.since = slot.service.started_at
 
-    def wait(self) -> dict[str, Any]:
-        """Returns when the server is ready or it is time for a sign of life, and fails at once if it dies."""
-        ready = processes.wait_until(self._is_ready, min(self.options["ready_timeout"], SIGN_OF_LIFE), interval=0.1)
-        return {
-            "limits": {name: self.options[name] for name in LIMITS},
-            "ready": ready,
-            "release": self.release["id"],
-            "pid": self.main.pid if self.main else None,
-            "log": "" if ready else self._log_tail(),
-            "checks": self.release["checks"],
-            "pack_checks": self.release["pack_checks"],
-            "server": {
-                "args": self.server["args"],
-                "env": self.release["env"],
-                "platform": self.release["platform"],
-                "has_key": bool(self.secrets[1].get(secrets.API_KEY)),
-                "is_legacy": not self.is_ours,
-            },
-        }
+    def run(self) -> Findings:
+        """Returns with the answers, or when it is time for a sign of life. Fails at once if the server dies."""
+        ready = processes.wait_until(self._is_ready, min(self.questions.ready_timeout, SIGN_OF_LIFE), interval=0.1)
+        if ready and self.questions.checks is not None:
+            more = self._ask(self.questions.checks)
+        else:
+            more = {"brief": brief(self.release, bool(self.held_key))}
+        pid, start = (self.main.pid, self.main.start) if self.main else (None, None)
+        return Findings(self.release.id, ready, pid, start, self._log_tail(), **more)
 
-    def ask(self) -> dict[str, Any]:
-        if not self._is_ready():
-            self._fail("The server no longer answers /health.")
+    def _ask(self, checks: list[dict[str, Any]]) -> dict[str, Any]:
         self.client.model = self._model()
         answers, problems, measured, doing = [], [], None, ""
         try:
-            for check in self.options["checks"]:
+            for check in checks:
                 doing = f"Check {check['name']}"
                 answers.append(self._answer(check))
             doing = "Measuring the speed"
-            measured = speed.measure(self.client, self.options["request_timeout"]) if self.is_ours else None
+            if self.supervisor.runs_launcher:
+                measured = speed.measure(self.client, self.questions.request_timeout)
         except FleetError as error:  # what follows would only wait for the same dead engine
             problems.append(f"{doing}: {error}.")
         problems += self._afterwards()
         return {
-            "answers": self._blanked(answers),
-            "problems": self._blanked(problems),
+            "answers": self.blank(answers),
+            "problems": self.blank(problems),
             "speed": measured,
-            "last_good_speed": self.service["speeds"].get(self.service["last_good"] or ""),
-            "log": self._log_tail(),
+            "last_good_speed": self.slot.service.speeds.get(self.slot.service.last_good or ""),
         }
 
     def _is_alive(self) -> bool:
-        return self.options["pid"] in (None, self.main and self.main.pid) and self.manager.still_runs(self.main)
+        return self.questions.pid in (None, self.main and self.main.pid) and self.supervisor.still_runs(self.main)
 
     def _is_ready(self) -> bool:
         if not self._is_alive():
             self._fail("The server is not running: its process has ended.")
-        if not ports.listeners(self.server["host"], self.server["port"]):
+        if not ports.listeners(self.server.host, self.server.port):
             return False
-        if self.is_ours:
-            ports.refuse_strays(self.server["host"], self.server["port"], self.manager.members())
-        with suppress(NoAnswer):
-            return bool(self.client.send({"path": "/health"}, 5)["status"] == 200)
-        return False
+        if self.supervisor.runs_launcher:
+            ports.refuse_strays(self.server.host, self.server.port, self.supervisor.members())
+        return self.client.is_healthy(5)
 
     def _model(self) -> str:
-        answer = self.client.send({"path": "/v1/models"}, self.options["request_timeout"])
+        answer = self.client.send({"path": "/v1/models"}, self.questions.request_timeout)
         if answer["status"] in (401, 403):
             raise FleetError(
                 f"Authentication failed: the server refuses the key ({answer['status']}). Check vllm_api_key."
@@ -105,48 +129,43 @@ class Examination:
             return str(answer["body"]["data"][0]["id"])
         except (TypeError, LookupError):
             self._fail(
-                f"/v1/models names no model. It answered {answer['status']}: {self._blanked(str(answer['body']))[:300]}"
+                f"/v1/models names no model. It answered {answer['status']}: {self.blank(str(answer['body']))[:300]}"
             )
 
     def _answer(self, check: Mapping[str, Any]) -> dict[str, Any]:
-        timeout = self.options["request_timeout"]
+        timeout = self.questions.request_timeout
         if "inspect" in check:
-            return {"processes": evidence.witnessed(self.store, self.manager.members())}
+            return {"processes": evidence.witnessed(self.store, self.supervisor.members())}
         if "request" in check:
             return self.client.send(check["request"], timeout)
         return {name: self.client.send(request, timeout) for name, request in check["requests"]}
 
     def _afterwards(self) -> list[str]:
-        try:
-            alive = self.client.send({"path": "/health"}, 10)["status"] == 200 and self._is_alive()
-        except NoAnswer:
-            alive = False
+        alive = self.client.is_healthy(10) and self._is_alive()
         problems = [] if alive else ["The process that was started no longer answers /health after these requests."]
-        if not self.is_ours:
+        if not self.supervisor.runs_launcher:
             return problems
         if alive and self.main:
-            seen = evidence.witnessed(self.store, self.manager.members())
+            seen = evidence.witnessed(self.store, self.supervisor.members())
             problems += [
                 *evidence.identity_problems(self.release, self.main, seen),
                 *evidence.address_problems(self.server),
             ]
-            # The manager may have restarted it since the deploy, and an earlier process's log is not its own.
+            # Its supervisor may have restarted it since the deploy, and an earlier process's log is not its own.
             self.since = max(self.since, os.path.getmtime(self.store.path("run", launcher.STARTED)))
         try:
-            launcher.check_files(self.state, self.release)
+            launcher.check_files(self.slot.state, self.release)
         except FleetError as error:
             problems.append(str(error))
-        return [*problems, *evidence.log_problems(self._log(), self.release["forbid_log"])]
-
-    def _blanked(self, value: Any) -> Any:
-        """The server may log or echo a secret."""
-        return secrets.redact(value, *self.secrets)
-
-    def _log(self) -> Iterator[str]:
-        return map(self._blanked, self.manager.log(self.since))
+        return [*problems, *evidence.log_problems(self.supervisor.log(self.since), self.release.forbid_log, self.blank)]
 
     def _log_tail(self) -> str:
-        return tail("\n".join(deque(self._log(), LOG_LINES)), LOG_LINES)
+        return log_tail(self.supervisor, self.blank, self.since)
 
     def _fail(self, message: str) -> NoReturn:
         raise FleetError(f"{message}\nThe end of its log:\n{self._log_tail()}")
+
+
+def log_tail(supervisor: Supervisor, blank: Blanker, since: float, lines: int = LOG_LINES) -> str:
+    """Secrets are blanked before any line is cut."""
+    return tail(blank("\n".join(supervisor.log_tail(lines, since))), lines)

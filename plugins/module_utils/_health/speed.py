@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._base.errors import FleetError
-from .client import Client
+from .._engine.client import Client
 
 TOKENS, RUNS = 32, 2
 _BODY = {

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from typing import Collection, ContextManager, Iterator
 
 from .._base import digests, durable, locks
-from .._base.errors import FleetError
+from .._base.errors import Damaged, FleetError
+from .._store import codec
 from .spec import Result
 
 _SHA = re.compile(r"[0-9a-f]{64}")
@@ -36,9 +37,12 @@ class Cache:
         return os.path.join(self.folder, key)
 
     def result(self, key: str) -> Result | None:
-        """None if the kernel has yet to be built, or built again because a binary was damaged."""
-        result: Result | None = durable.read_json(os.path.join(self.entry(key), _RESULT))
-        return result if result and _is_whole(self.entry(key), result) else None
+        """None if the kernel has yet to be built, or built again because its entry was damaged."""
+        try:
+            result = codec.decode(Result, durable.read_json(os.path.join(self.entry(key), _RESULT)))
+        except (Damaged, codec.Malformed):
+            return None
+        return result if _is_whole(self.entry(key), result) else None
 
     def file(self, key: str, sha: str) -> str:
         return os.path.join(self.entry(key), sha)

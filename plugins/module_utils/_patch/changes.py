@@ -58,6 +58,12 @@ class Changes:
         """Changes whenever a file that matters to this commit does."""
         return digests.of_value([[operation["path"], operation["before"]] for operation in self.files])
 
+    def folders_written(self) -> set[str]:
+        """The folders that exist now, and in which the commit would make, replace or delete something."""
+        operations = [operation for root in self._roots for operation in root.operations]
+        parents = {os.path.dirname(operation["path"]) for operation in operations}
+        return set(filter(os.path.isdir, parents.union(root.near for root in self._roots if root.operations)))
+
     def refuse_edits(self, overwrite: bool) -> None:
         """Refuse to replace what someone else has put into a root."""
         refuse(

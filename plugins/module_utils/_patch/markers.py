@@ -44,6 +44,12 @@ def is_foreign(root: str, store: Store) -> bool:
     return bool(marker) and marker["state_dir"] != store.folder
 
 
+def service_folder(root: str) -> str | None:
+    """The state folder of the service that the root belongs to."""
+    marker = _read(root)
+    return str(marker["state_dir"]) if marker and marker["owner"] == "service" else None
+
+
 def is_lost(root: str, store: Store, state: State) -> bool:
     """Whether the root names this state folder, which no longer knows it."""
     marker = _read(root)

@@ -39,8 +39,8 @@ def patch(options: Mapping[str, Any], check_mode: bool, with_diff: bool) -> dict
         if changes.is_needed or state["patched"] != history[len(surplus) :]:
             state["patched"] = history[len(surplus) :]
             result["kept"] = changes.commit()
-        releases.save(store, {"id": release_id, "owner": STANDALONE, "roots": roots, "blobs": kept})
-        releases.collect(store, state, STANDALONE, keep=state["patched"])
+        record = releases.save(store, {"id": release_id, "owner": STANDALONE, "roots": roots, "blobs": kept})
+        releases.collect(store, state, STANDALONE, keep={*state["patched"], record})
         return result
 
 

@@ -9,8 +9,8 @@ from typing import Any, Mapping
 
 from .._base import digests
 from .._base.children import SYSTEM_PATH
-from .._base.errors import FleetError
-from . import abi, compilers, gpus, platforms
+from .._base.errors import FleetError, refuse
+from . import abi, compilers, gpus, platforms, preflight
 from .environment import service_environment
 from .installs import Installs, Root
 
@@ -96,3 +96,11 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
         "service_manager": "systemd" if os.path.isdir("/run/systemd/system") else "process",
     }
     return {**facts, "kind": kind(facts)}
+
+
+def refuse_unready(
+    facts: Mapping[str, Any], model: str | None, args: Mapping[str, Any], env: Mapping[str, Any], state_dir: str
+) -> None:
+    flags = {name.lstrip("-").replace("_", "-"): value for name, value in args.items()}
+    problems = preflight.problems(facts, model or None, flags, env, state_dir)
+    refuse("This node is not ready. Nothing was changed.", problems, node=facts)

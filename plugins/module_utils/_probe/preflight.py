@@ -6,7 +6,9 @@ import os
 import shutil
 from typing import Any, Iterator, Mapping, Sequence
 
-from . import model_folder
+from .._base.errors import FleetError
+from .._engine import traits
+from .._model import folder as model_folder
 from .gpus import Gpu
 
 STATE_DIR_MIB = 256
@@ -48,13 +50,11 @@ def _software(facts: Mapping[str, Any]) -> Iterator[str]:
 def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> Iterator[str]:
     if args.get("device") == "cpu":
         return
-    needed = 1
-    for name in ("tensor-parallel-size", "pipeline-parallel-size"):
-        size = "1" if args.get(name) is None else str(args[name])
-        if not size.isdecimal() or int(size) < 1:
-            yield f"{name} in vllm_args is {size!r}. Give a whole number of 1 or more."
-            return
-        needed *= int(size)
+    try:
+        needed = traits.ranks(args)
+    except FleetError as error:
+        yield str(error)
+        return
     if facts["platform"] == "cpu" and needed == 1:
         return
     if facts["gpu_error"]:
@@ -63,7 +63,7 @@ def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, s
     if "MIG-" in env.get("CUDA_VISIBLE_DEVICES", ""):  # the tool lists whole cards only
         return
     visible = visible_gpus(facts["gpus"], env)
-    if args.get("distributed-executor-backend") == "ray":  # the rest may be on other nodes
+    if traits.may_span_nodes(args):
         needed = 1
     if len(visible) < needed:
         chosen = env.get("CUDA_VISIBLE_DEVICES")

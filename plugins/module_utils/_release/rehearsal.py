@@ -1,10 +1,10 @@
-"""Tries a staged release in child processes, while the old server keeps serving."""
+"""Tries a release in child processes, while the old server keeps serving."""
 
 from __future__ import annotations
 
 import os
 from contextlib import contextmanager
-from typing import Any, Iterator, Mapping
+from typing import Iterator
 
 from .._base import children, durable
 from .._base.children import Account
@@ -14,34 +14,32 @@ from .._kernels.spec import Planned
 from .._patch.changes import Changes
 from .._probe.installs import Installs
 from .._probe.preflight import visible_gpus
-from .._service import accounts
-from .._service.records import Release
+from .._runtime import overlay
 from .._store.store import Store
-from . import overlay, rehearsal_helper, staged
-from .assembly import assemble, kernel_cache
+from .._supervisor import accounts
+from . import rehearsal_helper
+from .assembly import kernel_cache
+from .record import Release
+from .request import Request
 
 SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
 
 
 class Rehearsal:
-    def __init__(
-        self, store: Store, pending: staged.Staged, release: Release, view: overlay.Overlay, timeout: float
-    ) -> None:
-        self.store, self.pending, self.release, self.view, self.timeout = store, pending, release, view, timeout
-        self.python: str = pending["request"]["node"]["python"]["executable"]
-        self.account: Account | None = accounts.prepare(store, release["server"])
-        if self.account and "HOME" not in release["env"]:
+    def __init__(self, store: Store, python: str, release: Release, view: overlay.Overlay, timeout: float) -> None:
+        self.store, self.python, self.release, self.view, self.timeout = store, python, release, view, timeout
+        self.account: Account | None = accounts.prepare(store, release.server)
+        if self.account and "HOME" not in release.env:
             durable.set_owner(view.env["HOME"], self.account.uid, self.account.gid)
 
     def try_python(self) -> None:
-        server = self.release["server"]
-        serves = server and server["manager"] != "baked"
+        server = self.release.server
         request = {
             "compile": [path for path in self.view.changed if path.endswith(".py")],
             "removed": [top.split(".")[0] for top in self.view.removed],
-            "models": [server["model"]] if server and serves and server["model_id"] else [],
-            "imports": self.release["imports"],
-            "argv": server["argv"][2:] if server else None,
+            "models": [server.model] if server and server.model_id else [],
+            "imports": self.release.imports,
+            "argv": server.argv[2:] if server else None,
         }
         finished, answer = children.run_helper(
             rehearsal_helper, request, self.python, self.view.env, self.timeout, self.account
@@ -50,7 +48,7 @@ class Rehearsal:
         if not answer or answer["doing"]:
             problems.append(f"{answer['doing'] if answer else 'starting'}: {self.python} {finished.explain()}")
         site = self.view.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
-        who = f" as the account {server['user']}" if server and server["user"] else ""
+        who = f" as the account {server.user}" if server and server.user else ""
         refuse(
             f"The release failed its rehearsal{who}, and nothing was changed:",
             (each.replace(site, "") for each in problems),
@@ -73,48 +71,23 @@ class Rehearsal:
 
 
 @contextmanager
-def _rehearsal(changes: Changes, pending: staged.Staged, release: Release, timeout: float) -> Iterator[Rehearsal]:
-    installs = Installs(pending["request"]["node"]["python"]["executable"], release["env"])
-    records = {**changes.survey.state["roots"], **changes.survey.adopted, **release["roots"]}
+def rehearsing(changes: Changes, python: str, release: Release, timeout: float) -> Iterator[Rehearsal]:
+    installs = Installs(python, release.env)
+    records = {**changes.survey.state["roots"], **changes.survey.adopted, **release.roots}
     imported: dict[str, str] = {}
     for path, record in records.items():
         found = installs.find(record["top"])
-        if record["owner"] == release["owner"] and (not found or found[0].path == path):
+        if record["owner"] == release.owner and (not found or found[0].path == path):
             imported.setdefault(record["top"], path)
-    with overlay.shown(changes.survey.store, changes, imported, release["env"]) as view:
-        yield Rehearsal(changes.survey.store, pending, release, view, timeout)
+    with overlay.shown(changes.survey.store, changes, imported, release.env) as view:
+        yield Rehearsal(changes.survey.store, python, release, view, timeout)
 
 
-def _can_self_test(pending: staged.Staged, release: Release, first: bool) -> bool:
+def can_self_test(kernels: list[Planned], request: Request, release: Release, first_of_kind: bool) -> bool:
     """An untried kernel can hang a card, so it meets one GPU first. Others wait for their own stop."""
-    if all(planned["toolchain"] == "host" or not planned["kernel"]["self_test"] for planned in pending["kernels"]):
+    if all(planned["toolchain"] == "host" or not planned["kernel"]["self_test"] for planned in kernels):
         return True
-    gpus = visible_gpus(pending["request"]["node"]["gpus"], release["env"])
-    if not (first and gpus):
+    gpus = visible_gpus(request.node["gpus"], release.env)
+    if not (first_of_kind and gpus):
         return False
     return (gpus[0]["memory_total_mib"] or 0) - (gpus[0]["memory_used_mib"] or 0) >= SELF_TEST_MIB
-
-
-def rehearse(store: Store, options: Mapping[str, Any]) -> dict[str, Any]:
-    with assemble(staged.load(store, options["release"])["request"], read_only=False) as assembly:
-        release, changes = assembly.release, assembly.changes
-        pending = staged.load(store, options["release"])
-        if release["id"] != pending["release"]:
-            raise FleetError("The node has changed since this release was staged. Run the deploy again.")
-        refuse("These kernels are not built. Run the deploy again:", (planned["name"] for planned in assembly.unbuilt))
-        assembly.store()
-        self_test = _can_self_test(pending, release, options["first_of_kind"])
-        with _rehearsal(changes, pending, release, options["timeout"]) as rehearsal:
-            unloadable = [rehearsal.try_kernel(planned, self_test) for planned in pending["kernels"]]
-            rehearsal.try_python()
-        pending["roots"], pending["node_state"] = release["roots"], staged.observe(changes)
-        staged.save(store, {**pending, "rehearsed": True, "self_tested": self_test})
-    untested = [planned["name"] for planned in pending["kernels"] if planned["kernel"]["self_test"] and not self_test]
-    return {"changed": True, "left_out": assembly.left_out + list(filter(None, unloadable)), "untested": untested}
-
-
-def run_deferred_self_tests(changes: Changes, pending: staged.Staged, release: Release, timeout: float) -> None:
-    with _rehearsal(changes, pending, release, timeout) as rehearsal:
-        for planned in pending["kernels"]:
-            if planned["kernel"]["self_test"]:
-                rehearsal.try_kernel(planned, self_test=True)

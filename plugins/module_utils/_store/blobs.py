@@ -12,7 +12,7 @@ import tempfile
 from typing import IO, Any, Iterable
 
 from .._base import digests, durable
-from .._base.errors import FleetError
+from .._base.errors import Damaged, FleetError
 
 MEMO = "memo-"
 
@@ -56,6 +56,11 @@ class Blobs:
         self.copy_into(sha, content)
         return content.getvalue()
 
+    def check(self, sha: str) -> None:
+        """Refuse content that is missing or damaged."""
+        with open(os.devnull, "wb") as nowhere:
+            self.copy_into(sha, nowhere)
+
     def copy_into(self, sha: str, target: IO[bytes]) -> None:
         path = self.path(sha)
         with open(path, "rb") as source:
@@ -98,7 +103,10 @@ class Blobs:
 
     def recall(self, key: str) -> Any:
         path = self.find(MEMO + key)
-        return durable.read_json(path) if path else None
+        try:
+            return durable.read_json(path) if path else None
+        except Damaged:  # the result is computed again
+            return None
 
     def remember(self, key: str, value: object) -> None:
         with open(os.path.join(self.scratch, MEMO + key), "w", encoding="utf-8") as stream:

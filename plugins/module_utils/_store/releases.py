@@ -1,28 +1,59 @@
-"""Release records in the store, and the collection of what none of them needs."""
+"""Release records in the store, and the collection of what none of them needs.
+
+A record never changes. One id can still have several: a kernel that is built again has other bytes, and a payload's
+commit may move while its files do not. The first is named by the id, and each further one `ID.DIGEST`.
+"""
 
 from __future__ import annotations
 
 import os
-from typing import Any, Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Collection, Dict, Iterable, List, Mapping, TypeVar
 
-from .._base import durable
-from .._base.errors import FleetError
+from .._base import digests, durable
+from .._base.errors import Damaged, FleetError
+from . import codec
 from .records import FORMAT, RootRecord, State
-from .store import Store
+from .store import Store, read_record
 
 ID_LENGTH = 12
+_T = TypeVar("_T")
 
 
-def save(store: Store, release: Mapping[str, Any]) -> None:
-    """A record has at least `id`, `owner`, `roots`, and in `blobs` the other names that it keeps in the store."""
-    if store.read("releases", release["id"] + ".json") != {**release, "format": FORMAT}:
-        store.write(release, "releases", release["id"] + ".json")
+@dataclass(frozen=True)
+class Contents:
+    """What every record has, whoever its owner is."""
+
+    id: str
+    owner: str
+    roots: Dict[str, RootRecord]
+    blobs: List[str]  # the other names that it keeps in the store
+    kernels: List[str] = field(default_factory=list)
 
 
-def load(store: Store, release_id: str) -> Any:
-    release = store.read("releases", release_id + ".json")
+def save(store: Store, release: object) -> str:
+    """Returns the record's name."""
+    record: dict[str, Any] = {**codec.encode(release), "format": FORMAT}
+    for name in (record["id"], f"{record['id']}.{digests.of_value(record)[:ID_LENGTH]}"):
+        try:
+            found = read_record(store.path("releases", name + ".json"), ["id"])
+        except Damaged:
+            found = None
+        if found is None:
+            store.write(record, "releases", name + ".json")
+        if found in (None, record):
+            break
+    return str(name)
+
+
+def load(store: Store, kind: type[_T], name: str) -> _T:
+    try:
+        release = store.read(kind, "releases", name + ".json")
+    except Damaged as error:
+        advice = "Restore it from a backup. Or delete it, and deploy that release's packs again."
+        raise Damaged(error.path, error.how, advice) from error
     if release is None:
-        raise FleetError(f"{store.folder} no longer holds release {release_id}. Deploy its packs again.")
+        raise FleetError(f"{store.folder} no longer holds release {_id_of(name)}. Deploy its packs again.")
     return release
 
 
@@ -31,20 +62,37 @@ def contents(roots: Mapping[str, RootRecord]) -> set[str]:
     return {entry["sha"] for file in managed for entry in (file["original"], file["current"]) if entry}
 
 
-def collect(store: Store, state: State, owner: str, keep: Container[str | None]) -> None:
-    """Delete this owner's other releases, then all content that neither a release nor a live root needs."""
-    needed = contents(state["roots"])
-    for release_id in stored(store):
-        release = load(store, release_id)
-        if release["owner"] == owner and release_id not in keep:
-            durable.remove(store.path("releases", release_id + ".json"))
+def collect(store: Store, state: State, owner: str, keep: Collection[str], also: Iterable[str] = ()) -> list[Contents]:
+    """Delete this owner's records but those named in `keep`, then all content that nothing needs. Returns the rest."""
+    kept = []
+    for name in _records(store):
+        if name in keep or _is_anothers(store, name, owner, state):
+            kept.append(load(store, Contents, name))
         else:
-            needed |= contents(release["roots"]) | set(release["blobs"])
+            durable.remove(store.path("releases", name + ".json"))
+    needed = contents(state["roots"]).union(also, *(contents(each.roots).union(each.blobs) for each in kept))
     for name in set(_names(store.path("blobs"))) - needed:
         durable.remove(store.path("blobs", name))
+    return kept
+
+
+def _is_anothers(store: Store, name: str, owner: str, state: State) -> bool:
+    record = store.read_disposable(Contents, "releases", name + ".json")
+    if record is None:  # nothing says whose it was, so it goes only if there is no other owner
+        return bool(state["patched"] and state["service"])
+    return record.owner != owner
 
 
 def stored(store: Store) -> list[str]:
+    """The ids."""
+    return sorted(set(map(_id_of, _records(store))))
+
+
+def _id_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _records(store: Store) -> list[str]:
     return [name[: -len(".json")] for name in _names(store.path("releases")) if name.endswith(".json")]
 
 

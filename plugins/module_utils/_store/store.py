@@ -7,15 +7,17 @@ import os
 import tempfile
 import uuid
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, TypeVar
 
 from .._base import durable, locks
-from .._base.errors import FleetError
+from .._base.errors import Damaged, FleetError
+from . import codec
 from .blobs import Blobs
 from .records import FORMAT, State
 
 LOCK_TIMEOUT = 600
 MAX_MISSES = 100
+_T = TypeVar("_T")
 
 
 def read_record(path: str, keys: Iterable[str] = ()) -> Any:
@@ -32,8 +34,15 @@ def read_record(path: str, keys: Iterable[str] = ()) -> Any:
             "Upgrade the collection. Nothing was changed."
         )
     if found != FORMAT or not all(key in record for key in keys):
-        raise FleetError(f"{path} is damaged: it lacks fields that fleetops.vllm wrote. Restore it from a backup.")
+        raise Damaged(path, "it lacks fields that fleetops.vllm wrote")
     return record
+
+
+def decoded(kind: type[_T], record: object, path: str) -> _T:
+    try:
+        return codec.decode(kind, record)
+    except codec.Malformed as error:
+        raise Damaged(path, error) from error
 
 
 class Store:
@@ -56,12 +65,20 @@ class Store:
         """Whether a commit has begun and not ended."""
         return os.path.exists(self.path("journal.json"))
 
-    def read(self, *parts: str) -> Any:
-        return read_record(self.path(*parts))
+    def read(self, kind: type[_T], *parts: str) -> _T | None:
+        record = read_record(self.path(*parts))
+        return None if record is None else decoded(kind, record, self.path(*parts))
+
+    def read_disposable(self, kind: type[_T], *parts: str) -> _T | None:
+        """For a record that the next run can make again: one that is damaged counts as none."""
+        try:
+            return self.read(kind, *parts)
+        except Damaged:
+            return None
 
     def write(self, record: Any, *parts: str, mode: int = 0o644) -> None:
         durable.make_folder(os.path.dirname(self.path(*parts)))
-        durable.write_json(self.path(*parts), {**record, "format": FORMAT}, mode)
+        durable.write_json(self.path(*parts), {**codec.encode(record), "format": FORMAT}, mode)
 
     def load(self) -> State:
         state: State | None = read_record(self.path("state.json"), State.__annotations__)

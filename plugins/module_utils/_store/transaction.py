@@ -71,7 +71,7 @@ def commit(store: Store, blobs: Blobs, operations: list[Operation], state: State
 
 def recover(store: Store) -> bool:
     """Finish or undo an interrupted commit, and say whether there was one. The caller holds the store's lock."""
-    journal: Journal | None = store.read("journal.json")
+    journal = store.read(Journal, "journal.json")
     if journal is None:
         return False
     durable.sync(store.folder)  # what state.json says must not change after we act on it

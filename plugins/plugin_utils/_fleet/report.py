@@ -2,142 +2,134 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from typing import Any, Mapping
+from typing import Any, NamedTuple, Sequence
 
-from .rollout import Nodes
-
-LOST = {"failure": "Ansible dropped this host from the run. Its error is above."}
-STATUS_COLUMNS = ("node", "gpus", "vllm", "torch", "release", "label", "phase", "server", "commit", "drift")
-
-
-def _headline(message: str) -> str:
-    """A failure's first line, with the first item if that line only introduces a list."""
-    first, *rest = message.strip().splitlines() or [""]
-    line = f"{first} {rest[0][2:]}" if rest and rest[0].startswith("- ") else first
-    return re.sub(r":$", ".", line[:300])
+from ...module_utils._health.snapshot import Health
+from ...module_utils._slot.records import Intent
+from ...module_utils._slot.todo import VERIFY, Prepared
+from ...module_utils._store import codec
+from . import tables, wording
+from .outcome import Outcome, Progress
+from .plan import Plan
 
 
-def _failed(node: Mapping[str, Any]) -> tuple[str, str]:
-    why = _headline(node["failure"])
-    if node.get("unreachable") and "healed" not in node:
-        return "unreachable", why
-    if "healing_failure" in node:
-        return "broken", f"{why} The way back failed too: {_headline(node['healing_failure'])}"
-    if "healed" not in node:
-        return "failed", why
-    if "verify" not in node["healed"]["todo"]:
-        return "stopped", f"{why} It had not served before, and has the files that it had."
-    return "rolled back", f"{why} It serves release {node['healed']['release']} again, verified."
+class Verdict(NamedTuple):
+    result: str
+    summary: str
 
 
-def _speed(node: Mapping[str, Any]) -> str:
-    speed = node.get("speed")
-    return (
-        f", {speed['tokens_per_second']:g} tokens/s, first token in {speed['first_token_seconds']:g} s" if speed else ""
-    )
+def speed(measured: dict[str, float] | None) -> str:
+    if not measured:
+        return ""
+    return f", {measured['tokens_per_second']:g} tokens/s, first token in {measured['first_token_seconds']:g} s"
 
 
-def _staged(node: Mapping[str, Any], rollout: Mapping[str, Any], check_mode: bool) -> tuple[str, str]:
-    staged = node["staged"]
-    release = f"release {staged['release']}"
-    if not staged["todo"]:
-        return "unchanged", release
-    if node.get("done"):
-        if "verify" not in staged["todo"]:
-            tests = "".join(f", the self-test of {name}" for name in node.get("untested", []))
-            return "baked", f"{release}. Left out: the checks of the GPUs and the model, verify{tests}"
-        return "deployed" if staged.get("is_new") else "restored", release + _speed(node)
-    if check_mode:
-        builds = "".join(f", would build {each['name']}" for each in staged.get("kernels", []) if not each["built"])
-        return "would change", f"{release} ({', '.join(staged['reasons'])}), {len(staged['changes'])} files{builds}"
-    if rollout.get("halted"):
-        return "held", f"{release} was not started, because more than {rollout['budget']} nodes failed"
-    return "rehearsed", f"{release} was not started"
+def _went_wrong(node: Outcome) -> Verdict:
+    why = wording.headline(node.failure) if node.failure else "The deploy failed elsewhere, and was undone."
+    then = f" Then: {wording.headline(node.second_failure)}" if node.second_failure else ""
+    if node.progress is Progress.UNREACHABLE:
+        return Verdict("unreachable", why + then)
+    now = f" {wording.serving(node.snapshot)}" if node.snapshot and not node.note else ""
+    if node.progress is Progress.BROKEN:
+        return Verdict("broken", f"{why} Reverting failed too: {wording.headline(node.second_failure or '')}{now}")
+    earlier = node.reverted_to
+    if earlier is None or node.snapshot is None or node.snapshot.release != earlier.release:
+        return Verdict("failed", why + then + now)
+    if VERIFY not in earlier.todo:
+        return Verdict("stopped", f"{why} It had not served before, and has the files that it had.")
+    if node.snapshot.is_available:
+        now = f" It serves release {earlier.release} again, verified."
+    return Verdict("rolled back", " ".join([why + then + now, *earlier.notes]))
 
 
-def _outcome(node: Mapping[str, Any], rollout: Mapping[str, Any], check_mode: bool) -> tuple[str, str]:
-    if "failure" in node:
-        return _failed(node)
-    if "staged" in node:
-        return _staged(node, rollout, check_mode)
-    if "passed" in node:
-        return "verified", f"release {node['release']}: {', '.join(node['passed'])}{_speed(node)}"
-    if "removed" in node:
-        done = "would change" if check_mode else "removed"
-        return (
-            (done, f"{len(node['removed']['changes'])} files restored")
-            if node["removed"]["changed"]
-            else ("unchanged", "no service")
-        )
-    if "written" in node:
-        return ("pinned", ", ".join(node["written"])) if node["written"] else ("unchanged", "pinned already")
-    return "ok", f"release {node['status']['release']}" if node["status"]["release"] else "never deployed"
+def _removal(node: Outcome, plan: Plan) -> Verdict:
+    if node.progress is Progress.IDLE:
+        return Verdict("unchanged", "no service")
+    return Verdict("removed" if plan.rolls else "would change", f"{len(node.staged['changes'])} files restored")
 
 
-def _committed(node: Mapping[str, Any]) -> str | None:
-    """The release that the node has at the end of the run, where that is known."""
-    if "healing_failure" in node:
-        return None
-    if "staged" in node and "healed" not in node:
-        release: str | None = node["staged"]["release" if node.get("done") else "previous"]
-        return release
-    return dict(node.get("healed") or node.get("status") or node).get("release")
+def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
+    release, what = f"release {prepared.release}", wording.differences(prepared)
+    if node.progress in (Progress.DONE, Progress.ENDED):
+        if VERIFY not in prepared.todo:
+            tests = "".join(f", the self-test of {name}" for name in node.untested)
+            return Verdict("baked", f"{release}. Left out: the checks of the GPUs and the model, verify{tests}")
+        result = "deployed" if node.intent is Intent.DEPLOY else "restored"
+        return Verdict(result, f"{release} ({what}){speed(node.speed)}")
+    if not plan.prepares:
+        builds = "".join(f", would build {each['name']}" for each in node.staged.get("kernels", []) if not each["built"])
+        return Verdict("would change", f"{release} ({what}), {len(node.staged['changes'])} files{builds}")
+    if plan.halted:
+        return Verdict("held", f"{release} was not started: {plan.halted}")
+    return Verdict("rehearsed", f"{release} ({what}) was not started")
 
 
-def _status_row(host: str, node: Mapping[str, Any]) -> list[str]:
-    if "status" not in node:
-        return [host, _headline(node["failure"])]
-    status, facts = node["status"], node["facts"]
-    gpus = ", ".join(f"{count} x {name}" for name, count in Counter(gpu["name"] for gpu in facts["gpus"]).items())
-    cells = [
-        host,
-        "error" if facts["gpu_error"] else gpus,
-        facts["packages"]["vllm"],
-        facts["packages"]["torch"],
-        status["release"],
-        status["label"],
-        status["phase"] or "never deployed",
-        "running" if status["running"] else "stopped",
-        ", ".join(
-            commit[:12] + commit[40:] for commit in dict.fromkeys(pack["commit"] for pack in status["packs"]) if commit
-        ),
-        ", ".join(f"{count} {kind}" for kind, count in Counter(drift["kind"] for drift in status["drift"]).items()),
-    ]
-    return [cell or "-" for cell in cells]
+def _unchanged(node: Outcome, plan: Plan) -> Verdict:
+    seen = node.snapshot
+    summary = f"release {seen.release}" if seen and seen.release else "never deployed"
+    if seen and seen.health is not Health.NO_SERVER and not seen.is_available:
+        summary += f". {wording.serving(seen)}"
+    elif plan.is_resumed and plan.act:
+        summary += f". This run only finishes the rollback of {plan.act.label}, which had not reached every node"
+    return Verdict("unchanged", summary)
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
-    """The last cell of a row runs on, and widens no column."""
-    widths = [
-        max((len(row[index]) for row in rows if index < len(row) - 1), default=0) for index in range(len(rows[0]))
-    ]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+def verdict(node: Outcome, plan: Plan) -> Verdict:
+    if node.failure or node.reverted_to:
+        return _went_wrong(node)
+    if node.note:
+        return Verdict(node.note.result, node.note.summary)
+    if node.intent is Intent.REMOVE:
+        return _removal(node, plan)
+    if node.prepared and node.prepared.todo:
+        return _change(node, node.prepared, plan)
+    return _unchanged(node, plan)
 
 
-def build(nodes: Nodes, rollout: Mapping[str, Any], check_mode: bool) -> dict[str, Any]:
-    lost = dict.fromkeys(rollout.get("failed", []), LOST)
-    # A host with no outcome at all is in a batch that is yet to come.
-    nodes = {host: {**lost.get(host, {}), **node} for host, node in nodes.items() if node or host in lost}
-    data: dict[str, dict[str, Any]] = {}
-    for host, node in nodes.items():
-        result, summary = _outcome(node, rollout, check_mode)
-        left_out = node.get("left_out") or node.get("staged", {}).get("left_out", [])
-        summary += "".join(f". Optional kernel left out: {_headline(reason)}" for reason in left_out)
-        payloads = node.get("staged", {}).get("payloads", [])
-        summary += "".join(dict.fromkeys(f". Payload {each['ref']} at {each['commit'][:12]}" for each in payloads))
-        data[host] = {
-            "result": result,
-            "summary": summary,
-            "release": _committed(node),
-            "left_out": left_out,
-            "payloads": payloads,
-            **{key: node[key] for key in ("speed", "failure", "healing_failure", "status") if key in node},
-        }
-    if any("facts" in node for node in nodes.values()):
-        rows = [list(STATUS_COLUMNS), *(_status_row(host, node) for host, node in nodes.items())]
+def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
+    """What is published of one node."""
+    result, summary = verdict(node, plan)
+    payloads = node.staged.get("payloads", [])
+    summary += "".join(f". Optional kernel left out: {wording.headline(reason)}" for reason in node.left_out)
+    summary += "".join(dict.fromkeys(f". Payload {each['ref']} at {each['commit'][:12]}" for each in payloads))
+    seen = None if node.progress is Progress.UNREACHABLE else node.snapshot
+    where_known = {
+        "failure": node.failure,
+        "healing_failure": node.second_failure,
+        "status": codec.encode(node.reading.status) if node.reading and not node.prepared else None,
+        "log": node.log,
+    }
+    return {
+        "result": result,
+        "summary": summary,
+        "release": seen.release if seen else node.note.release if node.note else None,
+        "health": seen.health.value if seen else None,
+        "differences": node.prepared.differences if node.prepared else [],
+        "left_out": node.left_out,
+        "payloads": payloads,
+        "speed": node.speed,
+        **{name: value for name, value in where_known.items() if value is not None},
+    }
+
+
+def variable(node: Outcome, plan: Plan) -> dict[str, Any]:
+    """`vllm_outcome`, for hooks and for a playbook that uses the role."""
+    ending: dict[str, Any] = {"unreachable": node.progress is Progress.UNREACHABLE} if node.failure else {}
+    if node.progress is Progress.DONE:
+        ending["done"] = True
+    if node.reverted_to:
+        ending["healed"] = {"release": node.reverted_to.release, "todo": node.reverted_to.todo}
+    staged = {"staged": node.staged, "untested": node.untested, "seconds": node.seconds} if node.staged else {}
+    return {**entry(node, plan), **staged, **ending}
+
+
+def build(nodes: Sequence[Outcome], plan: Plan) -> dict[str, Any]:
+    data = {node.host: entry(node, plan) for node in nodes}
+    if any(node.facts for node in nodes):
+        lines = tables.status(nodes)
     else:
-        rows = [[host, entry["result"], entry["summary"]] for host, entry in data.items()]
-    failed = [host for host, node in nodes.items() if "failure" in node]
-    return {"lines": _aligned(rows), "data": {"label": rollout.get("label"), "failed": failed, "nodes": data}}
+        lines = [f"{node.host} | {line}" for node in nodes for line in (node.log or "").splitlines()]
+        lines += [""] * bool(lines) + tables.aligned([[host, row["result"], row["summary"]] for host, row in data.items()])
+    label = plan.act.label if plan.act and plan.act.intent is Intent.DEPLOY else None
+    failed = [node.host for node in nodes if node.failure]
+    return {"lines": lines, "data": {"label": label, "failed": failed, "nodes": data}}

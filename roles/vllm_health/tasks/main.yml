@@ -1,13 +1,13 @@
 ---
-- name: Find the state folder
-  ansible.builtin.import_role:
-    name: fleetops.vllm.vllm_probe
-    tasks_from: inputs
-
-- name: Verify the server
-  ansible.builtin.import_tasks: examine.yml
-  vars:
-    vllm_health_checks: "{{ vllm_checks }}"
-    vllm_health_secrets:
-      api_key: "{{ vllm_api_key | default('') }}"
-      env: "{{ vllm_secret_env | default({}) }}"
+- name: Wait for the server, and ask it real questions
+  fleetops.vllm.health:
+    state_dir: "{{ vllm_state_dir }}"
+    checks: "{{ vllm_checks }}"
+    secrets:
+      api_key: "{{ vllm_api_key }}"
+      env: "{{ vllm_secret_env }}"
+    ready_timeout: "{{ vllm_ready_timeout }}"
+    request_timeout: "{{ vllm_request_timeout }}"
+    min_tokens_per_second: "{{ vllm_min_tokens_per_second }}"
+    max_slowdown: "{{ vllm_max_slowdown }}"
+  register: vllm_health_result

@@ -1,0 +1,3 @@
+---
+- name: Run the logs playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/logs.yml

@@ -1,0 +1,141 @@
+# SPDX-License-Identifier: Apache-2.0
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable
+
+from ansible.errors import AnsibleConnectionFailure, AnsibleError
+from ansible.utils.display import Display
+
+from ..module_utils._base.errors import FleetError
+from ..module_utils._slot.revert import Cause
+from ..plugin_utils._fleet import report, runs, settings, wording
+from ..plugin_utils._fleet.fleet import Fleet
+from ..plugin_utils._fleet.ledger import Ledger
+from ..plugin_utils._fleet.link import Link
+from ..plugin_utils._fleet.moving import Moving
+from ..plugin_utils._fleet.outcome import Note, Outcome
+from ..plugin_utils._fleet.plan import Plan
+from ..plugin_utils._fleet.preparing import Preparing
+from ..plugin_utils.build_action import BuildAction
+from ..plugin_utils.stage_action import StageAction
+
+
+class ActionModule(StageAction, BuildAction):
+    """Runs one step. A host's failure is noted in its outcome, and fails no task before the report."""
+
+    module = "rollout"
+    seals_secrets = False  # a secret that is refused is a failure like any other
+
+    def act(self, args: dict[str, Any]) -> dict[str, Any]:
+        ledger, step = Ledger(), args["step"]
+        once: dict[str, Callable[[Fleet], dict[str, Any]]] = {
+            "choose_rollback": Fleet.choose_rollback,
+            "plan": lambda fleet: fleet.make_plan(bool(args.get("at_once")), bool(self._task.check_mode)),
+            "next_turn": Fleet.next_turn,
+            "report": Fleet.report,
+        }
+        if step in once:
+            everyone, playing = self.task_vars["ansible_play_hosts_all"], set(self.task_vars["ansible_play_hosts"])
+            hosts = everyone if step == "report" else self.task_vars["ansible_play_batch"]
+            return once[step](Fleet(ledger, hosts, [host for host in everyone if host not in playing]))
+
+        begins = "settings" in args or step == "note"
+        node, plan = (None if begins else ledger.outcome(self.host)) or Outcome(self.host), ledger.plan()
+        if step == "outcome":
+            return report.variable(node, plan)
+        failures = node.failure, node.second_failure
+        result = self._guarded(node, lambda: self._step(node, plan, ledger, args))
+        ledger.save(node)
+        for before, now in zip(failures, (node.failure, node.second_failure)):
+            if now and now != before:
+                self.say(f"failed: {wording.headline(now)}", color="red")
+        if begins:
+            return result or {}
+        hook = {"hook": node.hook, "hooks_are_heard": ledger.listens_for_hooks}
+        return {**report.variable(node, plan), **hook, **({"skipped": True} if result is None else result)}
+
+    def _guarded(self, node: Outcome, step: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
+        try:
+            return step()
+        except FleetError as error:
+            node.fail(str(error), Cause.SERVER if error.details.get("unwell") else Cause.STEP)
+        except AnsibleConnectionFailure as error:
+            node.lose(f"No connection to {self.host}: {error}")
+        except AnsibleError as error:  # such as a wrong password for `become`
+            node.fail(str(error))
+        return {}
+
+    def _step(self, node: Outcome, plan: Plan, ledger: Ledger, args: dict[str, Any]) -> dict[str, Any] | None:
+        step = args["step"]
+        if step == "note":
+            return _note(node, args)
+        if "settings" in args:
+            node.settings = settings.read(args["settings"])
+            if step not in ("status", "logs"):
+                self._check_hooks(node.settings)
+        if node.settings is None:
+            return None
+        sealed = self.sealed(args.get("secrets"))
+        link = Link(self, runs.this_run(self.task_vars), node.settings, sealed, reconnects="settings" not in args)
+        preparing, moving = Preparing(node, plan, link), Moving(node, plan, link)
+        hook_failure = ledger.pop_unreachable(self.host) or args.get("failure")
+        if hook_failure and node.hook:
+            moving.hook_failed(str(hook_failure))
+        steps: dict[str, Callable[[], dict[str, Any] | None]] = {
+            "status": preparing.status,
+            "logs": preparing.logs,
+            "stage": lambda: preparing.stage(args["release"]),
+            "read_history": preparing.read_history,
+            "stage_rollback": preparing.stage_rollback,
+            "stage_removal": preparing.stage_removal,
+            "offer_kernels": preparing.offer_kernels,
+            "build": preparing.build,
+            "rehearse": preparing.rehearse,
+            "leave": moving.leave,
+            "hook_failed": dict,
+            "switch": moving.switch,
+            "settle": moving.settle,
+            "watch": moving.watch,
+            "close": lambda: moving.close(bool(args["is_complete"])),
+        }
+        return steps[step]()
+
+    def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]:
+        """A step may make several calls, so their warnings are passed on here."""
+        result = super().call(args, module)
+        for warning in result.pop("node_warnings", []):
+            Display().warning(f"[{self.host}] {warning}")
+        return result
+
+    def _check_hooks(self, given: settings.Settings) -> None:
+        """Ansible reads a hook only when it is due, and ends the whole run if it cannot."""
+        for name in ("before_drain_tasks", "after_verify_tasks"):
+            path = getattr(given, name)
+            if not (path and os.path.isabs(path)):
+                continue
+            if not os.path.isfile(path):
+                raise FleetError(f"vllm_{name} names {path}, which is no file on the controller. Correct it.")
+            if not isinstance(self._loader.load_from_file(path) or [], list):
+                raise FleetError(f"vllm_{name} names {path}, which is no list of tasks. Correct it.")
+
+
+def _note(node: Outcome, args: dict[str, Any]) -> dict[str, Any]:
+    """The result of a task of the playbook's own."""
+    result = args["result"]
+    message = str(result.get("msg") or "A task failed. Its error is above.")
+    if result.get("node_unreachable"):
+        node.lose(message)
+    elif result.get("failed"):
+        node.fail(message)
+    elif "passed" in result:
+        node.speed = result["speed"]
+        summary = f"release {result['release']}: {', '.join(result['passed'])}{report.speed(node.speed)}"
+        node.note = Note("verified", summary, result["release"])
+    else:
+        written = ", ".join(result["written"])
+        node.note = Note("pinned", written) if written else Note("unchanged", "pinned already")
+    return {}
+
+

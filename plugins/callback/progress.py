@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# The default callback's methods have no annotations, and its results changed their class in ansible-core 2.19.
+# mypy: allow-untyped-calls
+
+from __future__ import annotations
+
+DOCUMENTATION = r"""
+name: progress
+type: stdout
+short_description: Show a rollout's progress, and not its plumbing
+version_added: 0.2.0
+description:
+  - Ansible's default output, without the collection's own includes, planning steps and C(ok) lines.
+  - Your own tasks and hooks, and every failure, are shown as usual. With C(-v), everything is.
+author:
+  - The fleetops.vllm maintainers (!UNKNOWN)
+extends_documentation_fragment:
+  - ansible.builtin.default_callback
+  - ansible.builtin.result_format_callback
+requirements:
+  - Set as C(stdout_callback) in the configuration.
+"""
+
+from typing import Any
+
+from ansible.plugins.callback.default import CallbackModule as Default
+
+PLUMBING = ("include_tasks", "set_stats", "validate_argument_spec", "fail", "rollout")
+HEADED = ("status", "logs", "stage", "read_history", "stage_removal", "rehearse", "switch")
+
+
+class CallbackModule(Default):
+    CALLBACK_VERSION = 2.0
+    CALLBACK_TYPE = "stdout"
+    CALLBACK_NAME = "fleetops.vllm.progress"
+
+    def _is_plumbing(self, task: Any) -> bool:
+        role = task._role.get_name() if task._role else ""
+        is_ours = role.startswith("fleetops.vllm.") or task.action == "fleetops.vllm.rollout"
+        return is_ours and task.action.rpartition(".")[2] in PLUMBING and not self._display.verbosity
+
+    def v2_playbook_on_task_start(self, task: Any, is_conditional: bool) -> None:
+        if not self._is_plumbing(task):
+            super().v2_playbook_on_task_start(task, is_conditional)
+            return
+        self._last_task_name = task.name
+        if task.action == "fleetops.vllm.rollout" and task.args.get("step") in HEADED:  # above its progress lines
+            self._print_task_banner(task)
+
+    def v2_runner_on_ok(self, result: Any) -> None:
+        if not self._is_plumbing(_task_of(result)):
+            super().v2_runner_on_ok(result)
+        else:
+            self._handle_warnings(result.result if hasattr(result, "result") else result._result)
+
+    def v2_runner_on_skipped(self, result: Any) -> None:
+        if not self._is_plumbing(_task_of(result)):
+            super().v2_runner_on_skipped(result)
+
+    def v2_runner_item_on_ok(self, result: Any) -> None:
+        if not self._is_plumbing(_task_of(result)):
+            super().v2_runner_item_on_ok(result)
+
+    def v2_playbook_on_include(self, included_file: Any) -> None:
+        if not self._is_plumbing(included_file._task):
+            super().v2_playbook_on_include(included_file)
+
+
+def _task_of(result: Any) -> Any:
+    return result.task if hasattr(result, "task") else result._task

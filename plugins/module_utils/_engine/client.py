@@ -1,0 +1,125 @@
+"""HTTP to the node's own server. http.client knows no proxy, so none ever sees a request or a key."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import socket
+import ssl
+import time
+from contextlib import closing
+from typing import Any, Iterator, Mapping
+
+from .._base import ports
+from .._base.errors import FleetError
+from .._release.record import Server
+
+MAX_BYTES = 16 << 20
+
+
+class NoAnswer(FleetError):
+    """The connection failed, or the deadline passed."""
+
+
+class Client:
+    def __init__(self, server: Server, key: str | None = None) -> None:
+        self.host, self.port, self.key = ports.reachable(server.host), server.port, key
+        self.tls = bool(server.args.get("ssl-certfile"))
+        self.model: str | None = None
+
+    def send(self, request: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+        """The answer as checks see it: status, body, text, events, done, seconds, and each event's time."""
+        began = time.monotonic()
+        payload = self._payload(request)
+        headers = {"Content-Type": "application/json"} if payload is not None else {}
+        if self.key and request.get("auth", True):
+            headers["Authorization"] = f"Bearer {self.key}"
+        method = request.get("method") or ("GET" if payload is None else "POST")
+        try:
+            with closing(self._connect(timeout)) as connection:
+                connection.request(method, request["path"], payload, headers)
+                sock = connection.sock
+                response = connection.getresponse()
+                pieces = [(time.monotonic() - began, piece) for piece in _read(response, sock, began + timeout)]
+        except socket.timeout as error:
+            raise NoAnswer(f"{method} {request['path']} got no complete answer within {timeout:g} s") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise NoAnswer(f"{method} {request['path']} failed: {error!r}") from error
+        is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
+        return {"status": response.status, "seconds": time.monotonic() - began, **_decode(pieces, is_stream)}
+
+    def is_healthy(self, timeout: float) -> bool:
+        try:
+            return bool(self.send({"path": "/health"}, timeout)["status"] == 200)
+        except NoAnswer:
+            return False
+
+    def _connect(self, timeout: float) -> http.client.HTTPConnection:
+        if not self.tls:
+            return http.client.HTTPConnection(self.host, self.port, timeout=timeout)
+        # The certificate is for the server's public name. The socket's owner is what proves who answers here.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return http.client.HTTPSConnection(self.host, self.port, timeout=timeout, context=context)
+
+    def _payload(self, request: Mapping[str, Any]) -> bytes | None:
+        if "body" in request:
+            return json.dumps({"model": self.model, **_expand(request["body"])}).encode()
+        return str(request["raw"]).encode() if "raw" in request else None
+
+
+def _expand(value: Any) -> Any:
+    if isinstance(value, dict):
+        if "$repeat" in value:
+            text, times = value["$repeat"]
+            return str(text) * int(times)
+        return {name: _expand(item) for name, item in value.items()}
+    return list(map(_expand, value)) if isinstance(value, list) else value
+
+
+def _read(response: http.client.HTTPResponse, sock: socket.socket, deadline: float) -> Iterator[bytes]:
+    """The deadline covers the whole answer, so a stream that trickles for ever ends too."""
+    size = 0
+    while not response.isclosed():
+        remaining = deadline - time.monotonic()
+        if remaining <= 0:
+            raise socket.timeout
+        sock.settimeout(remaining)
+        piece = response.read1(1 << 16)
+        size += len(piece)
+        if size > MAX_BYTES:
+            raise http.client.HTTPException(f"the answer exceeds {MAX_BYTES >> 20} MiB")
+        if not piece:
+            return
+        yield piece
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _generated(value: Any) -> str:
+    """The first choice's text, from a completion, a chat answer or a chunk of either."""
+    choices = value.get("choices") if isinstance(value, dict) else None
+    choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    if choice.get("index", 0) != 0:
+        return ""
+    return str(choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or "")
+
+
+def _decode(pieces: list[tuple[float, bytes]], is_stream: bool) -> dict[str, Any]:
+    if not is_stream:
+        body = _json(b"".join(piece for __, piece in pieces).decode(errors="replace"))
+        return {"body": body, "text": _generated(body), "events": [], "times": [], "done": False}
+    timed, rest = [], b""
+    for when, piece in pieces:
+        *lines, rest = (rest + piece).split(b"\n")
+        timed += [
+            (when, _json(line[5:].decode(errors="replace").strip())) for line in lines if line.startswith(b"data:")
+        ]
+    done = bool(timed) and timed[-1][1] == "[DONE]"
+    times, events = ([pair[side] for pair in timed[: len(timed) - done]] for side in (0, 1))
+    return {"body": None, "text": "".join(map(_generated, events)), "events": events, "times": times, "done": done}

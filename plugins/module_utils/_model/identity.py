@@ -1,0 +1,20 @@
+"""What tells one model from another at the same path."""
+
+from __future__ import annotations
+
+import os
+
+from .._base import digests
+
+WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
+
+
+def model_id(model: str | None) -> str | None:
+    """Changes when a local model's configuration, or the name or size of a weight file, does."""
+    if not (model and os.path.isabs(model) and os.path.exists(model)):
+        return None
+    if not os.path.isdir(model):
+        return digests.of_value(os.path.getsize(model))
+    files = {name: os.path.join(model, name) for name in os.listdir(model)}
+    sizes = {name: os.path.getsize(path) for name, path in files.items() if name.endswith(WEIGHTS)}
+    return digests.of_value([sizes, digests.of_file(files["config.json"]) if "config.json" in files else None])

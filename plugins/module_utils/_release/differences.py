@@ -1,0 +1,99 @@
+"""What differs between two releases, in an operator's words."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, Iterator, Mapping, NamedTuple
+
+from .._base import digests
+from .._store import entries
+from .._store.releases import ID_LENGTH
+from .record import Release, Server
+
+# A server's other fields, under the variables that set them.
+_SETTINGS = {
+    "host": "vllm_host",
+    "port": "vllm_port",
+    "manager": "vllm_service_manager",
+    "name": "vllm_service_name",
+    "user": "vllm_user",
+    "stop_timeout": "vllm_stop_timeout",
+    "allow_unauthenticated": "vllm_allow_unauthenticated",
+    "groups": "the GPUs' groups",
+}
+
+
+class Difference(NamedTuple):
+    text: str
+    new: object  # the value that it changes to, where the text does not show it
+
+
+def between(old: Release, new: Release) -> list[Difference]:
+    """The most telling come first."""
+    found = list(_packs(old, new))
+    if old.server and new.server:
+        found += _servers(old.server, new.server)
+    # A variable's value is not shown: people do put tokens there.
+    found += named("variable", old.env, new.env)
+    found += named("check", *({check["name"]: check for check in each.checks} for each in (old, new)))
+    versions = [each.roots[each.root]["base_version"] if each.root else None for each in (old, new)]
+    if None not in versions and versions[0] != versions[1]:
+        found.append(Difference(f"vLLM {versions[0]} -> {versions[1]}", None))
+    for text, name in (("kernels", "kernels"), ("forbidden log texts", "forbid_log"), ("packs' checks", "pack_checks")):
+        if getattr(old, name) != getattr(new, name):
+            found.append(Difference(f"the {text} changed", getattr(new, name)))
+    return [*found, *named("file", _files(old), _files(new), absent="restored", added="changed")]
+
+
+def digest(differences: list[Difference]) -> str:
+    """Equal on nodes that get the same change."""
+    return digests.of_value(differences)[:ID_LENGTH]
+
+
+def named(
+    what: str, old: Mapping[str, Any], new: Mapping[str, Any], absent: str = "removed", added: str = "added"
+) -> Iterator[Difference]:
+    for name in sorted({*old, *new}):
+        if name not in new:
+            yield Difference(f"{what} {name} {absent}", None)
+        elif name not in old or old[name] != new[name]:
+            yield Difference(f"{what} {name} {'changed' if name in old else added}", new[name])
+
+
+def _packs(old: Release, new: Release) -> Iterator[Difference]:
+    after = {pack.name: pack.digest for pack in new.packs}
+    # Without a digest, as in the first records, the files below tell what has changed in a pack.
+    before = {pack.name: pack.digest or after.get(pack.name) for pack in old.packs}
+    yield from named("pack", before, after)
+    if [name for name in before if name in after] != [name for name in after if name in before]:
+        yield Difference("the packs' order changed", list(after))
+
+
+def _shown(value: object) -> str:
+    text = "unset" if value is None else json.dumps(value, sort_keys=True, ensure_ascii=False).strip('"')
+    return text if len(text) <= 60 else f"{text[:30]}...{text[-27:]}"
+
+
+def _changed(what: str, old: object, new: object) -> Iterator[Difference]:
+    if old != new:
+        yield Difference(f"{what} {_shown(old)} -> {_shown(new)}", new)
+
+
+def _servers(old: Server, new: Server) -> Iterator[Difference]:
+    if old.model == new.model and old.model_id != new.model_id:
+        yield Difference(f"model {_shown(new.model)} has other files", new.model_id)
+    yield from _changed("model", old.model, new.model)
+    for name in sorted({*old.args, *new.args}):
+        yield from _changed(f"flag --{name}", old.args.get(name), new.args.get(name))
+    yield from _changed("interpreter", *(next(iter(each.argv), None) for each in (old, new)))
+    for name, variable in _SETTINGS.items():
+        yield from _changed(variable, getattr(old, name), getattr(new, name))
+
+
+def _files(release: Release) -> dict[str, object]:
+    return {
+        os.path.normpath(os.path.join(root["top"], path)): entries.sha(file["current"])
+        for root in release.roots.values()
+        for path, file in root["files"].items()
+    }

@@ -1,0 +1,35 @@
+"""Two names for a release: its id on one node, and its configuration, which nodes share."""
+
+from __future__ import annotations
+
+from .._base import digests
+from .._store import codec
+from .._store.releases import ID_LENGTH
+from .record import Release
+
+# Frozen. One more name here, or another value under one of them, gives every release a new id and restarts every fleet.
+# A new field of Server is safe while it has its default, at which the codec leaves it out.
+_HASHED = ("owner", "roots", "kernels", "server", "env", "checks", "pack_checks", "forbid_log", "root", "platform")
+_BLANK = {"id": "", "blobs": [], "imports": [], "packs": [], "kind": ""}
+# These say where on a node something is, and not what it is.
+_PLACES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "VLLM_HOST_IP")
+
+
+def release_id(release: Release) -> str:
+    """Taken before the kernels' files are added: binaries are not reproducible, so a kernel counts by its cache key."""
+    hashed = {name: codec.encode(getattr(release, name)) for name in _HASHED}
+    return digests.of_value({**_BLANK, **hashed})[:ID_LENGTH]
+
+
+def configuration(release: Release) -> str:
+    """Equal on nodes that differ only in their hardware, addresses, ports and folders."""
+    server = release.server
+    parts = [
+        [pack.digest for pack in release.packs],
+        release.roots[release.root]["base_version"] if release.root else None,
+        {name: value for name, value in release.env.items() if name not in _PLACES},
+        server and [server.args, server.model_id or server.model, server.manager, server.user],
+        release.checks,
+        release.forbid_log,
+    ]
+    return digests.of_value(parts)[:ID_LENGTH]

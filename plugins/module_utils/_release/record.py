@@ -1,0 +1,59 @@
+"""A release: everything that decides what a server answers. Records of node state format 1."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any, Dict, List, Optional
+
+from .._store.records import RootRecord
+
+
+@dataclass(frozen=True)
+class Server:
+    manager: str  # the name of its supervisor
+    name: str
+    user: Optional[str]
+    groups: List[str]
+    argv: List[str]
+    args: Dict[str, Any]
+    host: str
+    port: int
+    reuses_address: bool  # whether it binds with SO_REUSEADDR
+    allow_unauthenticated: bool
+    model: Optional[str]
+    model_id: Optional[str]
+    stop_timeout: int
+    unit: Optional[str]
+    commands: Dict[str, str]  # a hand-started server's `start` and `stop`
+
+
+@dataclass(frozen=True)
+class PackUsed:
+    name: str
+    commit: Optional[str]  # its payload's
+    digest: str = ""  # of its content
+
+
+@dataclass(frozen=True)
+class Release:
+    id: str
+    owner: str
+    roots: Dict[str, RootRecord]
+    blobs: List[str]
+    kernels: List[str]  # cache keys
+    server: Optional[Server]  # None for a node that does not serve
+    env: Dict[str, str]
+    imports: List[str]
+    checks: List[Dict[str, Any]]  # the user's
+    pack_checks: List[Dict[str, Any]]
+    forbid_log: List[str]
+    packs: List[PackUsed]
+    root: Optional[str]  # the vLLM that the server must import
+    kind: str
+    platform: str
+
+    def paths(self) -> list[str]:
+        """Where the things lie that the server cannot start without."""
+        named = [*self.server.argv[:1], self.server.model or ""] if self.server else []
+        return [path for path in (*named, *self.roots, *self.env.get("PYTHONPATH", "").split(":")) if os.path.isabs(path)]

@@ -1,0 +1,49 @@
+"""What a deploy asks of a node: the stage module's options, without the secrets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Dict, List, Optional
+
+
+@dataclass(frozen=True)
+class ServerRequest:
+    model: Optional[str]
+    args: Dict[str, Any]
+    host: str
+    port: int
+    allow_unauthenticated: bool
+    manager: str
+    name: str
+    user: Optional[str]
+    stop_timeout: int
+
+
+@dataclass(frozen=True)
+class HandStartedRequest:
+    stop: Optional[str]
+    start: Optional[str]
+    port: Optional[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    state_dir: str
+    node: Dict[str, Any]  # the probe's facts
+    env: Dict[str, Any]
+    packs: List[Any]
+    roots: str
+    originals: Any
+    archive: Optional[str]
+    kernels: Optional[Dict[str, Any]]
+    server: Optional[ServerRequest]
+    legacy: Optional[HandStartedRequest]
+    checks: List[Dict[str, Any]]
+    forbid_log: List[str]
+    force: bool
+    overwrite_edits: bool
+    keep_releases: int
+
+    @property
+    def python(self) -> str:
+        return str(self.node["python"]["executable"])

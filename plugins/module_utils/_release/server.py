@@ -1,0 +1,87 @@
+"""From a deploy's request to the server and the environment that it describes."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+
+from .._base.errors import FleetError, refuse
+from .._engine import argv, traits
+from .._model.identity import model_id
+from .._patch.tree import Tree
+from .._probe.environment import service_environment
+from .._supervisor import registry
+from .record import Server
+from .request import Request, ServerRequest
+
+
+def environment(request: Request) -> dict[str, str]:
+    layers = (traits.DEFAULT_ENV, request.node["env"], *(pack["env"] for pack in request.packs), request.env)
+    env = service_environment(*layers)
+    problems = [f"{name!r} is no variable." for name, value in env.items() if "=" in name or "\0" in name + value]
+    if traits.API_KEY in env:
+        problems.append(f"{traits.API_KEY} would be stored in the release. Set vllm_api_key instead.")
+    refuse("vllm_env cannot be used:", problems)
+    return env
+
+
+def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: list[str]) -> Server:
+    manager = request.node["service_manager"] if given.manager == "auto" else given.manager
+    supervisor, model = registry.BY_NAME[manager], given.model or None
+    if model is None and supervisor.serves_here:
+        raise FleetError("vllm_model is not set. Set it to the model's folder on the node, or to its name on a hub.")
+    if not 0 < given.port < 65536:
+        raise FleetError(f"vllm_port is {given.port}. Give a number from 1 to 65535.")
+    for variable, value in (("vllm_service_name", given.name), ("vllm_user", given.user or "unset")):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", value):
+            raise FleetError(f"{variable} is {value!r}. Use letters, digits, dots, dashes and underscores.")
+    # Verify would find it too, but only after the server had been open to all.
+    binds_everywhere = traits.binds_everywhere(tree.read)
+    if binds_everywhere and given.host != "0.0.0.0":
+        raise FleetError(
+            f"This vLLM ignores --host, and would listen on every interface instead of {given.host}. "
+            "Add honor_host to vllm_packs."
+        )
+    flags = argv.normalise(given.args)
+    server = Server(
+        manager=manager,
+        name=given.name,
+        user=given.user or supervisor.default_user,
+        groups=sorted(request.node["gpu_groups"]),
+        argv=argv.build(request.python, tree.exists(argv.SERVE_COMMAND), model, given.host, given.port, flags),
+        args=flags,
+        host=given.host,
+        port=given.port,
+        reuses_address=not binds_everywhere,
+        allow_unauthenticated=given.allow_unauthenticated,
+        model=model,
+        model_id=model_id(model) if supervisor.serves_here else None,
+        stop_timeout=given.stop_timeout,
+        unit=None,
+        commands={},
+    )
+    words = [part for word in [*server.argv, *used_paths] for part in word.split(os.pathsep)]
+    return replace(server, unit=supervisor(tree.survey.store, server).render(words))
+
+
+def hand_started(request: Request, successor: Server | None) -> Server | None:
+    """The server that the user started by hand, if they have said how."""
+    given = request.legacy
+    if successor is None or given is None or not (given.stop or given.start):
+        return None
+    if not (given.stop and given.start):
+        raise FleetError("Set both vllm_legacy_stop and vllm_legacy_start, so that a failed deploy can be undone.")
+    return replace(
+        successor,
+        manager=registry.HAND_STARTED,
+        user=None,
+        argv=[],
+        args={},
+        port=given.port or successor.port,
+        reuses_address=False,
+        model=None,
+        model_id=None,
+        unit=None,
+        commands={"stop": given.stop, "start": given.start},
+    )

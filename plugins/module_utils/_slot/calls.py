@@ -1,0 +1,147 @@
+"""The calls that a rollout makes to a node after staging, and what each one does there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Callable, Dict, Mapping, Optional, TypeVar
+
+from .._base.errors import FleetError
+from .._health import snapshot
+from .._health.examination import Examination, Questions
+from .._health.snapshot import Patience
+from .._probe import node
+from .._store import codec
+from .._store.store import Store
+from . import acceptance, holder, preparation, status
+from .acceptance import Watch
+from .holder import Run
+from .removal import Removal, predict, remove
+from .revert import Revert, stage_revert
+from .rollback import Rollback, stage_rollback
+from .slot import Slot
+from .switch import Switch, leave, switch
+
+_T = TypeVar("_T")
+
+
+class Verb(Enum):
+    STATUS = "status"
+    HISTORY = "history"
+    LOG = "log"
+    LOOK = "look"
+    REHEARSE = "rehearse"
+    STAGE_ROLLBACK = "stage rollback"
+    STAGE_REVERT = "stage revert"
+    STAGE_REMOVAL = "stage removal"
+    LEAVE = "leave"
+    SWITCH = "switch"
+    EXAMINE = "examine"
+    ACCEPT = "accept"
+    SETTLE = "settle"
+    REMOVE = "remove"
+    CLOSE = "close"
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    python: Optional[str]
+    env: Dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rehearse:
+    release: str
+    first_of_kind: bool
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Call:
+    """Each verb reads the parts that it needs. Any call may be repeated after a lost connection."""
+
+    verb: Verb
+    state_dir: str
+    run: Run
+    patience: Patience
+    interpreter: Optional[Interpreter] = None
+    lines: int = 0
+    rehearse: Optional[Rehearse] = None
+    rollback: Optional[Rollback] = None
+    revert: Optional[Revert] = None
+    removal: Optional[Removal] = None
+    switch: Optional[Switch] = None
+    questions: Optional[Questions] = None
+    watch: Optional[Watch] = None
+    finished: Optional[str] = None
+
+
+def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[str, Any]:
+    store, run, patience = Store(call.state_dir), call.run, call.patience
+    verbs: dict[Verb, Callable[[], dict[str, Any]]] = {
+        Verb.STATUS: lambda: _status(store, call),
+        Verb.HISTORY: lambda: codec.encode(status.read(Slot(store), _roots_if_new(store, call), patience)),
+        Verb.LOG: lambda: status.log(Slot(store), _roots_if_new(store, call), call.lines, secret_env),
+        Verb.LOOK: lambda: {"snapshot": codec.encode(snapshot.take(Slot(store), patience))},
+        Verb.REHEARSE: lambda: _rehearse(store, _given(call.rehearse)),
+        Verb.STAGE_ROLLBACK: lambda: stage_rollback(store, _given(call.rollback), secret_env, patience, run, check_mode),
+        Verb.STAGE_REVERT: lambda: stage_revert(store, _given(call.revert), secret_env, patience, run),
+        Verb.STAGE_REMOVAL: lambda: predict(store, _removal(store, call), patience, run, check_mode),
+        Verb.LEAVE: lambda: leave(store, call.switch, run),
+        Verb.SWITCH: lambda: _switch(store, call, secret_env),
+        Verb.EXAMINE: lambda: _examine(store, _given(call.questions), run, secret_env),
+        Verb.ACCEPT: lambda: acceptance.accept(store, _given(call.watch), secret_env, patience, run),
+        Verb.SETTLE: lambda: acceptance.settle(store, _given(call.watch), secret_env, patience, run),
+        Verb.REMOVE: lambda: remove(store, _given(call.removal), run),
+        Verb.CLOSE: lambda: acceptance.close(store, call.finished, patience, run),
+    }
+    return verbs[call.verb]()
+
+
+def _given(part: _T | None) -> _T:
+    if part is None:
+        raise FleetError("This call lacks a part. Only the rollout action may set `call`.")
+    return part
+
+
+def _facts(call: Call) -> dict[str, Any]:
+    interpreter = _given(call.interpreter)
+    return node.observe(interpreter.python, interpreter.env)
+
+
+def _roots(facts: Mapping[str, Any]) -> list[str]:
+    return [root["path"] for root in facts["roots"]["vllm"]]
+
+
+def _roots_if_new(store: Store, call: Call) -> list[str]:
+    """A node whose state is there needs no working interpreter to be rolled back or removed."""
+    return _roots(_facts(call)) if Slot(store).service.release is None else []
+
+
+def _status(store: Store, call: Call) -> dict[str, Any]:
+    facts = _facts(call)
+    return {**codec.encode(status.read(Slot(store), _roots(facts), call.patience)), "node": facts}
+
+
+def _removal(store: Store, call: Call) -> Removal:
+    return replace(_given(call.removal), roots=_roots_if_new(store, call))
+
+
+def _rehearse(store: Store, asked: Rehearse) -> dict[str, Any]:
+    return preparation.rehearse(store, asked.release, asked.first_of_kind, asked.timeout)
+
+
+def _switch(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str, Any]:
+    """Goes on to the first look at the new server, which for a quick one is the only look."""
+    result = switch(store, _given(call.switch), secret_env, call.run)
+    if call.questions is None:
+        return result
+    return {**result, **_examine(store, replace(call.questions, pid=result["pid"]), call.run, secret_env)}
+
+
+def _examine(store: Store, questions: Questions, run: Run, secret_env: Mapping[str, str]) -> dict[str, Any]:
+    with holder.attending(store, run):
+        try:
+            return {"findings": codec.encode(Examination(Slot(store), questions, secret_env).run())}
+        except FleetError as error:
+            raise FleetError(str(error), unwell=True) from error

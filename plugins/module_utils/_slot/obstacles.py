@@ -1,0 +1,110 @@
+"""Whatever would keep a release from serving, or the node from reverting, found while the old server still runs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections import Counter
+from typing import Iterable, Iterator, Mapping
+
+from .._base import ports
+from .._base.errors import FleetError, refuse
+from .._model.identity import model_id
+from .._patch.changes import Changes, base_changes
+from .._probe.installs import Installs
+from .._release.record import Release, Server
+from .._store import releases
+from .._supervisor.registry import supervisor_of
+from . import secrets
+from .slot import Slot
+
+
+def refuse_server(slot: Slot, server: Server | None, secret_env: Mapping[str, str], old: Server | None) -> None:
+    """`old` is the server that it replaces."""
+    supervisor = supervisor_of(slot.store, server) if server else None
+    if not (server and supervisor and supervisor.serves_here and supervisor.runs_launcher):
+        return
+    secrets.refuse_exposure(server, secret_env)
+    supervisor.check()
+    ports.can_bind(server.host, server.port)  # refuses an address that the node lacks
+    previous = supervisor_of(slot.store, old) if old else None
+    if not (previous and not previous.runs_launcher and previous.server.port == server.port):
+        ports.refuse_strays(server.host, server.port, previous.members() if previous else [])
+
+
+def refuse_release(changes: Changes, release: Release) -> None:
+    """For a release that was put together earlier."""
+    problems = base_changes(changes.survey, release.roots) or list(_missing(release))
+    if has_other_model(release):
+        problems.append(f"The model {release.server and release.server.model} has changed or is gone.")
+    refuse(f"Release {release.id} cannot be served any more, so nothing was stopped. Deploy its packs anew:", problems)
+
+
+def refuse_commit(changes: Changes, also: Iterable[str] = ()) -> set[str]:
+    """Returns the contents that the commit needs, with `also`."""
+    needed = {*also, *(operation["after"]["sha"] for operation in changes.files if operation["after"])}
+    refuse("Stored files are damaged, so nothing was stopped:", _damaged(changes, needed))
+    refuse("The files cannot be replaced, so nothing was stopped:", _unwritable(changes))
+    return needed
+
+
+def refuse_switch(slot: Slot, changes: Changes, force: bool) -> set[str]:
+    """The commit, and the revert that would follow a failure. Returns the contents that they need."""
+    last_good = slot.kept_release(slot.service.last_good)
+    if last_good and base_changes(changes.survey, last_good.roots):  # the vendor's files have replaced it
+        return refuse_commit(changes)
+    needed = refuse_commit(changes, releases.contents(last_good.roots) if last_good else ())
+    if slot.service.last_good and slot.supervisor and slot.supervisor.is_running() and not force:
+        refuse(
+            f"Release {slot.service.last_good} could not be started again after a failure, so its server was not "
+            "stopped. Put this right, or set vllm_force_restart to go on without a release to revert to:",
+            _missing(last_good) if last_good else [f"{slot.store.folder} no longer holds its record."],
+        )
+    return needed
+
+
+def has_other_model(release: Release) -> bool:
+    return bool(release.server and release.server.model_id not in (None, model_id(release.server.model)))
+
+
+def _missing(release: Release) -> Iterator[str]:
+    server = release.server
+    if not (server and server.argv):
+        return
+    if server.model and server.model_id and not os.path.exists(server.model):
+        yield f"The model {server.model} has changed or is gone."
+    try:
+        found = [root.path for root in Installs(server.argv[0], release.env).find("vllm")]
+    except FleetError as error:
+        yield f"Its interpreter does not run. {error}"
+        return
+    if found[:1] != [release.root]:
+        yield f"{server.argv[0]} would import {found[0] if found else 'no vLLM'}, and not {release.root}."
+
+
+def _damaged(changes: Changes, needed: set[str]) -> Iterator[str]:
+    """Content that the store lacks is taken from a live file that has it."""
+    survey, lacking = changes.survey, set(changes.blobs.missing(needed))
+    for path, root in [*survey.state["roots"].items(), *changes.roots.items()] if lacking else []:
+        base = survey.base(path, root)
+        for relative in root["files"]:
+            live = base.live(relative)
+            if live and live["sha"] in lacking:
+                changes.blobs.add_file(base.absolute(relative), live["sha"])
+    for sha in sorted(needed):
+        try:
+            changes.blobs.check(sha)
+        except FleetError as error:
+            yield str(error)
+
+
+def _unwritable(changes: Changes) -> Iterator[str]:
+    sizes: Counter[str] = Counter()
+    for operation in changes.files:
+        if operation["after"]:
+            sizes[operation["near"]] += os.path.getsize(changes.blobs.path(operation["after"]["sha"]))
+    for folder in sorted(changes.folders_written()):
+        if not os.access(folder, os.W_OK | os.X_OK):
+            yield f"{folder} is read-only, or not this user's. Make it writable, or run with `become`."
+        elif sizes[folder] > shutil.disk_usage(folder).free:
+            yield f"The disk of {folder} lacks room for {sizes[folder] >> 20} MiB of new files. Free some space."

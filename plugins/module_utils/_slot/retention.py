@@ -1,0 +1,20 @@
+"""Deletes the releases, contents and kernels that a node no longer needs."""
+
+from __future__ import annotations
+
+from .._patch.survey import SERVICE
+from .._release.assembly import kernel_cache
+from .._store import releases
+from . import staged
+from .slot import Slot
+
+
+def collect(slot: Slot, count: int) -> None:
+    entries = staged.current(slot)
+    waiting = [each.release for each in entries]
+    contents = [name for each in waiting for name in (*releases.contents(each.roots), *each.blobs)]
+    contents += [name for each in entries for name in releases.contents(each.adopted)]
+    keep = slot.records_to_keep(count).union(each.id for each in waiting)
+    kept = releases.collect(slot.store, slot.state, SERVICE, keep, contents)
+    keys = [*(each.kernels for each in kept), *(each.kernels for each in waiting)]
+    kernel_cache(slot.store).collect({key for each in keys for key in each})

@@ -1,0 +1,107 @@
+"""The service's secret environment. It is no part of any release."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from contextlib import suppress
+from typing import Dict, Mapping
+
+from .._base import durable, ports
+from .._base.errors import FleetError
+from .._engine.traits import API_KEY
+from .._release.record import Server
+from .._store.store import Store, decoded
+
+FILE = "secrets.json"
+VERIFIED_FILE = "secrets.verified.json"  # from a change of secrets until the new ones are verified
+PREVIOUS_FILE = "secrets.previous.json"  # the same, from then until the run ends
+FILES = (FILE, VERIFIED_FILE, PREVIOUS_FILE)
+
+
+def seal(given: object) -> dict[str, str]:
+    """On the controller: the `secrets` option as one opaque value.
+
+    Ansible blanks every occurrence of a no_log value in a result, so a secret "1" would ruin each hash in it.
+    """
+    if not isinstance(given, Mapping) or set(given) - {"api_key", "env"}:
+        raise FleetError("`secrets` must be a mapping with `api_key`, `env` or both.")
+    if not isinstance(given.get("env") or {}, Mapping):
+        raise FleetError("vllm_secret_env must be a mapping of names to values.")
+    env = {str(name): str(value) for name, value in (given.get("env") or {}).items()}
+    for number, (name, value) in enumerate(env.items(), 1):
+        if not name or "=" in name or "\0" in name + value:  # such a name may hold the secret, so it is not shown
+            raise FleetError(
+                f"Entry {number} of vllm_secret_env cannot be a variable: its name is empty or has `=`, or it holds a "
+                "NUL character. Write `NAME: value`."
+            )
+    if given.get("api_key") not in (None, ""):
+        env[API_KEY] = str(given["api_key"])
+    key = env.get(API_KEY, "")
+    if key != key.strip() or not (key.isascii() and key.isprintable()):
+        raise FleetError(
+            "vllm_api_key has a line break, a space at one end, or a character outside ASCII, so no client could "
+            "send it. If it comes from a file or a vault, add `| trim`."
+        )
+    return {"sealed": "sealed:" + base64.b64encode(json.dumps(env).encode()).decode()}
+
+
+def unseal(option: Mapping[str, str] | None) -> dict[str, str]:
+    return dict(json.loads(base64.b64decode(option["sealed"].partition(":")[2]))) if option else {}
+
+
+def _first(store: Store, *names: str) -> dict[str, str]:
+    for path in map(store.path, names):
+        stored = durable.read_json(path)
+        if stored is not None:
+            return decoded(Dict[str, str], stored, path)
+    return {}
+
+
+def load(store: Store) -> dict[str, str]:
+    """Those that the server was started with."""
+    return _first(store, FILE)
+
+
+def last_verified(store: Store, before_this_run: bool = False) -> dict[str, str]:
+    return _first(store, *[PREVIOUS_FILE] * before_this_run, VERIFIED_FILE, FILE)
+
+
+def known(store: Store) -> list[dict[str, str]]:
+    """All that a log could show."""
+    return [_first(store, name) for name in FILES]
+
+
+def save(store: Store, env: Mapping[str, str], owner: tuple[int, int] | None) -> None:
+    """Only while the server is stopped, so that the file always says what the running one was given."""
+    if load(store) != env and not os.path.exists(store.path(VERIFIED_FILE)):
+        durable.write_json(store.path(VERIFIED_FILE), load(store), 0o400)
+    durable.write(store.path(FILE), json.dumps(env).encode(), 0o400, owner)
+
+
+def confirm(store: Store) -> None:
+    with suppress(FileNotFoundError):
+        os.rename(store.path(VERIFIED_FILE), store.path(PREVIOUS_FILE))
+
+
+def take_back(store: Store) -> None:
+    """Undo `confirm`."""
+    with suppress(FileNotFoundError):
+        os.rename(store.path(PREVIOUS_FILE), store.path(VERIFIED_FILE))
+
+
+def has_previous(store: Store) -> bool:
+    return os.path.exists(store.path(PREVIOUS_FILE))
+
+
+def forget_previous(store: Store) -> None:
+    durable.remove(store.path(PREVIOUS_FILE))
+
+
+def refuse_exposure(server: Server, env: Mapping[str, str]) -> None:
+    if not (env.get(API_KEY) or server.allow_unauthenticated or ports.resolve(server.host).is_loopback):
+        raise FleetError(
+            f"The server would listen on {server.host} without a key. Set vllm_api_key (in a container, "
+            f"{API_KEY}), or set vllm_allow_unauthenticated if the network itself is trusted."
+        )

@@ -1,0 +1,103 @@
+"""Stages a new release."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Mapping
+
+from .._base.blanking import Blanker
+from .._base.errors import FleetError
+from .._health import snapshot
+from .._health.snapshot import Patience
+from .._patch import report
+from .._release import server as servers
+from .._release.assembly import Assembly, assemble, kernel_cache
+from .._release.record import Server
+from .._release.request import Request
+from .._store import releases
+from .._supervisor.hand_started import KEY
+from .._supervisor.registry import supervisor_of
+from . import as_found, holder, obstacles, retention, staged, todo
+from .holder import Run
+from .records import Intent
+from .slot import Slot
+from .staged import Staged
+
+
+def stage(
+    request: Request, secret_env: Mapping[str, str], patience: Patience, run: Run | None, check_mode: bool, diff: bool
+) -> dict[str, Any]:
+    with assemble(request, check_mode) as assembly:
+        release, changes, survey = assembly.release, assembly.changes, assembly.session.survey
+        slot = Slot(survey.store, survey.state)
+        if run and not check_mode:
+            holder.refuse_if_held(slot.store, run)
+        changes.refuse_edits(request.overwrite_edits)
+        by_hand = servers.hand_started(request, release.server) if as_found.is_as_found(slot) else None
+        _refuse_secrets_in(by_hand, secret_env)
+        obstacles.refuse_server(slot, release.server, secret_env, by_hand or slot.service.installed)
+
+        seen = snapshot.take(slot, patience, supervisor_of(slot.store, by_hand) if by_hand else None)
+        reasons = todo.restart_reasons(slot, changes, release, secret_env, seen, request.force)
+        if assembly.unbuilt and not reasons:
+            reasons = ["kernel cache lost"]
+        if reasons and release.server:
+            obstacles.refuse_switch(slot, changes, request.force)
+        proven = release.id == slot.service.last_good and not (assembly.unbuilt or changes.files)
+        first = [todo.BUILD] * bool(assembly.unbuilt) + [todo.REHEARSE] * (not proven)
+        prepared = todo.prepared(slot, release, secret_env, seen, reasons, first)
+        result = prepared.result(is_new=True, node=request.node, **report.summary(changes, diff), **_kernels(assembly))
+        if check_mode:
+            return result
+
+        assembly.store_contents()
+        if not prepared.todo:
+            return {**result, "changed": _refresh(slot, assembly)}
+        entry = Staged(
+            Intent.DEPLOY,
+            release,
+            slot.state["commit"],
+            changes.fingerprint(),
+            request.overwrite_edits,
+            request.force,
+            request=replace(request, archive=None),
+            kernels=assembly.kernels,
+            adopted=survey.adopted,
+            hand_started=by_hand,
+            marks=prepared.marks,
+            rehearsed=proven,
+            self_tested=proven,
+        )
+        earlier = staged.peek(slot, release.id, Intent.DEPLOY)
+        if earlier and earlier.rehearsed and (earlier.release, earlier.fingerprint) == (release, entry.fingerprint):
+            entry = replace(entry, rehearsed=True, self_tested=earlier.self_tested)  # another run may rely on it
+        staged.save(slot, entry)
+        retention.collect(slot, request.keep_releases)
+        return {**result, "changed": earlier is None}
+
+
+def _refresh(slot: Slot, assembly: Assembly) -> bool:
+    """What may be new although the release is not: a payload's commit, and where links lead."""
+    release = assembly.release
+    slot.describe_anew(release.id, releases.save(slot.store, release))
+    return slot.supervisor is not None and slot.supervisor.install(release.paths())
+
+
+def _refuse_secrets_in(by_hand: Server | None, secret_env: Mapping[str, str]) -> None:
+    if by_hand and Blanker(secret_env)(by_hand.commands) != by_hand.commands:
+        raise FleetError(
+            "vllm_legacy_start or vllm_legacy_stop holds a secret, and they are stored where the node's users can "
+            f'read them. Write "${KEY}" for the key in the start command.'
+        )
+
+
+def _kernels(assembly: Assembly) -> dict[str, Any]:
+    cache = kernel_cache(assembly.session.survey.store)
+    return {
+        "kernels": [
+            {"name": planned["name"], "key": planned["key"], "built": planned not in assembly.unbuilt}
+            for planned in assembly.kernels
+        ],
+        "cached": cache.keys(),
+        "left_out": assembly.left_out,
+    }

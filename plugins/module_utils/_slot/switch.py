@@ -1,0 +1,171 @@
+"""Stop, commit and start: one locked operation for every intent, which outlives its SSH session."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any, Mapping, Optional
+
+from .._base import detached
+from .._base.errors import FleetError, refuse
+from .._base.processes import is_frozen
+from .._engine import draining
+from .._engine.traits import API_KEY
+from .._patch.changes import Changes, base_changes
+from .._patch.survey import SERVICE, Survey
+from .._release import rehearsal
+from .._release.record import Release, Server
+from .._store import releases
+from .._store.blobs import Blobs
+from .._store.store import Store
+from .._supervisor import accounts
+from .._supervisor.registry import serves
+from . import as_found, holder, launcher_files, obstacles, reserve, retention, revert, secrets, staged
+from .holder import Run
+from .phases import Phase
+from .records import Act, Attempt, Intent
+from .slot import Slot
+from .staged import Staged
+
+
+@dataclass(frozen=True)
+class Switch:
+    release: str
+    act: Act
+    intent: Optional[Intent] = None  # by default, that of the latest staging
+    restarts: bool = True  # False only takes up a server that runs the release already
+    drain_timeout: float = 0
+    self_test_timeout: float = 600
+    token: str = ""
+
+
+def leave(store: Store, asked: Switch | None, run: Run | None) -> dict[str, Any]:
+    """Take the node, and note that it leaves service. For a switch, only if another run has not overtaken it."""
+    with Slot.locked(store) as slot:
+        holder.refuse_if_held(store, run)
+        if asked:
+            staged.load(slot, asked.release, asked.intent)
+        if store.exists:
+            holder.take(store, run)
+            slot.leave()
+    return {"changed": True}
+
+
+def switch(store: Store, asked: Switch, secret_env: Mapping[str, str], run: Run | None) -> dict[str, Any]:
+    def work() -> dict[str, Any]:
+        with Slot.locked(store) as slot, store.blobs() as blobs:
+            holder.refuse_if_held(store, run)
+            if _is_repeated(slot, asked):
+                return {"changed": True, "pid": None, "kept": []}
+            entry = staged.load(slot, asked.release, asked.intent)
+            holder.take(store, run)
+            with holder.attending(store, run):
+                if asked.restarts:
+                    return _restart(slot, blobs, entry, asked, secret_env)
+                begin(slot, entry, asked)
+                return {"changed": True, "pid": None, "kept": []}
+
+    return detached.run(work)
+
+
+def _is_repeated(slot: Slot, asked: Switch) -> bool:
+    """The same call, whose answer was lost with its connection."""
+    attempt = slot.service.attempt
+    is_same = bool(asked.token and attempt and attempt.token == asked.token)
+    return is_same and slot.phase is Phase.STARTED and staged.peek(slot, asked.release) is None
+
+
+def begin(slot: Slot, entry: Staged, asked: Switch) -> None:
+    attempt = Attempt(
+        entry.intent,
+        asked.act.id,
+        entry.release.id,
+        releases.save(slot.store, entry.release),
+        as_of=entry.as_of,
+        keep_releases=entry.request.keep_releases if entry.request else None,
+        token=asked.token,
+    )
+    if entry.rejects:
+        secrets.take_back(slot.store)
+    elif entry.intent is not Intent.REVERT:
+        secrets.forget_previous(slot.store)
+    act = replace(asked.act, intent=entry.intent)
+    slot.begin(attempt, act, entry.marks, rejects=entry.rejects and slot.has_taken(act.id))
+
+
+def _restart(slot: Slot, blobs: Blobs, entry: Staged, asked: Switch, secret_env: Mapping[str, str]) -> dict[str, Any]:
+    release, server = entry.release, entry.release.server
+    if entry.intent is Intent.REVERT:
+        secret_env = revert.secrets_for(slot, release, secret_env, entry.rejects)
+    changes = _changes(slot, blobs, entry)
+    if not entry.urgent:
+        _check(slot, changes, entry, secret_env)
+    if entry.intent is Intent.DEPLOY and as_found.is_needed(slot, changes.survey, entry.hand_started):
+        as_found.record(slot, changes, release, entry.hand_started)
+        changes = _changes(slot, blobs, entry)
+    warnings = drain(slot, asked.drain_timeout)
+
+    began = time.monotonic()
+    begin(slot, entry, asked)
+    slot.stop(successor=server)
+    stopped = time.monotonic()
+    if entry.request and not entry.self_tested and serves(server):
+        with rehearsal.rehearsing(changes, entry.request.python, release, asked.self_test_timeout) as trial:
+            for planned in entry.kernels:
+                if planned["kernel"]["self_test"]:
+                    trial.try_kernel(planned, self_test=True)
+    if server:
+        _install(slot, release, server, secret_env)
+    committing = time.monotonic()
+    result = {"changed": True, "pid": None, "warnings": warnings}
+    result["kept"] = slot.commit(release, serves(server), changes.commit)
+    seconds = {"stop": stopped - began, "commit": time.monotonic() - committing}
+    if not serves(server):
+        staged.drop(slot, release.id)
+        if entry.request:
+            retention.collect(slot, entry.request.keep_releases)
+        return result
+    slot.start(secret_env.get(API_KEY))
+    main = slot.supervisor.main() if slot.supervisor else None
+    return {**result, "pid": main and main.pid, "seconds": {**seconds, "total": time.monotonic() - began}}
+
+
+def _changes(slot: Slot, blobs: Blobs, entry: Staged) -> Changes:
+    return Changes(Survey(slot.store, slot.state, SERVICE, entry.adopted), entry.release.roots, blobs)
+
+
+def _check(slot: Slot, changes: Changes, entry: Staged, secret_env: Mapping[str, str]) -> None:
+    """All that staging has checked may have changed since."""
+    release = entry.release
+    if not entry.rehearsed:
+        raise FleetError(f"Release {release.id} has not been rehearsed, so it is not started. Run the whole deploy.")
+    problems = base_changes(changes.survey, release.roots)
+    if changes.fingerprint() != entry.fingerprint:
+        problems += [f"{drift.path} was {drift.kind}." for drift in changes.drift] or ["Files are not as they were."]
+    refuse("The node has changed since the release was staged, so nothing was stopped. Run again:", problems)
+    changes.refuse_edits(entry.overwrite_edits)
+    obstacles.refuse_server(slot, release.server, secret_env, entry.hand_started or slot.service.installed)
+    obstacles.refuse_release(changes, release)
+    changes.store_contents(obstacles.refuse_switch(slot, changes, entry.force))
+    if serves(release.server):
+        accounts.prepare(slot.store, release.server)
+        reserve.set_aside(slot, changes)
+
+
+def drain(slot: Slot, timeout: float) -> list[str]:
+    """Returns warnings."""
+    old = slot.supervisor
+    if old is None or not old.is_running() or any(map(is_frozen, old.members())):
+        return []
+    return draining.wait(old.server, timeout)
+
+
+def _install(slot: Slot, release: Release, server: Server, secret_env: Mapping[str, str]) -> None:
+    store, supervisor = slot.store, slot.install(server)
+    account = accounts.prepare(store, server)
+    if supervisor.runs_launcher:
+        accounts.give_folders(store, account)
+        launcher_files.install(store, server.argv[0])
+    if supervisor.serves_here:
+        secrets.save(store, secret_env, account[:2] if account else None)
+    supervisor.install(release.paths())

@@ -1,0 +1,99 @@
+"""What remains to be done for a release. Always read from the node."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, List, Mapping, Optional
+
+from .._engine.traits import API_KEY
+from .._health.examination import Brief, brief
+from .._health.snapshot import Health, Snapshot
+from .._patch.changes import Changes
+from .._release import differences, identity
+from .._release.record import Release
+from .._store import codec
+from .._supervisor.registry import serves, supervisor_of
+from . import secrets
+from .phases import Phase
+from .records import Deploy
+from .slot import Slot
+
+BUILD, REHEARSE, START, VERIFY = "build", "rehearse", "start", "verify"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A node's answer to being staged, for any intent."""
+
+    release: Optional[str]
+    previous: Optional[str]
+    todo: List[str]
+    reasons: List[str]
+    differences: List[str]
+    snapshot: Snapshot
+    kind: str = ""
+    configuration: str = ""
+    marks: List[str] = field(default_factory=list)
+    brief: Optional[Brief] = None
+    latest: Optional[Deploy] = None
+    clock: float = 0  # the node's
+    newest_time: float = 0
+    notes: List[str] = field(default_factory=list)  # for the report
+
+    def result(self, **more: Any) -> dict[str, Any]:
+        return {"changed": bool(self.todo), "kind": self.kind, "latest": None, **codec.encode(self), **more}
+
+
+def nothing(slot: Slot, seen: Snapshot) -> Prepared:
+    return Prepared(slot.service.release, slot.service.release, [], [], [], seen)
+
+
+def restart_reasons(
+    slot: Slot, changes: Changes, release: Release, secret_env: Mapping[str, str], seen: Snapshot, force: bool = False
+) -> list[str]:
+    if slot.service.release != release.id:
+        return ["new release"]
+    server, reasons = release.server, {"files drifted": changes.is_needed, "forced": force}
+    if server and serves(server):
+        supervisor = supervisor_of(slot.store, server)
+        reasons["secrets changed"] = supervisor.runs_launcher and secrets.load(slot.store) != secret_env
+        reasons["unit changed"] = slot.service.installed != server or not supervisor.is_installed()
+        reasons["not running"] = seen.health in (Health.DOWN, Health.NO_SERVER)
+        reasons["not answering"] = seen.health in (Health.SILENT, Health.FROZEN)
+    elif server is None:
+        reasons["still running"] = slot.service.installed is not None
+    return [reason for reason, holds in reasons.items() if holds]
+
+
+def prepared(
+    slot: Slot, release: Release, secret_env: Mapping[str, str], seen: Snapshot, reasons: list[str], first: list[str]
+) -> Prepared:
+    """`reasons` are those for a restart, and `first` is what must precede one."""
+    todo = [*first, START] if reasons else []
+    is_done = slot.phase is Phase.IN_SERVICE and not slot.service.attempt
+    if serves(release.server) and (reasons or not is_done or seen.health is Health.LOADING):
+        todo.append(VERIFY)
+    if todo and not reasons:
+        reasons = ["still loading" if is_done else f"an earlier run ended at '{slot.phase.value}'"]
+    old = slot.kept_release(slot.service.release) if slot.service.release != release.id else None
+    changed = differences.between(old, release) if old and old.root else []
+    configuration = identity.configuration(release)
+    marks = [configuration, *([differences.digest(changed)] if changed else [])]
+    if slot.supervisor and slot.supervisor.runs_launcher and serves(release.server):
+        changed += differences.named("secret", secrets.load(slot.store), secret_env)
+    return Prepared(
+        release=release.id,
+        previous=slot.service.release,
+        todo=todo,
+        reasons=reasons,
+        differences=[each.text for each in changed if START in todo],
+        snapshot=seen,
+        kind=release.kind,
+        configuration=configuration,
+        marks=marks,
+        brief=brief(release, has_key=bool(secret_env.get(API_KEY))) if VERIFY in todo else None,
+        latest=slot.latest,
+        clock=time.time(),
+        newest_time=slot.newest_time,
+    )

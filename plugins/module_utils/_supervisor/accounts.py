@@ -1,0 +1,75 @@
+"""The account under which the server runs, and the folders that it may write."""
+
+from __future__ import annotations
+
+import grp
+import os
+import pwd
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import List
+
+from .._base import children, durable
+from .._base.children import Account
+from .._base.errors import FleetError
+from .._release.record import Server
+from .._store.store import Store
+
+FILE = "accounts.json"
+TIMEOUT = 60
+
+
+@dataclass(frozen=True)
+class Accounts:
+    created: List[str]
+
+
+def exists(user: str) -> bool:
+    with suppress(KeyError):
+        return bool(pwd.getpwnam(user))
+    return False
+
+
+def lookup(server: Server | None) -> Account | None:
+    """None where the server runs as whoever starts it."""
+    if not (server and server.user):
+        return None
+    try:
+        user = pwd.getpwnam(server.user)
+        extra = [grp.getgrnam(name).gr_gid for name in server.groups]
+    except KeyError as error:
+        raise FleetError(f"The service's account or group is gone ({error}). Deploy again to create it.") from error
+    return Account(user.pw_uid, user.pw_gid, sorted({*os.getgrouplist(user.pw_name, user.pw_gid), *extra}))
+
+
+def prepare(store: Store, server: Server | None) -> Account | None:
+    """Create a system account if need be. An existing account is used as it is, but with our home."""
+    if server and server.user and not exists(server.user):
+        store.write(Accounts(sorted({*created(store), server.user})), FILE)
+        has_group = any(group.gr_name == server.user for group in grp.getgrall())
+        group = ["--gid", server.user] if has_group else ["--user-group"]
+        home = ["--no-create-home", "--home-dir", store.path("home"), "--shell", "/usr/sbin/nologin"]
+        _run("useradd", "--system", *group, *home, server.user)
+    return lookup(server)
+
+
+def give_folders(store: Store, account: Account | None) -> None:
+    """Only while the server is stopped."""
+    uid, gid = account[:2] if account else (os.geteuid(), os.getegid())
+    for folder in (store.path("home"), store.path("run")):
+        durable.make_folder(folder, 0o700)
+        if os.stat(folder).st_uid != uid:
+            children.run_checked(["chown", "-hR", f"{uid}:{gid}", folder], 3600)
+
+
+def remove_created(store: Store) -> None:
+    for user in filter(exists, created(store)):
+        _run("userdel", user)
+
+
+def created(store: Store) -> list[str]:
+    return (store.read(Accounts, FILE) or Accounts([])).created
+
+
+def _run(*argv: str) -> None:
+    children.run_checked(argv, TIMEOUT, {"PATH": children.SYSTEM_PATH})

@@ -1,0 +1,74 @@
+"""What every way of running a server offers. Other code asks what a supervisor can do, and never which one it is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Iterator, Sequence
+
+from .._base import processes
+from .._base.processes import Process
+from .._release.record import Server
+from .._store.store import Store
+
+
+class Supervisor(ABC):
+    # False for an image, whose model, secrets and further variables come only when a platform runs it.
+    serves_here: ClassVar[bool] = True
+    # False for a server that we did not describe. Nothing shows which files it runs, or which processes are its own.
+    runs_launcher: ClassVar[bool] = True
+    default_user: ClassVar[str | None] = None
+
+    def __init__(self, store: Store, server: Server) -> None:
+        self.store = store
+        self.server = server
+
+    def render(self, used_paths: Sequence[str]) -> str | None:
+        """The unit that goes into the release, if there is one."""
+        return None
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse, before anything is stopped, if this supervisor cannot be used here."""
+
+    def is_installed(self) -> bool:
+        return True
+
+    def install(self, needed_paths: Sequence[str]) -> bool:
+        """Make the server start at boot, once these paths are there. Disturbs no server. Says if it changed anything."""
+        return False
+
+    def uninstall(self) -> None:  # noqa: B027
+        """Undo `install`."""
+
+    @abstractmethod
+    def start(self, key: str | None) -> None:
+        """`key` is for a server that does not get its secrets from the launcher."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Returns once no process of the service is left."""
+
+    @abstractmethod
+    def main(self) -> Process | None:
+        """The server's first process, if it runs."""
+
+    @abstractmethod
+    def members(self) -> list[Process]:
+        """That process and its workers."""
+
+    @abstractmethod
+    def log(self, since: float) -> Iterator[bytes]:
+        """The log of the latest start, which was no earlier than `since`, in pieces of any size."""
+
+    @abstractmethod
+    def log_tail(self, lines: int, since: float) -> list[str]:
+        """Its last lines, at a cost that does not grow with the log. Since 0, earlier starts count too."""
+
+    def drop_logs(self) -> None:  # noqa: B027
+        """Free the space that logs take in the state folder."""
+
+    def is_running(self) -> bool:
+        return self.main() is not None
+
+    def still_runs(self, main: Process | None) -> bool:
+        """Whether the server that `main` found earlier may yet answer."""
+        return main is not None and processes.get(main.pid) == main

@@ -1,0 +1,84 @@
+"""The systemd unit. It only runs the launcher, so no flag or variable ever meets systemd's quoting."""
+
+from __future__ import annotations
+
+import os
+from typing import Iterable
+
+from .._base import paths
+from .._base.errors import FleetError
+from .._release.record import Server
+from .._store.store import Store
+
+HEADER = "# Managed by fleetops.vllm. Put your own settings in a drop-in."
+REFUSED = 78  # the launcher's exit status when a restart cannot help
+
+
+def _is_plain(text: str) -> bool:
+    return text.isprintable() and not set(text) & set("\"'\\$")
+
+
+def _word(text: str) -> str:
+    if not _is_plain(text):
+        raise FleetError(f"systemd cannot run from the path {text!r}. Use one without quotes, backslashes or $.")
+    escaped = text.replace("%", "%%")
+    return f'"{escaped}"' if " " in text else escaped
+
+
+def mounts_drop_in(used_paths: Iterable[str]) -> str:
+    """Makes the unit wait for the file systems behind links too. It is in no release, so it restarts nothing."""
+    folders = set()
+    for path in (spelling for path in used_paths for spelling in (os.path.normpath(path), os.path.realpath(path))):
+        while not _is_plain(path):
+            path = os.path.dirname(path)
+        folders.add(path)
+    return f"{HEADER}\n[Unit]\n" + "".join(f"RequiresMountsFor={_word(path)}\n" for path in sorted(folders))
+
+
+def render(server: Server, store: Store, used_paths: Iterable[str]) -> str:
+    """This text is part of a release's id: any change, even to a comment, restarts every fleet. Use a drop-in."""
+    launcher = f"{_word(server.argv[0])} -IS {_word(store.path('launcher'))}"
+    needs_tmp = any(paths.is_within(path, tmp) for path in (store.folder, *used_paths) for tmp in ("/tmp", "/var/tmp"))
+    mounts = [store.folder, *(path for path in [server.model] if path and path.startswith("/"))]
+    return f"""{HEADER}
+[Unit]
+Description=vLLM server
+Wants=network-online.target
+After=network-online.target
+RequiresMountsFor={" ".join(map(_word, mounts))}
+# A large model takes minutes to crash, so the window is long.
+StartLimitIntervalSec=1800
+StartLimitBurst=5
+
+[Service]
+Type=simple
+User={server.user}
+SupplementaryGroups={" ".join(server.groups)}
+SyslogIdentifier={server.name}
+ExecStartPre=+{launcher} recover
+ExecStart={launcher} serve
+TimeoutStartSec=900
+# vLLM exits with 0 when its engine dies.
+Restart=always
+RestartSec=2
+RestartPreventExitStatus={REFUSED}
+KillMode=control-group
+TimeoutStopSec={server.stop_timeout}
+LimitMEMLOCK=infinity
+LimitNOFILE=1048576
+TasksMax=infinity
+LogRateLimitIntervalSec=0
+# Devices, shared memory and writable executable memory stay open: GPUs need them.
+NoNewPrivileges=yes
+ProtectSystem=full
+ProtectHome=read-only
+ReadWritePaths={_word(store.path("home"))} {_word(store.path("run"))}
+PrivateTmp={"no" if needs_tmp else "yes"}
+ProtectControlGroups=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+RestrictSUIDSGID=yes
+
+[Install]
+WantedBy=multi-user.target
+"""

@@ -1,0 +1,201 @@
+"""A host's steps in its turn. A deploy, a rollback, a revert and a removal all take the same ones."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from ...module_utils._base.errors import FleetError
+from ...module_utils._health.examination import SIGN_OF_LIFE, Findings, Questions
+from ...module_utils._health.snapshot import Snapshot
+from ...module_utils._slot.acceptance import Watch
+from ...module_utils._slot.calls import Verb
+from ...module_utils._slot.phases import Phase
+from ...module_utils._slot.records import Intent
+from ...module_utils._slot.removal import Removal
+from ...module_utils._slot.revert import Revert
+from ...module_utils._slot.switch import Switch
+from ...module_utils._slot.todo import START, VERIFY, Prepared
+from ...module_utils._store import codec
+from .._health import verification
+from .link import Link
+from .outcome import Outcome, Progress
+from .plan import Plan
+
+SETTLE_SECONDS = 2.0  # every server is watched for this long once it is in service
+
+
+class Moving:
+    """Each step returns what it adds to the task's result, or None if it is not due."""
+
+    def __init__(self, node: Outcome, plan: Plan, link: Link) -> None:
+        self.node, self.plan, self.link, self.settings, self.say = node, plan, link, link.settings, link.action.say
+
+    @property
+    def is_reverting(self) -> bool:
+        return self.node.progress is Progress.REVERTING
+
+    @property
+    def target(self) -> Prepared | None:
+        """None unless it is this host's turn."""
+        if self.is_reverting:
+            return self.node.reverting_to
+        return self.node.prepared if self.node.progress is Progress.MOVING else None
+
+    @property
+    def is_removal(self) -> bool:
+        return self.node.intent is Intent.REMOVE and not self.is_reverting
+
+    def leave(self) -> dict[str, Any] | None:
+        node = self.node
+        node.watch, node.needs_closing = None, True
+        if self.is_reverting:
+            self._stage_revert()
+        target = self.target
+        if target is None or not self.settings.before_drain_tasks:
+            return None
+        is_in = target.snapshot.phase in (Phase.IN_SERVICE, Phase.VERIFIED)
+        if self.is_reverting and not (is_in and START in target.todo):
+            return None
+        self.link.ask(Verb.LEAVE, switch=None if self.is_removal else self._switch(target))
+        node.hook = self.settings.before_drain_tasks
+        return {"changed": True}
+
+    def switch(self) -> dict[str, Any] | None:
+        node, target = self.node, self.target
+        node.hook = None
+        if target is None:
+            return None
+        if self.is_removal:
+            return self._remove()
+        restarts = START in target.todo
+        self.say(self._headline(target))
+        # A server that a revert leaves alone passed its checks before, and only has to answer.
+        asks = target.brief and (restarts or not self.is_reverting)
+        checks = verification.choose(target.brief) if asks and target.brief else None
+        questions = Questions(target.release, None, checks, self.settings.ready_timeout, self.settings.request_timeout)
+        began = time.monotonic()
+        answer = self.link.ask(Verb.SWITCH, switch=self._switch(target), questions=questions if asks else None)
+        node.seconds = node.seconds or answer.get("seconds", {})
+        if asks:
+            loading_since = max(began, time.monotonic() - SIGN_OF_LIFE)  # the drain and the stop do not count
+            self._verify(codec.decode(Findings, answer["findings"]), questions, loading_since)
+        elif VERIFY in target.todo:
+            node.watch = Watch(str(target.release), target.snapshot.pid, target.snapshot.start)
+        if self.is_reverting and restarts:
+            node.reverted_to = target
+        if node.watch is None:
+            self._end_turn()
+        elif self.settings.after_verify_tasks:
+            self.link.ask(Verb.ACCEPT, watch=node.watch)
+            node.hook = self.settings.after_verify_tasks
+        return {"changed": True}
+
+    def settle(self) -> dict[str, Any] | None:
+        node = self.node
+        node.hook = None
+        if self.target is None or node.watch is None:
+            return None
+        soaks = node.is_canary and node.intent is Intent.DEPLOY
+        remaining = max(SETTLE_SECONDS, self.settings.soak_seconds if soaks else 0)
+        while remaining > SIGN_OF_LIFE:
+            self.say(f"in service, and watched for another {remaining:.0f} s")
+            self._watch(replace(node.watch, seconds=SIGN_OF_LIFE, lets_go=False))
+            remaining -= SIGN_OF_LIFE
+        node.needs_closing = self._watch(replace(node.watch, seconds=remaining))["has_previous_secrets"]
+        self.say(f"release {node.watch.release} is in service")
+        self._end_turn()
+        return {"changed": True}
+
+    def watch(self) -> dict[str, Any]:
+        """Between turns."""
+        if self.node.watch:
+            self._watch(self.node.watch)
+        else:
+            self._see(self.link.ask(Verb.LOOK))
+        return {}
+
+    def close(self, is_complete: bool) -> dict[str, Any] | None:
+        """`is_complete` says that the act has reached every node."""
+        node, act = self.node, self.plan.act
+        finished = act.id if act and act.intent is Intent.ROLLBACK and is_complete else None
+        if node.progress is Progress.UNREACHABLE or not (node.needs_closing or (finished and node.reading)):
+            return None
+        self._see(self.link.ask(Verb.CLOSE, finished=finished))
+        return {}
+
+    def hook_failed(self, message: str) -> None:
+        """A hook cannot keep a failed node from reverting, and cannot take back a revert."""
+        node, is_after = self.node, self.node.watch is not None
+        message = f"The hook {'vllm_after_verify_tasks' if is_after else 'vllm_before_drain_tasks'} failed: {message}"
+        node.hook = None
+        if not (self.is_reverting and node.failure):
+            node.fail(message)
+            return
+        node.second_failure = message
+        if is_after:
+            node.progress = Progress.ENDED
+
+    def _stage_revert(self) -> None:
+        node = self.node
+        assert self.plan.act and node.prepared
+        asked = Revert(node.prepared.release, self.plan.act.id, node.cause)
+        node.reverting_to = target = codec.decode(Prepared, self.link.ask(Verb.STAGE_REVERT, revert=asked))
+        node.snapshot = target.snapshot
+        if not target.todo:
+            self._end_turn()
+
+    def _switch(self, target: Prepared) -> Switch:
+        assert self.plan.act
+        return Switch(
+            str(target.release),
+            self.plan.act,
+            Intent.REVERT if self.is_reverting else self.node.intent,
+            restarts=START in target.todo,
+            drain_timeout=self.settings.drain_timeout,
+            self_test_timeout=self.settings.rehearsal_timeout,
+            token=uuid.uuid4().hex,
+        )
+
+    def _headline(self, target: Prepared) -> str:
+        if START not in target.todo:
+            return f"putting release {target.release} in service, without a restart"
+        if self.is_reverting:
+            return f"reverting to release {target.release}"
+        return f"switching to release {target.release}{', as a canary' * self.node.is_canary}"
+
+    def _remove(self) -> dict[str, Any]:
+        self.link.ask(Verb.REMOVE, removal=Removal([], self.settings.overwrite_edits, self.settings.drain_timeout))
+        self.node.progress, self.node.snapshot, self.node.needs_closing = Progress.DONE, None, False
+        return {"changed": True}
+
+    def _verify(self, findings: Findings, questions: Questions, began: float) -> None:
+        def again(pid: int | None, timeout: float) -> Findings:
+            answer = self.link.ask(Verb.EXAMINE, questions=replace(questions, pid=pid, ready_timeout=timeout))
+            return codec.decode(Findings, answer["findings"])
+
+        settings, limits = self.settings, verification.Limits(self.settings.ready_timeout)
+        if self.node.intent is Intent.DEPLOY and not self.is_reverting:  # an earlier release may be slower
+            limits = verification.Limits(settings.ready_timeout, settings.min_tokens_per_second, settings.max_slowdown)
+        findings = verification.wait(findings, again, self.say, began, settings.ready_timeout)
+        try:
+            passed = verification.conclude(findings, questions.checks or [], limits)
+        except FleetError as error:
+            raise FleetError(str(error), unwell=True) from error
+        self.say(f"verified: {', '.join(passed) or 'it answers'}")
+        self.node.watch = Watch(findings.release, findings.pid, findings.start, findings.speed)
+        self.node.speed = None if self.is_reverting else findings.speed
+
+    def _watch(self, watch: Watch) -> dict[str, Any]:
+        return self._see(self.link.ask(Verb.SETTLE, watch=watch))
+
+    def _see(self, answer: dict[str, Any]) -> dict[str, Any]:
+        self.node.snapshot = codec.decode(Snapshot, answer["snapshot"])
+        return answer
+
+    def _end_turn(self) -> None:
+        node = self.node
+        node.progress = Progress.ENDED if self.is_reverting else Progress.DONE
+        node.needs_closing = node.needs_closing or node.progress is Progress.ENDED

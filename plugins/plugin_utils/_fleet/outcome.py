@@ -1,0 +1,91 @@
+"""All that a run knows of one host. Steps write it, and the plan and the report read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Dict, List, Optional
+
+from ...module_utils._health.snapshot import Snapshot
+from ...module_utils._slot.acceptance import Watch
+from ...module_utils._slot.records import Intent
+from ...module_utils._slot.revert import Cause
+from ...module_utils._slot.status import Reading
+from ...module_utils._slot.todo import Prepared
+from .settings import Settings
+
+
+class Progress(Enum):
+    IDLE = "idle"  # it has nothing to do
+    WAITING = "waiting"  # for its turn
+    MOVING = "moving"  # it is its turn
+    DONE = "done"
+    FAILING = "failing"  # it has failed in its turn or after it, and is yet to revert
+    REVERTING = "reverting"
+    ENDED = "ended"  # it has failed or was undone, and the run does no more for it
+    BROKEN = "broken"  # reverting failed too
+    UNREACHABLE = "unreachable"
+
+
+@dataclass(frozen=True)
+class Note:
+    """The end of a playbook that has one step."""
+
+    result: str
+    summary: str
+    release: Optional[str] = None
+
+
+@dataclass
+class Outcome:
+    host: str
+    settings: Optional[Settings] = None
+    intent: Optional[Intent] = None
+    progress: Progress = Progress.IDLE
+    snapshot: Optional[Snapshot] = None  # the latest
+    reading: Optional[Reading] = None
+    facts: Optional[Dict[str, Any]] = None
+    note: Optional[Note] = None
+    log: Optional[str] = None
+    # Preparation
+    prepared: Optional[Prepared] = None
+    staged: Dict[str, Any] = field(default_factory=dict)  # the same, as the module returned it
+    left_out: List[str] = field(default_factory=list)
+    untested: List[str] = field(default_factory=list)
+    # Its turn
+    is_canary: bool = False
+    hook: Optional[str] = None  # the task file that is to run now
+    watch: Optional[Watch] = None  # the server that this run has verified
+    speed: Optional[Dict[str, float]] = None
+    seconds: Dict[str, float] = field(default_factory=dict)
+    needs_closing: bool = False
+    # Failure
+    failure: Optional[str] = None
+    cause: Cause = Cause.STEP
+    reverting_to: Optional[Prepared] = None
+    reverted_to: Optional[Prepared] = None  # only where that replaced the server or the files
+    second_failure: Optional[str] = None
+    was_undone: bool = False  # or it was tried
+
+    @property
+    def is_available(self) -> bool:
+        return self.progress is not Progress.UNREACHABLE and self.snapshot is not None and self.snapshot.is_available
+
+    @property
+    def group(self) -> tuple[str, str] | None:
+        """The nodes that one canary stands for."""
+        return (self.prepared.kind, self.prepared.configuration) if self.prepared else None
+
+    def fail(self, message: str, cause: Cause = Cause.STEP) -> None:
+        """The one way in which a host fails, whatever it was doing."""
+        self.hook = self.watch = None
+        if self.failure is None:
+            may_have_moved = self.progress in (Progress.MOVING, Progress.DONE, Progress.REVERTING) or self.reverted_to
+            self.failure, self.cause = message, cause
+            self.progress = Progress.FAILING if may_have_moved else Progress.ENDED
+        else:
+            self.second_failure, self.progress = message, Progress.BROKEN
+
+    def lose(self, message: str) -> None:
+        self.fail(message)
+        self.progress = Progress.UNREACHABLE

@@ -1,0 +1,112 @@
+"""A host's steps that leave its server alone: reading, staging, building and rehearsing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...module_utils._health.snapshot import Snapshot
+from ...module_utils._slot import todo
+from ...module_utils._slot.calls import Interpreter, Rehearse, Verb
+from ...module_utils._slot.records import Intent
+from ...module_utils._slot.removal import Removal
+from ...module_utils._slot.rollback import Rollback
+from ...module_utils._slot.status import Reading
+from ...module_utils._store import codec
+from .. import libraries
+from . import deploys, wording
+from .link import Link
+from .outcome import Note, Outcome, Progress
+from .plan import Plan
+
+
+class Preparing:
+    """Each step returns what it adds to the task's result, or None if it is not due."""
+
+    def __init__(self, node: Outcome, plan: Plan, link: Link) -> None:
+        self.node, self.plan, self.link, self.settings = node, plan, link, link.settings
+        self.interpreter = Interpreter(self.settings.python, self.settings.env)
+
+    def status(self) -> dict[str, Any]:
+        answer = self.link.ask(Verb.STATUS, interpreter=self.interpreter)
+        status = self._take_reading(answer).status
+        self.node.facts = answer["node"]
+        self.node.note = Note("ok", f"release {status.release}" if status.release else "never deployed")
+        problem = wording.status_problem(status, self.settings.fail_on_drift)
+        if problem:
+            self.node.fail(problem)
+        return {}
+
+    def logs(self) -> dict[str, Any]:
+        answer = self.link.ask(Verb.LOG, interpreter=self.interpreter, lines=self.settings.log_lines)
+        self.node.log = answer["log"]
+        self.node.note = Note("ok", f"{len(answer['log'].splitlines())} lines", answer["release"])
+        return {}
+
+    def stage(self, release: dict[str, Any]) -> dict[str, Any]:
+        self.node.intent = Intent.DEPLOY
+        result = self.link.stage(release)
+        shown = {name: result.pop(name) for name in ("diff", "node") if name in result}
+        self.node.left_out = result["left_out"]
+        return {**self._take_staged(result, bool(result["todo"])), **shown}
+
+    def read_history(self) -> dict[str, Any]:
+        self.node.intent = Intent.ROLLBACK
+        libraries.require("jmespath")  # verify needs it, and by then the old server has stopped
+        self._take_reading(self.link.ask(Verb.HISTORY, interpreter=self.interpreter))
+        return {}
+
+    def stage_rollback(self) -> dict[str, Any] | None:
+        act, reading = self.plan.act, self.node.reading
+        as_of = deploys.as_of(act, reading) if act and reading and not self.node.failure else None
+        if act is None or reading is None or as_of is None:
+            return None
+        asked = Rollback(act, as_of, self.settings.overwrite_edits, self.settings.force_restart, reading.commit)
+        result = self.link.ask(Verb.STAGE_ROLLBACK, rollback=asked)
+        return self._take_staged(result, bool(result["todo"]))
+
+    def stage_removal(self) -> dict[str, Any]:
+        self.node.intent = Intent.REMOVE
+        asked = Removal([], self.settings.overwrite_edits, self.settings.drain_timeout)
+        result = self.link.ask(Verb.STAGE_REMOVAL, interpreter=self.interpreter, removal=asked)
+        return self._take_staged(result, result["changed"])
+
+    def offer_kernels(self) -> dict[str, Any] | None:
+        keys = self.plan.donors.get(self.node.host)
+        if not keys or self.plan.halted:
+            return None
+        return self.link.build(release=self.node.staged["release"], kernels=keys, share=keys)
+
+    def build(self) -> dict[str, Any] | None:
+        if not self._is_due(todo.BUILD):
+            return None
+        lacking = {each["key"]: each["name"] for each in self.node.staged["kernels"] if not each["built"]}
+        self.link.action.say(f"building or receiving {', '.join(lacking.values())}")
+        sharing = {"share": self.plan.shared, "attempts": self.plan.budget + 1}
+        return self.link.build(release=self.node.staged["release"], kernels=list(lacking), **sharing)
+
+    def rehearse(self) -> dict[str, Any] | None:
+        if not self._is_due(todo.REHEARSE):
+            return None
+        is_tester = self.node.host in self.plan.testers
+        asked = Rehearse(self.node.staged["release"], is_tester, self.settings.rehearsal_timeout)
+        result = self.link.ask(Verb.REHEARSE, rehearse=asked)
+        self.node.left_out, self.node.untested = result["left_out"], result["untested"]
+        self.link.action.say("rehearsed")
+        return {"changed": True}
+
+    def _is_due(self, step: str) -> bool:
+        return self.node.progress is Progress.WAITING and not self.plan.halted and step in self.node.staged["todo"]
+
+    def _take_reading(self, answer: dict[str, Any]) -> Reading:
+        self.node.reading = reading = codec.decode(Reading, answer)
+        self.node.snapshot = reading.snapshot
+        return reading
+
+    def _take_staged(self, result: dict[str, Any], has_work: bool) -> dict[str, Any]:
+        node = self.node
+        node.prepared, node.snapshot = codec.decode(todo.Prepared, result), codec.decode(Snapshot, result["snapshot"])
+        node.staged = {name: value for name, value in result.items() if name != "brief"}
+        node.progress = Progress.WAITING if has_work else Progress.IDLE
+        if node.prepared.todo:
+            self.link.action.say(f"release {node.prepared.release}: {wording.differences(node.prepared)}")
+        return {"changed": result["changed"]}

@@ -1,0 +1,41 @@
+"""Stages a release on a node: for the stage module, and for a rollout."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ..module_utils._base.errors import FleetError
+from . import libraries
+from ._health import checks
+from ._packs import refs
+from .pack_action import PackAction
+
+
+class StageAction(PackAction):
+    def stage(self, args: dict[str, Any]) -> dict[str, Any]:
+        if args.get("server"):  # verify needs it, and by then the old server has stopped
+            libraries.require("jmespath")
+        forbidden = args.get("forbid_log") or []
+        if not isinstance(forbidden, list) or not all(forbidden):
+            raise FleetError("vllm_forbid_log must be a list of texts, none of them empty.")
+        forbidden = [*checks.catalogue()["forbid_log"], *forbidden]
+        args = dict(args)
+        ref, commits = args.pop("payload_ref", None), args.pop("payload_commits", None)
+        payloads: dict[int, refs.Payload] = {}
+        if "packs" in args:
+            args["packs"], payloads = refs.choose(args["packs"], ref, commits)
+        args = {**args, "checks": checks.resolve(args.get("checks") or []), "forbid_log": forbidden}
+        self._probe = {name: args[name] for name in ("python", "env") if name in args}
+        result = self.send_packs(args, "stage")
+        return {**result, "payloads": refs.seen(payloads, self.bundle.packs)}
+
+    def render(self, path: str) -> str:
+        """Staging probes the node itself. A template that reads the facts needs them one call earlier."""
+        if "vllm_probe" not in self.task_vars and b"vllm_probe" in Path(path).read_bytes():
+            self.task_vars["vllm_probe"] = self.call(self._probe, "node_info")
+            self._templar.available_variables = self.task_vars
+        return super().render(path)
+
+    def packs(self) -> list[Any]:
+        return [{**pack, "checks": list(map(checks.ordered, pack["checks"]))} for pack in self.bundle.packs]

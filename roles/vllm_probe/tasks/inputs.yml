@@ -1,3 +1,0 @@
----
-# Importing this entry point makes the role's variables and defaults visible to the play.
-[]

@@ -1,0 +1,6 @@
+---
+- name: Read the server's log
+  fleetops.vllm.rollout:
+    step: logs
+    settings: "{{ vllm_server_settings }}"
+    secrets: "{{ vllm_server_secrets }}"

@@ -1,0 +1,5 @@
+---
+- name: See whether the service can be removed
+  fleetops.vllm.rollout:
+    step: stage_removal
+    settings: "{{ vllm_server_settings }}"
