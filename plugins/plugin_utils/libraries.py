@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 from ..module_utils._base.errors import FleetError
 
-PURPOSES = {"jmespath": "to judge a server's answers", "unidiff": "to read diffs"}
+PURPOSES = {"jmespath": "to judge a server's answers"}
 
 
 def require(name: str) -> None:

@@ -1,16 +1,16 @@
-"""A position in a diff's lines, and the hunks there."""
+"""A position in a diff's lines, and the hunks there.
+
+The diff libraries miss renames, copies and quoted names, and would be left with only the counting of a hunk's lines.
+"""
 
 from __future__ import annotations
 
 import re
-from functools import lru_cache
-from typing import Any, Iterator
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.hunks import Hunk
-from .. import libraries
 
-_HEADER = re.compile(r"@@ -\d{1,9}(,\d{1,9})? \+\d{1,9}(,\d{1,9})? @@")
+_HEADER = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 AGAIN = "It is cut off or was edited: write the diff again."
 
 
@@ -42,37 +42,33 @@ class Lines:
         return FleetError(f"{self.name}, line {number or self.number}: {message}")
 
 
-@lru_cache(maxsize=None)
-def _hunk_parser() -> Any:
-    libraries.require("unidiff")
-    from unidiff import PatchSet
-
-    class OneHunk(PatchSet):
-        """Gives unidiff one hunk and no more. Its own reading of headers misses renames, copies and quoted names."""
-
-        def __init__(self, lines: Lines) -> None:
-            super().__init__(self._feed(lines))
-
-        def _feed(self, lines: Lines) -> Iterator[str]:
-            yield from ("--- a\n", "+++ b\n")
-            while not self[0] and lines.peek():
-                yield lines.take()
-
-    return OneHunk
+def _body(lines: Lines, old: int, new: int) -> list[tuple[str, str]] | None:
+    """Each line's sign and text, up to the counts of old and new lines. None if the lines do not add up to them."""
+    body = []
+    while True:
+        line = lines.take()
+        if line.startswith(("\r", "\n")):  # an empty line of context, whose space an editor trimmed
+            line = " " + line[: 1 + line.startswith(("\r", "\n"), 1)]
+        if not line.startswith((" ", "-", "+", "\\")):
+            return None
+        body.append((line[0], line[1:]))
+        old, new = old - (line[0] in " -"), new - (line[0] in " +")
+        if old < 0 or new < 0:
+            return None
+        if old == new == 0:
+            return body
 
 
 def _hunk(lines: Lines, name: str) -> Hunk:
     number = lines.number
-    if not _HEADER.match(lines.peek()):
+    header = _HEADER.match(lines.peek())
+    if not header:
         raise lines.error(f"{lines.peek().strip()[:80]!r} is no hunk header like '@@ -1,3 +1,4 @@'. {AGAIN}")
-    parser = _hunk_parser()
-    from unidiff import UnidiffParseError
-
-    try:
-        parsed = parser(lines)[0][0]
-    except UnidiffParseError as error:
-        raise lines.error(f"this hunk of {name} lacks the lines that its header counts. {AGAIN}", number) from error
-    body = [(line.line_type, line.value) for line in parsed]
+    lines.take()
+    old_start, old_count, new_start, new_count = map(int, header.groups("1"))
+    body = _body(lines, old_count, new_count)
+    if body is None:
+        raise lines.error(f"this hunk of {name} lacks the lines that its header counts. {AGAIN}", number)
     if lines.peek().startswith("\\"):  # "\ No newline at end of file", in any language
         body.append(("\\", lines.take()))
     kind, last = body[-1]
@@ -92,8 +88,8 @@ def _hunk(lines: Lines, name: str) -> Hunk:
     if not any(changed):
         raise lines.error(f"this hunk of {name} changes nothing. Write the diff again, without --word-diff.", number)
     return {
-        "old_start": parsed.source_start,
-        "new_start": parsed.target_start,
+        "old_start": old_start,
+        "new_start": new_start,
         "old": "".join(old),
         "new": "".join(new),
         "leading": changed.index(True),

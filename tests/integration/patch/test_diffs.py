@@ -79,6 +79,7 @@ def test_forms_of_one_diff(node, diff):
         (CLEAN.replace("\n", "\r") + "\n", "bare CRs"),
         (CLEAN.replace("\n", " \n"), "only white space differs"),
         (CLEAN.replace("third = 3", "third = 4"), "line 3 is 'third = 3\\n' and the diff expects 'third = 4\\n'"),
+        (changing("vllm/core/c.py", "@@ -2,0 +3,0 @@\n"), "lacks the lines that its header counts"),
         (CLEAN + "remark\n" + HUNK, "belongs to no file"),
         (CLEAN.replace("+++ b/vllm/core/c.py", "+++ b/vllm/a.py"), "another file"),
         (CLEAN.replace("third = 3", "third  = 3"), "Line 3 is 'third = 3\\n' and the diff expects 'third  = 3\\n'"),
