@@ -1,4 +1,4 @@
-"""Writes what follows from the roles' argument specs: their defaults, metadata and READMEs, and docs/reference.md."""
+"""Writes what follows from the specs: the roles' defaults, metadata and READMEs, the reference and the pack schema."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Iterator
 
 import yaml
+
+from plugins.plugin_utils._packs import manifest_keys
 
 ROOT = Path(__file__).resolve().parents[1]
 ROLES = ("vllm_probe", "vllm_patch", "vllm_kernels", "vllm_server", "vllm_health")
@@ -68,6 +70,7 @@ def generated() -> dict[Path, str]:
         )
         reference += [f"## Role `{role}`\n", *_variables(spec), ""]
     files[ROOT / "docs" / "reference.md"] = "\n".join([*reference, *_modules(), *_checks(), *_packs(), ""])
+    files[ROOT / "files" / "pack.schema.json"] = json.dumps(manifest_keys.schema(), indent=2) + "\n"
     return files
 
 

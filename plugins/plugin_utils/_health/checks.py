@@ -6,7 +6,7 @@ import difflib
 import json
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 import yaml
 
@@ -14,9 +14,55 @@ from ...module_utils._base.errors import refuse
 from . import expressions
 
 CATALOGUE = Path(__file__).resolve().parents[3] / "files" / "checks.yml"
-_SOURCES = ("request", "requests", "inspect")
-_KEYS = ("name", "description", "expect", "when", *_SOURCES)
-_REQUEST_KEYS = ("path", "method", "body", "raw", "auth")
+
+# The keys that the validator allows, each with its JSON Schema.
+_REQUEST_KEYS: dict[str, Any] = {
+    "path": {"description": "URL-encoded, such as /v1/completions.", "type": "string", "pattern": r"^/\S*$"},
+    "method": {"description": "The HTTP method.", "type": "string"},
+    "body": {"description": "Sent as JSON, with `model` filled in.", "type": "object"},
+    "raw": {"description": "Text that is sent as it is, in place of `body`.", "type": "string"},
+    "auth": {"description": "false leaves out the API key.", "type": "boolean"},
+}
+_REQUEST = {
+    "type": "object",
+    "properties": _REQUEST_KEYS,
+    "required": ["path"],
+    "additionalProperties": False,
+    "not": {"required": ["body", "raw"]},
+}
+_SOURCES: dict[str, Any] = {
+    "request": {"description": "One request. The expectations see its answer.", **_REQUEST},
+    "requests": {
+        "description": "Names mapped to requests, sent in order. The expectations see each answer under its name.",
+        "type": "object",
+        "minProperties": 1,
+        "additionalProperties": _REQUEST,
+    },
+    "inspect": {"description": "No request. The expectations see the server's processes.", "enum": ["processes"]},
+}
+_KEYS: dict[str, Any] = {
+    "name": {"description": "Shown in the report.", "type": "string"},
+    "description": {"description": "What the check shows."},
+    "expect": {
+        "description": "JMESPath expressions. Each must be true.",
+        "type": "array",
+        "items": {"type": "string"},
+        "minItems": 1,
+    },
+    "when": {"description": "A JMESPath expression. The check runs only where it is true.", "type": "string"},
+    **_SOURCES,
+}
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of one check."""
+    return {
+        "type": "object",
+        "properties": _KEYS,
+        "required": ["name", "expect"],
+        "additionalProperties": False,
+        "oneOf": [{"required": [key]} for key in _SOURCES],
+    }
 
 
 @lru_cache(maxsize=None)
@@ -25,7 +71,7 @@ def catalogue() -> dict[str, Any]:
     return dict(yaml.load(CATALOGUE.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
 
-def _unknown(names: Iterable[object], known: Sequence[str], what: str) -> Iterator[str]:
+def _unknown(names: Iterable[object], known: Collection[str], what: str) -> Iterator[str]:
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(str(name), known, n=1)

@@ -5,49 +5,63 @@ from __future__ import annotations
 import glob
 import posixpath
 from pathlib import Path
-from typing import Callable
 
 from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.spec import CopiedFile
 from . import checksums
 from .fields import Fields
+from .keys import Flag, Mode, Text, Verbatim
 from .sources import OWN_PREFIX, Sources
+from .step_kind import Body, Render, StepKind
+
+_MODE = Mode('Octal permissions, such as "0755". Default: an existing file\'s own, and 0644 for a new one.')
 
 
-def copy(fields: Fields, sources: Sources) -> list[CopiedFile]:
-    fields.allow("src", "content", "checksums", "dest", "mode", "optional")
-    optional = fields.flag("optional")
-    origin, dest, mode = fields.one_of("src", "content", "checksums"), fields.text("dest", True), fields.mode("mode")
-    files: dict[str, str] = {}  # by path below dest; "" is dest itself
-    if origin == "content":
-        content = fields.get("content", str)
+class Copy(StepKind):
+    src = Text("A file, a folder or a glob.", exclusive=True)
+    content = Verbatim("The file's text.", exclusive=True)
+    checksums = Text("A SHA256SUMS file. The files that it lists are verified and copied.", exclusive=True)
+    dest = Text("The target, starting with its package's name. One that ends with / is a folder.", required=True)
+    mode = _MODE
+    optional = Flag("A source that does not exist gives a warning instead of an error.")
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        fields, optional, origin, dest, mode = self.fields, self.optional, self.chosen(), self.dest, self.mode
+        files: dict[str, str] = {}  # by path below dest; "" is dest itself
+        if origin == "content":
+            content = self.content
+            if dest.endswith("/"):
+                fields.problem(f"dest {dest!r} is a folder, and content has no name of its own. Give the file's path.")
+            if content is not None:
+                files = {"": sources.blobs.add_bytes(content.encode())}
+        elif origin and (src := getattr(self, origin)):
+            if optional and not sources.exists(src):
+                warning = f"{fields.where}: {src} does not exist. The step is optional, and copies nothing."
+                sources.warnings.append(warning)
+            elif origin == "checksums":
+                files = _listed(fields, src, sources)
+            else:
+                kind, found = sources.select(src)
+                if kind == "glob" and dest and not dest.endswith("/"):
+                    fields.problem(f"{src!r} is a glob, so dest must be a folder. Write {dest + '/'!r}.")
+                files = {"" if kind == "file" and not dest.endswith("/") else file.tail: file.sha for file in found}
+        return {"files": [_copied(dest, tail, sha, mode) for tail, sha in files.items() if dest]}
+
+
+class Template(StepKind):
+    src = Text("The Jinja template.", required=True)
+    dest = Text("The rendered file, starting with its package's name.", required=True)
+    mode = _MODE
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        src, dest, mode = self.src, self.dest, self.mode
         if dest.endswith("/"):
-            fields.problem(f"dest {dest!r} is a folder, and content has no name of its own. Give the file's path.")
-        if content is not None:
-            files = {"": sources.blobs.add_bytes(content.encode())}
-    elif origin and (src := fields.text(origin, required=True)):
-        if optional and not sources.exists(src):
-            sources.warnings.append(f"{fields.where}: {src} does not exist. The step is optional, and copies nothing.")
-        elif origin == "checksums":
-            files = _listed(fields, src, sources)
-        else:
-            kind, found = sources.select(src)
-            if kind == "glob" and dest and not dest.endswith("/"):
-                fields.problem(f"{src!r} is a glob, so dest must be a folder. Write {dest + '/'!r}.")
-            files = {"" if kind == "file" and not dest.endswith("/") else file.tail: file.sha for file in found}
-    return [_copied(dest, tail, sha, mode) for tail, sha in files.items() if dest]
-
-
-def template(fields: Fields, sources: Sources, render: Callable[[str], str]) -> list[CopiedFile]:
-    fields.allow("src", "dest", "mode")
-    src, dest, mode = fields.text("src", True), fields.text("dest", True), fields.mode("mode")
-    if dest.endswith("/"):
-        fields.problem(f"dest {dest!r} is a folder. Give the path of the rendered file.")
-    if not (src and dest):
-        return []
-    rendered = render(str(sources.locate(src))).encode(errors="surrogateescape")
-    return [_copied(dest, "", sources.blobs.add_bytes(rendered), mode)]
+            self.fields.problem(f"dest {dest!r} is a folder. Give the path of the rendered file.")
+        if not (src and dest):
+            return {"kind": "copy", "files": []}
+        rendered = render(str(sources.locate(src))).encode(errors="surrogateescape")
+        return {"kind": "copy", "files": [_copied(dest, "", sources.blobs.add_bytes(rendered), mode)]}
 
 
 def _copied(dest: str, tail: str, sha: str, mode: int | None) -> CopiedFile:

@@ -11,7 +11,6 @@ import reprlib
 from contextlib import contextmanager
 from typing import Any, Collection, Iterator, Mapping, TypeVar
 
-from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
 
 T = TypeVar("T")
@@ -78,9 +77,9 @@ class Fields:
             if required and self._usable:
                 self.problem(f"{key!r} is missing. Give it as {_KINDS[kind]}.")
             return None
-        return self._typed(repr(key), value, kind)
+        return self.typed(repr(key), value, kind)
 
-    def _typed(self, name: str, value: object, kind: type[T]) -> T | None:
+    def typed(self, name: str, value: object, kind: type[T]) -> T | None:
         if isinstance(value, kind) and isinstance(value, bool) == (kind is bool):
             return value
         advice = " Put it in quotes." if kind is str and not isinstance(value, list) else ""
@@ -100,7 +99,7 @@ class Fields:
         items = [value] if isinstance(value, str) else self.get(key, list, required)
         if "" in (items or []) or (required and items == []):
             self.problem(f"{key!r} is empty or has an empty item. Give it a value.")
-        typed = [self._typed(f"item {number} of {key!r}", item, str) for number, item in enumerate(items or [], 1)]
+        typed = [self.typed(f"item {number} of {key!r}", item, str) for number, item in enumerate(items or [], 1)]
         return [str(item) for item in typed if item and self._chosen(key, item, choices)]
 
     def _chosen(self, key: str, value: str, choices: Collection[str]) -> bool:
@@ -108,41 +107,6 @@ class Fields:
             self.problem(f"{key!r} cannot be {value!r}. {suggest(value, choices)}")
             return False
         return True
-
-    def flag(self, key: str) -> bool:
-        return bool(self.get(key, bool))
-
-    def target(self, key: str) -> str:
-        """A required target path, cleaned."""
-        path = self.text(key, required=True)
-        with self.guard():
-            return paths.target(path) if path else ""
-        return ""
-
-    def mode(self, key: str) -> int | None:
-        """Permission bits in octal, with or without quotes and the leading zero."""
-        if key not in self:
-            return None
-        digits = str(self.raw[key]).replace("0o", "0", 1)
-        if len(digits) in (3, 4) and set(digits) <= set("01234567") and int(digits, 8) <= 0o777:
-            return int(digits, 8)
-        self.problem(f'{key!r} must be octal permissions up to "0777", found {describe(self.raw[key])}.')
-        return None
-
-    def environment(self, key: str) -> dict[str, str]:
-        """Environment variables. A whole number stands for its digits."""
-        variables = self.child(key)
-        result = {}
-        for name, value in variables.raw.items():
-            is_whole = isinstance(value, int) and not isinstance(value, bool)
-            text = str(value) if is_whole else variables._typed(repr(name), value, str)
-            if not (name.isascii() and name.isidentifier()):
-                variables.problem(f"{name!r} is no variable name. Use letters, digits and underscores.")
-            elif text and "\0" in text:
-                variables.problem(f"{name!r} holds a NUL character, which no environment can. Remove it.")
-            elif text is not None:
-                result[name] = text
-        return result
 
     def child(self, key: str) -> Fields:
         """A nested mapping; an empty one if it is absent."""

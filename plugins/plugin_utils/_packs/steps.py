@@ -1,45 +1,184 @@
-"""A manifest's `steps`, as the node wants them."""
+"""A manifest's `steps`, as the node wants them. A new kind is a `StepKind`, and its line in `Entry`."""
 
 from __future__ import annotations
 
 import json
 import posixpath
-from typing import Any, Callable, cast
+from typing import Iterable, cast
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch.spec import Alternative, Step
+from ...module_utils._patch.spec import Step
 from . import copies
 from .fields import Fields
+from .keys import IDENTIFIER, Count, Key, Record, Records, Schema, Spelling, Target, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
+from .step_kind import Body, Render, StepKind
 
-KINDS = ("copy", "template", "edit", "append", "delete", "diff", "script", "wheel")
+_PATH = Target("The file, starting with its package's name: vllm/sequence.py.", required=True)
+_IMPORT_NAME = Spelling(
+    str.isidentifier, IDENTIFIER, "{text!r} in {key!r} is no import name. Name it as `import` does, without dots."
+)
 
-Body = dict[str, Any]  # a step's own keys
+
+class _Pair(Record):
+    find = Text("The text to replace. It must occur exactly once.", required=True)
+    replace = Verbatim("What takes its place.", required=True)
 
 
-def read(manifest: Fields, sources: Sources, render: Callable[[str], str]) -> list[Step]:
-    readers: dict[str, Callable[[Fields, Sources], Body]] = {
-        "copy": lambda fields, sources: {"files": copies.copy(fields, sources)},
-        "template": lambda fields, sources: {"kind": "copy", "files": copies.template(fields, sources, render)},
-        "edit": _edit,
-        "append": _append,
-        "delete": _delete,
-        "diff": _diff,
-        "script": _script,
-        "wheel": _wheel,
-    }
+class _Absent(Key[None]):
+    """A key of a step's other form, named so that a misspelling of it gets the right advice."""
+
+    def read(self, fields: Fields) -> None:
+        return None
+
+    def shape(self) -> Schema:
+        return {"type": []}
+
+
+class _EditOnce(StepKind):
+    path = _PATH
+    find, replace = _Pair.keys["find"], _Pair.keys["replace"]
+    alternatives = _Absent("Several pairs of find and replace, in place of this one.")
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        return _edit([self], self)
+
+
+class _EditOneOf(StepKind):
+    path = _PATH
+    alternatives = Records(_Pair, "alternative", "Pairs of which exactly one must match the file.", required=True)
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        pairs = list(self.alternatives)
+        if self.fields.raw["alternatives"] == []:
+            self.fields.problem("'alternatives' is empty. Give at least one pair of find and replace.")
+        return _edit(pairs, self)
+
+
+def _edit(pairs: Iterable[_Pair | _EditOnce], step: _EditOnce | _EditOneOf) -> Body:
+    alternatives = [{"find": pair.find, "replace": pair.replace or ""} for pair in pairs]
+    return {"path": step.path, "alternatives": alternatives}
+
+
+class _Append(StepKind):
+    path = _PATH
+    content = Text("The text to append.", exclusive=True)
+    src = Text("A file with the text to append.", exclusive=True)
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        path, origin = self.path, self.chosen()
+        if origin == "src" and (src := self.src):
+            return {"path": path, "sha": sources.file(src).sha}
+        content = self.content if origin == "content" else ""
+        return {"path": path, "sha": sources.blobs.add_bytes(content.encode())}
+
+
+class _Delete(StepKind):
+    path = Target("The file or folder, starting with its package's name.", required=True)
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        return {"path": self.path}
+
+
+class _Diff(StepKind):
+    src = Text("The output of git diff, git format-patch or diff -u.", required=True)
+    exclude = Texts("Patterns of paths in the diff to leave out, such as tests/*.")
+    strip = Count("How many leading folders to take off each path. Default: found from the node's files.")
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        from . import diff_files  # most packs have no diff, and each host's worker pays for an import
+
+        src, exclude, strip = self.src, self.exclude, self.strip
+        document = diff_files.document(sources.locate(src), exclude, strip) if src else None
+        return {"sha": sources.blobs.add_bytes(json.dumps(document, sort_keys=True).encode())}
+
+
+class _Script(StepKind):
+    src = Text("The Python script.", required=True)
+    needs = Texts("Further files, folders or globs that it reads, relative to the top or to the script.")
+    packages = Texts("Packages that it changes, beyond vllm and those pinned or required.", spelling=_IMPORT_NAME)
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        src, needs, packages = self.src, self.needs, self.packages
+        main = sources.file(src) if src else None
+        files = {main.name: main.sha} if main else {}
+        for need in needs:
+            with self.fields.guard():
+                places = [need]
+                if not need.startswith((OWN_PREFIX, "/")):
+                    own = OWN_PREFIX if src.startswith(OWN_PREFIX) else ""
+                    beside = own + posixpath.join(posixpath.dirname(main.name) if main else "", need)
+                    places = [place for place in (need, beside) if sources.exists(place)] or places
+                files.update({file.name: file.sha for place in places for file in sources.select(place).files})
+        return {"main": main.name if main else "", "files": files, "packages": packages}
+
+
+class _Wheel(StepKind):
+    src = Text("The wheel under its published name, or a glob with one match.", required=True)
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        from packaging.utils import parse_wheel_filename
+
+        if not (src := self.src):
+            return {"filename": "", "sha": ""}
+        wheel = sources.file(src)
+        filename = posixpath.basename(wheel.name)
+        try:
+            parse_wheel_filename(filename)
+        except ValueError as error:
+            raise FleetError(
+                f"{filename} is not named like a wheel (name-version-python-abi-platform.whl). Keep its original name."
+            ) from error
+        return {"filename": filename, "sha": wheel.sha}
+
+
+class _Kind(Key[object]):
+    """`forms` maps a key to the form that a step takes when it has that key."""
+
+    def __init__(self, usual: type[StepKind], description: str, **forms: type[StepKind]) -> None:
+        super().__init__(description, exclusive=True)
+        self.usual = usual
+        self.forms = forms
+
+    def read(self, fields: Fields) -> object:
+        return fields.raw[self.name]
+
+    def form(self, body: Fields) -> StepKind:
+        return next((form for key, form in self.forms.items() if key in body), self.usual)(body)
+
+    def shape(self) -> Schema:
+        schemas = [form.schema() for form in (self.usual, *self.forms.values())]
+        if not self.forms:
+            return schemas[0]
+        return {"type": "object", "anyOf": [*schemas, {"type": "null"}]}
+
+
+class Entry(Record):
+    copy = _Kind(copies.Copy, "Writes files into a package, with their bytes unchanged.")
+    template = _Kind(copies.Template, "Renders a Jinja template with the host's variables.")
+    edit = _Kind(_EditOnce, "Replaces one text in an existing file.", alternatives=_EditOneOf)
+    append = _Kind(_Append, "Appends to an existing file, on a new line.")
+    delete = _Kind(_Delete, "Deletes an existing file or folder.")
+    diff = _Kind(_Diff, "Applies a unified diff.")
+    script = _Kind(_Script, "Runs a Python patch script on a private copy of the packages.")
+    wheel = _Kind(_Wheel, "Replaces one distribution, offline and without its dependencies.")
+    why = Text("Why the step exists, and when it can go. Shown when it fails.")
+
+
+def read(entries: Iterable[Entry], where: str, sources: Sources, render: Render) -> list[Step]:
     steps = []
-    for number, step in enumerate(manifest.children("steps", "step"), 1):
-        step.allow(*KINDS, "why")
-        why, kind = step.text("why").strip(), step.one_of(*KINDS)
-        if kind:
-            label = f"step {number} ({_subject(kind, step.raw[kind])})"
-            fields = Fields(step.raw[kind], f"{manifest.where}, {label}", manifest.problems)
-            known = len(fields.problems)
+    for number, entry in enumerate(entries, 1):
+        why, name = entry.why.strip(), entry.chosen()
+        if name:
+            kind, value, problems = cast(_Kind, Entry.keys[name]), getattr(entry, name), entry.fields.problems
+            label = f"step {number} ({_subject(name, value)})"
+            fields = Fields(value, f"{where}, {label}", problems)
+            known = len(problems)
             with fields.guard():
-                steps.append(cast(Step, {"kind": kind, "label": label, "why": why, **readers[kind](fields, sources)}))
-            if why and len(fields.problems) > known:
-                fields.problems[-1] += f"\nWhy this step exists: {why}"
+                body = kind.form(fields).body(sources, render)
+                steps.append(cast(Step, {"kind": name, "label": label, "why": why, **body}))
+            if why and len(problems) > known:
+                problems[-1] += f"\nWhy this step exists: {why}"
     return steps
 
 
@@ -58,82 +197,3 @@ def blobs(steps: list[Step]) -> list[str]:
 def _subject(kind: str, body: object) -> str:
     names = [body.get(key) for key in ("path", "src", "checksums", "dest")] if isinstance(body, dict) else []
     return next((f"{kind} {name.removeprefix(OWN_PREFIX)}" for name in names if isinstance(name, str) and name), kind)
-
-
-def _edit(fields: Fields, __: Sources) -> Body:
-    if "alternatives" in fields:
-        fields.allow("path", "alternatives")
-        options = fields.children("alternatives", "alternative")
-        if fields.raw["alternatives"] == []:
-            fields.problem("'alternatives' is empty. Give at least one pair of find and replace.")
-        for option in options:
-            option.allow("find", "replace")
-    else:
-        fields.allow("path", "find", "replace", "alternatives")
-        options = [fields]
-    alternatives: list[Alternative] = [
-        {"find": option.text("find", required=True), "replace": option.get("replace", str, required=True) or ""}
-        for option in options
-    ]
-    return {"path": fields.target("path"), "alternatives": alternatives}
-
-
-def _append(fields: Fields, sources: Sources) -> Body:
-    fields.allow("path", "content", "src")
-    path, origin = fields.target("path"), fields.one_of("content", "src")
-    value = fields.text(origin, required=True) if origin else ""
-    sha = sources.file(value).sha if value and origin == "src" else sources.blobs.add_bytes(value.encode())
-    return {"path": path, "sha": sha}
-
-
-def _delete(fields: Fields, __: Sources) -> Body:
-    fields.allow("path")
-    return {"path": fields.target("path")}
-
-
-def _diff(fields: Fields, sources: Sources) -> Body:
-    from . import diff_files  # most packs have no diff, and each host's worker pays for an import
-
-    fields.allow("src", "exclude", "strip")
-    src, exclude, strip = fields.text("src", required=True), fields.texts("exclude"), fields.get("strip", int)
-    if strip is not None and strip < 0:
-        fields.problem(f"'strip' must be 0 or more, found {strip}.")
-    document = diff_files.document(sources.locate(src), exclude, strip) if src else None
-    return {"sha": sources.blobs.add_bytes(json.dumps(document, sort_keys=True).encode())}
-
-
-def _script(fields: Fields, sources: Sources) -> Body:
-    fields.allow("src", "needs", "packages")
-    src, needs, packages = fields.text("src", required=True), fields.texts("needs"), fields.texts("packages")
-    for package in packages:
-        if not package.isidentifier():
-            fields.problem(f"{package!r} in 'packages' is no import name. Name it as `import` does, without dots.")
-    main = sources.file(src) if src else None
-    files = {main.name: main.sha} if main else {}
-    for need in needs:
-        with fields.guard():
-            places = [need]
-            if not need.startswith((OWN_PREFIX, "/")):
-                own = OWN_PREFIX if src.startswith(OWN_PREFIX) else ""
-                beside = own + posixpath.join(posixpath.dirname(main.name) if main else "", need)
-                places = [place for place in (need, beside) if sources.exists(place)] or places
-            files.update({file.name: file.sha for place in places for file in sources.select(place).files})
-    return {"main": main.name if main else "", "files": files, "packages": packages}
-
-
-def _wheel(fields: Fields, sources: Sources) -> Body:
-    from packaging.utils import parse_wheel_filename
-
-    fields.allow("src")
-    src = fields.text("src", required=True)
-    if not src:
-        return {"filename": "", "sha": ""}
-    wheel = sources.file(src)
-    filename = posixpath.basename(wheel.name)
-    try:
-        parse_wheel_filename(filename)
-    except ValueError as error:
-        raise FleetError(
-            f"{filename} is not named like a wheel (name-version-python-abi-platform.whl). Keep its original name."
-        ) from error
-    return {"filename": filename, "sha": wheel.sha}

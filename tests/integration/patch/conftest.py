@@ -4,6 +4,7 @@ import venv
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe.installs import Installs
 
+from tests.support.pack_schema import accepted_manifests_fit_the_schema  # noqa: F401
 from tests.support.patch_node import Node
 
 VLLM = {
