@@ -10,7 +10,7 @@ NODES ?= 3
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo demo-stop lab lab-down lab-reset check test test-gpu bench format install lock clean
+.PHONY: help demo demo-stop lab lab-down lab-reset check test test-long test-gpu bench format install lock clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r target text; do printf 'make %-10s %s\n' "$$target" "$$text"; done
@@ -36,6 +36,9 @@ check: ## The one-minute loop: ruff, mypy and the quick tests
 test: ## Every linter and test, or those in STAGES
 	@$(PYTHON) -m tools.suite $(STAGES)
 
+test-long: ## Long acceptance runs, which are no part of make test
+	@$(PYTHON) -m tools.suite long
+
 test-gpu: ## The tests that need a GPU (GPU_PYTHON: an interpreter whose torch sees one)
 	@$(PYTHON) -m tools.suite gpu
 
@@ -48,7 +51,7 @@ format: ## Format the Python, and apply ruff's fixes
 	.local/venv/bin/ruff check --fix
 
 install: ## Only install the environments
-	@$(PYTHON) -m tools.install controller vendor
+	@$(PYTHON) -m tools.install controller vendor-tests
 
 lock: ## Resolve locks/*.in again
 	@$(PYTHON) -m tools.lock $(basename $(notdir $(wildcard locks/*.in)))

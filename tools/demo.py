@@ -57,7 +57,7 @@ def _ask(url: str) -> str:
 def start() -> int:
     prerequisites.require(compiler=True)
     folder, port = _folder(), _port()
-    install.controller()
+    install.ansible()
     install.vendor()
     _install_vllm(folder / "site")
 

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from . import install
+from . import install, prerequisites
 from .commands import ToolError, exclusive, long_step, succeeds
 from .layout import LOCAL, LOCKS
 
@@ -31,9 +31,14 @@ def _newest_python() -> str:
     return str(own / "bin" / name)
 
 
+def pythons(name: str) -> tuple[str, ...]:
+    """The series of Python, such as 3.11, on each release of which locks/`name`.txt must install. Oldest first."""
+    return (NEWEST_PYTHON,) if name == "core-newest" else prerequisites.PYTHONS
+
+
 def interpreter(name: str) -> str:
-    """The Python for which locks/`name`.txt is resolved and installed."""
-    return _newest_python() if name == "core-newest" else sys.executable
+    """The Python that installs locks/`name`.txt."""
+    return _newest_python() if NEWEST_PYTHON in pythons(name) else sys.executable
 
 
 def programs(name: str) -> Path:

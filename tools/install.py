@@ -1,7 +1,9 @@
 """Install the locked environments into .local/, or complete them. Needs only the standard library and no root.
 
-controller  Ansible and the development tools.
-vendor      What stands for a vendor's image: torch, vLLM 0.6.3 without its compiled ops, and a small model.
+ansible       Ansible and the collection's libraries.
+controller    The same, and the development tools.
+vendor        What stands for a vendor's image: torch, vLLM 0.6.3 without its compiled ops, and a small model.
+vendor-tests  The same, and the tools that test packs.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import ContextManager
 
 from . import prerequisites
 from .commands import ToolError, exclusive, long_step, output, run_tool, succeeds
@@ -48,15 +51,17 @@ def _read_stamp(folder: Path) -> dict[str, str]:
 
 
 def environment(folder: Path, lock: Path, title: str, base: str = sys.executable) -> None:
+    """Install a lock into the virtual environment `folder`, beside the locks that are there."""
     python = folder / "bin" / "python"
-    found, wanted = _read_stamp(folder), {"lock": sha256(lock), "folder": str(folder)}
-    if found == wanted and python.exists():
+    found, wanted = _read_stamp(folder), {lock.name: sha256(lock), "folder": str(folder)}
+    if wanted.items() <= found.items() and python.exists():
         return
     moved = found.get("folder", str(folder)) != str(folder)  # its scripts name their interpreter by path
     if moved or not succeeds(python, "-m", "pip", "--version"):
         output(base, "-m", "venv", "--clear", folder)
+        found = {}
     long_step(title, f"install-{lock.stem}", [python, "-m", "pip", "install", "--requirement", lock])
-    (folder / STAMP).write_text(json.dumps(wanted))
+    (folder / STAMP).write_text(json.dumps({**found, **wanted}))
 
 
 def _vllm() -> None:
@@ -95,18 +100,33 @@ def _model() -> None:
     (MODEL / STAMP).write_text(json.dumps(wanted))
 
 
+def _turn() -> ContextManager[None]:
+    prerequisites.require()
+    return exclusive(LOCAL / "install.lock", "another install")
+
+
+def ansible() -> None:
+    with _turn():
+        environment(CONTROLLER, LOCKS / "ansible.txt", "Installing Ansible")
+
+
 def controller() -> None:
-    prerequisites.require(compiler=False)
-    with exclusive(LOCAL / "install.lock", "another install"):
-        environment(CONTROLLER, LOCKS / "controller.txt", "Installing Ansible and the development tools")
+    ansible()
+    with _turn():
+        environment(CONTROLLER, LOCKS / "controller.txt", "Installing the development tools")
 
 
 def vendor() -> None:
-    prerequisites.require(compiler=False)
-    with exclusive(LOCAL / "install.lock", "another install"):
+    with _turn():
         environment(VENDOR_VENV, LOCKS / "vendor.txt", "Installing torch and vLLM's dependencies")
         _vllm()
         _model()
+
+
+def vendor_tests() -> None:
+    vendor()
+    with _turn():
+        environment(VENDOR_VENV, LOCKS / "vendor-tests.txt", "Installing the tools that test packs")
 
 
 def copy_vllm(site: Path) -> None:
@@ -116,7 +136,7 @@ def copy_vllm(site: Path) -> None:
 
 
 def main() -> None:
-    parts = {"controller": controller, "vendor": vendor}
+    parts = {"ansible": ansible, "controller": controller, "vendor": vendor, "vendor-tests": vendor_tests}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="+", choices=parts)
     for part in parser.parse_args().part:

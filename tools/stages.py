@@ -49,15 +49,15 @@ def _ansible_lint() -> Commands:
 
 def _quick() -> Commands:
     install.controller()
-    install.vendor()
+    install.vendor_tests()
     yield [BIN / "pytest", "-q", *PARALLEL, "-m", "not slow", "tests/unit", "tests/integration"]
 
 
 def _pytest(python: Path, *arguments: str) -> Callable[[], Commands]:
     def stage() -> Commands:
-        prerequisites.require(compiler=True)
+        prerequisites.require(compiler=True, headers=True)
         install.controller()
-        install.vendor()
+        install.vendor_tests()
         yield [python, "-m", "pytest", "-q", "--durations=5", *arguments]
 
     return stage
@@ -92,7 +92,9 @@ def _gpu() -> Commands:
     python = next((python for python in candidates if succeeds(python, "-c", sees_gpu)), None)
     if python is None:
         raise Skipped(f"no torch that sees a GPU is in {' or '.join(candidates)}. Set GPU_PYTHON")
-    if not VENDOR_SITE.exists():  # the tests patch a copy of it
+    if python == str(VENDOR_PYTHON):
+        install.vendor_tests()
+    elif not VENDOR_SITE.exists():  # the tests patch a copy of it
         install.vendor()
     yield [python, "-m", "pytest", "-o", f"cache_dir={LOCAL / 'cache' / 'pytest-gpu'}", "tests/gpu"]
 
@@ -110,5 +112,10 @@ EVERYTHING: dict[str, Callable[[], Commands]] = {
     "packs": _pytest(VENDOR_PYTHON, "tests/packs"),
     **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS},
 }
-ON_REQUEST: dict[str, Callable[[], Commands]] = {"quick": _quick, "gpu": _gpu, "sanity-full": _sanity_full}
+ON_REQUEST: dict[str, Callable[[], Commands]] = {
+    "quick": _quick,
+    "long": _pytest(BIN / "python", "tests/long"),
+    "gpu": _gpu,
+    "sanity-full": _sanity_full,
+}
 NEED_PYTHON38 = {"unit", "integration", "sanity", "sanity-full"}

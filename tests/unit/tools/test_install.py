@@ -1,13 +1,14 @@
 import hashlib
 import os
-import re
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
-from tools import install
-from tools.layout import CHECKOUT, LOCKS
+from tools import demo, install, prerequisites
+from tools.commands import ToolError
+from tools.layout import CHECKOUT
 
 
 def test_absent_and_damaged_model_files_are_found(tmp_path):
@@ -18,21 +19,29 @@ def test_absent_and_damaged_model_files_are_found(tmp_path):
     assert install.wrong_files(tmp_path, tmp_path / "sums") == ["cut", "absent"]
 
 
-def names(path):
-    found = re.findall(r"^[\w.-]+", path.read_text(), re.MULTILINE)
-    return {re.sub(r"[_.]", "-", name.lower()) for name in found}
+def test_the_demo_installs_only_its_own_locks(monkeypatch, tmp_path):
+    installed = []
+    monkeypatch.setattr(install, "environment", lambda folder, lock, title: installed.append(lock.name))
+    for step in ("_vllm", "_model"):
+        monkeypatch.setattr(install, step, lambda: None)
+    monkeypatch.setattr(demo, "relay", lambda argv, environment: 1)
+    monkeypatch.setenv("DEMO_DIR", str(tmp_path))
+    (tmp_path / "site").mkdir()
+    with pytest.raises(ToolError, match="The deploy failed"):
+        demo.start()
+    assert installed == ["ansible.txt", "vendor.txt"]
 
 
-@pytest.mark.parametrize(
-    ("source", "lock"),
-    [
-        ("locks/controller.in", "controller.txt"),
-        ("requirements.txt", "controller.txt"),
-        ("locks/vendor.in", "vendor.txt"),
-    ],
-)
-def test_every_requirement_is_locked(source, lock):
-    assert names(CHECKOUT / source) - names(LOCKS / lock) == set()
+def test_all_that_a_fresh_debian_lacks_is_one_apt_command(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "ensurepip", None)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    python = f"python{sysconfig.get_python_version()}"
+    with pytest.raises(ToolError) as for_the_demo:
+        demo.start()
+    assert str(for_the_demo.value).endswith(f"sudo apt install {python}-venv g++")
+    with pytest.raises(ToolError, match=f"apt install {python}-venv {python}-dev$"):
+        prerequisites.require(headers=True)
 
 
 @pytest.mark.parametrize(

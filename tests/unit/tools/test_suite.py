@@ -39,6 +39,10 @@ def test_without_root_the_lab_is_skipped_with_the_reason(monkeypatch, capsys, ci
     assert "needs root" in line
 
 
+def test_the_long_runs_are_no_part_of_make_test():
+    assert "long" in stages.ON_REQUEST.keys() - stages.EVERYTHING.keys()
+
+
 def test_another_version_is_not_taken_for_python38(monkeypatch):
     monkeypatch.setenv(python38.VARIABLE, sys.executable)
     with pytest.raises(ToolError, match=r"not a working Python 3\.8"):
