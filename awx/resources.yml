@@ -9,6 +9,21 @@ settings:
   - &repository https://git.example.com/fleetops/vllm.git
   - &branch main
   - &image registry.example.com/fleetops/vllm-ee:latest
+  # For a private repository or registry: create the credential in AWX, delete the {}, and uncomment the lines below it.
+  - &repository_access
+    {}
+    # credential:
+    #   type: credential
+    #   name: vLLM repository
+    #   organization: *organization
+    #   credential_type: {type: credential_type, name: Source Control, kind: scm}
+  - &image_access
+    {}
+    # credential:
+    #   type: credential
+    #   name: vLLM registry
+    #   organization: *organization
+    #   credential_type: {type: credential_type, name: Container Registry, kind: registry}
 
 # `awx import` ignores this key and the one above.
 shared:
@@ -73,14 +88,16 @@ credential_types:
         vllm_api_key: "{{ api_key }}"
 
 execution_environments:
-  - natural_key: *environment
+  - <<: *image_access
+    natural_key: *environment
     name: vLLM
     description: Built from awx/execution-environment.yml.
     image: *image
     pull: missing
 
 projects:
-  - natural_key: *project
+  - <<: *repository_access
+    natural_key: *project
     name: vLLM
     description: The fleetops.vllm collection.
     organization: *organization

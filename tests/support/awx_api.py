@@ -15,7 +15,7 @@ LISTS = {
     "inventories": "inventory",
 }
 LINKS = ("organization", "project", "inventory", "execution_environment")
-LINKS += ("unified_job_template", "workflow_job_template")
+LINKS += ("unified_job_template", "workflow_job_template", "credential", "credential_type")
 # Lists below an object: the list that their members are in, and the members' link back.
 CHILDREN = {
     "schedules": ("schedules", "unified_job_template"),

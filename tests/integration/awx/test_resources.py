@@ -41,19 +41,49 @@ def test_a_job_has_its_playbook_and_one_slice(template):
     assert template["job_slice_count"] == 1
 
 
-@pytest.mark.slow
-def test_awx_import_creates_and_links_everything_once(tmp_path):
-    programs = environments.programs("packaging")
-    with Api({field for asset in ASSETS for field in asset} - {"related", "natural_key"}) as api:
+@pytest.fixture
+def api():
+    """An AWX with what the file needs to be there already."""
+    with Api({"credential", *(field for asset in ASSETS for field in asset)} - {"related", "natural_key"}) as api:
         organization = api.add("organizations", {"name": "Default"})
         api.add("inventories", {"name": "GPU nodes", "organization": organization["id"]})
-        env = {**clones.environment(tmp_path, programs), "no_proxy": "127.0.0.1"}
-        env.update(CONTROLLER_HOST=f"http://127.0.0.1:{api.server_port}", CONTROLLER_OAUTH_TOKEN="token")
-        for _ in range(2):
-            with (clones.ROOT / "awx/resources.yml").open() as file:
-                clones.run("awx", "import", "--conf.format", "yaml", cwd=tmp_path, env=env, stdin=file)
-            assert len(api.objects) == 2 + len(ASSETS)
+        yield api
 
+
+def awx_import(api, folder, path):
+    env = {**clones.environment(folder, environments.programs("packaging")), "no_proxy": "127.0.0.1"}
+    env.update(CONTROLLER_HOST=f"http://127.0.0.1:{api.server_port}", CONTROLLER_OAUTH_TOKEN="token")
+    with path.open() as file:
+        clones.run("awx", "import", "--conf.format", "yaml", cwd=folder, env=env, stdin=file)
+
+
+@pytest.mark.slow
+def test_a_private_repository_and_registry_get_their_credentials(api, tmp_path):
+    def credential(name, type_name, kind):
+        credential_type = api.add("credential_types", {"name": type_name, "kind": kind})
+        links = {"organization": api.all("organization")[0]["id"], "credential_type": credential_type["id"]}
+        return api.add("credentials", {"name": name, **links})["id"]
+
+    credential("vLLM repository", "Machine", "ssh")
+    repository = credential("vLLM repository", "Source Control", "scm")
+    registry = credential("vLLM registry", "Container Registry", "registry")
+    # The edit that the file's comment asks for.
+    shipped = (clones.ROOT / "awx/resources.yml").read_text()
+    edited = re.sub(r"    \{\}\n((?:    # .*\n)+)", lambda lines: lines[1].replace("# ", ""), shipped)
+    (tmp_path / "resources.yml").write_text(edited)
+
+    awx_import(api, tmp_path, tmp_path / "resources.yml")
+    assert [project["credential"] for project in api.all("project")] == [repository]
+    assert [image["credential"] for image in api.all("execution_environment")] == [registry]
+
+
+@pytest.mark.slow
+def test_awx_import_creates_and_links_everything_once(api, tmp_path):
+    for _ in range(2):
+        awx_import(api, tmp_path, clones.ROOT / "awx/resources.yml")
+        assert len(api.objects) == 2 + len(ASSETS)
+
+    assert "credential" not in api.all("project")[0]
     for asset in ASSETS:
         key = asset["natural_key"]
         name = "identifier" if "identifier" in key else "name"
