@@ -17,6 +17,7 @@ from .tree import Tree, portable_mode
 
 MAX_MEMBERS = 100_000
 MAX_BYTES = 16 << 30
+MAX_PARSED_BYTES = 16 << 20  # of METADATA and RECORD, which are read whole
 
 
 def apply(step: WheelStep, tree: Tree) -> None:
@@ -136,6 +137,10 @@ def _unpack(file: str, filename: str, blobs: Blobs) -> dict[str, tuple[str, int]
 
 def _target(info: zipfile.ZipInfo) -> str:
     path = paths.target(info.filename)
+    if path.endswith((".dist-info/METADATA", ".dist-info/RECORD")) and info.file_size > MAX_PARSED_BYTES:
+        raise FleetError(
+            f"{path} has {info.file_size:,} bytes, and the limit is {MAX_PARSED_BYTES >> 20} MiB. Rebuild the wheel."
+        )
     if stat.S_ISLNK(info.external_attr >> 16):
         raise FleetError(f"{path} is a symbolic link.")
     top, *rest = path.split("/")

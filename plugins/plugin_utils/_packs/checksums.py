@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import re
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Iterator
 
 from ...module_utils._base.errors import FleetError, refuse
 from . import limits, text
@@ -29,11 +30,17 @@ def _entry(line: str) -> tuple[str, str]:
     return path, match["sha"].lower()
 
 
+def _lines(content: str) -> Iterator[str]:
+    """A line ends with LF, with CR, or with the CRs that a double conversion leaves before an LF."""
+    for line in io.StringIO(content, newline="\n"):
+        yield from line.rstrip("\r\n").split("\r")
+
+
 def read(file: Path, clean: Callable[[str], str]) -> dict[str, list[str]]:
     """Each listed path, passed through `clean`, with its distinct hashes."""
     listed: dict[str, dict[str, None]] = {}
     problems = []
-    for number, raw in enumerate(re.split(r"\r*\n|\r", text.read(file, limits.CHECKSUMS_BYTES)), 1):
+    for number, raw in enumerate(_lines(text.read(file, limits.CHECKSUMS_BYTES)), 1):
         line = raw.lstrip("\ufeff").strip()  # files joined by `cat` have a mark each
         if not line or line.startswith("#"):
             continue

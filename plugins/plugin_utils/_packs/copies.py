@@ -9,7 +9,7 @@ from pathlib import Path
 from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.spec import CopiedFile
-from . import checksums
+from . import checksums, limits, text
 from .fields import Fields
 from .keys import Flag, Mode, Text, Verbatim
 from .sources import OWN_PREFIX, Sources
@@ -60,7 +60,11 @@ class Template(StepKind):
             self.fields.problem(f"dest {dest!r} is a folder. Give the path of the rendered file.")
         if not (src and dest):
             return {"kind": "copy", "files": []}
-        rendered = render(str(sources.locate(src))).encode(errors="surrogateescape")
+        file = sources.locate(src)
+        source = text.read_bytes(file, limits.TEMPLATE_BYTES, limits.USE_COPY)
+        tags = source.count(b"{{") + source.count(b"{%")
+        limits.check_number(str(file), tags, "Jinja tags", limits.TEMPLATE_TAGS, "Split it, or use a loop.")
+        rendered = render(str(file)).encode(errors="surrogateescape")
         return {"kind": "copy", "files": [_copied(dest, "", sources.blobs.add_bytes(rendered), mode)]}
 
 

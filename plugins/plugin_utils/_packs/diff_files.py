@@ -15,7 +15,7 @@ _HUNK_HEADER = re.compile(r"^(?:@@ -|diff --git )[^\n]*?(\r?)\n", re.MULTILINE)
 
 
 def document(file: Path, exclude: list[str], strip: int | None) -> Document:
-    content = _decoded(text.read_bytes(file, limits.DIFF_BYTES), file)
+    content = _decoded(text.read_bytes(file, limits.DIFF_BYTES, limits.SMALLER_DIFF), file)
     # git and diff end their own lines with LF, also for CRLF files. If those have a CR, an editor gave one to all.
     if set(_HUNK_HEADER.findall(content)) == {"\r"}:
         content = content.replace("\r\n", "\n")

@@ -9,6 +9,7 @@ import re
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.hunks import Hunk
+from . import limits
 
 _HEADER = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 AGAIN = "It is cut off or was edited: write the diff again."
@@ -18,6 +19,7 @@ class Lines:
     """Only LF ends a line: a form feed or a lone CR is content."""
 
     def __init__(self, name: str, content: str, first: int = 1) -> None:
+        limits.check_number(name, content.count("\n"), "lines", limits.DIFF_LINES, limits.SMALLER_DIFF)
         self.name = name
         self.content = content
         self.first = first

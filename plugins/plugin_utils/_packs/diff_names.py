@@ -7,12 +7,15 @@ import re
 from datetime import datetime
 from itertools import takewhile
 
+from . import limits
+
 _QUOTED = r'"(?:[^"\\]|\\[abfnrtv"\\]|\\[0-3][0-7][0-7])*"'
 _TIME = re.compile(r"[ \t](?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?P<fraction>\.\d+)?(?: (?P<zone>[-+]\d\d:?\d\d))?$")
 
 
 def unquoted(name: str) -> str:
     """A name that git or GNU diff may have written as a C string."""
+    limits.check_number("A file name in the diff", len(name), "characters", limits.DIFF_NAME, "Write the diff again.")
     if not re.fullmatch(_QUOTED, name):
         return name
     escaped = name[1:-1].encode(errors="surrogateescape")
@@ -38,7 +41,7 @@ def of_pair(pair: str, separator: str = " ", endings: tuple[str, str] = ("", "")
     """Two names that may hold the separator: of the splits with these endings, the one whose sides end most alike."""
     splits = [
         (unquoted(pair[: found.start()]), unquoted(pair[found.end() :]))
-        for found in re.finditer(re.escape(separator), pair[:10_000])
+        for found in re.finditer(re.escape(separator), pair[: limits.DIFF_NAME])
     ]
     fitting = [(old, new) for old, new in splits if old.endswith(endings[0]) and new.endswith(endings[1])]
     return max(fitting, key=_shared_ending, default=None)

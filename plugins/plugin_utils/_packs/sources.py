@@ -38,6 +38,7 @@ class Blobs:
         self.by_sha: dict[str, Path | bytes] = {}
         self._hashes: dict[Path, str] = {}
         self._size = 0
+        self._held = 0
 
     def _reserve(self, files: int, size: int) -> None:
         limits.check_count("The bundle of all packs", len(self._hashes) + files)
@@ -57,6 +58,9 @@ class Blobs:
         sha = digests.of_bytes(data)
         if sha not in self.by_sha:
             self._reserve(0, len(data))
+            what = "The text that all packs' diffs, templates and `content` make"
+            limits.check_size(what, self._held + len(data), limits.HELD_BYTES, limits.USE_COPY)
+            self._held += len(data)
             self.by_sha[sha] = data
         return sha
 

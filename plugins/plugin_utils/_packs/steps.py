@@ -8,7 +8,7 @@ from typing import Iterable, cast
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.spec import Step
-from . import copies
+from . import copies, limits
 from .fields import Fields
 from .keys import IDENTIFIER, Count, Key, Record, Records, Schema, Spelling, Target, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
@@ -68,6 +68,8 @@ class _Append(StepKind):
     def body(self, sources: Sources, render: Render) -> Body:
         path, origin = self.path, self.chosen()
         if origin == "src" and (src := self.src):
+            file = sources.locate(src)
+            limits.check_size(str(file), file.stat().st_size, limits.APPENDED_BYTES, limits.USE_COPY)
             return {"path": path, "sha": sources.file(src).sha}
         content = self.content if origin == "content" else ""
         return {"path": path, "sha": sources.blobs.add_bytes(content.encode())}

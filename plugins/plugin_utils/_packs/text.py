@@ -17,11 +17,11 @@ _MARKS = (
 )
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
+def read_bytes(path: Path, limit: int, advice: str = limits.CHECK_NAME) -> bytes:
     try:
         if path.exists() and not path.is_file():
             raise FleetError(f"{path} is not a regular file. Put a text file there.")
-        limits.check_size(str(path), path.stat().st_size, limit)
+        limits.check_size(str(path), path.stat().st_size, limit, advice)
         return path.read_bytes()
     except OSError as error:
         raise FleetError(f"Cannot read {path}: {error.strerror}. Check its path and permissions.") from error
