@@ -14,4 +14,5 @@ Render = Callable[[str], str]  # the text of the template at an absolute path
 
 class StepKind(Record, ABC):
     @abstractmethod
-    def body(self, sources: Sources, render: Render) -> Body: ...
+    def body(self, sources: Sources, render: Render) -> Body:
+        """Reads every key. Problems go to `fields`, or are raised as a FleetError."""

@@ -13,6 +13,7 @@ def test_a_missing_library_is_named_with_its_pip_command(host, home, tmp_path, p
     user = User(host, home)
     hiding = write_files(tmp_path / "hiding", {"sitecustomize.py": "import sys\nsys.modules['jmespath'] = None\n"})
     user.env["PYTHONPATH"] = str(hiding)
+    host.variables["vllm_packs"] = []
 
     output = user.play(f"fleetops.vllm.{playbook}", status=2)
     assert "lacks jmespath" in output and " -m pip install jmespath`" in output
