@@ -24,7 +24,9 @@ class CallbackModule(CallbackBase):
 
     def v2_runner_on_unreachable(self, result: Any) -> None:
         # ansible-core 2.19 has renamed these.
-        task, host, details = (getattr(result, name, None) or getattr(result, f"_{name}") for name in ("task", "host", "result"))
+        task, host, details = (
+            getattr(result, name, None) or getattr(result, f"_{name}") for name in ("task", "host", "result")
+        )
         if _is_ignored_by_us(task):
             first = next((each for each in details.get("results", []) if each.get("unreachable")), details)
             where = task.delegate_to or host.get_name()

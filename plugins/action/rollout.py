@@ -137,5 +137,3 @@ def _note(node: Outcome, args: dict[str, Any]) -> dict[str, Any]:
         written = ", ".join(result["written"])
         node.note = Note("pinned", written) if written else Note("unchanged", "pinned already")
     return {}
-
-

@@ -40,7 +40,7 @@ options:
     description: Fail if the decode speed is lower than the last good release's by more than this percentage.
     type: float
   step:
-    description: Set by the action plugin, which first calls the node to learn its checks, and then to ask. Leave it unset.
+    description: Set by the action plugin, which calls the node to learn its checks, and then to ask. Leave it unset.
     type: str
     choices: [wait, ask]
 """

@@ -26,7 +26,7 @@ class StageAction(PackAction):
         if "packs" in args:
             args["packs"], payloads = refs.choose(args["packs"], ref, commits)
         args = {**args, "checks": checks.resolve(args.get("checks") or []), "forbid_log": forbidden}
-        self._probe = {name: args[name] for name in ("python", "env") if name in args}
+        self._probe: dict[str, Any] = {name: args[name] for name in ("python", "env") if name in args}
         result = self.send_packs(args, "stage")
         return {**result, "payloads": refs.seen(payloads, self.bundle.packs)}
 

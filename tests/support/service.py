@@ -10,7 +10,7 @@ import shutil
 import time
 
 from ansible.module_utils.testing import patch_module_args
-from ansible_collections.fleetops.vllm.plugins.module_utils._service import secrets
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot import secrets
 
 from tests.support.fleet import Host, release_pack
 
@@ -26,7 +26,7 @@ def act(name, folder, check_mode=False, **args):
         )
         output = io.StringIO()
         with patch_module_args(module_args), contextlib.redirect_stdout(output), contextlib.suppress(SystemExit):
-            importlib.import_module(f"{PLUGINS}.modules.{name}").main()
+            importlib.import_module(f"{PLUGINS}.modules.{module.rpartition('.')[2]}").main()
         return json.loads(output.getvalue())
 
     action.task_vars, action.host, action._execute_module = {}, "node", execute

@@ -36,7 +36,8 @@ def between(old: Release, new: Release) -> list[Difference]:
         found += _servers(old.server, new.server)
     # A variable's value is not shown: people do put tokens there.
     found += named("variable", old.env, new.env)
-    found += named("check", *({check["name"]: check for check in each.checks} for each in (old, new)))
+    before, after = ({check["name"]: check for check in each.checks} for each in (old, new))
+    found += named("check", before, after)
     versions = [each.roots[each.root]["base_version"] if each.root else None for each in (old, new)]
     if None not in versions and versions[0] != versions[1]:
         found.append(Difference(f"vLLM {versions[0]} -> {versions[1]}", None))

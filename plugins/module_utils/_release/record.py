@@ -56,4 +56,6 @@ class Release:
     def paths(self) -> list[str]:
         """Where the things lie that the server cannot start without."""
         named = [*self.server.argv[:1], self.server.model or ""] if self.server else []
-        return [path for path in (*named, *self.roots, *self.env.get("PYTHONPATH", "").split(":")) if os.path.isabs(path)]
+        return [
+            path for path in (*named, *self.roots, *self.env.get("PYTHONPATH", "").split(":")) if os.path.isabs(path)
+        ]

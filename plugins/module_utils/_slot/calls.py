@@ -84,7 +84,9 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
         Verb.LOG: lambda: status.log(Slot(store), _roots_if_new(store, call), call.lines, secret_env),
         Verb.LOOK: lambda: {"snapshot": codec.encode(snapshot.take(Slot(store), patience))},
         Verb.REHEARSE: lambda: _rehearse(store, _given(call.rehearse)),
-        Verb.STAGE_ROLLBACK: lambda: stage_rollback(store, _given(call.rollback), secret_env, patience, run, check_mode),
+        Verb.STAGE_ROLLBACK: lambda: stage_rollback(
+            store, _given(call.rollback), secret_env, patience, run, check_mode
+        ),
         Verb.STAGE_REVERT: lambda: stage_revert(store, _given(call.revert), secret_env, patience, run),
         Verb.STAGE_REMOVAL: lambda: predict(store, _removal(store, call), patience, run, check_mode),
         Verb.LEAVE: lambda: leave(store, call.switch, run),

@@ -76,7 +76,9 @@ def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float)
         with rehearsal.rehearsing(changes, request.python, release, timeout) as trial:
             unloadable = [trial.try_kernel(planned, self_test) for planned in entry.kernels]
             trial.try_python()
-        entry = replace(entry, release=release, fingerprint=changes.fingerprint(), rehearsed=True, self_tested=self_test)
+        entry = replace(
+            entry, release=release, fingerprint=changes.fingerprint(), rehearsed=True, self_tested=self_test
+        )
         staged.save(slot, entry)
     untested = [planned["name"] for planned in entry.kernels if planned["kernel"]["self_test"] and not self_test]
     return {"changed": True, "left_out": assembly.left_out + list(filter(None, unloadable)), "untested": untested}

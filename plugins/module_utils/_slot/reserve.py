@@ -1,4 +1,4 @@
-"""Disk space that is set aside before a stop, so that a release which fills the disk cannot keep the node from reverting."""
+"""Space set aside before a stop, so that a release which fills the disk cannot keep the node from reverting."""
 
 from __future__ import annotations
 

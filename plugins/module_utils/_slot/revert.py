@@ -44,7 +44,9 @@ def stage_revert(
             return todo.nothing(slot, snapshot.take(slot, patience)).result(release=slot.service.last_good)
         seen = snapshot.take(slot, patience)
         service, attempt = slot.service, slot.service.attempt
-        is_sound = seen.health is Health.ANSWERS and service.release == service.last_good and not slot.phase.is_unverified
+        is_sound = (
+            seen.health is Health.ANSWERS and service.release == service.last_good and not slot.phase.is_unverified
+        )
         has_begun = slot.phase is Phase.DRAINED or slot.phase.is_unverified or (attempt and attempt.act == asked.act)
         if not (is_sound or has_begun or asked.cause is not Cause.STEP):  # it was ill before the run, and is untouched
             return todo.nothing(slot, seen).result()
@@ -100,7 +102,9 @@ def _has_last_good(slot: Slot, asked: Revert, blobs: Blobs) -> bool:
     return slot.service.last_good is not None
 
 
-def _prepared(slot: Slot, release: Release, secret_env: Mapping[str, str], seen: Snapshot, stays: bool) -> todo.Prepared:
+def _prepared(
+    slot: Slot, release: Release, secret_env: Mapping[str, str], seen: Snapshot, stays: bool
+) -> todo.Prepared:
     prepared = todo.prepared(slot, release, secret_env, seen, [] if stays else ["failed"], [])
     if stays or not obstacles.has_other_model(release):
         return prepared

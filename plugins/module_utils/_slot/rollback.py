@@ -56,6 +56,8 @@ def stage_rollback(
             obstacles.refuse_switch(slot, changes, asked.force)
         if not check_mode:
             at = (slot.state["commit"], changes.fingerprint())
-            staged.save(slot, Staged(Intent.ROLLBACK, release, *at, asked.overwrite_edits, asked.force, as_of=asked.as_of))
+            staged.save(
+                slot, Staged(Intent.ROLLBACK, release, *at, asked.overwrite_edits, asked.force, as_of=asked.as_of)
+            )
         prepared = todo.prepared(slot, release, secret_env, seen, reasons, [])
         return prepared.result(**report.summary(changes, with_diff=False))

@@ -65,7 +65,8 @@ def load(slot: Slot, release_id: str, intent: Intent | None = None) -> Staged:
     if staged is None:
         raise FleetError(
             f"Release {release_id} is not staged here, or no longer, so nothing was stopped. "
-            f"{holder.last_name(slot.store)} may have changed the node: it has release {slot.service.release}. Run again."
+            f"{holder.last_name(slot.store)} may have changed the node: it has release {slot.service.release}. "
+            "Run again."
         )
     return staged
 

@@ -64,7 +64,11 @@ def refuse_other_state(slot: Slot, roots: list[str]) -> None:
         folders = {root: markers.service_folder(root) for root in roots}
         refuse(
             f"{slot.store.folder} has no service. Correct vllm_state_dir:",
-            (f"{root} belongs to the state folder {folder}." for root, folder in folders.items() if folder not in (None, slot.store.folder)),
+            (
+                f"{root} belongs to the state folder {folder}."
+                for root, folder in folders.items()
+                if folder not in (None, slot.store.folder)
+            ),
         )
 
 

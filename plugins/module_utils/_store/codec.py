@@ -58,8 +58,10 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if issubclass(kind, enum.Enum):
         return kind(_expect(value, (type(None), str), where, among=[member.value for member in kind]))
     if dataclasses.is_dataclass(kind):
-        _require([each.name for each in dataclasses.fields(kind) if _default(each) is dataclasses.MISSING], value, where)
-        given = ((name, hint) for name, hint in _hints(kind).items() if name in value)
+        _require(
+            [each.name for each in dataclasses.fields(kind) if _default(each) is dataclasses.MISSING], value, where
+        )
+        given = ((name, hint) for name, hint in _hints(cast(Any, kind)).items() if name in value)
         return cast(Any, kind)(**{name: _decode(hint, value[name], f"{where}.{name}") for name, hint in given})
     _require(list(kind.__annotations__), value, where)  # a TypedDict
     return value

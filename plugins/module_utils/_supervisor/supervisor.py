@@ -33,7 +33,7 @@ class Supervisor(ABC):
         return True
 
     def install(self, needed_paths: Sequence[str]) -> bool:
-        """Make the server start at boot, once these paths are there. Disturbs no server. Says if it changed anything."""
+        """Make the server start at boot, once these paths are there. Disturbs no server. True for a change."""
         return False
 
     def uninstall(self) -> None:  # noqa: B027

@@ -52,7 +52,10 @@ class Systemd(Supervisor):
         return _text(self.file) == self.server.unit and self._show("UnitFileState") == "enabled"
 
     def install(self, needed_paths: Sequence[str]) -> bool:
-        files = {self.file: self.server.unit or "", self.drop_in: unit.mounts_drop_in([self.store.folder, *needed_paths])}
+        files = {
+            self.file: self.server.unit or "",
+            self.drop_in: unit.mounts_drop_in([self.store.folder, *needed_paths]),
+        }
         stale = {path: text for path, text in files.items() if _text(path) != text}
         if not stale and self.is_installed() and self._show("NeedDaemonReload") != "yes":
             return False

@@ -28,7 +28,7 @@ def _word(text: str) -> str:
 def mounts_drop_in(used_paths: Iterable[str]) -> str:
     """Makes the unit wait for the file systems behind links too. It is in no release, so it restarts nothing."""
     folders = set()
-    for path in (spelling for path in used_paths for spelling in (os.path.normpath(path), os.path.realpath(path))):
+    for path in (spell(used) for used in used_paths for spell in (os.path.normpath, os.path.realpath)):
         while not _is_plain(path):
             path = os.path.dirname(path)
         folders.add(path)

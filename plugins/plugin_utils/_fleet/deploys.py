@@ -51,7 +51,9 @@ def deploy(nodes: Mapping[str, Prepared], label: str | None) -> Act:
     """A run that brings the latest deploy to further nodes continues it, so that one rollback undoes it all."""
     changing = {host: node for host, node in nodes.items() if node.todo}
     marks = sorted({mark for node in changing.values() for mark in node.marks})[:MAX_MARKS]
-    for latest in spreads({host: [node.latest] for host, node in nodes.items() if node.latest and node.latest.time})[-1:]:
+    for latest in spreads({host: [node.latest] for host, node in nodes.items() if node.latest and node.latest.time})[
+        -1:
+    ]:
         stands = all(nodes[host].release == taken.release for host, taken in latest.hosts.items())
         spreads_it = any(
             host in latest.hosts or (node.release != node.previous and latest.marks.intersection(node.marks))
@@ -80,7 +82,11 @@ def rollback(nodes: Mapping[str, Reading], label: str | None) -> Act:
         raise FleetError("No node has a deploy to undo. Check --limit and vllm_state_dir.")
     undone = [standing.pop()]
     # Runs that did not see each other, as with one --limit after another, have brought one change to different nodes.
-    while standing and standing[-1].marks & undone[0].marks and not any(standing[-1].hosts.keys() & each.hosts for each in undone):
+    while (
+        standing
+        and standing[-1].marks & undone[0].marks
+        and not any(standing[-1].hosts.keys() & each.hosts for each in undone)
+    ):
         undone.append(standing.pop())
     return Act(Intent.ROLLBACK, _new_id(), when, undone[0].deploy.label, undo=[each.deploy.id for each in undone])
 

@@ -23,7 +23,12 @@ class Fleet:
         self.nodes = [node or Outcome(host) for host, node in known.items() if node or host in lost]
         for node in self.nodes:
             if node.host in lost and node.progress not in (Progress.ENDED, Progress.BROKEN, Progress.UNREACHABLE):
-                node.failure, node.progress, node.watch, node.snapshot = node.failure or LOST, Progress.ENDED, None, None
+                node.failure, node.progress, node.watch, node.snapshot = (
+                    node.failure or LOST,
+                    Progress.ENDED,
+                    None,
+                    None,
+                )
 
     def choose_rollback(self) -> dict[str, Any]:
         self.plan = Plan()

@@ -115,7 +115,9 @@ def _advance(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     proven = {node.group for node in _with(Progress.DONE, nodes)}
     canaries = [node for node in first if plan.has_canaries and node.group not in proven][:1]
     # A node whose configuration is unproven waits to be a canary, and never joins a batch.
-    moving = _batch(plan, nodes, canaries or [node for node in waiting if not plan.has_canaries or node.group in proven])
+    moving = _batch(
+        plan, nodes, canaries or [node for node in waiting if not plan.has_canaries or node.group in proven]
+    )
     for node in moving:
         node.progress, node.is_canary = Progress.MOVING, bool(canaries)
     return moving
@@ -153,7 +155,9 @@ def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> l
 
 def watched(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     """Those to look at after this turn: the servers that the run has started, and all if their number matters."""
-    resting = [node for node in nodes if node.progress in (Progress.DONE, Progress.ENDED, Progress.WAITING, Progress.IDLE)]
+    resting = [
+        node for node in nodes if node.progress in (Progress.DONE, Progress.ENDED, Progress.WAITING, Progress.IDLE)
+    ]
     return [node for node in resting if node.watch or (plan.min_available and node.snapshot)]
 
 

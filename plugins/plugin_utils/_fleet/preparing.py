@@ -45,7 +45,7 @@ class Preparing:
     def stage(self, release: dict[str, Any]) -> dict[str, Any]:
         self.node.intent = Intent.DEPLOY
         result = self.link.stage(release)
-        shown = {name: result.pop(name) for name in ("diff", "node") if name in result}
+        shown: dict[str, Any] = {name: result.pop(name) for name in ("diff", "node") if name in result}
         self.node.left_out = result["left_out"]
         return {**self._take_staged(result, bool(result["todo"])), **shown}
 

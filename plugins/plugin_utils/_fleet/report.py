@@ -57,7 +57,9 @@ def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
         result = "deployed" if node.intent is Intent.DEPLOY else "restored"
         return Verdict(result, f"{release} ({what}){speed(node.speed)}")
     if not plan.prepares:
-        builds = "".join(f", would build {each['name']}" for each in node.staged.get("kernels", []) if not each["built"])
+        builds = "".join(
+            f", would build {each['name']}" for each in node.staged.get("kernels", []) if not each["built"]
+        )
         return Verdict("would change", f"{release} ({what}), {len(node.staged['changes'])} files{builds}")
     if plan.halted:
         return Verdict("held", f"{release} was not started: {plan.halted}")
@@ -129,7 +131,9 @@ def build(nodes: Sequence[Outcome], plan: Plan) -> dict[str, Any]:
         lines = tables.status(nodes)
     else:
         lines = [f"{node.host} | {line}" for node in nodes for line in (node.log or "").splitlines()]
-        lines += [""] * bool(lines) + tables.aligned([[host, row["result"], row["summary"]] for host, row in data.items()])
+        lines += [""] * bool(lines) + tables.aligned(
+            [[host, row["result"], row["summary"]] for host, row in data.items()]
+        )
     label = plan.act.label if plan.act and plan.act.intent is Intent.DEPLOY else None
     failed = [node.host for node in nodes if node.failure]
     return {"lines": lines, "data": {"label": label, "failed": failed, "nodes": data}}

@@ -36,7 +36,9 @@ def serving(seen: Snapshot) -> str:
     if seen.health is Health.NO_SERVER:
         return "It has no server."
     if seen.release is None:
-        return "Its hand-started server " + ("was not touched." if seen.health is Health.ANSWERS else f"{_ill(seen.health)}.")
+        return "Its hand-started server " + (
+            "was not touched." if seen.health is Health.ANSWERS else f"{_ill(seen.health)}."
+        )
     if seen.health is not Health.ANSWERS:
         return f"It has release {seen.release}, and its server {_ill(seen.health)}."
     if seen.is_available:
@@ -48,7 +50,9 @@ def status_problem(status: Status, fail_on_drift: bool) -> str | None:
     problems = []
     if status.health.is_ill:
         held = f" The run of {status.held_by} has the node, or had it when it died." if status.held_by else ""
-        problems.append(f"The server {_ill(status.health)}. The logs playbook shows why, and a deploy restarts it.{held}")
+        problems.append(
+            f"The server {_ill(status.health)}. The logs playbook shows why, and a deploy restarts it.{held}"
+        )
     if status.drift and fail_on_drift:
         files = "".join(f"\n- {each['path']} was {each['kind']}" for each in status.drift)
         problems.append(f"Managed files have drifted. A deploy repairs them:{files}")

@@ -28,9 +28,13 @@ def choose(brief: Brief, chosen: list[Check] | None = None) -> list[Check]:
 
 
 def wait(
-    findings: Findings, again: Callable[[int | None, float], Findings], say: Callable[[str], None], began: float, limit: float
+    findings: Findings,
+    again: Callable[[int | None, float], Findings],
+    say: Callable[[str], None],
+    began: float,
+    limit: float,
 ) -> Findings:
-    """The node returns every few seconds, so that the operator sees signs of life. `again` takes a pid and a timeout."""
+    """The node returns every few seconds, so the operator sees signs of life. `again` takes a pid and a timeout."""
     while not findings.ready:
         waited = time.monotonic() - began
         if waited >= limit:

@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._service import processes
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import processes
 
 from tests.support.fleet import release_pack, wait_for
 from tests.support.service import Service

@@ -1,0 +1,255 @@
+---
+# Every role variable, once. `python -m tools.generate` writes the roles' specs and defaults, and the reference, from it.
+# `also` lists the other roles whose variables a role reads, or single variables. `entry_points` are validated like `main`.
+
+vllm_probe:
+  short_description: Find a node's GPUs, toolchains and vLLM installs, and refuse a node that is not ready
+  description: Changes nothing. The facts are left in C(vllm_probe.node), as M(fleetops.vllm.node_info) describes them.
+  options:
+    vllm_python:
+      description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
+      type: str
+    vllm_env:
+      description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
+      type: dict
+      default: {}
+    vllm_state_dir:
+      description: The folder on the node for the store, the releases and the journal.
+      type: str
+      default: /var/lib/vllm-fleet
+    vllm_preflight:
+      description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
+      type: bool
+      default: true
+
+vllm_patch:
+  short_description: Apply packs to a node's vLLM, all or nothing
+  description: Commits the packs' steps with M(fleetops.vllm.patch). It builds nothing and restarts nothing.
+  also: [vllm_probe, vllm_kernels]
+  entry_points:
+    stage: Stage files and kernels, for vllm_kernels
+    pin: Write packs' pins from the node's original files
+  options:
+    vllm_packs:
+      description: >-
+        The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name) or C(path),
+        and C(payload). An empty list stands for the vendor's files.
+      type: list
+      elements: raw
+      required: true
+    vllm_payload_ref:
+      description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
+      type: str
+    vllm_payload_commits:
+      description: >-
+        For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed there, and is
+        taken at that commit wherever its ref has moved.
+      type: list
+      elements: dict
+    vllm_roots:
+      description: C(all) changes every distinct install, C(active) only the one that the service imports.
+      type: str
+      choices: [all, active]
+      default: all
+    vllm_overwrite_edits:
+      description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
+      type: bool
+      default: false
+    vllm_keep_releases:
+      description: How many releases the node keeps for rollbacks. The one before the latest always stays.
+      type: int
+      default: 5
+    vllm_originals:
+      description: >-
+        For a node that a script has patched already, a folder or archive on the controller with the package as the
+        vendor shipped it, or a list of them.
+      type: raw
+    vllm_trust_modified:
+      description: Let the pin playbook pin files that were changed after they were installed.
+      type: bool
+      default: false
+
+vllm_kernels:
+  short_description: Build the packs' kernels, each once for the whole fleet
+  description: >-
+    Fills each node's kernel cache for C(vllm_packs), so that a later deploy compiles nothing.
+    It changes no installed file.
+  options:
+    vllm_toolchain:
+      description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
+      type: str
+    vllm_kernel_arch:
+      description: >-
+        The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
+        The default is those of the node's GPUs.
+      type: raw
+    vllm_build_jobs:
+      description: The most compilers to run at once. Cores and free memory cap it too.
+      type: raw
+
+vllm_server:
+  short_description: Leave a node serving a verified release, or as it was
+  description: >-
+    The whole way through, with the other roles and their variables, for the hosts of the play's batch at once.
+    The deploy playbook adds canaries and batches.
+  also: [vllm_probe, vllm_patch, vllm_kernels, vllm_health]
+  entry_points:
+    stage: The deploy playbook's first step
+    stage_earlier: The rollback playbook's first step
+  options:
+    vllm_model:
+      description: The model's folder on the node, or its name on a hub. Only an image can do without.
+      type: str
+    vllm_args:
+      description: >-
+        The server's flags, with dashes or underscores. True is a bare flag, false and null are left out, a list is
+        several values, and a mapping is JSON.
+      type: dict
+      default: {}
+    vllm_host:
+      description: The address to listen on. One other than loopback needs a key.
+      type: str
+      default: 127.0.0.1
+    vllm_port:
+      description: The port to listen on.
+      type: int
+      default: 8000
+    vllm_api_key:
+      description: The key that clients must send. Changing it causes a rolling restart.
+      type: raw
+    vllm_secret_env:
+      description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.
+      type: raw
+      default: {}
+    vllm_allow_unauthenticated:
+      description: Allow an address other than loopback without a key.
+      type: bool
+      default: false
+    vllm_service_manager:
+      description: >-
+        C(systemd), or C(process) for a detached process group. C(auto) takes what the node has.
+        The bake playbook sets C(baked).
+      type: str
+      choices: [auto, systemd, process, baked]
+      default: auto
+    vllm_service_name:
+      description: The systemd unit's name.
+      type: str
+      default: vllm
+    vllm_user:
+      description: >-
+        The server's account, created as a system account if need be. The default is C(vllm) under systemd, and
+        otherwise the account that deploys.
+      type: str
+    vllm_stop_timeout:
+      description: Seconds between SIGTERM and SIGKILL.
+      type: int
+      default: 30
+    vllm_drain_timeout:
+      description: Seconds to wait for running and waiting requests before the stop.
+      type: float
+      default: 120
+    vllm_rehearsal_timeout:
+      description: Seconds that each child process of a rehearsal, or each self-test, may take.
+      type: float
+      default: 600
+    vllm_rehearse_only:
+      description: Stop after the rehearsal.
+      type: bool
+      default: false
+    vllm_force_restart:
+      description: Restart nodes that run the release already, and also stop a server that could not be started again.
+      type: bool
+      default: false
+    vllm_label:
+      description: This deploy's name across the fleet. The default is the time in UTC.
+      type: raw
+    vllm_batch_size:
+      description: How many nodes restart at once after the canaries, or a percentage. The first host's value counts.
+      type: raw
+      default: 1
+    vllm_failure_budget:
+      description: How many nodes may fail before the rollout halts, or a percentage. The first host's value counts.
+      type: raw
+      default: 0
+    vllm_on_failure:
+      description: >-
+        Once the budget is spent, C(halt) leaves the nodes that took the deploy as they are, and C(undo) takes it back
+        on them too. The first host's value counts.
+      type: str
+      choices: [halt, undo]
+      default: halt
+    vllm_min_available:
+      description: >-
+        How many of the run's nodes must keep serving, or a percentage, which is rounded up. Batches shrink to fit, and
+        a step that cannot is refused. The first host's value counts.
+      type: raw
+      default: 0
+    vllm_soak_seconds:
+      description: How long a deploy's canary must stay well in service before the rollout goes on.
+      type: float
+      default: 0
+    vllm_before_drain_tasks:
+      description: The absolute path of a task file that takes the node out of a load balancer.
+      type: str
+    vllm_after_verify_tasks:
+      description: The absolute path of a task file that puts it back, once a release is verified.
+      type: str
+    vllm_rollback_to:
+      description: The label of the deploy to which the rollback playbook returns. By default it undoes the latest.
+      type: raw
+    vllm_fail_on_drift:
+      description: Let the status playbook fail where managed files have drifted. It shows them either way.
+      type: bool
+      default: true
+    vllm_log_lines:
+      description: How many lines the logs playbook shows of each node.
+      type: int
+      default: 100
+    vllm_legacy_stop:
+      description: At first contact, the shell command that stops a hand-started server.
+      type: str
+    vllm_legacy_start:
+      description: >-
+        The shell command that starts that server again, if the first deploy fails or is rolled back.
+        It finds C(vllm_api_key) in C($FLEETOPS_VLLM_API_KEY).
+      type: str
+    vllm_legacy_port:
+      description: That server's port, if it is not C(vllm_port).
+      type: int
+
+vllm_health:
+  short_description: Prove that a deployed server answers correctly, from its release
+  description: Changes nothing. It sends C(vllm_api_key) if that is set, and otherwise the key that the node holds.
+  also: [vllm_state_dir, vllm_api_key, vllm_secret_env]
+  options:
+    vllm_checks:
+      description: >-
+        Shipped checks' names, and checks of your own. C(default) stands for the set that suits any model.
+        The packs' checks always run too.
+      type: list
+      elements: raw
+      default: [default]
+    vllm_forbid_log:
+      description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
+      type: list
+      elements: str
+      default: []
+    vllm_ready_timeout:
+      description: Seconds that the server may take to load. A process that dies fails at once.
+      type: float
+      default: 1800
+    vllm_request_timeout:
+      description: >-
+        Seconds that each request of a check may take. A server that takes longer for C(/health) counts as not
+        answering, and a deploy restarts it.
+      type: float
+      default: 120
+    vllm_min_tokens_per_second:
+      description: Fail a new release that decodes more slowly than this.
+      type: float
+      default: 0
+    vllm_max_slowdown:
+      description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
+      type: float
+      default: 100
