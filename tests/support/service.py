@@ -1,40 +1,18 @@
-"""The real actions and modules, called in this process in the order that the roles call them. It is much quicker."""
+"""One node under the public modules, as a user's own rollout calls them. They run in this process."""
 
-import contextlib
-import importlib
-import io
 import itertools
-import json
-import os
-import shutil
 import time
 
-from ansible.module_utils.testing import patch_module_args
 from ansible_collections.fleetops.vllm.plugins.module_utils._slot import secrets
 
 from tests.support.fleet import Host, release_pack
-
-PLUGINS = "ansible_collections.fleetops.vllm.plugins"
+from tests.support.player import action_plugin, run_module
 
 
 def act(name, folder, check_mode=False, **args):
-    action = object.__new__(importlib.import_module(f"{PLUGINS}.action.{name}").ActionModule)
-
-    def execute(module, module_args, task_vars):
-        module_args = json.loads(
-            json.dumps({**module_args, "_ansible_check_mode": check_mode, "_ansible_no_log": True})
-        )
-        output = io.StringIO()
-        with patch_module_args(module_args), contextlib.redirect_stdout(output), contextlib.suppress(SystemExit):
-            importlib.import_module(f"{PLUGINS}.modules.{module.rpartition('.')[2]}").main()
-        return json.loads(output.getvalue())
-
-    action.task_vars, action.host, action._execute_module = {}, "node", execute
-    action.find = os.path.abspath
-    action.upload = lambda local: str(shutil.copy(local, folder / "upload"))
     if "secrets" in args:
         args["secrets"] = secrets.seal(args["secrets"])
-    return action.act(args)
+    return action_plugin(name, folder, lambda module, given: run_module(module, given, check_mode)).act(args)
 
 
 class Service(Host):
@@ -84,7 +62,7 @@ class Service(Host):
     def deploy(self, *packs, **args):
         return self.serve(self.stage(*packs, **args))
 
-    def heal(self, failed):
+    def revert(self, failed):
         return self.serve(self.step("last_good", failed))
 
     def status(self):

@@ -6,9 +6,8 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, Mapping, Optional
 
-from .._base import detached
+from .._base import detached, processes
 from .._base.errors import FleetError, refuse
-from .._base.processes import is_frozen
 from .._engine import draining
 from .._engine.traits import API_KEY
 from .._patch.changes import Changes, base_changes
@@ -155,7 +154,7 @@ def _check(slot: Slot, changes: Changes, entry: Staged, secret_env: Mapping[str,
 def drain(slot: Slot, timeout: float) -> list[str]:
     """Returns warnings."""
     old = slot.supervisor
-    if old is None or not old.is_running() or any(map(is_frozen, old.members())):
+    if old is None or not old.is_running() or any(map(processes.is_frozen, old.members())):
         return []
     return draining.wait(old.server, timeout)
 

@@ -105,7 +105,7 @@ class Preparing:
     def _take_staged(self, result: dict[str, Any], has_work: bool) -> dict[str, Any]:
         node = self.node
         node.prepared, node.snapshot = codec.decode(todo.Prepared, result), codec.decode(Snapshot, result["snapshot"])
-        node.staged = {name: value for name, value in result.items() if name != "brief"}
+        node.staged = {name: value for name, value in result.items() if name not in ("brief", "snapshot", "marks")}
         node.progress = Progress.WAITING if has_work else Progress.IDLE
         if node.prepared.todo:
             self.link.action.say(f"release {node.prepared.release}: {wording.differences(node.prepared)}")

@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._service import ports
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import ports
 
 from tests.support.fleet import FAKE_VLLM, is_alive, wait_for
 from tests.support.pack_files import refusal
@@ -111,7 +111,7 @@ def test_a_failed_release_gives_way_to_the_last_good_one_with_its_files_and_flag
     files = snapshot(node.site)
     bad = node.stage(node.pack("nonsense"), server={"args": {"max_model_len": 2}})
     refusal(node.serve, bad)
-    assert node.heal(bad)["release"] == good["release"]
+    assert node.revert(bad)["release"] == good["release"]
     assert (snapshot(node.site), node.debug()["argv"][-1]) == (files, "1")
     assert (node.status()["phase"], len(node.status()["history"])) == ("in service", 2)
 
@@ -120,7 +120,7 @@ def test_a_node_that_never_served_ends_stopped_with_the_files_it_had(node):
     before = snapshot(node.site)
     bad = node.stage(node.pack("nonsense"))
     refusal(node.serve, bad)
-    node.heal(bad)
+    node.revert(bad)
     assert (snapshot(node.site), node.listens(), node.status()["phase"]) == (before, False, "stopped")
     assert node.launcher("serve").returncode == 78
     node.deploy(node.pack())
@@ -131,7 +131,7 @@ def test_a_failure_before_the_stop_restarts_nothing(node):
     pid = node.debug()["pid"]
     staged = node.stage(node.pack())
     node.step("draining", staged)
-    assert node.heal(staged)["todo"] == ["verify"]
+    assert node.revert(staged)["todo"] == ["verify"]
     assert (node.debug()["pid"], node.status()["phase"]) == (pid, "in service")
 
 
@@ -190,7 +190,7 @@ def test_after_the_vendors_upgrade_a_failure_leaves_the_new_vendor_files(node):
     found = snapshot(node.site, markers=False)
     bad = node.stage(node.pack("nonsense"))
     refusal(node.serve, bad)
-    node.heal(bad)
+    node.revert(bad)
     assert (snapshot(node.site, markers=False), node.listens()) == (found, False)
 
 
@@ -209,17 +209,17 @@ def test_a_hand_started_server_is_release_zero_and_its_commands_can_be_corrected
         assert "holds a secret" in refusal(node.stage, legacy={"start": f"{start} {node.key}", "stop": stop})
         node.key = None
         hook_failed = node.stage(node.pack(), legacy={"start": start, "stop": stop})
-        assert node.heal(hook_failed)["todo"] == ["verify"]
+        assert node.revert(hook_failed)["todo"] == ["verify"]
 
         mistaken = node.stage(node.pack(), legacy={"start": start, "stop": "true"})
         assert "vllm_legacy_stop did not stop" in refusal(node.serve, mistaken)
-        node.heal(mistaken)
+        node.revert(mistaken)
         assert node.debug()["pid"] == first["pid"]
 
         bad = node.stage(node.pack("nonsense"), legacy={"start": start, "stop": stop})
         assert "known_answer" in refusal(node.serve, bad)
         assert not is_alive(first["worker"])
-        node.heal(bad)
+        node.revert(bad)
         assert (snapshot(node.site), node.debug()["pid"]) == (before, int(pid_file.read_text()))
 
         node.deploy(node.pack(), legacy={"start": start, "stop": stop})
@@ -235,7 +235,7 @@ def test_a_change_of_secrets_alone_that_fails_is_undone(node):
     node.key = "s3cret-two"
     staged = node.stage(pack)
     node.start(staged)
-    node.heal(staged)
+    node.revert(staged)
     assert node.debug()["env"]["VLLM_API_KEY"] == "s3cret-one"
     assert node.stage(pack)["reasons"] == ["secrets changed"]
 
@@ -250,12 +250,12 @@ def test_a_rollback_that_dies_still_knows_the_deploy_to_undo(node):
     assert node.status()["attempt"] is None
 
 
-def test_another_runs_staging_keeps_no_node_from_healing(node):
+def test_another_runs_staging_keeps_no_node_from_reverting(node):
     good = node.deploy(node.pack())
     bad = node.stage(node.pack("nonsense"))
     node.start(bad)
     node.stage(node.pack())
-    assert node.heal(bad)["release"] == good["release"]
+    assert node.revert(bad)["release"] == good["release"]
 
 
 def test_a_kernel_that_is_built_again_does_not_replace_the_verified_one(node):
@@ -268,7 +268,7 @@ def test_a_kernel_that_is_built_again_does_not_replace_the_verified_one(node):
     again = node.stage(pack)
     node.start(again)
     assert (node.site / "vllm/out.txt").read_text() != verified
-    node.heal(again)
+    node.revert(again)
     assert (node.site / "vllm/out.txt").read_text() == verified
 
 

@@ -2,7 +2,7 @@ import ipaddress
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._health import draining, evidence
-from ansible_collections.fleetops.vllm.plugins.module_utils._service import ports
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import ports
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._service import secrets
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot import secrets
 
 from tests.support.pack_files import refusal
 

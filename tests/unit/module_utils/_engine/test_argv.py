@@ -1,5 +1,5 @@
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._service import argv
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv
 
 from tests.support.pack_files import refusal
 

@@ -1,5 +1,5 @@
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._service import unit
+from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import unit
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 
 from tests.support.pack_files import refusal

@@ -8,7 +8,7 @@ import pytest
 SEE = """
 import os, socket, sys
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.children import Account
-from ansible_collections.fleetops.vllm.plugins.module_utils._service import processes
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import processes
 import subprocess
 with socket.socket() as held, subprocess.Popen(
     ["/bin/cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={"MARK": "1"}, pass_fds=[held.fileno()],
