@@ -83,7 +83,9 @@ class FleetMachine(RuleBasedStateMachine):
 
     def learn(self, allowed):
         """Where chance decides who got how far, take the nodes' word, once it agrees with what they serve."""
-        deploys = {name: [d for d in self.fleet.slot(name).service.history if d.time and not d.undone] for name in NODES}
+        deploys = {
+            name: [d for d in self.fleet.slot(name).service.history if d.time and not d.undone] for name in NODES
+        }
         times = sorted({deploy.time for each in deploys.values() for deploy in each})
         orders = {time: next(self.orders) for time in times}
         for name in NODES:
@@ -136,7 +138,9 @@ class FleetMachine(RuleBasedStateMachine):
             self.learn([])
         assert all(self.fleet.servers[name].secrets == {"TOKEN": self.token} for name in limit)
 
-    @rule(limit=subsets, fault=st.sampled_from(["nonsense", "crash", "secret"]), batch=batches, budget=st.integers(0, 2))
+    @rule(
+        limit=subsets, fault=st.sampled_from(["nonsense", "crash", "secret"]), batch=batches, budget=st.integers(0, 2)
+    )
     def deploy_a_bad_release(self, limit, fault, batch, budget):
         STEPS["bad deploy"] += 1
         fleet, options = self.fleet, {"vllm_batch_size": batch, "vllm_failure_budget": budget}
@@ -147,7 +151,9 @@ class FleetMachine(RuleBasedStateMachine):
         run = self.run_deploy(limit, "9", fault, **options)
         tried = [name for name, version in fleet.starts if version == "9"]
         assert tried == [*down, *(name for name in limit if name not in down)][: budget + 1], run
-        expected = {name: "held" if name not in tried else "rolled back" if self.top(name) else "stopped" for name in limit}
+        expected = {
+            name: "held" if name not in tried else "rolled back" if self.top(name) else "stopped" for name in limit
+        }
         assert run.results == expected
 
     @rule(limit=subsets, version=versions, victim=hosts, word=st.sampled_from(["out", "in"]), ending=endings)
@@ -212,7 +218,7 @@ class FleetMachine(RuleBasedStateMachine):
         assert not self.play("rollback", NODES).failed
         self.pop([victim], entries)
 
-    @rule(limit=subsets)
+    @rule(limit=st.sampled_from([*([name] for name in NODES), NODES[1:], NODES]))
     def remove(self, limit):
         STEPS["removal"] += 1
         assert not self.play("remove", limit).failed
@@ -252,7 +258,9 @@ class FleetMachine(RuleBasedStateMachine):
         acts = [self.fleet.slot(name).service.rollback for name in limit]
         latest = max(filter(None, acts), key=lambda act: (act.time, act.finished), default=None)
         self.pop(limit, entries)
-        has_ended = latest and latest.finished and all(self.top(name) == self.fleet.version_on_disk(name) for name in limit)
+        has_ended = (
+            latest and latest.finished and all(self.top(name) == self.fleet.version_on_disk(name) for name in limit)
+        )
         if was_killed and not has_ended:
             assert not self.play("rollback", limit).failed
 
@@ -283,7 +291,11 @@ class FleetMachine(RuleBasedStateMachine):
             if not freezes:
                 del self.fleet.servers[victim]
 
-    @rule(controller=st.sampled_from([-86400, -300, 0, 300]), nodes=st.sampled_from([-86400, 0]), token=st.sampled_from("ab"))
+    @rule(
+        controller=st.sampled_from([-86400, -300, 0, 300]),
+        nodes=st.sampled_from([-86400, 0]),
+        token=st.sampled_from("ab"),
+    )
     def clocks_and_secrets_change(self, controller, nodes, token):
         STEPS["skew"] += 1
         self.fleet.controller_skew, self.fleet.node_skew, self.token = controller, nodes, f"token-{token}"

@@ -15,7 +15,10 @@ class PlayedFleet(Fleet):
         monkeypatch.setattr(link, "PAUSE", 0.01)
         monkeypatch.setattr(link, "RECONNECT_SECONDS", 0.02)
         write_files(folder, {"out.yml": "- hook: out\n", "in.yml": "- hook: in\n"})
-        self.hooks = {"vllm_before_drain_tasks": str(folder / "out.yml"), "vllm_after_verify_tasks": str(folder / "in.yml")}
+        self.hooks = {
+            "vllm_before_drain_tasks": str(folder / "out.yml"),
+            "vllm_after_verify_tasks": str(folder / "in.yml"),
+        }
         self.out = set()  # of the balancer
         self.failing_hooks = []  # each (host, word) fails once
         self.unreachable = set()
@@ -56,6 +59,9 @@ class PlayedFleet(Fleet):
         (self.out.add if word == "out" else self.out.discard)(host)
         self.after(host, word)
         return {}
+
+    def drop_connection(self):
+        raise AnsibleConnectionFailure("Connection reset by peer")
 
     def once(self, side, host, what, action):
         """Run `action` just `before` or `after` the next such event."""

@@ -1,7 +1,9 @@
 import pytest
 
 from tests.support.fleet import Fleet
+from tests.support.played_fleet import PlayedFleet
 from tests.support.service import Service
+from tests.support.simulated_fleet import SimulatedFleet
 
 
 @pytest.fixture
@@ -12,13 +14,34 @@ def node(tmp_path):
 
 
 @pytest.fixture
-def fleet_of(tmp_path):
+def fleet_of(tmp_path, monkeypatch):
+    """Under ansible-playbook, unless another kind is asked for."""
     fleets = []
 
-    def make(count):
-        fleets.append(Fleet(tmp_path, count))
+    def make(count, kind=Fleet):
+        fleets.append(kind(tmp_path, count, *[monkeypatch] * (kind is not Fleet)))
         return fleets[-1]
 
     yield make
     for fleet in fleets:
         fleet.stop()
+
+
+@pytest.fixture
+def trio(fleet_of):
+    """Three simulated servers on version 1. Their ports and folders differ, and so their release ids."""
+    fleet = fleet_of(3, SimulatedFleet)
+    fleet.deploy(1, vllm_label="one")
+    fleet.starts.clear()
+    fleet.events.clear()
+    return fleet
+
+
+@pytest.fixture
+def single(fleet_of):
+    """One real process on version 1."""
+    fleet = fleet_of(1, PlayedFleet)
+    fleet.node = fleet.hosts["node1"]
+    assert fleet.deploy(1, vllm_label="one").results == {"node1": "deployed"}
+    fleet.events.clear()
+    return fleet

@@ -9,6 +9,8 @@ pack's file). `name=value` gives it a number.
     die_on_request     exits with 0 at a completion      die_on_n        the same, only for n=2
     ignore_host        listens on 127.0.0.2 instead      no_auth         does not enforce its key
     no_done            streams end without [DONE]        log_key         logs its key
+    log_secrets        logs $SECRET_* in four ways       flood=M         logs M MiB while it loads
+    fill_disk          fills the disk of its working folder
     uncounted          /metrics does not show requests, as during a first prefill
     stubborn_worker    a worker leaves the session, and ignores SIGTERM
     foreign_worker     a worker imports the vllm in $FAKE_FOREIGN_SITE

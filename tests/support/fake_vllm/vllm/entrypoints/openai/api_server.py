@@ -1,12 +1,14 @@
-"""The stand-in's server. GET /debug shows how it was started."""
+"""The stand-in's server. GET /debug shows how it was started, and POST /debug/busy makes /health slow."""
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import vllm
@@ -15,6 +17,7 @@ from vllm import FAULTS
 PROSE = "it carries food to every cell , keeps the body cool and takes waste away while we sleep or work".split()  # noqa: SIM905
 KEY = os.environ.get("VLLM_API_KEY")
 running = set()
+busy = {"seconds": 0}
 
 
 def tokens(request):
@@ -56,6 +59,7 @@ class Handler(BaseHTTPRequestHandler):
         return False
 
     def do_GET(self):
+        time.sleep(busy["seconds"] * (self.path == "/health"))
         if not self.refused():
             pages = {
                 "/health": "",
@@ -70,6 +74,10 @@ class Handler(BaseHTTPRequestHandler):
         if self.refused():
             return
         request = json.loads(data)
+        if self.path == "/debug/busy":
+            busy.update(request)
+            self.reply(200, "")
+            return
         if "die_on_request" in FAULTS or ("die_on_n" in FAULTS and request.get("n", 1) > 1):
             print("CRITICAL AsyncLLMEngine is already dead, terminating server process")
             os._exit(0)
@@ -106,6 +114,15 @@ class Handler(BaseHTTPRequestHandler):
         self.event(None)
 
 
+def fill_disk():
+    """Only ever a small file system that a test has mounted."""
+    assert shutil.disk_usage(".").total <= 512 << 20
+    with suppress(OSError), open("filler", "wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(1 << 16))
+    print("ERROR No space left on device\n" * 100_000)
+
+
 def start_worker():
     code, env = "import signal, time, vllm; ", dict(os.environ)
     if "stubborn_worker" in FAULTS:
@@ -130,6 +147,12 @@ if __name__ == "__main__":
     parser.add_argument("--enforce-eager", action="store_true")
     args = parser.parse_args()
     print("INFO loading the model", f"with the key {KEY}" if "log_key" in FAULTS else "")
+    for name, value in os.environ.items():
+        if name.startswith("SECRET_") and "log_secrets" in FAULTS:
+            print(f"{name} {value}\n{name} {value!r}\n{name} {json.dumps(value)}\n{name} {value.encode()}")
+    print(("INFO " + "x" * 122 + "\n") * int(FAULTS.get("flood", 0) * 8192), end="")
+    if "fill_disk" in FAULTS:
+        fill_disk()
     time.sleep(FAULTS.get("slow_start", 0))
     if "crash" in FAULTS:
         sys.exit("RuntimeError: the weights do not fit")
