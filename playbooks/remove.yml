@@ -19,3 +19,5 @@
       ansible.builtin.import_role:
         name: fleetops.vllm.vllm_server
         tasks_from: rollout
+      vars:
+        vllm_server_secrets: {}  # it starts no new server, so it runs without the vault

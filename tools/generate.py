@@ -31,10 +31,8 @@ def _options(roles: dict[str, Any], role: str) -> dict[str, Any]:
 def _argument_specs(spec: dict[str, Any], options: dict[str, Any]) -> str:
     specs = {"main": {"short_description": spec["short_description"], "description": spec["description"]}}
     specs.update((name, {"short_description": text}) for name, text in spec.get("entry_points", {}).items())
-    for name, entry in specs.items():  # a rollback needs no packs
-        entry["options"] = {
-            key: each for key, each in options.items() if name != "stage_earlier" or "required" not in each
-        }
+    for name, entry in specs.items():  # a rollback must not depend on the variables that name a new release
+        entry["options"] = dict(spec["options"] if name == "stage_earlier" else options)
     return _HEADER + yaml.dump({"argument_specs": specs}, Dumper=_Dumper, sort_keys=False, width=110)
 
 

@@ -91,7 +91,8 @@ vllm_server:
   short_description: Leave a node serving a verified release, or as it was
   description: >-
     The whole way through, with the other roles and their variables, for the hosts of the play's batch at once.
-    The deploy playbook adds canaries and batches.
+    The deploy playbook adds canaries and batches. In a play with C(serial), the budget, C(vllm_min_available) and
+    C(vllm_on_failure) see only that batch.
   also: [vllm_probe, vllm_patch, vllm_kernels, vllm_health]
   entry_points:
     stage: The deploy playbook's first step

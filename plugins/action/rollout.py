@@ -94,7 +94,7 @@ class ActionModule(StageAction, BuildAction):
             "build": preparing.build,
             "rehearse": preparing.rehearse,
             "leave": moving.leave,
-            "hook_failed": dict,
+            "hook_failed": lambda: {},  # noted above, like one that could not connect
             "switch": moving.switch,
             "settle": moving.settle,
             "watch": moving.watch,

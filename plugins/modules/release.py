@@ -127,7 +127,7 @@ from ansible.module_utils.basic import AnsibleModule
 from ..module_utils._base.module import EDITS, SECRETS, STATE_DIR, conclude
 from ..module_utils._health.snapshot import Patience
 from ..module_utils._slot import acceptance, preparation, removal, revert, rollback, secrets, switch
-from ..module_utils._slot.records import Act, Intent, id_at
+from ..module_utils._slot.records import act_at
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store
 
@@ -147,8 +147,8 @@ def step(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
     if check_mode and options["state"] not in ("earlier", "absent"):
         return {"changed": False, "skipped": True, "msg": "This step does not run in check mode."}
     store, secret_env = Store(options["state_dir"]), secrets.unseal(options["secrets"])
-    release, when, patience = options["release"], options["time"] or 0, Patience()
-    act = Act(Intent.DEPLOY, id_at(when), when, options["label"] or "", finished=True)
+    release, patience = options["release"], Patience()
+    act = act_at(options["time"] or 0, options["label"] or "")
     start = switch.Switch(release, act, drain_timeout=options["drain_timeout"], self_test_timeout=options["timeout"])
     earlier = rollback.Rollback(act, options["as_of"], options["overwrite_edits"])
     absent = codec.decode(removal.Removal, options)

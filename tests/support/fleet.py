@@ -118,7 +118,7 @@ class Run:
 
 class Fleet:
     def __init__(self, folder, count):
-        self.folder = folder
+        self.folder, self.checkout = folder, ROOT
         self.hosts = {f"node{number}": Host(folder / f"node{number}") for number in range(1, count + 1)}
 
     def command(self, playbook, *words, **variables):
@@ -133,7 +133,7 @@ class Fleet:
         env = {**os.environ, "ANSIBLE_SHOW_CUSTOM_STATS": "true", "ANSIBLE_CALLBACK_RESULT_FORMAT": "json"}
         env["ANSIBLE_LOCAL_TEMP"] = env["ANSIBLE_REMOTE_TMP"] = str(self.folder / "tmp")
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return {"cwd": ROOT, "env": env, "text": True, **streams}
+        return {"cwd": self.checkout, "env": env, "text": True, **streams}
 
     def run(self, playbook, *words, **variables):
         return Run(subprocess.run(self.command(playbook, *words, **variables), check=False, **self.options()))

@@ -189,9 +189,21 @@ class FleetMachine(RuleBasedStateMachine):
             assert "deployed" not in run.results.values() or all(
                 self.top(name) == version for name in limit if run.results[name] == "deployed"
             )
-            self.pop(limit, [Entry(order, version)])
+            # What an earlier run brought stays if only a new node has failed, or if nothing else would serve.
+            if any(self.stacks[name] for name in run.failed):
+                self.pop([name for name in limit if len(self.stacks[name]) > 1], [Entry(order, version)])
         else:
             self.push([name for name in limit if run.results[name] == "deployed" or name in kept], order, version)
+
+    @rule(victim=hosts, ending=endings)
+    def restart_with_a_bad_secret(self, victim, ending):
+        limit = [name for name in NODES if self.top(name) == self.top(victim)]
+        if self.top(victim):
+            STEPS["bad restart"] += 1
+            run = self.run_deploy(
+                limit, self.top(victim), vllm_secret_env={"FAKE_FAULTS": "crash"}, vllm_on_failure=ending
+            )
+            assert sorted(run.results.values()) == [*["held"] * (len(limit) - 1), "rolled back"], run
 
     @rule(limit=subsets, batch=batches)
     def roll_back(self, limit, batch):
@@ -233,11 +245,11 @@ class FleetMachine(RuleBasedStateMachine):
         changing = [name for name in limit if self.top(name) != version]
         fleet.starts.clear()
         fleet.killed(after, self.run_deploy, limit, version)
-        begun = [name for name in changing if (latest := fleet.slot(name).latest) and latest.time and (self.version_of(name, latest.release) == version)]  # fmt: skip
+        taken = {name: fleet.slot(name).latest for name in changing}
+        begun = [name for name, d in taken.items() if d and d.time and self.version_of(name, d.release) == version]
         is_plain = changing == limit and all(self.stacks[name] for name in limit)
         if then == "back" and begun and is_plain:
             assert not self.play("rollback", limit).failed
-            self.ill |= {name for name in limit if name in fleet.out and name not in begun}  # until the next deploy
         elif then == "on":
             other = "4" if version != "4" else "3"
             assert not self.run_deploy(limit, other).failed

@@ -30,7 +30,7 @@ PLUGINS = "ansible_collections.fleetops.vllm.plugins"
 KEYWORDS = {"name", "when", "register", "run_once", "loop", "loop_control", "vars", "ignore_unreachable"}
 
 JINJA = jinja2.Environment(undefined=jinja2.StrictUndefined)
-JINJA.filters["combine"] = lambda one, other: {**one, **other}
+JINJA.filters["combine"] = lambda *mappings: dict(ChainMap(*reversed(mappings)))
 JINJA.tests["truthy"] = bool
 
 

@@ -133,11 +133,14 @@ class SimulatedFleet(PlayedFleet):
             self.fuse = None
         return False
 
+    def die(self):
+        raise Killed
+
     def burn(self):
         if self.fuse is not None:
             self.fuse -= 1
             if self.fuse < 0:
-                raise Killed
+                self.die()
 
     def hook(self, host, word):
         self.burn()

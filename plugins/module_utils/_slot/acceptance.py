@@ -13,7 +13,7 @@ from .._health.examination import log_tail
 from .._health.snapshot import Health, Patience, Snapshot
 from .._store import codec
 from .._store.store import Store
-from . import holder, retention, secrets, staged, switch
+from . import holder, retention, secrets, staged, status, switch
 from .holder import Run
 from .phases import Phase
 from .records import Act, Intent
@@ -90,7 +90,7 @@ def close(store: Store, finished: str | None, patience: Patience, run: Run) -> d
             if holder.is_last(store, run):
                 secrets.forget_previous(store)
                 holder.let_go(store, run)
-    return {"snapshot": codec.encode(snapshot.take(Slot(store), patience))}
+    return {"snapshot": codec.encode(status.look(Slot(store), patience))}
 
 
 def _verify(slot: Slot, release_id: str, speed: dict[str, float] | None) -> None:

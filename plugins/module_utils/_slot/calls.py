@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Callable, Dict, Mapping, Optional, TypeVar
 
 from .._base.errors import FleetError
-from .._health import snapshot
 from .._health.examination import Examination, Questions
 from .._health.snapshot import Patience
 from .._probe import node
@@ -77,12 +77,12 @@ class Call:
 
 
 def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[str, Any]:
-    store, run, patience = Store(call.state_dir), call.run, call.patience
+    store, run, patience = Store(_expanded(call.state_dir)), call.run, call.patience
     verbs: dict[Verb, Callable[[], dict[str, Any]]] = {
         Verb.STATUS: lambda: _status(store, call),
         Verb.HISTORY: lambda: codec.encode(status.read(Slot(store), _roots_if_new(store, call), patience)),
         Verb.LOG: lambda: status.log(Slot(store), _roots_if_new(store, call), call.lines, secret_env),
-        Verb.LOOK: lambda: {"snapshot": codec.encode(snapshot.take(Slot(store), patience))},
+        Verb.LOOK: lambda: {"snapshot": codec.encode(status.look(Slot(store), patience))},
         Verb.REHEARSE: lambda: _rehearse(store, _given(call.rehearse)),
         Verb.STAGE_ROLLBACK: lambda: stage_rollback(
             store, _given(call.rollback), secret_env, patience, run, check_mode
@@ -106,9 +106,14 @@ def _given(part: _T | None) -> _T:
     return part
 
 
+def _expanded(path: str) -> str:
+    """As Ansible does for an option of the type `path`."""
+    return os.path.expanduser(os.path.expandvars(path))
+
+
 def _facts(call: Call) -> dict[str, Any]:
     interpreter = _given(call.interpreter)
-    return node.observe(interpreter.python, interpreter.env)
+    return node.observe(interpreter.python and _expanded(interpreter.python), interpreter.env)
 
 
 def _roots(facts: Mapping[str, Any]) -> list[str]:

@@ -69,6 +69,7 @@ class Checkpoint:
     last_good: Optional[str]
     history: List[Deploy]
     records: Dict[str, str]
+    is_settled: bool = False  # its release has since been restarted, and a failure of that says nothing against it
 
 
 @dataclass(frozen=True)
@@ -108,9 +109,14 @@ def read_service(stored: Any, path: str) -> Service:
 
 
 def _named(deploy: Deploy) -> Deploy:
-    return deploy if deploy.id else replace(deploy, id=id_at(deploy.time), marks=[deploy.label])
+    return deploy if deploy.id else replace(deploy, id=_id_at(deploy.time), marks=[deploy.label])
 
 
-def id_at(time: float) -> str:
+def act_at(time: float, label: str) -> Act:
+    """For a module that is called on its own. It names a deploy, and the staged release says what is intended."""
+    return Act(Intent.DEPLOY, _id_at(time), time, label)
+
+
+def _id_at(time: float) -> str:
     """For a deploy that is known only by its time."""
     return f"{time:.3f}"

@@ -15,12 +15,12 @@ from .._release.record import Release
 from .._store.blobs import Blobs
 from .._store.store import Store
 from .._supervisor.registry import supervisor_of
-from . import as_found, holder, obstacles, reserve, secrets, staged, todo
+from . import as_found, holder, obstacles, reserve, secrets, staged, status, todo
 from .holder import Run
 from .phases import Phase
 from .records import Intent
 from .slot import Slot
-from .staged import Staged
+from .staged import Staged, TakesBack
 
 
 class Cause(Enum):
@@ -41,20 +41,24 @@ def stage_revert(
 ) -> dict[str, Any]:
     with Slot.locked(store) as slot, store.blobs() as blobs:
         if not (_is_ours(slot, asked, run) and _has_last_good(slot, asked, blobs)):
-            return todo.nothing(slot, snapshot.take(slot, patience)).result(release=slot.service.last_good)
+            return todo.nothing(slot, status.look(slot, patience)).result(release=slot.service.last_good)
         seen = snapshot.take(slot, patience)
-        service, attempt = slot.service, slot.service.attempt
+        service = slot.service
         is_sound = (
             seen.health is Health.ANSWERS and service.release == service.last_good and not slot.phase.is_unverified
         )
-        has_begun = slot.phase is Phase.DRAINED or slot.phase.is_unverified or (attempt and attempt.act == asked.act)
+        has_begun = slot.phase is Phase.DRAINED or slot.phase.is_unverified or slot.is_within(asked.act)
         if not (is_sound or has_begun or asked.cause is not Cause.STEP):  # it was ill before the run, and is untouched
             return todo.nothing(slot, seen).result()
 
         rejects = asked.cause is not Cause.STEP or not is_sound
         checkpoint = service.checkpoint if rejects and slot.has_taken(asked.act) else None
+        if checkpoint and checkpoint.is_settled and asked.cause is not Cause.UNDO:
+            checkpoint = None
         target = checkpoint or service
         release = slot.release(str(target.last_good), target.records)
+        if is_sound and release.server is None and not holder.is_last(store, run):
+            return todo.nothing(slot, seen).result()  # an earlier run's first deploy is never undone
         changes = Changes(Survey(store, slot.state, SERVICE), release.roots, blobs)
         refuse(f"Release {release.id} no longer fits the vendor's files:", base_changes(changes.survey, release.roots))
         secret_env = secrets_for(slot, release, todays, rejects)
@@ -69,15 +73,16 @@ def stage_revert(
         elif stays and by_hand:
             secrets.save(store, secret_env, None)  # verify takes the key from there
         holder.take(store, run)
-        at = (slot.state["commit"], changes.fingerprint())
-        staged.save(slot, Staged(Intent.REVERT, release, *at, True, rejects=rejects and not stays, urgent=not is_sound))
+        entry = Staged(Intent.REVERT, release, slot.state["commit"], changes.fingerprint(), overwrite_edits=True)
+        takes_back = TakesBack(act=checkpoint is not None, secrets=rejects and not stays)
+        staged.save(slot, replace(entry, takes_back=takes_back, urgent=not is_sound))
         return _prepared(slot, release, secret_env, seen, stays).result(changed=not stays)
 
 
 def secrets_for(slot: Slot, release: Release, todays: Mapping[str, str], rejects: bool) -> Mapping[str, str]:
     """The ones that it was verified with, since today's may be what failed. Of a hand-started server we hold none."""
     if release.server and not supervisor_of(slot.store, release.server).runs_launcher:
-        return todays
+        return todays or secrets.load(slot.store)
     return secrets.last_verified(slot.store, before_this_run=rejects)
 
 
@@ -87,7 +92,8 @@ def _is_ours(slot: Slot, asked: Revert, run: Run | None) -> bool:
         committed, expected = slot.service.release, (asked.failed, slot.service.last_good)
         if committed not in expected and not staged.peek(slot, asked.failed):
             raise FleetError(f"Another run has started release {committed} here, so the node is left to it.")
-    if not (holder.is_last(slot.store, run) or (asked.cause is Cause.UNDO and slot.has_taken(asked.act))):
+    has_it = slot.has_taken(asked.act) or slot.is_within(asked.act)
+    if not (holder.is_last(slot.store, run) or (asked.cause is Cause.UNDO and has_it)):
         return False
     holder.refuse_if_held(slot.store, run)
     return True

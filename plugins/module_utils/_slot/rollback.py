@@ -27,6 +27,7 @@ class Rollback:
     overwrite_edits: bool
     force: bool = False
     commit: Optional[str] = None  # the node's, when its history was read
+    rehearse_only: bool = False
 
 
 def stage_rollback(
@@ -41,7 +42,7 @@ def stage_rollback(
         seen = snapshot.take(slot, patience)
         is_at_rest = slot.phase is Phase.STOPPED or (slot.phase is Phase.IN_SERVICE and seen.health is Health.ANSWERS)
         if release.id == slot.service.release and is_at_rest and not slot.service.attempt:
-            if not check_mode:
+            if not (check_mode or asked.rehearse_only):
                 slot.roll_back_in_place(asked.as_of, asked.act)
             return todo.nothing(slot, seen).result(kind=release.kind, changes=[])
         if release.server is None:

@@ -72,6 +72,10 @@ class Slot:
         """Whether `act` is the last that was verified here, and can still be taken back."""
         return self.service.checkpoint is not None and self.service.checkpoint.act == act
 
+    def is_within(self, act: str) -> bool:
+        """Whether the node has begun `act`, and is not yet in service."""
+        return self.service.attempt is not None and self.service.attempt.act == act
+
     def records_to_keep(self, count: int) -> set[str]:
         """Those of the latest `count` releases, and of all that the node serves, or could revert to."""
         service, checkpoint = self.service, self.service.checkpoint
@@ -98,6 +102,8 @@ class Slot:
     def begin(self, attempt: Attempt, act: Act, marks: list[str], rejects: bool = False) -> None:
         """Record the intent. With `rejects`, a revert first takes back the last act that was verified."""
         service, deploy = self.service, self.unfinished
+        if attempt.intent is not Intent.REVERT and service.checkpoint and not self.is_within(service.checkpoint.act):
+            self._set(checkpoint=replace(service.checkpoint, is_settled=True))
         if attempt.intent is Intent.DEPLOY:
             served = history.top(service.history)
             deploy = None
@@ -105,7 +111,7 @@ class Slot:
                 deploy = Deploy(act.label, act.time, attempt.release, False, act.id, sorted({*marks, *act.marks}))
                 deploy = history.on_top(service.history, deploy)
         elif attempt.intent is Intent.ROLLBACK:
-            self._set(rollback=act)
+            self._set(rollback=act if act.intent is Intent.ROLLBACK else None)
         elif rejects and service.checkpoint:
             before = service.checkpoint
             deploy = next((each for each in service.history if each.id == before.act), None)
@@ -173,7 +179,7 @@ class Slot:
         """For a node that serves the rollback's release already."""
         deploys = history.undone_after(self.service.history, as_of)
         if deploys != self.service.history:
-            self._save(history=deploys, checkpoint=None, rollback=act)
+            self._save(history=deploys, checkpoint=None, rollback=act if act.intent is Intent.ROLLBACK else None)
 
     def finish_rollback(self, act: str) -> None:
         if self.service.rollback and self.service.rollback.id == act:

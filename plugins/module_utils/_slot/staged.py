@@ -23,6 +23,14 @@ ROOM = 3
 
 
 @dataclass(frozen=True)
+class TakesBack:
+    """What a revert gives up, although it was verified."""
+
+    act: bool = False
+    secrets: bool = False
+
+
+@dataclass(frozen=True)
 class Staged:
     intent: Intent
     release: Release
@@ -41,7 +49,7 @@ class Staged:
     # A rollback's
     as_of: Optional[float] = None
     # A revert's
-    rejects: bool = False  # it takes back an act that was verified
+    takes_back: TakesBack = field(default_factory=TakesBack)
     urgent: bool = False  # nothing that works is lost by the stop, so nothing is checked before it
 
 

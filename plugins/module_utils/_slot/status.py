@@ -72,6 +72,12 @@ def refuse_other_state(slot: Slot, roots: list[str]) -> None:
         )
 
 
+def look(slot: Slot, patience: Patience) -> Snapshot:
+    """Before a first deploy, the server may be one that only the staged release knows of."""
+    by_hand = [] if slot.supervisor else [each.hand_started for each in staged.current(slot) if each.hand_started]
+    return snapshot.take(slot, patience, supervisor_of(slot.store, by_hand[0]) if by_hand else None)
+
+
 def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
     refuse_other_state(slot, roots)
     store, service = slot.store, slot.service

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Mapping, Optional
 
 from .._base import detached, processes
@@ -84,18 +84,17 @@ def begin(slot: Slot, entry: Staged, asked: Switch) -> None:
         keep_releases=entry.request.keep_releases if entry.request else None,
         token=asked.token,
     )
-    if entry.rejects:
+    if entry.takes_back.secrets:
         secrets.take_back(slot.store)
     elif entry.intent is not Intent.REVERT:
         secrets.forget_previous(slot.store)
-    act = replace(asked.act, intent=entry.intent)
-    slot.begin(attempt, act, entry.marks, rejects=entry.rejects and slot.has_taken(act.id))
+    slot.begin(attempt, asked.act, entry.marks, rejects=entry.takes_back.act)
 
 
 def _restart(slot: Slot, blobs: Blobs, entry: Staged, asked: Switch, secret_env: Mapping[str, str]) -> dict[str, Any]:
     release, server = entry.release, entry.release.server
     if entry.intent is Intent.REVERT:
-        secret_env = revert.secrets_for(slot, release, secret_env, entry.rejects)
+        secret_env = revert.secrets_for(slot, release, secret_env, entry.takes_back.secrets)
     changes = _changes(slot, blobs, entry)
     if not entry.urgent:
         _check(slot, changes, entry, secret_env)

@@ -37,6 +37,7 @@ class Prepared:
     marks: List[str] = field(default_factory=list)
     brief: Optional[Brief] = None
     latest: Optional[Deploy] = None
+    is_unfinished: bool = False  # the latest is not in service
     clock: float = 0  # the node's
     newest_time: float = 0
     notes: List[str] = field(default_factory=list)  # for the report
@@ -79,7 +80,9 @@ def prepared(
     old = slot.kept_release(slot.service.release) if slot.service.release != release.id else None
     changed = differences.between(old, release) if old and old.root else []
     configuration = identity.configuration(release)
-    marks = [configuration, *([differences.digest(changed)] if changed else [])]
+    marks = [differences.digest(changed)] if changed else []
+    if not (old and identity.configuration(old) == configuration):
+        marks.append(configuration)
     if slot.supervisor and slot.supervisor.runs_launcher and serves(release.server):
         changed += differences.named("secret", secrets.load(slot.store), secret_env)
     return Prepared(
@@ -94,6 +97,7 @@ def prepared(
         marks=marks,
         brief=brief(release, has_key=bool(secret_env.get(API_KEY))) if VERIFY in todo else None,
         latest=slot.latest,
+        is_unfinished=slot.unfinished is not None,
         clock=time.time(),
         newest_time=slot.newest_time,
     )

@@ -14,6 +14,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._slot import history
+from ...module_utils._slot.phases import Phase
 from ...module_utils._slot.records import TICK, Act, Deploy, Intent
 from ...module_utils._slot.status import Reading
 from ...module_utils._slot.todo import Prepared
@@ -50,13 +51,17 @@ def _next_time(nodes: Sequence[Prepared | Reading]) -> float:
 def deploy(nodes: Mapping[str, Prepared], label: str | None) -> Act:
     """A run that brings the latest deploy to further nodes continues it, so that one rollback undoes it all."""
     changing = {host: node for host, node in nodes.items() if node.todo}
-    marks = sorted({mark for node in changing.values() for mark in node.marks})[:MAX_MARKS]
+    marks = sorted({mark for node in changing.values() if node.release != node.previous for mark in node.marks})[
+        :MAX_MARKS
+    ]
     for latest in spreads({host: [node.latest] for host, node in nodes.items() if node.latest and node.latest.time})[
         -1:
     ]:
         stands = all(nodes[host].release == taken.release for host, taken in latest.hosts.items())
         spreads_it = any(
-            host in latest.hosts or (node.release != node.previous and latest.marks.intersection(node.marks))
+            node.is_unfinished
+            if host in latest.hosts
+            else node.release != node.previous and latest.marks & {*node.marks}
             for host, node in changing.items()
         )
         if stands and spreads_it and label in (None, latest.deploy.label):
@@ -100,7 +105,8 @@ def as_of(act: Act, node: Reading) -> float | None:
         return min(times) - TICK / 2
     served = history.top(node.status.history)
     was_begun = node.rollback is not None and node.rollback.id == act.id
-    return served.time if served and was_begun else None  # it may not be back in service yet
+    is_left_out = node.snapshot.phase in (Phase.DRAINING, Phase.DRAINED, Phase.VERIFIED) and node.status.running
+    return served.time if served and (was_begun or is_left_out) else None  # only to put it back in service
 
 
 def _standing(node: Reading) -> list[Deploy]:

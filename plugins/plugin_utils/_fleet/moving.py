@@ -50,7 +50,7 @@ class Moving:
 
     def leave(self) -> dict[str, Any] | None:
         node = self.node
-        node.watch, node.needs_closing = None, True
+        node.needs_closing = True
         if self.is_reverting:
             self._stage_revert()
         target = self.target
@@ -144,7 +144,9 @@ class Moving:
         asked = Revert(node.prepared.release, self.plan.act.id, node.cause)
         node.reverting_to = target = codec.decode(Prepared, self.link.ask(Verb.STAGE_REVERT, revert=asked))
         node.snapshot = target.snapshot
-        if not target.todo:
+        if target.todo:
+            node.watch = None
+        else:
             self._end_turn()
 
     def _switch(self, target: Prepared) -> Switch:
@@ -197,5 +199,10 @@ class Moving:
 
     def _end_turn(self) -> None:
         node = self.node
-        node.progress = Progress.ENDED if self.is_reverting else Progress.DONE
+        if not self.is_reverting:
+            node.progress = Progress.DONE
+        elif node.before_undo and not (node.failure or node.reverted_to):
+            node.progress = node.before_undo
+        else:
+            node.progress = Progress.ENDED
         node.needs_closing = node.needs_closing or node.progress is Progress.ENDED

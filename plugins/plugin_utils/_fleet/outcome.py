@@ -65,7 +65,7 @@ class Outcome:
     reverting_to: Optional[Prepared] = None
     reverted_to: Optional[Prepared] = None  # only where that replaced the server or the files
     second_failure: Optional[str] = None
-    was_undone: bool = False  # or it was tried
+    before_undo: Optional[Progress] = None  # set once an undo is tried, which may find nothing to take back
 
     @property
     def is_available(self) -> bool:

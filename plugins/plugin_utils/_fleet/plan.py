@@ -99,7 +99,7 @@ def next_turn(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     if plan.rolls and _has_halted(plan, nodes) and not reverting:
         reverting = _batch(plan, nodes, _to_undo(plan, nodes))
         for node in reverting:
-            node.cause, node.was_undone = Cause.UNDO, True
+            node.cause, node.before_undo = Cause.UNDO, node.progress
     for node in reverting:
         node.progress, node.is_canary = Progress.REVERTING, False
     moving = [] if reverting or plan.halted or not plan.rolls else _advance(plan, nodes)
@@ -124,17 +124,22 @@ def _advance(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _to_undo(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
-    """Also the nodes that took this deploy in an earlier run."""
+    """Also the nodes that took this deploy in an earlier run, unless it has only failed on nodes that are new."""
+    if not (plan.undoes and plan.act and plan.turns):  # a failure in preparation shows nothing about the release
+        return []
+    act = plan.act
+    replaced = (node.prepared.latest for node in nodes if node.failure and node.prepared)
+    reaches_back = any(latest and latest.time for latest in replaced)
 
-    def has_taken(node: Outcome) -> bool:
-        latest = node.prepared.latest if node.prepared else None
-        took_earlier = latest is not None and plan.act is not None and latest.id == plan.act.id
-        is_sound = node.progress in (Progress.IDLE, Progress.WAITING)
-        kept_it = node.progress is Progress.ENDED and node.watch is not None and node.reverted_to is None
-        return node.progress is Progress.DONE or kept_it or (took_earlier and is_sound)
+    def has_it(node: Outcome) -> bool:
+        if node.prepared is None or node.before_undo:
+            return False
+        if node.progress in (Progress.IDLE, Progress.WAITING):
+            return reaches_back and node.prepared.latest is not None and node.prepared.latest.id == act.id
+        is_resting = node.progress in (Progress.DONE, Progress.ENDED)
+        return is_resting and node.watch is not None and node.watch.release == node.prepared.release
 
-    has_moved = plan.turns > 0  # a run that failed in preparation has shown nothing about the release
-    return [node for node in nodes if plan.undoes and has_moved and not node.was_undone and has_taken(node)]
+    return list(filter(has_it, nodes))
 
 
 def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> list[Outcome]:
@@ -148,7 +153,7 @@ def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> l
         for node in candidates if plan.halted else candidates[:1]:
             verb = "The deploy was not undone here" if plan.halted else "Its server was not stopped"
             node.failure = node.failure or f"{verb}: {why}. Lower that, or bring more nodes into the run."
-            node.progress, node.was_undone = Progress.ENDED, True
+            node.progress, node.before_undo = Progress.ENDED, node.progress
         plan.halted = plan.halted or why
     return batch
 

@@ -60,7 +60,8 @@ class Preparing:
         as_of = deploys.as_of(act, reading) if act and reading and not self.node.failure else None
         if act is None or reading is None or as_of is None:
             return None
-        asked = Rollback(act, as_of, self.settings.overwrite_edits, self.settings.force_restart, reading.commit)
+        given = self.settings
+        asked = Rollback(act, as_of, given.overwrite_edits, given.force_restart, reading.commit, given.rehearse_only)
         result = self.link.ask(Verb.STAGE_ROLLBACK, rollback=asked)
         return self._take_staged(result, bool(result["todo"]))
 

@@ -42,6 +42,13 @@ def _went_wrong(node: Outcome) -> Verdict:
     return Verdict("rolled back", " ".join([why + then + now, *earlier.notes]))
 
 
+def _unless_well(node: Outcome) -> str:
+    seen = node.snapshot
+    return (
+        f". {wording.serving(seen)}" if seen and seen.health is not Health.NO_SERVER and not seen.is_available else ""
+    )
+
+
 def _removal(node: Outcome, plan: Plan) -> Verdict:
     if node.progress is Progress.IDLE:
         return Verdict("unchanged", "no service")
@@ -50,7 +57,7 @@ def _removal(node: Outcome, plan: Plan) -> Verdict:
 
 def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
     release, what = f"release {prepared.release}", wording.differences(prepared)
-    if node.progress in (Progress.DONE, Progress.ENDED):
+    if node.progress is Progress.DONE:
         if VERIFY not in prepared.todo:
             tests = "".join(f", the self-test of {name}" for name in node.untested)
             return Verdict("baked", f"{release}. Left out: the checks of the GPUs and the model, verify{tests}")
@@ -62,18 +69,16 @@ def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
         )
         return Verdict("would change", f"{release} ({what}), {len(node.staged['changes'])} files{builds}")
     if plan.halted:
-        return Verdict("held", f"{release} was not started: {plan.halted}")
+        return Verdict("held", f"{release} was not started: {plan.halted}{_unless_well(node)}")
     return Verdict("rehearsed", f"{release} ({what}) was not started")
 
 
 def _unchanged(node: Outcome, plan: Plan) -> Verdict:
     seen = node.snapshot
     summary = f"release {seen.release}" if seen and seen.release else "never deployed"
-    if seen and seen.health is not Health.NO_SERVER and not seen.is_available:
-        summary += f". {wording.serving(seen)}"
-    elif plan.is_resumed and plan.act:
+    if plan.is_resumed and plan.act:
         summary += f". This run only finishes the rollback of {plan.act.label}, which had not reached every node"
-    return Verdict("unchanged", summary)
+    return Verdict("unchanged", summary + _unless_well(node))
 
 
 def verdict(node: Outcome, plan: Plan) -> Verdict:

@@ -15,32 +15,37 @@ from ...module_utils._health.snapshot import Patience
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is the variable of that name, without its `vllm_`."""
+    """Each field is the variable of that name, without its `vllm_`.
+
+    A playbook passes only those that it needs, since the others may be undefined for it. Those do nothing.
+    """
 
     state_dir: str
     python: Optional[str]
     env: Dict[str, Any]
-    overwrite_edits: bool
-    force_restart: bool
-    fail_on_drift: bool
-    log_lines: int
-    drain_timeout: float
-    rehearsal_timeout: float
     ready_timeout: float
     request_timeout: float
-    min_tokens_per_second: float
-    max_slowdown: float
-    soak_seconds: float
-    before_drain_tasks: Optional[str]
-    after_verify_tasks: Optional[str]
-    # Of these, the first host's count.
-    label: Optional[str]
-    rollback_to: Optional[str]
-    rehearse_only: bool
-    batch_size: str
-    failure_budget: str
-    min_available: str
-    on_failure: str
+    fail_on_drift: bool = False
+    log_lines: int = 1
+    # For stopping a server
+    overwrite_edits: bool = False
+    drain_timeout: float = 0
+    before_drain_tasks: Optional[str] = None
+    after_verify_tasks: Optional[str] = None
+    # For starting one
+    force_restart: bool = False
+    rehearsal_timeout: float = 0
+    min_tokens_per_second: Optional[float] = None
+    max_slowdown: Optional[float] = None
+    soak_seconds: float = 0
+    # For the whole run. The first host's count.
+    label: Optional[str] = None
+    rollback_to: Optional[str] = None
+    rehearse_only: bool = False
+    batch_size: str = "1"
+    failure_budget: str = "0"
+    min_available: str = "0"
+    on_failure: str = "halt"
 
     @property
     def patience(self) -> Patience:
@@ -60,19 +65,21 @@ _READERS: dict[object, Callable[[Any], object]] = {
     bool: validation.check_type_bool,
     int: validation.check_type_int,
     float: _amount,
+    Optional[float]: lambda value: None if value is None else _amount(value),
     Dict[str, Any]: validation.check_type_dict,
 }
+_KINDS = get_type_hints(Settings)
 
 
 def read(given: Mapping[str, Any]) -> Settings:
     """A survey or `-e` gives every value as text."""
     values: dict[str, Any] = {}
-    for name, kind in get_type_hints(Settings).items():
+    for name, value in given.items():
         try:
-            values[name] = _READERS[kind](given[name])
+            values[name] = _READERS[_KINDS[name]](value)
         except TypeError as error:
-            raise FleetError(f"vllm_{name} is {given[name]!r}: {error}. Correct it.") from error
-    if values["log_lines"] < 1:
+            raise FleetError(f"vllm_{name} is {value!r}: {error}. Correct it.") from error
+    if values.get("log_lines", 1) < 1:
         raise FleetError(f"vllm_log_lines is {values['log_lines']}. Give a whole number of 1 or more.")
     return Settings(**values)
 

@@ -4,7 +4,8 @@ argument_specs:
   main:
     short_description: Leave a node serving a verified release, or as it was
     description: The whole way through, with the other roles and their variables, for the hosts of the play's batch
-      at once. The deploy playbook adds canaries and batches.
+      at once. The deploy playbook adds canaries and batches. In a play with C(serial), the budget, C(vllm_min_available)
+      and C(vllm_on_failure) see only that batch.
     options:
       vllm_model: &id001
         description: The model's folder on the node, or its name on a hub. Only an image can do without.
@@ -304,23 +305,3 @@ argument_specs:
       vllm_legacy_stop: *id027
       vllm_legacy_start: *id028
       vllm_legacy_port: *id029
-      vllm_python: *id030
-      vllm_env: *id031
-      vllm_state_dir: *id032
-      vllm_preflight: *id033
-      vllm_payload_ref: *id035
-      vllm_payload_commits: *id036
-      vllm_roots: *id037
-      vllm_overwrite_edits: *id038
-      vllm_keep_releases: *id039
-      vllm_originals: *id040
-      vllm_trust_modified: *id041
-      vllm_toolchain: *id042
-      vllm_kernel_arch: *id043
-      vllm_build_jobs: *id044
-      vllm_checks: *id045
-      vllm_forbid_log: *id046
-      vllm_ready_timeout: *id047
-      vllm_request_timeout: *id048
-      vllm_min_tokens_per_second: *id049
-      vllm_max_slowdown: *id050

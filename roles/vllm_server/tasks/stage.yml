@@ -2,7 +2,7 @@
 - name: Probe the node, and stage the release
   fleetops.vllm.rollout:
     step: stage
-    settings: "{{ vllm_server_settings }}"
+    settings: "{{ vllm_server_node | combine(vllm_server_stopping, vllm_server_rolling) }}"
     release: "{{ vllm_server_release }}"
     secrets: "{{ vllm_server_secrets }}"
   register: vllm_probe

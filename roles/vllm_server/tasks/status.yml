@@ -2,4 +2,4 @@
 - name: Probe the node, hash its files and ask its server
   fleetops.vllm.rollout:
     step: status
-    settings: "{{ vllm_server_settings }}"
+    settings: "{{ vllm_server_node }}"

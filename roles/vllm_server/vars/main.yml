@@ -38,23 +38,28 @@ vllm_server_secrets:
   api_key: "{{ vllm_api_key }}"
   env: "{{ vllm_secret_env }}"
 
-vllm_server_settings:
+# The rollout module's settings. A playbook reads only those that it needs.
+vllm_server_node:
   state_dir: "{{ vllm_state_dir }}"
   python: "{{ vllm_python }}"
   env: "{{ vllm_env }}"
-  overwrite_edits: "{{ vllm_overwrite_edits }}"
-  force_restart: "{{ vllm_force_restart }}"
-  fail_on_drift: "{{ vllm_fail_on_drift }}"
-  log_lines: "{{ vllm_log_lines }}"
-  drain_timeout: "{{ vllm_drain_timeout }}"
-  rehearsal_timeout: "{{ vllm_rehearsal_timeout }}"
   ready_timeout: "{{ vllm_ready_timeout }}"
   request_timeout: "{{ vllm_request_timeout }}"
+  fail_on_drift: "{{ vllm_fail_on_drift }}"
+  log_lines: "{{ vllm_log_lines }}"
+
+vllm_server_stopping:
+  overwrite_edits: "{{ vllm_overwrite_edits }}"
+  drain_timeout: "{{ vllm_drain_timeout }}"
+  before_drain_tasks: "{{ vllm_before_drain_tasks }}"
+  after_verify_tasks: "{{ vllm_after_verify_tasks }}"
+
+vllm_server_rolling:
+  force_restart: "{{ vllm_force_restart }}"
+  rehearsal_timeout: "{{ vllm_rehearsal_timeout }}"
   min_tokens_per_second: "{{ vllm_min_tokens_per_second }}"
   max_slowdown: "{{ vllm_max_slowdown }}"
   soak_seconds: "{{ vllm_soak_seconds }}"
-  before_drain_tasks: "{{ vllm_before_drain_tasks }}"
-  after_verify_tasks: "{{ vllm_after_verify_tasks }}"
   label: "{{ vllm_label }}"
   rollback_to: "{{ vllm_rollback_to }}"
   rehearse_only: "{{ vllm_rehearse_only }}"

@@ -12,7 +12,7 @@ from tests.support.pack_files import commit_all, git, write_files, write_pack
 
 pytestmark = pytest.mark.slow
 WORKFLOW = "vLLM approved deploy"
-START = "Drain, stop, commit and start"
+START = "Drain, stop, commit, start and verify"
 KEY = "k3y-{{ 7 * 7 }}"
 
 
@@ -111,7 +111,7 @@ def test_the_workflow_deploys_the_commit_that_was_checked(awx_of, payload, proje
 
     commit_all(project)
     late = awx.run(deploy["unified_job_template"]["name"], {**checked.artifacts, **answers})
-    assert (late.status, late.hosts("Probe the node")) == ("failed", [])
+    assert (late.status, late.hosts("Probe the node, and stage the release")) == ("failed", [])
     assert clones.head(project) in late.output and "Launch the workflow again" in late.output
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import moving
 
 from tests.support.fleet import is_alive, wait_for
 from tests.support.pack_files import sha
+from tests.support.played_fleet import PlayedFleet
 
 pytestmark = pytest.mark.slow
 
@@ -177,3 +179,20 @@ def test_the_log_of_a_first_deploy_that_failed_can_be_read(fleet):
     assert "No server was ever started" in fleet.play("logs").summary("node1")
     assert fleet.deploy(1, "crash").results == {"node1": "stopped"}
     assert "node1 | RuntimeError: the weights do not fit" in fleet.play("logs").report
+
+
+def test_hand_started_servers_count_for_the_minimum(fleet_of):
+    fleet, fewest = fleet_of(3, PlayedFleet), []
+    for host in fleet.hosts.values():
+        server = f"{host.python} -B -m vllm.entrypoints.openai.api_server --host 127.0.0.1 --port {host.port}"
+        start = f"PYTHONPATH={host.site} setsid {server} & echo $! > {host.folder}/pid"
+        host.variables = {"vllm_legacy_start": start, "vllm_legacy_stop": f"kill $(cat {host.folder}/pid)"}
+        subprocess.run(start, shell=True, check=True, stdout=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: all(host.listens() for host in fleet.hosts.values()))
+        fleet.after = lambda host, what: fewest.append(3 - len(fleet.out))
+        run = fleet.deploy(1, vllm_min_available=2, vllm_batch_size=2, **fleet.hooks)
+        assert (run.failed, min(fewest)) == ([], 2), run
+    finally:
+        for pid in filter(is_alive, (int((host.folder / "pid").read_text()) for host in fleet.hosts.values())):
+            os.killpg(pid, signal.SIGKILL)

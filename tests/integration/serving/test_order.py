@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import moving
 
-from tests.support.simulated_fleet import SimulatedFleet
+from tests.support.simulated_fleet import Killed, SimulatedFleet
 
 ALL = ["node1", "node2", "node3"]
 
@@ -233,3 +233,47 @@ def test_a_server_that_fails_its_checks_where_it_stands_is_not_put_back(trio):
     trio.servers["node1"] = replace(trio.servers["node1"], faults=["nonsense"])
     assert trio.deploy(2, **trio.hooks).results["node1"] == "rolled back"
     assert (trio.versions()[0], trio.out) == ("1", set())
+
+
+@pytest.mark.parametrize("ending", ["halt", "undo"])
+def test_a_failed_restart_says_nothing_against_the_release(trio, ending):
+    run = trio.deploy(1, vllm_secret_env={"FAKE_FAULTS": "crash"}, vllm_on_failure=ending)
+    assert (run.results, trio.versions()) == ({"node1": "rolled back", "node2": "held", "node3": "held"}, ["1"] * 3)
+
+
+def test_nor_does_one_in_a_run_that_takes_the_release_further(trio):
+    trio.deploy(2, limit=["node1"])
+    trio.hosts["node1"].variables["vllm_secret_env"] = {"FAKE_FAULTS": "crash"}
+    assert trio.deploy(2).results["node1"] == "rolled back"
+    assert trio.versions() == ["2", "1", "1"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_new_node_that_fails_undoes_nothing_on_the_others(trio, version):
+    trio.play("remove", limit=["node3"])
+    trio.deploy(version, limit=["node1", "node2"])
+    trio.once("before", "node3", "settle", kill(trio, "node3"))
+    run = trio.deploy(version, vllm_on_failure="undo")
+    assert (list(run.results.values()), trio.versions()[:2]) == (
+        ["unchanged", "unchanged", "stopped"],
+        [str(version)] * 2,
+    )
+
+
+def test_undo_also_reaches_a_node_that_a_dead_run_left_half_way(trio):
+    trio.once("after", "node3", "switch", trio.die)
+    with pytest.raises(Killed):
+        trio.deploy(2, vllm_batch_size=2, **trio.hooks)
+    del trio.servers["node2"], trio.servers["node3"]
+    trio.once("before", "node2", "settle", kill(trio, "node2"))
+    assert set(trio.deploy(2, vllm_on_failure="undo", **trio.hooks).results.values()) == {"rolled back"}
+    assert (trio.versions(), trio.out) == (["1"] * 3, set())
+
+
+def test_a_state_folder_may_start_with_a_tilde(fleet_of, monkeypatch):
+    fleet = fleet_of(1, SimulatedFleet)
+    monkeypatch.setenv("HOME", str(fleet.hosts["node1"].folder))
+    assert [
+        fleet.deploy(1, vllm_state_dir="~/state").failed,
+        fleet.play("status", vllm_state_dir="~/state").failed,
+    ] == [[], []]

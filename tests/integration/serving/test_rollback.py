@@ -9,10 +9,6 @@ from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import link, 
 from tests.support.simulated_fleet import Killed
 
 
-def die():
-    raise Killed
-
-
 @pytest.mark.parametrize("second", [None, ["node2", "node3"]], ids=["everywhere", "the others"])
 def test_one_rollback_undoes_a_deploy_that_took_two_runs(trio, second):
     for host in trio.hosts.values():
@@ -104,7 +100,7 @@ def test_a_restored_server_that_dies_reverts_and_the_deploy_stands_again(trio):
 
 def test_a_deploy_that_died_before_it_was_verified_is_the_one_to_undo(trio):
     trio.deploy(2)
-    trio.once("after", "node1", "switch", die)
+    trio.once("after", "node1", "switch", trio.die)
     with pytest.raises(Killed):
         trio.deploy(3)
     assert trio.play("rollback").results == {"node1": "restored", "node2": "unchanged", "node3": "unchanged"}
@@ -129,7 +125,7 @@ def test_an_operator_who_was_overtaken_is_told_and_reverts_nothing(trio):
 
 
 def test_a_run_on_another_controller_keeps_the_node_until_it_has_been_silent_for_long(trio, monkeypatch):
-    trio.once("after", "node1", "switch", die)
+    trio.once("after", "node1", "switch", trio.die)
     with pytest.raises(Killed):
         trio.deploy(2)
     monkeypatch.setattr(runs, "is_alive", lambda run: None)
@@ -149,3 +145,27 @@ def test_a_run_that_was_taken_for_dead_leaves_the_node_to_its_successor(trio, mo
     trio.once("after", "node1", "switch", lambda: trio.deploy(3))
     assert "has taken this node over" in trio.deploy(2).summary("node1")
     assert trio.versions() == ["3"] * 3
+
+
+def test_a_rollback_puts_back_a_node_that_a_dead_deploy_had_only_taken_out(trio):
+    trio.once("after", "node2", "out", trio.die)
+    with pytest.raises(Killed):
+        trio.deploy(2, **trio.hooks)
+    untouched = trio.servers["node2"]
+    assert not trio.play("rollback", **trio.hooks).failed
+    assert (trio.versions(), trio.out, trio.servers["node2"]) == (["1"] * 3, set(), untouched)
+
+
+def test_two_changes_that_leave_the_configuration_alone_are_still_two_deploys(trio):
+    trio.deploy(1, limit=["node1"], vllm_stop_timeout=7)
+    trio.deploy(1, limit=["node2"], vllm_env={**trio.hosts["node2"].env, "CUDA_VISIBLE_DEVICES": "1"})
+    assert trio.play("rollback").results == {"node1": "unchanged", "node2": "restored", "node3": "unchanged"}
+
+
+@pytest.mark.parametrize("options", [{"vllm_rehearse_only": True}, {"check_mode": True}])
+def test_a_rollback_that_only_looks_undoes_nothing(trio, options):
+    trio.deploy(2), trio.deploy(1)
+    trio.play("rollback", vllm_rollback_to="one", **options)
+    assert not trio.play("rollback", **options).failed and trio.versions() == ["1"] * 3
+    trio.play("rollback")
+    assert trio.versions() == ["2"] * 3

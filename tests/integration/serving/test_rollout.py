@@ -1,13 +1,16 @@
 """The playbooks themselves, over several nodes."""
 
+import json
 import os
+import re
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import processes
 
-from tests.support.fleet import release_pack, wait_for
+from tests.support.fleet import Run, free_port, release_pack, wait_for
 from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
@@ -41,11 +44,12 @@ def test_deploy_upgrade_fail_and_roll_back(fleet_of):
 
     deployed = fleet.run("deploy", vllm_packs=first, vllm_batch_size="2", vllm_label="one")
     assert (deployed.status, set(deployed.results.values())) == (0, {"deployed"})
-    assert deployed.output.count("PLAY [Roll the other nodes in batches]") == 1
+    assert deployed.output.count("TASK [Drain, stop, commit, start and verify]") == 2
+    assert [word for word in ("included:", "skipping:", "Plan the", "Validating") if word in deployed.output] == []
     before = pids(fleet)
     again = fleet.run("deploy", "-vvv", vllm_packs=first)
     assert (again.status, set(again.results.values()), pids(fleet)) == (0, {"unchanged"}, before)
-    assert again.output.count("Using module file") == 2 * len(fleet.hosts)
+    assert again.output.count("Using module file") == len(fleet.hosts)
 
     log, variables = hooks(fleet)
     failed = fleet.run("deploy", vllm_packs=bad, vllm_batch_size=3, **variables)
@@ -64,10 +68,11 @@ def test_deploy_upgrade_fail_and_roll_back(fleet_of):
 
     assert set(fleet.run("verify").results.values()) == {"verified"}
     (fleet.hosts["node3"].site / "vllm/faults.txt").unlink()
-    status = fleet.run("status")
+    for_deploys = {"vllm_label": "{{ undefined_here }}", "vllm_api_key": "{{ in_the_vault }}"}
+    status = fleet.run("status", **for_deploys)
     assert (status.status, status.results) == (2, {"node1": "ok", "node2": "ok", "node3": "failed"})
     assert "1 deleted" in status.output
-    assert set(fleet.run("remove").results.values()) == {"removed"}
+    assert set(fleet.run("remove", **for_deploys).results.values()) == {"removed"}
     assert not any(host.listens() or host.state.exists() for host in fleet.hosts.values())
 
 
@@ -83,13 +88,50 @@ def test_one_budget_covers_preparation_canaries_and_unreachable_nodes(fleet_of):
     lenient = fleet.run("deploy", vllm_packs=release, vllm_failure_budget="2", vllm_batch_size=4)
     assert lenient.results == {"node1": "stopped", "node2": "deployed", "node3": "deployed", "node4": "unreachable"}
     assert (strict.status, lenient.status, lenient.data["failed"]) == (2, 2, ["node1", "node4"])
-    assert lenient.output.index("Roll the other nodes") < lenient.output.index("roll.yml for node3")
+    assert re.findall(r"\[(node.)\] switching to .*, as a canary", lenient.output) == ["node1", "node2"]
 
 
 def test_a_host_with_an_invalid_variable_counts_against_the_budget(fleet_of):
     fleet = fleet_of(2)
     fleet.hosts["node2"].variables = {"vllm_port": "eighty"}
     assert fleet.run("deploy", vllm_packs=[]).results == {"node1": "held", "node2": "failed"}
+
+
+def test_a_hook_that_fails_or_cannot_connect_is_a_failure_of_its_node(fleet_of):
+    """With one node, which is when Ansible would end the run."""
+    fleet = fleet_of(1)
+    (log, variables), node = hooks(fleet), fleet.hosts["node1"]
+    fleet.run("deploy", vllm_packs=packs(fleet, "1"))
+    closed = {"ansible_connection": "ssh", "ansible_host": "127.0.0.1", "ansible_port": free_port()}
+    remote = {"ansible.builtin.raw": "true", "delegate_to": "balancer", "vars": closed}
+    tolerated, hook, pid = {**remote, "ignore_unreachable": True}, fleet.folder / "out.yml", node.debug()["pid"]
+    for tasks, expected in (([remote], "No connection to balancer"), ([tolerated, {"fail": {"msg": "No."}}], "No.")):
+        hook.write_text(json.dumps(tasks))
+        run = fleet.run("deploy", vllm_packs=packs(fleet, "2"), **variables)
+        assert (run.status, run.results, node.debug()["pid"]) == (2, {"node1": "failed"}, pid), run.output
+        assert f"vllm_before_drain_tasks failed: {expected}" in run.data["nodes"]["node1"]["summary"]
+    assert (log.read_text(), node.service()["phase"]) == ("in node1\n" * 2, "in service")
+
+
+def test_two_operators_at_once_leave_the_node_on_the_new_release(fleet_of):
+    fleet = fleet_of(1)
+    fleet.run("deploy", vllm_packs=packs(fleet, "1"))
+    command = fleet.command("deploy", vllm_packs=packs(fleet, "2", "slow_start=3"))
+    with ThreadPoolExecutor() as pool:
+        both = pool.map(lambda _: Run(subprocess.run(command, check=False, **fleet.options())), range(2))
+        won, lost = sorted(both, key=lambda run: run.results["node1"])
+    assert won.results == {"node1": "deployed"}, won.output
+    assert lost.results == {"node1": "unchanged"} or re.search(r"The run of \S+@\S+ \(pid", lost.output), lost.output
+    assert fleet.hosts["node1"].debug()["env"]["FLEETOPS_VLLM_RELEASE"] == won.data["nodes"]["node1"]["release"]
+
+
+def test_a_template_can_still_read_the_probes_facts(fleet_of):
+    fleet = fleet_of(1)
+    step, files = {"template": {"src": "t.j2", "dest": "vllm/t.txt"}}, {"t.j2": "on {{ vllm_probe.node.platform }}"}
+    run = fleet.run(
+        "deploy", "--check", "--diff", vllm_packs=[release_pack(fleet.folder / "p", steps=[step], files=files)]
+    )
+    assert "+on cpu" in run.output
 
 
 def test_a_key_is_rotated_without_showing(fleet_of):
@@ -101,7 +143,7 @@ def test_a_key_is_rotated_without_showing(fleet_of):
         assert "s3cret" not in run.output
     assert run.results == {"node1": "rolled back"}
     assert "with the key ********" in run.output
-    assert fleet.hosts["node1"].debug()["env"]["VLLM_API_KEY"] == "s3cret-two"
+    assert fleet.hosts["node1"].debug()["env"]["VLLM_API_KEY"] == "s3cret-one"
 
 
 @pytest.mark.parametrize("phase", ["staged", "draining", "drained", "started", "verified"])

@@ -1,8 +1,8 @@
 import ipaddress
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._health import draining, evidence
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import ports
+from ansible_collections.fleetops.vllm.plugins.module_utils._health import draining, evidence
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import unit
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
+from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import unit
 
 from tests.support.pack_files import refusal
 

@@ -1,0 +1,17 @@
+"""The collection as it was released. What users wrote against it, and what it left on nodes, must keep working."""
+
+import io
+import subprocess
+import tarfile
+
+from tests.support.clones import ROOT
+
+COMMIT = "bbceb81"
+
+
+def checkout(folder):
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True, check=False)
+    assert archive.returncode == 0, f"This clone lacks commit {COMMIT}. Run `git fetch --unshallow`. {archive.stderr}"
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as members:
+        members.extractall(folder)
+    return folder
