@@ -121,7 +121,7 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
 
 def variable(node: Outcome, plan: Plan) -> dict[str, Any]:
     """`vllm_outcome`, for hooks and for a playbook that uses the role."""
-    ending: dict[str, Any] = {"unreachable": node.progress is Progress.UNREACHABLE} if node.failure else {}
+    ending: dict[str, Any] = {}
     if node.progress is Progress.DONE:
         ending["done"] = True
     if node.reverted_to:
