@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
@@ -91,3 +91,70 @@ def copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapp
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     for source, target in block_mapping.tolist():
         dst[target].copy_(src[source])
+
+
+def route_experts(weights: Tensor, ids: Tensor, logits: Tensor, shared: bool) -> None:
+    k, experts = ids.shape[1] - shared, logits.shape[1] - shared
+    best, chosen = logits[:, :experts].float().sort(dim=-1, descending=True, stable=True)
+    weights[:, :k], ids[:, :k] = best[:, :k].softmax(-1), chosen[:, :k]
+    if shared:
+        weights[:, k], ids[:, k] = logits[:, experts].float().sigmoid(), experts
+
+
+def routed_experts(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor) -> None:
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in set(ids.flatten().tolist()):
+        tokens, ranks = torch.where(ids == expert)
+        gate, up = (x[tokens].float() @ gate_up[expert].float().T).chunk(2, -1)
+        result = (torch.nn.functional.silu(gate) * up) @ down[expert].float().T
+        total.index_add_(0, tokens, result * weights[tokens, ranks, None])
+    out.copy_(total)
+
+
+def _advance(
+    qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: Any, history: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One sequence through a delta-rule layer, token by token. Returns the output, the history and the state."""
+    functional, tokens, (heads, key_size, value_size) = torch.nn.functional, len(qkv), state.shape
+    rows = torch.cat([history, qkv.float()])
+    mixed = functional.silu((rows.unfold(0, len(history) + 1, 1) * weights.conv.float()).sum(-1)).to(qkv.dtype).float()
+    both = mixed[:, : -heads * value_size].unflatten(1, (2, -1, key_size))
+    both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + 1e-6)
+    query, key = both.repeat_interleave(heads // both.shape[2], 2).unbind(1)
+    value = mixed[:, -heads * value_size :].unflatten(1, (heads, value_size))
+    decay = torch.exp(-weights.a_log.exp() * functional.softplus(a.float() + weights.dt_bias))
+    beta, read = b.float().sigmoid(), torch.empty_like(value)
+    for t in range(tokens):
+        state = state * decay[t, :, None, None]
+        change = (value[t, :, None] - key[t, :, None] @ state) * beta[t, :, None, None]
+        state = state + key[t, :, :, None] * change
+        read[t] = (query[t, :, None] @ state)[:, 0] * key_size**-0.5
+    rms_norm(read, read, weights.norm, weights.epsilon)
+    return read.flatten(1) * functional.silu(z.float()), rows[tokens:], state
+
+
+def _advance_span(out: Tensor, inputs: Sequence[Tensor], weights: Any, pool: Any, span: Sequence[int]) -> None:
+    start, length, source, target = span
+    rows = slice(start, start + length)
+    history, state = (part[source] if source >= 0 else part.new_zeros(part.shape[1:]) for part in pool)
+    qkv, z, b, a = (tensor[rows] for tensor in inputs)
+    out[rows], history, state = _advance(qkv, z, b, a, weights, history, state)
+    if target >= 0:
+        pool.conv[target], pool.recurrent[target] = history, state
+
+
+def delta_rule_decode(
+    out: Tensor, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: Any, pool: Any, slots: Tensor
+) -> None:
+    for row, slot in enumerate(slots.tolist()):
+        if slot < 0:
+            out[row] = 0
+        else:
+            _advance_span(out, (qkv, z, b, a), weights, pool, (row, 1, slot, slot))
+
+
+def delta_rule_prefill(
+    out: Tensor, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: Any, pool: Any, spans: Any
+) -> None:
+    for span in spans.spans:
+        _advance_span(out, (qkv, z, b, a), weights, pool, span)
