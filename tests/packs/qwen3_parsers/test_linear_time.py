@@ -28,6 +28,7 @@ SHAPES = {
     "one long value": ("<tool_call><function=write><parameter=path>", WORDS, "</function></tool_call>"),
     "tags in a value": ("<tool_call><function=write><parameter=path>", "</tool_call>a</parameter>a", "</function>"),
     "many parameters": ("<tool_call><function=write>", "<parameter=count>1</parameter>", "</function></tool_call>"),
+    "blanks in a bare call": ("<function=write>", " " * 100, "</function></tool_call>"),
     "many calls": ("", call(count=1), ""),
 }
 

@@ -10,6 +10,7 @@ from files.packs.qwen3_parsers.qwen3_parsers.reasoning import ReasoningSplitter
 from tests.packs.qwen3_parsers.outputs import SCHEMA, call, chunks_of, mangled, well_formed
 
 ONE = call(count=1)
+BARE = ONE.replace("<tool_call>\n", "")
 CALLED = [("write", {"count": 1})]
 
 
@@ -67,6 +68,12 @@ def test_a_call_inside_reasoning_counts_only_if_it_ends_the_output():
         (f"{ONE}\n{ONE}", "", CALLED * 2),
         (f"A {ONE} B {ONE}\n\nC\n", "A\nB\nC\n", CALLED * 2),
         (f"I use <tool_call> tags. <tool_call>\n{ONE}", "I use <tool_call> tags. <tool_call>", CALLED),
+        (BARE, "", CALLED),
+        (f"Sure.\n{BARE}\n{BARE}\n{ONE}\nDone.", "Sure.\nDone.", CALLED * 3),
+        ("<function=write></function></tool_call>", "", [("write", {})]),
+        (f"Use <function=write> so: {ONE}", "Use <function=write> so:", CALLED),
+        (f"<function=write></function>{ONE}", "<function=write></function>", CALLED),
+        (f"<function={BARE}", "<function=", CALLED),
         (call("now"), "", [("now", {})]),
         (call("unknown", count=1), "", [("unknown", {"count": "1"})]),
         ("<tool_call><function=write><parameter=count>1</parameter></function></tool_call>", "", CALLED),
@@ -97,6 +104,11 @@ def test_a_string_arrives_as_written(value):
         "<tool_call><function= ></function></tool_call>",
         "A <tool_call><function=write>stray</function></tool_call> B",
         "<function=write></function>",
+        BARE.replace("write", "unknown"),
+        BARE.replace("write", "wri"),
+        BARE.replace("</function>", ""),
+        BARE.replace("</function>", "</function><function=unknown></function>"),
+        BARE[:-1],
     ],
 )
 def test_what_is_no_call_stays_text(text):
@@ -118,6 +130,7 @@ def test_text_and_calls_are_released_without_waiting_for_the_end():
     splitter, extractor = ReasoningSplitter(opened=True), CallExtractor({})
     assert [splitter.feed(text) for text in ("Hm <", "b", "</think>\nA<")] == [("Hm ", ""), ("<b", ""), ("", "A<")]
     assert extractor.feed("See <tool_call> tags") == ("See <tool_call> tags", [])
+    assert CallExtractor({"write": SCHEMA}).feed("See <function=write> or") == ("See <function=write> or", [])
     assert extractor.feed(call("now")) == ("", [("now", "{}")])
 
 

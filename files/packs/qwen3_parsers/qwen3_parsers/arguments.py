@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from .python_spelling import as_json
+
 _JSON_TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -25,7 +27,7 @@ def typed(text: str, key: str, tool_schema: Any) -> Any:
         return text
     word = text.strip().lower()
     try:
-        value: Any = _WORDS[word] if word in _WORDS else json.loads(text)
+        value: Any = _WORDS[word] if word in _WORDS else _load(text, allowed)
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # NaN or half a surrogate cannot be sent
     except (ValueError, RecursionError):
         return text
@@ -37,6 +39,15 @@ def typed(text: str, key: str, tool_schema: Any) -> Any:
     if found == "number" and "integer" in allowed and value.is_integer():
         return int(value)
     return text
+
+
+def _load(text: str, allowed: set[str]) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        if not text.lstrip().startswith(("[", "{", "(") if allowed == {"array"} else ("[", "{")):
+            raise
+    return json.loads(as_json(text))
 
 
 def _allowed_types(key: str, tool_schema: Any) -> set[str]:

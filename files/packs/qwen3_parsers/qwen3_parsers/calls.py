@@ -10,6 +10,8 @@
 
 A call is released whole or not at all, since a client may run whatever it gets, and half a command is another
 command. What does not parse stays in the content as the model wrote it.
+
+Models sometimes leave out the first tag. Such a bare call counts if its tool is declared and it lacks nothing else.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ CALL = "<tool_call>"
 END_CALL = "</tool_call>"
 FUNCTION = "<function="
 END_FUNCTION = "</function>"
+PARAMETER = "<parameter="
 END_PARAMETER = "</parameter>"
 
 _BLANKS = " \t\r\n"
@@ -48,9 +51,10 @@ class CallExtractor:
 
     def __init__(self, schemas: Mapping[str, Any]) -> None:
         self._schemas = schemas
-        self._scanner = Scanner(CALL, END_CALL, FUNCTION, END_FUNCTION, END_PARAMETER)
+        self._scanner = Scanner(CALL, END_CALL, FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER)
         self._block: list[str] = []  # from an opening tag on; empty outside a call
         self._previous = ""  # the last piece after that tag that is not whitespace
+        self._head: str | None = None  # of a bare call: the text after its first tag, until the next tag
         self._trimmer = Trimmer(_BLANKS, strip_start=False)
         self._had_content = False
         self._separator = ""  # stands for a call in the midst of content
@@ -67,7 +71,13 @@ class CallExtractor:
         self._content, self._calls = [], []
         return content, calls
 
+    @property
+    def _is_bare(self) -> bool:
+        return self._block[:1] == [FUNCTION]
+
     def _take(self, piece: str) -> None:
+        if self._is_bare and not self._continues_bare_call(piece):
+            self._say(self._release())
         if self._block and piece.strip():
             if not self._previous and piece != FUNCTION:  # a mention in prose
                 self._say(self._release())
@@ -80,20 +90,36 @@ class CallExtractor:
                 self._previous = piece
         if self._block or piece == CALL:
             self._block.append(piece)
+        elif piece == FUNCTION:
+            self._block.append(piece)
+            self._previous, self._head = piece, ""
         else:
             self._say(piece)
 
+    def _continues_bare_call(self, piece: str) -> bool:
+        """Says no as early as it can, so that prose which mentions a function is not held back."""
+        if self._head is None:
+            return self._previous != END_FUNCTION or piece in (END_CALL, FUNCTION) or not piece.strip()
+        if piece in (PARAMETER, END_FUNCTION):
+            head, self._head = self._head, None
+            return head[:-1] in self._schemas and head.endswith(">")
+        self._head += piece
+        if ">" in self._head:
+            self._head = self._head.rstrip()
+        return any(f"{name}>".startswith(self._head) for name in self._schemas)
+
     def _finish(self, rest: str) -> None:
-        if self._block and self._previous == END_FUNCTION and END_CALL.startswith(rest):
+        if self._previous == END_FUNCTION and not self._is_bare and END_CALL.startswith(rest):
             self._close(rest)
         else:
             self._say(self._release() + rest)
         self._content.append(self._trimmer.flush())
 
     def _close(self, ending: str) -> None:
+        is_bare, is_whole = self._is_bare, self._previous == END_FUNCTION
         block = self._release()
-        calls = _parse(block[len(CALL) :], self._schemas)
-        if calls is None:
+        calls = _parse(block if is_bare else block[len(CALL) :], self._schemas)
+        if calls is None or (is_bare and not (is_whole and all(call.name in self._schemas for call in calls))):
             self._say(block + ending)
             return
         self._calls += calls
