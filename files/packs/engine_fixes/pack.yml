@@ -82,6 +82,60 @@ steps:
       A request that is cancelled in mid-prefill leaves unwritten blocks in the cache, and its retry gets a wrong answer.
       It can go when vLLM caches a block only after computing it.
 
+  # prompt_logprobs and echo
+  - append:
+      path: vllm/core/scheduler.py
+      content: |
+
+
+        from vllm.engine_fixes import prompt_logprobs
+    why: The next two steps call it, and it can go with them.
+  - edit:
+      path: vllm/core/scheduler.py
+      find: "            do_sample = True\n"
+      replace: |2
+                    if prompt_logprobs.are_pending(seq_group):
+                        common_computed_block_nums = []
+
+                    do_sample = True
+    why: >-
+      A cached prefix has no logits, so prompt_logprobs over one kills the engine.
+      It can go when vLLM runs the whole prompt of such a request.
+  - edit:
+      path: vllm/core/scheduler.py
+      find: "sampling_params=seq_group.sampling_params,"
+      replace: "sampling_params=prompt_logprobs.sampling_params(seq_group),"
+    why: The preemption of such a request kills the engine too. It can go when vLLM scores a prompt only once.
+
+  # Several choices
+  - append:
+      path: vllm/core/block/common.py
+      content: |
+
+
+        from vllm.engine_fixes.choices import blocks_up_to as get_all_blocks_recursively
+    why: With n=2, a prompt of about 16,000 tokens ends the engine with a RecursionError. It can go when vLLM loops.
+  - append:
+      path: vllm/core/block/prefix_caching_block.py
+      content: |
+
+
+        from vllm.engine_fixes.choices import bind_caching_allocator
+
+        bind_caching_allocator(PrefixCachingBlockAllocator)
+    why: With prefix caching, the hashes of those blocks recurse as well. It can go when vLLM forks them with their hashes.
+  - append:
+      path: vllm/core/scheduler.py
+      content: |
+
+
+        from vllm.engine_fixes.choices import bind_scheduler
+
+        bind_scheduler(Scheduler)
+    why: >-
+      Beside a chunked prompt, a request with n=2 can overdraw the step's tokens, which an assertion turns into a dead engine.
+      It can go when vLLM checks the budget for such a request.
+
   # CUDA graphs
   - append:
       path: vllm/worker/model_runner.py

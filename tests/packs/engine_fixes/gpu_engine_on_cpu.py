@@ -61,7 +61,7 @@ def install():
     ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # else it is inspected in a further process
     _lend_attention()
     _replace_ops()
-    _replace_device()
+    replace_device()
 
 
 def _lend_attention():
@@ -96,7 +96,7 @@ def _replace_ops():
     ops.copy_blocks = copy_blocks
 
 
-def _replace_device():
+def replace_device():
     import vllm.utils
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.worker.model_runner import ModelRunner
@@ -112,7 +112,7 @@ def _replace_device():
 
     def profile(self):
         self.model_runner.profile_run()
-        return 0, 0
+        return 0, int(self.cache_config.swap_space_bytes // self.get_cache_block_size_bytes())
 
     # Without the decorator that leaves a dump in /tmp for each expected failure.
     ModelRunner.execute_model = torch.inference_mode()(inspect.unwrap(ModelRunner.execute_model))

@@ -114,6 +114,49 @@ def cached_tokens_are_whole_blocks_before_the_last(model):
     assert [cached(generate(model, engine, each))[0] for each in prompts] == [0, 144, 64, 160, 0]
 
 
+def score(model, engine, *prompts, **options):
+    for prompt, result in zip(prompts, generate(model, engine, *prompts, prompt_logprobs=0, **options)):
+        with torch.no_grad():
+            expected = reference_for(model)(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        found = [step[token].logprob for step, token in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
+        assert found == pytest.approx(expected[range(len(found)), prompt[1:]].tolist(), abs=1e-3)
+
+
+def scoring_a_cached_prompt(model):
+    for options in ({"enable_prefix_caching": True}, CACHING):
+        for _ in range(2):
+            score(model, engine_for(model, **options), tokens(9, 2 * CHUNK + 5))
+
+
+def scoring_a_preempted_prompt(model):
+    engine = start_engine(model, num_gpu_blocks_override=6, max_model_len=96)
+    score(model, engine, tokens(10, 30), tokens(11, 30), max_tokens=30)
+    assert engine.scheduler[0].num_cumulative_preemption > 0
+
+
+def choices_of_a_long_prompt(model):
+    """The block manager alone, since the model would take minutes."""
+    from vllm.core.block.block_table import BlockTable
+    from vllm.core.block.cpu_gpu_block_allocator import CpuGpuBlockAllocator
+
+    for kind in ("prefix_caching", "naive"):
+        table = BlockTable(BLOCK, CpuGpuBlockAllocator.create(kind, 2100, 0, BLOCK))
+        table.allocate(tokens(12, 2000 * BLOCK + 1))
+        fork = table.fork()
+        fork.append_token_ids(tokens(13, BLOCK))
+        assert fork.physical_block_ids[:2000] == table.physical_block_ids[:2000]
+        assert fork.physical_block_ids[2000] != table.physical_block_ids[2000]
+
+
+def choices_behind_a_chunked_prompt(model):
+    """The short prompt slips into what the long one's chunk leaves, and so comes after it in the next step."""
+    engine = engine_for(model, **CACHING)
+    submit(engine, tokens(14, 1))
+    submit(engine, tokens(15, 2 * CHUNK - BLOCK - 2))
+    submit(engine, tokens(16, 2), n=2, temperature=1)
+    assert [len(result.outputs) for result in outputs_of(engine) if result.finished].count(2) == 1
+
+
 @pytest.mark.parametrize(
     ("scenario", "error", "message"),
     [
@@ -122,6 +165,10 @@ def cached_tokens_are_whole_blocks_before_the_last(model):
         (prefill_chunks_yield_no_tokens, AssertionError, "wrong token counts"),
         (a_finished_choice_yields_no_more_logprobs, AssertionError, "wrong token counts"),
         (cached_tokens_are_whole_blocks_before_the_last, AttributeError, "num_cached_tokens"),
+        (scoring_a_cached_prompt, AssertionError, "^$"),
+        (scoring_a_preempted_prompt, AssertionError, "^$"),
+        (choices_of_a_long_prompt, RecursionError, "maximum recursion depth"),
+        (choices_behind_a_chunked_prompt, AssertionError, "^$"),
     ],
 )
 def test_passes_only_with_the_pack(patched, untouched, model, scenario, error, message):
