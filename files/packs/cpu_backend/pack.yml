@@ -18,5 +18,15 @@ steps:
       find: 'return "cpu" in version("vllm")'
       replace: 'return bool(version("vllm"))'
     why: The executor and the attention backend are chosen by a second test of the same string.
+  - edit:
+      path: vllm/distributed/parallel_state.py
+      find: "        elif input_.is_cpu:\n            import intel_extension_for_pytorch as ipex\n"
+      replace: "        elif input_.is_cpu:\n"
+    why: Tensor parallelism on a CPU imports Intel's extension. It can go where that is installed.
+  - edit:
+      path: vllm/distributed/parallel_state.py
+      find: "ipex.distributed.all_reduce("
+      replace: "torch.distributed.all_reduce("
+    why: PyTorch's own sum takes its place. It can go with the previous step.
 imports:
   - vllm.executor.cpu_executor
