@@ -20,8 +20,7 @@ PACKS = ("honor_host", "engine_fixes", "hot_path", "paged_attention_v2")
 VOCABULARY, CONTEXT = 512, 16384
 
 
-def write_seeded_model(folder):
-    """A Llama with the attention heads of one Qwen3.6 rank, and weights large enough for the context to matter."""
+def write_tokenizer(folder):
     import tokenizers
     import transformers
 
@@ -33,6 +32,13 @@ def write_seeded_model(folder):
         eos_token="<end>",
         chat_template="{% for message in messages %}{{ message.content }}\n{% endfor %}",
     ).save_pretrained(folder)
+
+
+def write_seeded_model(folder):
+    """A Llama with the attention heads of one Qwen3.6 rank, and weights large enough for the context to matter."""
+    import transformers
+
+    write_tokenizer(folder)
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,

@@ -1,0 +1,135 @@
+"""Reads the config.json of Qwen3.5 and Qwen3.6, which transformers 4 does not know."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import PretrainedConfig
+
+FULL, LINEAR = "full_attention", "linear_attention"
+
+_SIZES = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    "linear_conv_kernel_dim",
+)
+_DENSE_SIZES = ("intermediate_size",)
+_EXPERT_SIZES = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
+_ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
+_SCALING_KEYS = {
+    "default": set(),
+    "linear": {"factor"},
+    "yarn": {"factor", "original_max_position_embeddings", "beta_fast", "beta_slow"},
+}
+
+
+class Qwen35Config(PretrainedConfig):
+    """The text model's settings, at the top level, where vLLM looks for them. The vision model's are dropped."""
+
+    model_type = "qwen3_5"
+    has_experts = False
+    has_no_defaults_at_init = True
+
+    def __init__(self, **found: Any) -> None:
+        text = found.pop("text_config", None) or {}
+        found.pop("vision_config", None)
+        settings = {**text, **{name: value for name, value in found.items() if value is not None}}
+        settings.pop("model_type", None)
+        _refuse_quantised(settings)
+        sizes = (*_SIZES, *(_EXPERT_SIZES if self.has_experts else _DENSE_SIZES))
+        for name in sizes:
+            if type(settings.get(name)) is not int or settings[name] < 1:
+                raise _unsupported(name, settings.get(name), "a positive whole number")
+        settings.setdefault("torch_dtype", settings.pop("dtype", None))
+        settings["layer_types"] = _layer_types(settings)
+        settings.update(_rope(settings.pop("rope_parameters", None) or {}, settings))
+        defaults = {"tie_word_embeddings": False, "attention_bias": False, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
+        super().__init__(**{**defaults, **settings})
+
+    @property
+    def layers_block_type(self) -> list[str]:
+        """vLLM makes a KV cache for each layer that is called `attention` here."""
+        return ["attention" if kind == FULL else kind for kind in self.layer_types]
+
+    def require_supported(self, ranks: int) -> None:
+        """For what a flag can change after the file is read."""
+        if self.hidden_act not in ("silu", "swish"):
+            raise _unsupported("hidden_act", self.hidden_act, "silu")
+        self.scaling()
+        widths = _EXPERT_SIZES[2:] if self.has_experts else _DENSE_SIZES
+        uneven = [
+            name for name in ("linear_num_key_heads", "linear_num_value_heads", *widths) if getattr(self, name) % ranks
+        ]
+        if self.num_key_value_heads % ranks and ranks % self.num_key_value_heads:
+            uneven.append("num_key_value_heads")
+        if uneven:
+            raise ValueError(
+                f"The model's {uneven[0]} is {getattr(self, uneven[0])}, which {ranks} ranks cannot share evenly. "
+                "Choose another --tensor-parallel-size."
+            )
+
+    def scaling(self) -> dict[str, Any] | None:
+        """The rotary embedding's scaling, from the file or from --rope-scaling, as vLLM's `get_rope` takes it."""
+        return _scaling(self.rope_scaling or {}, self.max_position_embeddings)
+
+
+class Qwen35TextConfig(Qwen35Config):
+    model_type = "qwen3_5_text"
+
+
+class Qwen35MoeConfig(Qwen35Config):
+    model_type = "qwen3_5_moe"
+    has_experts = True
+
+
+class Qwen35MoeTextConfig(Qwen35MoeConfig):
+    model_type = "qwen3_5_moe_text"
+
+
+def _unsupported(name: str, found: Any, expected: str) -> ValueError:
+    return ValueError(f"The model's {name} is {found!r}; qwen3_5 expects {expected}. Check its config.json.")
+
+
+def _refuse_quantised(settings: dict[str, Any]) -> None:
+    for key in ("quantization_config", "compression_config", "quantization"):
+        if described := settings.get(key):
+            method = described.get("quant_method", "an unnamed method") if isinstance(described, dict) else described
+            raise ValueError(
+                f"This checkpoint is quantised with {method} ({key} in its config.json), which qwen3_5 cannot load. "
+                "Use the checkpoint in bfloat16 or float16."
+            )
+
+
+def _layer_types(settings: dict[str, Any]) -> list[str]:
+    count, interval = settings["num_hidden_layers"], settings.get("full_attention_interval", 4)
+    kinds = settings.get("layer_types") or [LINEAR if number % interval else FULL for number in range(1, count + 1)]
+    if len(kinds) != count or FULL not in kinds or set(kinds) - {FULL, LINEAR}:
+        raise _unsupported("layer_types", kinds, f"{count} of {LINEAR} and {FULL}, with at least one of the latter")
+    return list(kinds)
+
+
+def _rope(parameters: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 has one `rope_parameters` for what version 4 and vLLM keep in three settings."""
+    parameters = {**parameters, **(settings.get("rope_scaling") or {})}
+    return {
+        "rope_theta": parameters.get("rope_theta", settings.get("rope_theta", 10000.0)),
+        "partial_rotary_factor": parameters.get("partial_rotary_factor", settings.get("partial_rotary_factor", 0.25)),
+        "rope_scaling": _scaling(parameters, settings["max_position_embeddings"]),
+    }
+
+
+def _scaling(parameters: dict[str, Any], positions: int) -> dict[str, Any] | None:
+    """For text the three axes of the multimodal embedding have the same position, which makes it the plain one."""
+    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    given = {name: value for name, value in parameters.items() if name not in _ROPE_KEYS and value is not None}
+    if kind not in _SCALING_KEYS:
+        raise _unsupported("rope_type", kind, "default, linear or yarn")
+    if kind == "default":
+        return None
+    if "factor" not in given or set(given) - _SCALING_KEYS[kind]:
+        raise _unsupported(
+            f"{kind} scaling", given, f"a factor, and no key but {', '.join(sorted(_SCALING_KEYS[kind]))}"
+        )
+    original = {"original_max_position_embeddings": positions} if kind == "yarn" else {}
+    return {"type": kind, "rope_type": kind, **original, **given}

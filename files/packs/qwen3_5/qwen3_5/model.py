@@ -1,0 +1,106 @@
+"""The model as vLLM calls it. Each half of a layer returns its rank's part of a sum."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import torch
+from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.sampler import Sampler
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+from . import weights
+from .attention import GatedAttention
+from .config import FULL, LINEAR, Qwen35Config
+from .delta import DeltaRule
+from .feed_forward import Dense, Mixture
+from .norm import Norm
+from .states import States
+from .steps import Slots
+from .weights import Place, under
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, config: Qwen35Config, index: int, cache_config: Any) -> None:
+        super().__init__()
+        kind = config.layer_types[index]
+        self.number = config.layer_types[:index].count(kind)  # of its KV cache, or of its pool of states
+        self.mixer_norm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.mixer = GatedAttention(config, cache_config) if kind == FULL else DeltaRule(config)
+        self.network_norm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.network = Mixture(config) if config.has_experts else Dense(config.hidden_size, config.intermediate_size)
+
+    def places(self) -> dict[str, Place]:
+        return {
+            "input_layernorm.weight": self.mixer_norm.place(),
+            **under("self_attn" if isinstance(self.mixer, GatedAttention) else "linear_attn", self.mixer.places()),
+            "post_attention_layernorm.weight": self.network_norm.place(),
+            **under("mlp", self.network.places()),
+        }
+
+
+class Qwen35ForCausalLM(torch.nn.Module):
+    states: States
+
+    def __init__(self, config: Qwen35Config, cache_config: Any = None, quant_config: Any = None) -> None:
+        """vLLM always passes `quant_config`. engine.py has refused any but None."""
+        super().__init__()
+        self.config = config
+        self.embedding = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
+        self.layers = torch.nn.ModuleList(Layer(config, n, cache_config) for n in range(config.num_hidden_layers))
+        self.norm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
+        self.logits_processor = LogitsProcessor(config.vocab_size)
+        self.sampler = Sampler()
+
+    def allocate_states(self, slots: Slots) -> None:
+        layers = self.config.layer_types.count(LINEAR)
+        self.states = States(layers, *DeltaRule.state_shapes(self.config), slots, self.norm.scale.device)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        kv_caches: list[Tensor],
+        attn_metadata: Any,
+        intermediate_tensors: None = None,
+    ) -> Tensor:
+        residual = self.embedding(input_ids)
+        update = torch.zeros_like(residual)
+        layer: Any
+        for layer in self.layers:
+            hidden = layer.mixer_norm.add(update, residual)
+            if isinstance(layer.mixer, GatedAttention):
+                update = layer.mixer(hidden, positions, kv_caches[layer.number], attn_metadata)
+            else:
+                update = layer.mixer(hidden, attn_metadata.num_prefill_tokens, self.states, layer.number)
+            update = all_reduce(layer.network(layer.network_norm.add(all_reduce(update), residual)))
+        return self.norm.add(update, residual)
+
+    def compute_logits(self, hidden_states: Tensor, sampling_metadata: Any) -> Any:
+        return self.logits_processor(self.lm_head, hidden_states, sampling_metadata)
+
+    def sample(self, logits: Tensor, sampling_metadata: Any) -> Any:
+        return self.sampler(logits, sampling_metadata)
+
+    def load_weights(self, checkpoint: Iterable[tuple[str, Tensor]]) -> None:
+        places = {
+            "model.embed_tokens.weight": _vocabulary_place(self.embedding),
+            "model.norm.weight": self.norm.place(),
+            "lm_head.weight": _vocabulary_place(self.lm_head),
+        }
+        layer: Any
+        for index, layer in enumerate(self.layers):
+            places.update(under(f"model.layers.{index}", layer.places()))
+        optional = ["lm_head.weight"] if self.config.tie_word_embeddings else []
+        if weights.load(places, checkpoint, optional):
+            self.lm_head.weight = self.embedding.weight
+
+
+def _vocabulary_place(table: Any) -> Place:
+    """vLLM pads the vocabulary, so the last rank may have rows that no token uses."""
+    rows = slice(table.shard_indices.org_vocab_start_index, table.shard_indices.org_vocab_end_index)
+    target = table.weight.detach().zero_()[: rows.stop - rows.start]
+    return Place((table.org_vocab_size, table.embedding_dim), target, lambda tensor: tensor[rows])

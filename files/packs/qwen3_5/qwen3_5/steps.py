@@ -1,0 +1,63 @@
+"""What the scheduler tells every rank about the delta-rule states, for one step of the engine.
+
+A state lives in a slot of a pool. The scheduler alone knows whose it is, so the ranks cannot disagree.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple, Union
+
+OPTION = "FLEETOPS_QWEN3_5_SNAPSHOTS"
+DEFAULT_SNAPSHOTS = 32
+
+
+class Slots(NamedTuple):
+    running: range
+    snapshots: range
+
+
+def slots_for(scheduler_config: Any, cache_config: Any) -> Slots:
+    setting = os.environ.get(OPTION, str(DEFAULT_SNAPSHOTS))
+    if not setting.isdecimal():
+        raise ValueError(f"{OPTION} is {setting!r}; expected a whole number, 0 or more. Correct it in vllm_env.")
+    running, snapshots = scheduler_config.max_num_seqs, int(setting) if cache_config.enable_prefix_caching else 0
+    return Slots(range(running), range(running, running + snapshots))
+
+
+class Clear(NamedTuple):
+    slot: int
+
+
+class Copy(NamedTuple):
+    source: int
+    target: int
+
+
+class Park(NamedTuple):
+    """Moves the state of a sequence that is swapped out to the host's memory."""
+
+    slot: int
+    seq_id: int
+
+
+class Unpark(NamedTuple):
+    seq_id: int
+    slot: int | None  # None for a sequence that ended while it was parked
+
+
+Move = Union[Clear, Copy, Park, Unpark]
+
+
+class Segment(NamedTuple):
+    """Consecutive prompt tokens of one sequence."""
+
+    tokens: int
+    slot: int
+    snapshot: int | None = None  # gets the state after the last of them
+
+
+class Step(NamedTuple):
+    moves: list[Move]  # made in order, before the model runs
+    segments: list[Segment]  # cover the batch's prompt tokens, in order
+    decoding: list[int]  # a slot for each of the tokens that follow those

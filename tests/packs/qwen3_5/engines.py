@@ -1,0 +1,121 @@
+"""Drives a real vLLM engine in a VllmProcess, step by step, from the process of the tests."""
+
+import functools
+import itertools
+import os
+from unittest import mock
+
+from tests.packs.engine_fixes.gpu_engine_on_cpu import engine_options, replace_device
+from tests.support.qwen3_5_reference import Answer
+
+PACKS = ("engine_fixes", "hot_path", "paged_attention_v2", "qwen3_parsers", "qwen3_5")
+
+_driver = None
+
+
+class Engine:
+    """Has the methods of `_Driver`. A process has one engine at a time."""
+
+    def __init__(self, process, model, env=None, **options):
+        self._process = process
+        process.run(_start, model, env or {}, options)
+
+    def __getattr__(self, method):
+        return functools.partial(self._process.run, _call, method)
+
+
+@functools.lru_cache(maxsize=None)
+def prepare():
+    """In the child. Without cpu_backend, it is the GPU engine that runs here, on hot_path's CPU kernels."""
+    from vllm import ModelRegistry
+    from vllm.qwen3_5.model import Qwen35ForCausalLM
+    from vllm.qwen3_5.registration import ARCHITECTURES
+    from vllm.utils import is_cpu
+
+    for architecture in ARCHITECTURES:  # else each is inspected in a further process
+        ModelRegistry.register_model(architecture, Qwen35ForCausalLM)
+    if not is_cpu():
+        replace_device()
+    return "cpu" if is_cpu() else "cuda"
+
+
+def _start(model, env, options):
+    global _driver
+    with mock.patch.dict(os.environ, env):
+        _driver = _Driver(model, options)
+
+
+def _call(method, *args, **kwargs):
+    return getattr(_driver, method)(*args, **kwargs)
+
+
+class _Driver:
+    def __init__(self, model, options):
+        from vllm import EngineArgs, LLMEngine
+
+        options = dict(options)
+        overlap = options.pop("overlap_output", False)
+        arguments = EngineArgs(**engine_options(model, **{"device": prepare(), "max_model_len": 1024, **options}))
+        config = arguments.create_engine_config()
+        config.model_config.use_async_output_proc = overlap  # vLLM turns it on only beside CUDA graphs
+        executor = LLMEngine._get_executor_cls(config)
+        self._engine = LLMEngine(**config.to_dict(), executor_class=executor, log_stats=False)
+        self._ids = map(str, itertools.count())
+        self._results = {}
+
+    def submit(self, prompt, tokens=4, **options):
+        from vllm import SamplingParams
+
+        request = next(self._ids)
+        options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "logprobs": 5, **options}
+        self._engine.add_request(request, {"prompt_token_ids": prompt}, SamplingParams(**options))
+        return request
+
+    def step(self, count=1):
+        for _ in range(count):
+            self._results.update({result.request_id: result for result in self._engine.step() if result.finished})
+
+    def cancel(self, request):
+        self._engine.abort_request(request)
+
+    def finish(self):
+        """An answer for each choice of each request that has ended since the last call, in order.
+
+        A prompt's own log-probabilities come as one more answer, to its first token.
+        """
+        while self._engine.has_unfinished_requests():
+            self.step()
+        answers = []
+        for request in sorted(self._results, key=int):
+            result = self._results.pop(request)
+            prompt, cached = list(result.prompt_token_ids), result.metrics.num_cached_tokens
+            answers += [Answer(prompt, list(out.token_ids), _plain(out.logprobs), cached) for out in result.outputs]
+            if result.prompt_logprobs:
+                answers.append(Answer(prompt[:1], prompt[1:], _plain(result.prompt_logprobs[1:]), cached))
+        return answers
+
+    def generate(self, *prompts, **options):
+        for prompt in prompts:
+            self.submit(prompt, **options)
+        return self.finish()
+
+    def census(self):
+        scheduler, worker = self._engine.scheduler[0], self._engine.model_executor.driver_worker
+        return {
+            "preemptions": scheduler.num_cumulative_preemption,
+            "swapped": len(scheduler.swapped),
+            "free_slots": len(scheduler._free_slots),
+            "parked": len(worker.model_runner.model.states._parked),
+            "kv_caches": len(worker.kv_cache[0]),
+            "block_bytes": worker.get_cache_block_size_bytes(),
+        }
+
+    def stop(self):
+        """Ends the other ranks."""
+        executor = self._engine.model_executor
+        executor.stop_remote_worker_execution_loop()
+        executor.shutdown()
+
+
+def _plain(steps):
+    return [{token: entry.logprob for token, entry in step.items()} for step in steps]

@@ -1,0 +1,99 @@
+"""The layouts and settings that load, and what is said of the others."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.packs.qwen3_5.engines import Engine
+from tests.support.gpu_node import seeded_prompt as tokens
+from tests.support.qwen3_5_reference import DENSE, EXPERTS, SMALL
+
+pytestmark = pytest.mark.slow
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "partial_rotary_factor": 0.5}
+LAYER = "model.language_model.layers.0"
+VARIANTS = {
+    "dense, tied, bfloat16": ({**DENSE, "tie_word_embeddings": True}, {"dtype": torch.bfloat16}),
+    "dense, text only, biases, yarn": (
+        {**DENSE, "attention_bias": True, "rope_parameters": {**SMALL["rope_parameters"], **YARN}},
+        {"text_only": True},
+    ),
+    "experts one by one, a wider shared one": ({**EXPERTS, "shared_expert_intermediate_size": 40}, {"fused": False}),
+    "experts, text only, the published heads": (
+        {**EXPERTS, "head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "layer_types": None},
+        {"text_only": True},
+    ),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_match_transformers(patched, reference, matching, tmp_path, variant):
+    settings, options = VARIANTS[variant]
+    model = reference.write(tmp_path, {**SMALL, **settings}, **options)
+    matching(Engine(patched, model).generate(tokens(1), tokens(150)), model)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.03), ("bfloat16", 0.3)])
+def test_16_bits_stay_within_their_rounding(patched, reference, tmp_path, dtype, tolerance):
+    """Dense, since a rounding can flip the choice of an expert."""
+    model = reference.write(tmp_path, {**SMALL, **DENSE}, dtype=getattr(torch, dtype))
+    answers = Engine(patched, model, dtype=dtype).generate(tokens(300), [5] * 300, tokens=8)
+    assert reference.distance(model, answers) < tolerance
+
+
+def changed(model, folder, config=None, text_config=None, tensors=None):
+    """A copy of the model. A tensor that is None is left out."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    saved = json.loads(Path(model, "config.json").read_text())
+    saved["text_config"].update(text_config or {})
+    Path(folder, "config.json").write_text(json.dumps({**saved, **(config or {})}))
+    stored = {**load_file(Path(model, "model.safetensors")), **(tensors or {})}
+    save_file({name: tensor for name, tensor in stored.items() if tensor is not None}, folder / "model.safetensors")
+    return str(folder)
+
+
+def test_the_extras_of_the_published_checkpoint_are_passed_over(patched, model, matching, tmp_path):
+    rope = {**SMALL["rope_parameters"], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+    extras = {"rope_parameters": rope, "mtp_num_hidden_layers": 1, "attn_output_gate": True, "mlp_only_layers": []}
+    published = changed(model, tmp_path, text_config=extras, tensors={"mtp.fc.weight": torch.ones(3, 3)})
+    matching(Engine(patched, published).generate(tokens(20)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"config": {"quantization_config": {"quant_method": "fp8"}}}, "quantised with fp8"),
+        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "quantised with awq"),
+        ({"tensors": {f"{LAYER}.linear_attn.out_proj.weight_scale_inv": torch.ones(1)}}, "quantised: .*scale_inv"),
+        ({"tensors": {"lm_head.weight": torch.ones(512, 64, dtype=torch.int8)}}, "quantised: .*torch.int8"),
+        ({"tensors": {f"{LAYER}.linear_attn.A_log": None}}, r"lacks model.layers.0.linear_attn.A_log\."),
+        ({"tensors": {"lm_head.weight": None}}, "lacks lm_head.weight"),
+        ({"text_config": {"num_experts": 9}}, r"gate.weight as \[8, 64\], .* implies \[9, 64\]"),
+        ({"tensors": {f"{LAYER}.lora_A.weight": torch.ones(1)}}, "lora_A.weight, for which .* no place"),
+        ({"text_config": {"head_dim": None}}, "head_dim is None"),
+        ({"text_config": {"layer_types": ["sliding_attention"] * 4}}, "layer_types is .*sliding"),
+        ({"text_config": {"rope_parameters": {"rope_type": "longrope"}}}, "rope_type is 'longrope'"),
+        ({"text_config": {"hidden_act": "gelu"}}, "hidden_act is 'gelu'"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_served_is_refused_by_name(patched, model, tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        Engine(patched, changed(model, tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantization": "fp8"}, "with --quantization"),
+        ({"num_scheduler_steps": 4}, "with --num-scheduler-steps"),
+        ({"speculative_model": "[ngram]", "num_speculative_tokens": 2, "ngram_prompt_lookup_max": 2}, "--speculative"),
+        ({"env": {"FLEETOPS_QWEN3_5_SNAPSHOTS": "many"}}, "FLEETOPS_QWEN3_5_SNAPSHOTS is 'many'"),
+    ],
+)
+def test_an_option_that_would_corrupt_the_states_is_refused(patched, model, options, message):
+    with pytest.raises(ValueError, match=message):
+        Engine(patched, model, **options)

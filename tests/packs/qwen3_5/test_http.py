@@ -1,0 +1,66 @@
+"""The model behind vLLM's HTTP server, with a tokenizer that transformers 5 has saved."""
+
+import json
+import urllib.error
+from pathlib import Path
+
+import pytest
+
+from tests.packs.engine_fixes.gpu_engine_on_cpu import CACHING, engine_options
+from tests.packs.qwen3_5.engines import prepare
+from tests.support.gpu_node import Server, seeded_prompt
+from tests.support.qwen3_5_reference import Answer
+from tests.support.vllm_process import parse_server_args, serve
+
+pytestmark = pytest.mark.slow
+
+
+def start(model):
+    from vllm import AsyncEngineArgs, AsyncLLMEngine
+
+    prepare()
+    options = engine_options(model, max_model_len=1024, disable_log_requests=True, **CACHING)
+    flags = ["--served-model-name", "seeded", "--return-tokens-as-token-ids", "--reasoning-parser", "qwen3"]
+    return serve(
+        AsyncLLMEngine.from_engine_args(AsyncEngineArgs(**options)), parse_server_args(["--model", model, *flags])
+    )
+
+
+@pytest.fixture(scope="module")
+def server(patched, model):
+    return Server(patched.run(start, model).removesuffix("/v1"), "")
+
+
+def test_usage_has_the_restored_tokens(server, matching):
+    prompt = seeded_prompt(100)
+    for restored in (0, 96):
+        answer = server.complete(prompt, tokens=4)
+        matching([Answer(prompt, choice["ids"], choice["top"]) for choice in answer["choices"]])
+        assert answer["usage"]["prompt_tokens_details"] == {"cached_tokens": restored}
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+@pytest.mark.parametrize("kind", ["image_url", "audio_url", "video_url"])
+def test_media_get_400_and_the_server_lives_on(server, path, kind):
+    text, media = {"type": "text", "text": " one" * 7}, {"type": kind, kind: {"url": "data:image/png;base64,AAAA"}}
+    with pytest.raises(urllib.error.HTTPError) as refused:
+        server.post(path, messages=[{"role": "user", "content": [text, media]}])
+    assert refused.value.code == 400
+    assert f"messages[0] has a part of type '{kind}'" in json.load(refused.value)["message"]
+    answer = server.post("/v1/chat/completions", messages=[{"role": "user", "content": [text]}], max_tokens=1)
+    assert answer["usage"]["prompt_tokens"] == 8
+
+
+def encode(folder, text):
+    from vllm.transformers_utils.tokenizer import get_tokenizer
+
+    tokenizer = get_tokenizer(folder)
+    return tokenizer.encode(text), set(tokenizer.all_special_tokens)
+
+
+def test_a_list_of_extra_special_tokens_loads(patched, model, tmp_path):
+    saved = json.loads(Path(model, "tokenizer_config.json").read_text())
+    assert saved["tokenizer_class"] == "TokenizersBackend"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({**saved, "extra_special_tokens": ["<|im_end|>"]}))
+    (tmp_path / "tokenizer.json").symlink_to(Path(model, "tokenizer.json"))
+    assert patched.run(encode, str(tmp_path), "<|im_end|><end>") == ([512, 0], {"<end>", "<|im_end|>"})
