@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.gpu_timing import Candidates, cold_microseconds, copy_bandwidth, eager_microseconds
+from benchmarks import gpu_delta_rule, gpu_experts, gpu_prefill
+from benchmarks.gpu_timing import Candidates, cold_microseconds, copy_bandwidth, eager_microseconds, random, row
 from tests.support import kernel_builds
 
 # The layers of an 8B Llama, and the router of Qwen3.6-35B-A3B.
@@ -27,12 +28,8 @@ HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, HEAD_SIZE, LAYERS, BLOCK, EXPERTS, CHOSEN
 )
 ATTENTION = [
     *((1, 4, 1, 256, length) for length in (2048, 8192, 32768, 131072, 262144)),
-    *((batch, 32, 8, 128, length) for length in (8192, 32768) for batch in (1, 4, 16, 32)),
+    *((batch, 32, 8, 128, length) for length in (2048, 8192, 32768) for batch in (1, 4, 32)),
 ]
-
-
-def random(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.float16)
 
 
 # PyTorch's side. Where it may, it returns new tensors, which spares it a copy into `out`.
@@ -134,16 +131,12 @@ def attention(ops: Any, batch: int, heads: int, kv_heads: int, head_size: int, l
     }
 
 
-def row(*cells: object) -> None:
-    print("|", " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
-
-
-def report_attention(ops: Any, rounds: int) -> None:
+def report_attention(kernels: Any, rounds: int) -> None:
     bandwidth = copy_bandwidth(rounds)
     print(f"\nCopy bandwidth: {bandwidth / 1e3:.0f} GB/s. SDPA is the faster of two ways to call it.\n")
     row("batch", "heads", "context", "V2", "SDPA", "SDPA / V2", "V1 / V2", "of copy bandwidth", "Triton", "PyTorch")
     for batch, heads, kv_heads, head_size, length in ATTENTION:
-        candidates = attention(ops, batch, heads, kv_heads, head_size, length)
+        candidates = attention(kernels.ops, batch, heads, kv_heads, head_size, length)
         times = cold_microseconds({"torch": candidates.pop("torch")}, 3)  # many times slower than the others
         times.update(cold_microseconds(candidates, max(1, rounds // 4)))
         v2, sdpa = times["v2"], min(times["sdpa"], times["sdpa, heads as rows"])
@@ -152,11 +145,11 @@ def report_attention(ops: Any, rounds: int) -> None:
         row(batch, f"{heads}/{kv_heads}x{head_size}", length, v2, sdpa, *ratios, times["triton"], times["torch"])
 
 
-def report_layers(ops: Any, rounds: int) -> None:
+def report_layers(kernels: Any, rounds: int) -> None:
     print("\nThe ratios are PyTorch's best time over ours.\n")
     row("op", "tokens", "ours", "eager", "torch.compile", "ratio", "with Python", "ratio")
     for tokens in 1, 4096:
-        for name, candidates in layer_ops(ops, tokens):
+        for name, candidates in layer_ops(kernels.ops, tokens):
             cold, eager = cold_microseconds(candidates, rounds), eager_microseconds(candidates, max(1, rounds // 10))
             ours, wall = cold.pop("ours"), eager.pop("ours")
             ratios = f"{min(cold.values()) / ours:.2f}", wall, f"{min(eager.values()) / wall:.2f}"
@@ -169,21 +162,29 @@ def report_layers(ops: Any, rounds: int) -> None:
             )
 
 
+REPORTS = {
+    "attention": report_attention,
+    "prefill": gpu_prefill.report,
+    "experts": gpu_experts.report,
+    "delta-rule": gpu_delta_rule.report,
+    "layers": report_layers,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--variant", choices=["cuda", "cuda-portable"], default="cuda")
-    parser.add_argument("--only", choices=["attention", "layers"])
+    parser.add_argument("--only", choices=REPORTS, nargs="+", default=list(REPORTS))
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no GPU")
-    ops = kernel_builds.load(options.variant).ops
+    kernels = kernel_builds.load(options.variant)
     floor = cold_microseconds({"nothing": lambda: None}, options.rounds)["nothing"]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.variant}.")
     print(f"Microseconds from a cold L2 cache, each including the {floor:.1f} that two events take alone.")
-    for name, report in ("attention", report_attention), ("layers", report_layers):
-        if options.only in (None, name):
-            report(ops, options.rounds)
+    for name in options.only:
+        REPORTS[name](kernels, options.rounds)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,14 @@ import torch
 Candidates = Mapping[str, Callable[[], Any]]
 
 
+def random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.float16)
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
 @functools.lru_cache(maxsize=None)
 def _ballast() -> torch.Tensor:
     return torch.randn(2**28, device="cuda")
@@ -48,6 +56,8 @@ def cold_microseconds(candidates: Candidates, rounds: int) -> dict[str, float]:
 def eager_microseconds(candidates: Candidates, rounds: int, calls: int = 20) -> dict[str, float]:
     """The median wall time of a call among many, Python included: what decoding without CUDA graphs pays."""
     times: dict[str, list[float]] = {name: [] for name in candidates}
+    for run in candidates.values():
+        run()
     for _ in range(rounds):
         for name, run in candidates.items():
             torch.cuda.synchronize()

@@ -10,10 +10,22 @@ from tests.support import kernel_builds, kernel_suite
 
 pytestmark = pytest.mark.slow
 
-GRAPHABLE = [name for name in kernel_suite.CASES if name != "swap_blocks"]
+GRAPHABLE = [
+    name for name in kernel_suite.CASES if name not in ("swap_blocks", "prefill_attention", "delta_rule_prefill")
+]
 LONG = [
     {"lengths": (262144, 8193, 1), "heads": 4, "kv_heads": 1, "head_size": 256, "vendor": True},
     {"lengths": (9000, 700, 12345), "heads": 32, "kv_heads": 8, "head_size": 128, "alibi": True},
+]
+QWEN_DELTA = {"key_heads": 16, "heads": 32, "key_size": 128, "value_size": 128}
+MODEL_SIZES = [
+    ("prefill_attention", {"tokens": 2100, "cached": 20005, "heads": 4, "kv_heads": 1, "head_size": 256}),
+    ("prefill_attention", {"tokens": 2100, "cached": 5003, "heads": 32, "kv_heads": 8, "head_size": 128}),
+    ("routed_experts", {"tokens": 1, "experts": 40, "k": 9, "hidden": 2048, "size": 128}),
+    ("routed_experts", {"tokens": 1000, "experts": 20, "k": 9, "hidden": 2048, "size": 512, "crowd": 1}),
+    ("routed_experts", {"tokens": 4096, "experts": 257, "k": 9, "hidden": 256, "size": 128, "crowd": 1}),
+    ("delta_rule_decode", {"slots": (2, 0, -1, 5), **QWEN_DELTA}),
+    ("delta_rule_prefill", {"spans": [(0, 1500, 0, 0), (1500, 77, -1, 1)], **QWEN_DELTA}),
 ]
 
 
@@ -29,13 +41,13 @@ class TestKernels(kernel_suite.KernelSuite):
 
 
 def tensors(arguments):
-    flat = [item for argument in arguments for item in (argument if isinstance(argument, list) else [argument])]
+    flat = [item for each in arguments for item in (each if isinstance(each, (list, tuple)) else [each])]
     return [item for item in flat if isinstance(item, torch.Tensor)]
 
 
-def assert_graph_replays(kernels, op, name):
+def assert_graph_replays(kernels, op, name, **options):
     """Capture runs on a stream of its own, so this also shows that an op takes the current stream."""
-    options = kernels.self_test.CASES[name][-1]
+    options = options or kernels.self_test.ALL_CASES[name][-1]
     found, fresh, expected = (
         getattr(kernels.samples.Samples(device, torch.float16, seed), name)(**options)
         for device, seed in (("cuda", 0), ("cuda", 1), ("cpu", 1))
@@ -53,7 +65,29 @@ def assert_graph_replays(kernels, op, name):
 
 @pytest.mark.parametrize("name", GRAPHABLE)
 def test_a_captured_graph_replays_on_new_values(kernels, name):
-    assert_graph_replays(kernels, getattr(kernels.ops, name), name)
+    assert_graph_replays(kernels, kernels.op[name], name)
+
+
+def test_a_graph_captures_the_experts_of_a_large_batch(kernels):
+    assert_graph_replays(kernels, kernels.op["routed_experts"], "routed_experts", tokens=256)
+
+
+@pytest.mark.parametrize(("name", "options"), MODEL_SIZES, ids=str)
+def test_the_models_own_sizes(kernels, name, options):
+    """The reference runs on the GPU too: on the host it would take minutes."""
+    found, expected = (kernel_suite.make(kernels, name, torch.float16, **options) for _ in range(2))
+    kernels.op[name](*found)
+    getattr(kernels.reference, name)(*expected)
+    kernels.self_test.assert_same(name, found, expected)
+
+
+def test_prefill_memory_does_not_grow_with_the_context(kernels):
+    peaks = []
+    for cached in 8192, 65536:
+        options = {"tokens": 8192, "cached": cached, "kv_heads": 1, "head_size": 256}
+        arguments = kernel_suite.make(kernels, "prefill_attention", torch.float16, **options)
+        peaks.append(peak_bytes(lambda: kernels.op["prefill_attention"](*arguments)))  # noqa: B023
+    assert peaks[1] <= peaks[0] < 192 * 2**20
 
 
 @pytest.mark.parametrize("options", LONG, ids=["262144", "ragged"])
@@ -83,13 +117,21 @@ def test_blocks_more_than_2_31_elements_into_the_cache(kernels):
     assert torch.equal(again, out)
 
 
-def test_the_self_test_needs_little_memory(kernels):
+def peak_bytes(work):
+    torch.ones(8, 8, device="cuda").mm(torch.ones(8, 8, device="cuda"))  # the BLAS takes its workspace once
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    for name, cases in kernels.self_test.CASES.items():
-        for options in cases:
-            kernels.self_test.compare(getattr(kernels.ops, name), name, "cuda", torch.float32, **options)
-    assert torch.cuda.max_memory_allocated() - before < 8 * 2**20
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def test_the_self_test_needs_little_memory(kernels):
+    def work():
+        for name, cases in kernels.self_test.ALL_CASES.items():
+            for options in cases:
+                kernels.self_test.compare(kernels.op[name], name, "cuda", torch.float32, **options)
+
+    assert peak_bytes(work) < 8 * 2**20
 
 
 def test_host_tensors_are_refused(kernels):
@@ -104,6 +146,8 @@ def test_host_tensors_are_refused(kernels):
         ("reshape_and_cache", 4, "slot outside the cache"),
         ("paged_attention_v1", 6, "leads outside the cache"),
         ("copy_blocks", 2, "block outside the cache"),
+        ("routed_experts", 5, "an expert that does not exist"),
+        ("delta_rule_decode", 7, "slot outside the pool"),
     ],
 )
 def test_a_bad_index_stops_the_kernel(name, index, message):
@@ -111,7 +155,7 @@ def test_a_bad_index_stops_the_kernel(name, index, message):
     code = (
         "import torch; from tests.support import kernel_builds as b; k = b.load('cuda');"
         f"a = k.samples.Samples('cuda', torch.float16).{name}(); a[{index}].fill_(10**6);"
-        f"k.ops.{name}(*a); torch.cuda.synchronize()"
+        f"k.op[{name!r}](*a); torch.cuda.synchronize()"
     )
     child = subprocess.run(
         [sys.executable, "-c", code], cwd=kernel_builds.ROOT, capture_output=True, text=True, check=False

@@ -15,10 +15,10 @@ WORKLOAD = """
 import sys, torch
 from tests.support import kernel_builds, kernel_suite
 kernels = kernel_builds.load(sys.argv[1])
-for name, cases in kernels.self_test.CASES.items():
+for name, cases in kernels.self_test.ALL_CASES.items():
     for dtype in kernel_suite.DTYPES:
         for options in cases + (kernel_suite.CASES[name] if dtype == torch.float16 else []):
-            kernels.self_test.compare(getattr(kernels.ops, name), name, "cuda", dtype, **options)
+            kernels.self_test.compare(kernels.op[name], name, "cuda", dtype, **options)
 print("workload finished")
 """
 
@@ -39,7 +39,7 @@ torch.cuda.synchronize()
 def sanitize(tool, variant, code):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on PATH")
-    kernel_builds.library(variant)
+    kernel_builds.load(variant)
     ours = [] if tool == "initcheck" else ["--kernel-name", "kns=hot_path"]  # initcheck must see torch's writes
     return subprocess.run(
         ["compute-sanitizer", "--tool", tool, *ours, "--error-exitcode", "9", sys.executable, "-c", code, variant],

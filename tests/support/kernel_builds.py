@@ -30,7 +30,7 @@ CACHE = ROOT / ".local" / "kernel-builds"
 def _recipe(variant: str) -> tuple[list[Path], list[str], list[str]]:
     """Returns the sources, the compile command and the link command."""
     kernels = {kernel["name"]: kernel for kernel in yaml.safe_load((PACK / "pack.yml").read_text())["kernels"]}
-    kernel = kernels["hot_path_cpu" if variant.startswith("cpu") else "hot_path_cuda"]
+    kernel = kernels[f"hot_path_{variant.partition('-')[0]}"]
     sources = sorted(path for pattern in kernel["sources"] for path in PACK.glob(pattern))
     portable = ["-DHOT_PATH_PORTABLE"] if variant.endswith("-portable") else []
     if variant.startswith("cpu"):
@@ -39,12 +39,13 @@ def _recipe(variant: str) -> tuple[list[Path], list[str], list[str]]:
         flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fvisibility=hidden"]
         traps = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
         return sources, ["g++", "-fPIC", *flags, *traps, f"-I{EMULATION}", "-xc++"], ["g++"]
-    nvcc = ["nvcc", "-arch=sm_{}{}".format(*torch.cuda.get_device_capability())]
-    return sources, [*nvcc, "-Xcompiler=-fPIC", "-lineinfo", *kernel["flags"]["nvcc"], *portable], nvcc
+    nvcc = ["nvcc", "-gencode=arch=compute_{0}{1},code=sm_{0}{1}".format(*torch.cuda.get_device_capability())]
+    flags = kernel["flags"] if variant == "hopper" else kernel["flags"]["nvcc"]
+    return sources, [*nvcc, "-Xcompiler=-fPIC", "-lineinfo", *flags, *portable], nvcc
 
 
 def library(variant: str, *flags: str) -> Path:
-    """`variant` is cpu, cpu-portable, cuda, cuda-portable or cuda-emulated. Builds are kept by their inputs' hash."""
+    """`variant` is cpu, cpu-portable, cuda, cuda-portable, cuda-emulated or hopper. Builds are kept by their inputs."""
     sources, compiler, linker = _recipe(variant)
     inputs = sorted(path for folder in (PACK / "csrc", EMULATION) for path in folder.rglob("*") if path.is_file())
     digest = hashlib.sha256(repr([compiler, flags, [path.read_bytes() for path in inputs]]).encode()).hexdigest()
@@ -69,7 +70,7 @@ def import_package(name: str, folder: Path) -> ModuleType:
 
 @functools.lru_cache(maxsize=None)
 def load(variant: str, *flags: str) -> SimpleNamespace:
-    """Returns the pack's modules, and the `device` that their tensors go on."""
+    """Returns the pack's modules, each `op` by its name, and the `device` that their tensors go on."""
     name = f"hot_path_{load.cache_info().misses}"
     with tempfile.TemporaryDirectory() as work:
         shutil.copy(library(variant, *flags), Path(work, "libhot_path.so"))
@@ -79,15 +80,17 @@ def load(variant: str, *flags: str) -> SimpleNamespace:
         with no_stream if variant == "cuda-emulated" else contextlib.nullcontext():
             loaded = importlib.import_module(f"{name}.library")
     if variant == "cuda-emulated":
-        vars(loaded).update(DEVICE="cpu")
-    names = "binding", "layouts", "ops", "reference", "samples", "self_test"
+        vars(loaded).update(DEVICE="cpu", multiprocessors=lambda _: 12)
+    elif variant == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        vars(loaded).update(HOPPER_PATH=str(library("hopper", *flags)))
+    names = [path.stem for path in (PACK / "hot_path").glob("[a-z]*.py")]
     modules = {module: importlib.import_module(f"{name}.{module}") for module in names}
-    return SimpleNamespace(device=loaded.DEVICE, library=loaded, **modules)
+    return SimpleNamespace(device=loaded.DEVICE, op=modules["binding"].FUNCTIONS, **modules)
 
 
 @functools.lru_cache(maxsize=None)
 def load_v2() -> SimpleNamespace:
     """Returns the modules of the pack paged_attention_v2 that need no Triton."""
     name = import_package("paged_attention_v2_pack", PACKS / "paged_attention_v2" / "paged_attention_v2").__name__
-    modules = "binding", "calls", "torch_backend", "triton_guard"
+    modules = "binding", "calls", "record", "torch_backend", "triton_guard"
     return SimpleNamespace(**{module: importlib.import_module(f"{name}.{module}") for module in modules})

@@ -60,6 +60,50 @@ CASES = {
         for direction in ("in", "out", "within")
         for options in ({"pinned": False}, {"pairs": 150, "size": 2056}, {"size": 7})
     ],
+    "prefill_attention": [
+        {"tokens": 0},
+        {"tokens": 1},
+        {"tokens": 1, "cached": 1},
+        {"tokens": 129, "cached": 128, "heads": 1, "kv_heads": 1, "head_size": 128},
+        {"tokens": 45, "cached": 300, "heads": 7, "kv_heads": 1, "head_size": 80, "block_size": 8},
+        {"tokens": 20, "cached": 200, "heads": 6, "kv_heads": 3, "head_size": 192, "block_size": 128},
+        {"tokens": 9, "cached": 4090, "heads": 2, "kv_heads": 1, "head_size": 16, "block_size": 32},
+        {"tokens": 9, "cached": 4100, "heads": 2, "kv_heads": 1, "head_size": 8, "window": 10},
+        {"tokens": 30, "cached": 50, "sharpness": 40.0},
+        {"tokens": 30, "alibi": True, "margin": 1},
+        {"tokens": 30, "window": 1},
+    ],
+    "route_experts": [
+        {"tokens": 0},
+        {"tokens": 70},
+        {"experts": 1, "k": 1},
+        {"experts": 32, "k": 32, "shared": False},
+        {"experts": 512, "k": 10},
+    ],
+    "routed_experts": [
+        {"tokens": 0},
+        {"tokens": 2, "experts": 40, "k": 9, "hidden": 8, "size": 600},
+        {"experts": 8, "k": 2, "hidden": 2056, "size": 8},
+        {"tokens": 3, "hidden": 1, "size": 1},
+        {"tokens": 30, "hidden": 21, "size": 13, "margin": 1},
+        {"tokens": 30, "experts": 1, "k": 1},
+        {"tokens": 60, "experts": 50, "k": 2, "crowd": 2},
+        {"tokens": 193, "experts": 30, "crowd": 1, "hidden": 328, "size": 136},
+    ],
+    "delta_rule_decode": [
+        {"slots": ()},
+        {"slots": (-1, -1)},
+        {"key_heads": 1, "heads": 3, "key_size": 128, "value_size": 256, "width": 8},
+        {"key_heads": 1, "heads": 1, "key_size": 100, "value_size": 255, "width": 2},
+        {"key_size": 1, "value_size": 1, "width": 5},
+    ],
+    "delta_rule_prefill": [
+        {"spans": ()},
+        {"spans": [(0, 20, -1, -1)]},
+        {"spans": [(18, 1, 0, 2), (1, 17, 0, 1), (19, 3, 3, 3), (22, 33, 4, -1)], "width": 8, "heads": 2},
+        {"key_heads": 1, "heads": 3, "key_size": 7, "value_size": 41, "width": 2},
+        {"spans": [(0, 18, 0, 0)], "key_heads": 1, "heads": 1, "key_size": 100, "value_size": 256},
+    ],
 }
 
 
@@ -70,7 +114,7 @@ def make(kernels, name, dtype=torch.float32, **options):
 def check(kernels, name, build, dtype=torch.float32):
     """Compares an op with its reference on the arguments that build(samples) returns."""
     found, expected = (build(kernels.samples.Samples(device, dtype)) for device in (kernels.device, "cpu"))
-    getattr(kernels.ops, name)(*found)
+    kernels.op[name](*found)
     getattr(kernels.reference, name)(*expected)
     kernels.self_test.assert_same(name, found, expected)
 
@@ -79,9 +123,9 @@ class KernelSuite:
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
     @pytest.mark.parametrize("name", CASES)
     def test_matches_the_reference(self, kernels, name, dtype):
-        for options in (*kernels.self_test.CASES[name], *CASES[name]):
+        for options in (*kernels.self_test.ALL_CASES[name], *CASES[name]):
             try:
-                kernels.self_test.compare(getattr(kernels.ops, name), name, kernels.device, dtype, **options)
+                kernels.self_test.compare(kernels.op[name], name, kernels.device, dtype, **options)
             except AssertionError as error:
                 pytest.fail(f"{options}: {error}")
 
@@ -148,6 +192,60 @@ class KernelSuite:
         key, value = (tensor.cpu().transpose(0, 1).repeat_interleave(2, 0) for tensor in (key, value))
         expected = torch.nn.functional.scaled_dot_product_attention(query.cpu()[0, :, None], key, value, scale=rest[1])
         torch.testing.assert_close(out.cpu()[0], expected[:, 0], rtol=1e-4, atol=1e-5)
+
+    def test_prefill_in_many_tiles_and_bands(self, kernels, monkeypatch):
+        for name, value in ("KEY_TILE", 32), ("SCORE_BYTES", 4096), ("BAND_ELEMENTS", 1600):
+            monkeypatch.setattr(kernels.blas_attention, name, value)
+        for options in {"alibi": True}, {"window": 20}:
+            check(kernels, "prefill_attention", lambda s, o=options: s.prefill_attention(70, 45, head_size=16, **o))
+
+    def test_prefill_keeps_large_scores_exact_in_float16(self, kernels):
+        """Every score is near 200, where float16 has steps of an eighth."""
+
+        def build(samples):
+            out, query, key, *rest = samples.prefill_attention(tokens=40)
+            query[:, :, 0], key[:, :, 0] = 20, 27
+            return [out, query, key, *rest]
+
+        check(kernels, "prefill_attention", build, torch.float16)
+
+    @pytest.mark.parametrize("tokens", [2, 40])
+    def test_nan_in_one_token_reaches_no_other_through_the_experts(self, kernels, tokens):
+        def build(samples):
+            out, x, *rest = samples.routed_experts(tokens)
+            x[0] = math.nan
+            return [out, x, *rest]
+
+        check(kernels, "routed_experts", build, torch.float16)
+
+    def test_delta_rule_gives_the_same_however_a_sequence_is_cut(self, kernels):
+        whole, cut = (make(kernels, "delta_rule_prefill", spans=[(0, 40, -1, 1)]) for _ in range(2))
+        kernels.delta_rule.prefill(*whole)
+        for span in (0, 1, -1, 0), (1, 20, 0, 1), (21, 17, 1, 1):
+            kernels.delta_rule.prefill(*cut[:-1], kernels.spans.Spans([span], kernels.device))
+        slot = torch.ones(1, dtype=torch.int32, device=kernels.device)
+        for row in 38, 39:
+            kernels.delta_rule.decode(*(tensor[row : row + 1] for tensor in cut[:5]), *cut[5:7], slot)
+        found, expected = ([call[0], *(part[1] for part in call[6])] for call in (cut, whole))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+    @pytest.mark.parametrize("name", ["delta_rule_decode", "delta_rule_prefill"])
+    @pytest.mark.parametrize("std", [0.0, 2000.0])
+    def test_delta_rule_is_finite_at_the_ends_of_float16(self, kernels, name, std):
+        """Keys of length zero; and keys whose squares overflow, with decays of exactly zero and one."""
+        out, qkv, z, *rest = make(kernels, name, torch.float16, std=std)
+        kernels.op[name](out, qkv, z.clamp(-9, 9), *rest)
+        assert all(tensor.isfinite().all() for tensor in (out, *rest[3]))
+
+    def test_delta_rule_takes_one_token_repeated(self, kernels):
+        """Equal keys, with no decay and a beta of one, are the worst case for a chunk's triangular system."""
+
+        def build(samples):
+            out, qkv, z, b, a, *rest = samples.delta_rule_prefill(spans=[(0, 70, -1, 0)])
+            qkv[:], b[:], a[:] = qkv[0].clone(), 20, -20
+            return [out, qkv, z, b, a, *rest]
+
+        check(kernels, "delta_rule_prefill", build, torch.float16)
 
     def test_swap_refuses_a_block_outside_the_cache(self, kernels):
         src, dst, _ = make(kernels, "swap_blocks")

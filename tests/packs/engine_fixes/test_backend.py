@@ -13,6 +13,7 @@ import torch
 from files.packs.engine_fixes.engine_fixes import optional_xformers
 from tests.packs.engine_fixes.dense import dense_attention, paged
 from tests.packs.engine_fixes.gpu_engine_on_cpu import install
+from tests.support import kernel_builds
 
 pytestmark = pytest.mark.slow
 
@@ -126,6 +127,24 @@ def test_both_paths_use_the_layers_settings(patched, window, slopes):
     patched.run(two_chunks_through_a_layer, window, slopes)
 
 
+def two_chunks_with_hot_path(option, *settings):
+    """Returns the cached tokens of each call that the kernel got."""
+    from vllm import _custom_ops
+
+    kernel = mock.Mock(wraps=kernel_builds.load("cpu").op["prefill_attention"])
+    bound = mock.patch.object(_custom_ops, "prefill_attention", kernel, create=True)
+    with bound, mock.patch.dict(os.environ, FLEETOPS_ENGINE_FIXES_PREFILL=option):
+        two_chunks_through_a_layer(*settings)
+        ragged_batch("ENCODER", [7, 2], [7, 2])
+    return [call.args[5] and call.args[5][3] for call in kernel.call_args_list]
+
+
+def test_hot_paths_kernel_takes_both_paths_of_a_decoder(patched):
+    for settings in (None, None), (9, [0.5, 0.25, 0.125, 0.0625]):
+        assert patched.run(two_chunks_with_hot_path, "auto", *settings) == [None, 21]
+    assert patched.run(two_chunks_with_hot_path, "torch", None, None) == []
+
+
 def ragged_batch(kind, query_lengths, key_lengths):
     from vllm.attention import AttentionType
     from vllm.attention.backends.xformers import XFormersImpl
@@ -179,8 +198,10 @@ def test_the_choice_of_attention(patched):
     assert patched.run(chosen, "auto", False, 64) == "torch"
     with pytest.raises(ValueError, match="'xformers', which is not installed"):
         patched.run(chosen, "xformers", False, 64)
-    with pytest.raises(ValueError, match="FLEETOPS_ENGINE_FIXES_PREFILL is 'sdpa'; expected auto, torch or xformers"):
+    with pytest.raises(ValueError, match="FLEETOPS_ENGINE_FIXES_PREFILL is 'sdpa'; expected one of auto, hot_path"):
         patched.run(chosen, "sdpa", True, 64)
+    with pytest.raises(ValueError, match="'hot_path', but that pack has not bound prefill_attention"):
+        patched.run(chosen, "hot_path", True, 64)
 
 
 @pytest.mark.parametrize(("imports", "has_kernel"), [("from xformers import ops", False), ("import json", True)])

@@ -52,7 +52,25 @@ UNSUPPORTED = [
     ("copy_blocks", 0, lambda caches: [caches[0][1:]], "like the other caches"),
     ("copy_blocks", 2, torch.Tensor.int, "block_mapping is torch.int32"),
     ("swap_blocks", 1, lambda t: t[:, 1:].contiguous(), "expected blocks of 4096 bytes"),
+    ("prefill_attention", 1, lambda t: t[..., :60], "a head size that 8 divides"),
+    ("prefill_attention", 2, lambda t: t[1:], r"key is .* expected the shape \[70, any, 64\]"),
+    ("prefill_attention", 4, lambda _: 0.0, "the scale is 0.0"),
+    ("prefill_attention", 5, lambda prefix: (*prefix[:3], 49), "a block of 16 for all of 49 cached tokens"),
+    ("prefill_attention", 6, lambda _: 0, "the window 0; expected positive numbers"),
 ]
+UNSUPPORTED_MODELS = [
+    ("route_experts", 2, lambda t: t[:, :5], "between 1 and 4 experts"),
+    ("routed_experts", 2, lambda t: t[:, 1:], r"gate_up is .* expected the shape \[12, 80, 136\]"),
+    ("routed_experts", 3, lambda t: t.mT.contiguous().mT, "down is .* expected contiguous"),
+    ("routed_experts", 5, torch.Tensor.long, "ids is torch.int64"),
+    ("delta_rule_decode", 1, lambda t: t[:, 8:], "queries and keys of size 16 for a divisor of 4 heads"),
+    ("delta_rule_decode", 5, lambda w: w._replace(a_log=w.a_log.half()), "weights.a_log is torch.float16"),
+    ("delta_rule_decode", 5, lambda w: w._replace(conv=w.conv.repeat(1, 3)), "a width from 2 to 8"),
+    ("delta_rule_decode", 6, lambda p: p._replace(recurrent=p.recurrent.repeat(1, 1, 9, 1)), "a key size up to 128"),
+    ("delta_rule_decode", 7, lambda t: t[1:], r"slots is .* expected the shape \[3\]"),
+    ("delta_rule_prefill", 6, lambda p: type(p)(*(part[:3] for part in p)), "the spans need 56 rows and 4 slots"),
+]
+OPTIONS = {"fused_add_rms_norm": {"vendor": True}, "prefill_attention": {"cached": 20}}
 OUT_OF_RANGE = [
     ("rotary_embedding", 0, 100, "a position lies outside cos_sin_cache"),
     ("rotary_embedding", 0, -1, "a position lies outside cos_sin_cache"),
@@ -61,16 +79,19 @@ OUT_OF_RANGE = [
     ("paged_attention_v1", 7, 561, "more than block_tables or the partitions hold"),
     ("paged_attention_v2", 10, -1, "length is negative"),
     ("copy_blocks", 2, 8, "a block outside the cache"),
+    ("routed_experts", 5, 12, "an expert that does not exist"),
+    ("delta_rule_decode", 7, 5, "a slot outside the pool"),
 ]
 
 
-@pytest.mark.parametrize(("name", "index", "spoil", "message"), UNSUPPORTED)
+@pytest.mark.parametrize(("name", "index", "spoil", "message"), UNSUPPORTED + UNSUPPORTED_MODELS)
 def test_unsupported(kernels, name, index, spoil, message):
-    arguments = make(kernels, name, **({"vendor": True} if name == "fused_add_rms_norm" else {}))
-    getattr(kernels.ops, name)(*arguments)  # a cached plan must not let the next call through
+    arguments = make(kernels, name, **OPTIONS.get(name, {}))
+    kernels.op[name](*arguments)  # a cached plan must not let the next call through
     arguments[index] = spoil(arguments[index])
-    with pytest.raises(ValueError, match=f"hot_path {name}: .*{message}.*FLEETOPS_HOT_PATH_OPS"):
-        getattr(kernels.ops, name)(*arguments)
+    advice = "config.json" if name in kernels.layouts.MODEL_OPS else "FLEETOPS_HOT_PATH_OPS"
+    with pytest.raises(ValueError, match=f"hot_path {name}: .*{message}.*{advice}"):
+        kernels.op[name](*arguments)
 
 
 @pytest.mark.parametrize(("name", "index", "value", "message"), OUT_OF_RANGE)
@@ -79,8 +100,31 @@ def test_an_index_out_of_range(kernels, name, index, value, message):
     for call in arguments, untouched:
         call[index][-1] = value
     with pytest.raises(RuntimeError, match=f"hot_path {name}: .*{message}"):
-        getattr(kernels.ops, name)(*arguments)
+        kernels.op[name](*arguments)
     kernels.self_test.assert_same(name, arguments, untouched)
+
+
+@pytest.mark.parametrize("expert", [-1, 12])
+def test_an_unknown_expert_among_many_tokens(kernels, expert):
+    *arguments, ids = make(kernels, "routed_experts", tokens=40)
+    ids[7, 1] = expert
+    with pytest.raises(RuntimeError, match="an expert that does not exist"):
+        kernels.op["routed_experts"](*arguments, ids)
+
+
+@pytest.mark.parametrize(
+    ("spans", "message"),
+    [
+        ([(0, 5, 0, 0), (4, 2, 1, 1)], "expected rows of its own"),
+        ([(0, 0, 0, 0)], "at least one"),
+        ([(0, 1, -2, 0)], "slots from -1"),
+        ([(0, 5, 0, 1), (5, 2, 1, 2)], "writes the slot 1.*two calls"),
+        ([(0, 5, -1, 1), (5, 2, -1, 1)], "writes the slot 1.*two calls"),
+    ],
+)
+def test_spans_that_cannot_run_side_by_side(kernels, spans, message):
+    with pytest.raises(ValueError, match=message):
+        kernels.spans.Spans(spans, "cpu")
 
 
 def test_the_error_survives_the_trip_from_a_worker(kernels):

@@ -86,6 +86,18 @@ def test_the_backend_is_recorded(kernels, pack, monkeypatch, tmp_path, ops, sett
     assert record == {"backend": backend, "threshold": 8192}
 
 
+@pytest.mark.parametrize("called", ["paged_attention_v1", "paged_attention_v2"])
+def test_the_record_shows_how_long_a_context_has_reached_the_switch(kernels, pack, monkeypatch, tmp_path, called):
+    monkeypatch.setenv("FLEETOPS_VLLM_RUN_DIR", str(tmp_path))
+    namespace, reached = vendor_ops(kernels, fork=True), []
+    pack.binding.bind(namespace)
+    for length in 5, 8192, 8193, 9000, 40, 32769:
+        options = {"lengths": (length,), "head_size": 8, "vendor": True}
+        kernels.self_test.compare(namespace[called], called, "cpu", torch.float32, **options)
+        reached.append(json.loads((tmp_path / f"{os.getpid()}.paged_attention_v2.json").read_text())["reached"])
+    assert reached == [5, 8192, 8193, 8193, 8193, 32769]
+
+
 @pytest.mark.parametrize(
     ("name", "setting", "message"),
     [

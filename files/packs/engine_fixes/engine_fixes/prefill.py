@@ -1,4 +1,4 @@
-"""Puts tiled attention behind the two prefill entry points of vLLM's XFormers backend."""
+"""Puts hot_path's kernel, or tiled attention, behind the two prefill entry points of vLLM's XFormers backend."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import os
 from typing import Any, Callable, Iterable
 
 import torch
+from vllm import _custom_ops
 from vllm.attention.backends.abstract import AttentionType
 from vllm.logger import init_logger
 
@@ -18,6 +19,7 @@ from .tiled_attention import CachedKeys, FreshKeys, Scoring, attend
 logger = init_logger(__name__)
 
 OPTION = "FLEETOPS_ENGINE_FIXES_PREFILL"
+CHOICES = ("auto", "hot_path", "torch", "xformers")
 LARGEST_KERNEL_HEAD = 128
 
 # vLLM does not pass the layer's scale to forward_prefix, whose Triton kernel assumes head size ** -0.5.
@@ -38,7 +40,7 @@ def bind_backend(impl: Any, has_kernel: bool) -> None:
 
     @functools.wraps(kernel)
     def choose(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (forward_fresh if _uses_torch(choice, has_kernel, self.head_size) else kernel)(self, *args, **kwargs)
+        return (kernel if _uses_xformers(choice, has_kernel, self.head_size) else forward_fresh)(self, *args, **kwargs)
 
     @functools.wraps(forward)
     def forward_with_scale(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,9 +75,16 @@ def forward_prefix(
     scale = _layer_scale.get()
     scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, True, sliding_window, alibi_slopes)
     out = torch.empty_like(query)
+    compiled = _compiled("a cached prefix", query.shape[-1], suits=kv_cache_dtype == "auto")
     for rows, table, length in zip(_spans(query_start_loc.tolist()), block_tables, context_lens.tolist()):
-        cached = CachedKeys(key_cache, value_cache, table, length, kv_cache_dtype, k_scale, v_scale)
-        attend(query[rows], [cached, FreshKeys(key[rows], value[rows])], scoring, out[rows])
+        if compiled:
+            prefix = key_cache, value_cache, table.int(), length
+            compiled(
+                out[rows], query[rows], key[rows], value[rows], scoring.scale, prefix, sliding_window, alibi_slopes
+            )
+        else:
+            cached = CachedKeys(key_cache, value_cache, table, length, kv_cache_dtype, k_scale, v_scale)
+            attend(query[rows], [cached, FreshKeys(key[rows], value[rows])], scoring, out[rows])
     return out
 
 
@@ -98,9 +107,28 @@ def forward_fresh(
     key_starts = query_starts if causal else [0, *itertools.accumulate(attn_metadata.encoder_seq_lens)]
     scoring = Scoring(self.scale, causal, self.sliding_window if causal else None, self.alibi_slopes)
     out = torch.empty_like(query)
+    compiled = _compiled("a new prompt" if causal else "an encoder", self.head_size, suits=causal)
     for rows, columns in zip(_spans(query_starts), _spans(key_starts)):
-        attend(query[rows], [FreshKeys(key[columns], value[columns])], scoring, out[rows])
+        if compiled:
+            compiled(
+                out[rows], query[rows], key[rows], value[rows], self.scale, None, scoring.window, self.alibi_slopes
+            )
+        else:
+            attend(query[rows], [FreshKeys(key[columns], value[columns])], scoring, out[rows])
     return out
+
+
+def _compiled(case: str, head_size: int, suits: bool) -> Callable[..., None] | None:
+    """hot_path's kernel, where that pack has bound it. It takes neither an FP8 cache nor an encoder."""
+    wanted = suits and os.environ.get(OPTION) != "torch"
+    kernel = getattr(_custom_ops, "prefill_attention", None) if wanted else None
+    _log_once(head_size, case, "hot_path" if kernel else "torch")
+    return kernel
+
+
+@functools.lru_cache(maxsize=None)
+def _log_once(head_size: int, case: str, implementation: str) -> None:
+    logger.info("Prefill attention for head size %d and %s: %s", head_size, case, implementation)
 
 
 def _spans(starts: list[int]) -> Iterable[slice]:
@@ -109,19 +137,23 @@ def _spans(starts: list[int]) -> Iterable[slice]:
 
 def _read_choice(has_kernel: bool) -> str:
     choice = os.environ.get(OPTION, "auto")
-    if choice not in ("auto", "torch", "xformers"):
-        raise ValueError(f"{OPTION} is {choice!r}; expected auto, torch or xformers. Correct it in vllm_env.")
+    if choice not in CHOICES:
+        raise ValueError(f"{OPTION} is {choice!r}; expected one of {', '.join(CHOICES)}. Correct it in vllm_env.")
+    if choice == "hot_path" and not hasattr(_custom_ops, "prefill_attention"):
+        raise ValueError(
+            f"{OPTION} is 'hot_path', but that pack has not bound prefill_attention. "
+            "Add it to vllm_packs and that op to FLEETOPS_HOT_PATH_OPS, or set auto in vllm_env."
+        )
     if choice == "xformers" and not has_kernel:
         raise ValueError(f"{OPTION} is 'xformers', which is not installed. Install it, or set auto in vllm_env.")
     return choice
 
 
-@functools.lru_cache(maxsize=None)  # so that each decision is logged once
-def _uses_torch(choice: str, has_kernel: bool, head_size: int) -> bool:
-    needed = not has_kernel or head_size > LARGEST_KERNEL_HEAD
-    uses_torch = choice == "torch" or (choice == "auto" and needed)
-    logger.info("Prefill attention for head size %d: %s", head_size, "torch" if uses_torch else "xformers")
-    return uses_torch
+def _uses_xformers(choice: str, has_kernel: bool, head_size: int) -> bool:
+    uses_xformers = choice == "xformers" or (choice == "auto" and has_kernel and head_size <= LARGEST_KERNEL_HEAD)
+    if uses_xformers:
+        _log_once(head_size, "a new prompt", "xformers")
+    return uses_xformers
 
 
 def _require_same_parameters(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:

@@ -1,6 +1,6 @@
 // The C interface of libhot_path.so, which the CPU and the CUDA sources both implement.
 //
-// Each op takes a plan, pointers to data and an executor. hot_path/plans.py validates shapes, strides and types, and
+// Each op takes a plan, pointers to data and an executor. The pack's Python validates shapes, strides and types, and
 // packs the plan; its fields come in the order given here. Strides count elements. Only the values
 // inside index tensors are left for the kernels to check.
 #pragma once
@@ -16,6 +16,9 @@ enum Dtype : int64_t { kFloat32, kFloat16, kBfloat16 };
 
 constexpr int kPartition = 512;  // tokens; vLLM sizes the scratch tensors of paged_attention_v2 by it
 constexpr int kMaxHeadSize = 256;
+constexpr int kChunk = 16;  // tokens that the delta rule takes at once in a prefill
+constexpr int kMaxKeySize = 128, kMaxValueSize = 256, kMaxConvWidth = 8;
+constexpr int kMaxColumns = 4096;  // of a tile of scores
 
 // Row r of a tensor starts at (r / RowPlan::inner) * outer + (r % RowPlan::inner) * inner.
 struct RowStrides {
@@ -46,7 +49,8 @@ struct StorePlan {
 
 struct AttentionPlan {
   int64_t device, dtype, seqs, heads, query_stride, query_head_stride, out_stride, out_head_stride;
-  int64_t table_stride, max_tokens, partitions;  // partitions is 0 for V1
+  int64_t table_stride, max_tokens, partitions;  // with 0 partitions, sequences are not split
+  int64_t splits;  // a GPU cuts a sequence into about this many partitions, if they are shorter than kPartition
   PagedCache cache;
   float scale;
 };
@@ -57,6 +61,54 @@ struct TopkPlan {
 
 struct BlockPlan {
   int64_t device, pairs, block_bytes, source_blocks, target_blocks;
+};
+
+// Weights are gate_up [experts, 2 * size, hidden] and down [experts, hidden, size]. A pair is a token and one of its k
+// experts; pairs are numbered token * k + rank.
+struct ExpertsPlan {
+  int64_t device, dtype, tokens, k, experts, hidden, size, x_stride;
+};
+
+// A row of the table that hot_path/spans.py makes.
+struct Span {
+  int32_t start, length, source, target, first_chunk;
+};
+
+struct DeltaPlan {
+  int64_t device, dtype, key_heads, heads, key_size, value_size, channels, width;
+  int64_t out_stride, qkv_stride, z_stride, b_stride, a_stride;
+  int64_t slots, history_stride, state_stride;
+  int64_t sequences, chunks;  // in a decode, each row is a sequence and a chunk
+  float epsilon;
+};
+
+// hot_path/delta_rule.py describes the tensors. A decode has `slots`, and a prefill `spans` and `work`.
+template <class T>
+struct DeltaTensors {
+  T* out;
+  const T *qkv, *z, *b, *a, *conv;
+  const float *a_log, *dt_bias;
+  const T* norm;
+  float *history, *state;
+  const int32_t* slots;
+  const Span* spans;
+  T* mixed;     // scratch: qkv after the convolution
+  float* work;  // scratch: for each chunk and head, kChunk * (2 * kChunk + 4 + value_size)
+};
+
+// Scores are [KV heads, tokens, group, columns]. The first token comes `lead` places after the first column's.
+struct ScoresPlan {
+  int64_t device, dtype, kv_heads, tokens, group, columns, lead, window;
+  int64_t shift_head_stride, shift_stride, state_stride;
+  float shift_unit;  // a score holds its row's shift times this, on top of its true value
+};
+
+// `tokens` new tokens of one sequence, after `cached` in the paged cache. Each of the four has [tokens, heads, size].
+struct PrefillPlan {
+  int64_t device, dtype, tokens, cached, heads;
+  RowStrides out, query, key, value;
+  PagedCache cache;
+  float scale;
 };
 
 }  // namespace hot_path
@@ -88,6 +140,37 @@ hot_path::Error hot_path_copy_blocks(const hot_path::BlockPlan*, void* const* ca
                                      const int64_t* pairs, hot_path::Executor);
 hot_path::Error hot_path_swap_blocks(const hot_path::BlockPlan*, const void* source, void* target, const int64_t* pairs,
                                      hot_path::Executor);
+
+// With `shared`, logits have a column past plan.experts, and the results one past plan.k.
+hot_path::Error hot_path_route_experts(const hot_path::TopkPlan*, float* weights, int32_t* ids, const void* logits,
+                                       uintptr_t shared, hot_path::Executor);
+// Reads an expert's weights once for each pair. `inner` is scratch, [pairs, size].
+hot_path::Error hot_path_direct_experts(const hot_path::ExpertsPlan*, void* out, void* inner, const void* x,
+                                        const void* gate_up, const void* down, const float* weights, const int32_t* ids,
+                                        hot_path::Executor);
+// Adds up each token's weighted results. A pair's is the row places[pair] of `results`, or without places, the row
+// pair.
+hot_path::Error hot_path_sum_experts(const hot_path::ExpertsPlan*, void* out, const void* results, const float* weights,
+                                     const int64_t* places, hot_path::Executor);
+hot_path::Error hot_path_delta_rule(const hot_path::DeltaPlan*, const hot_path::DeltaTensors<void>*,
+                                    hot_path::Executor);
+// Turns each row of scores into its softmax. `state` holds three floats for each row: the largest score and the sum of
+// weights over all tiles so far, and this tile's share of that sum. `shifts` and `slopes` may be null.
+hot_path::Error hot_path_weigh_scores(const hot_path::ScoresPlan*, void* scores, float* state, const void* shifts,
+                                      const float* slopes, hot_path::Executor);
+
+// GPUs only. Sets each row's shift to what would bring its largest score to zero.
+hot_path::Error hot_path_shift_scores(const hot_path::ScoresPlan*, const void* scores, void* shifts,
+                                      hot_path::Executor);
+
+// These two are in libhot_path_hopper.so, for 16-bit types.
+hot_path::Error hot_path_prefill_attention(const hot_path::PrefillPlan*, void* out, const void* query, const void* key,
+                                           const void* value, const void* key_cache, const void* value_cache,
+                                           const int32_t* table, hot_path::Executor);
+// Writes each pair's row of `results`. `inner` is scratch, [pairs, size], and so is `work`, [4 * pairs + 1].
+hot_path::Error hot_path_grouped_experts(const hot_path::ExpertsPlan*, void* results, void* inner, int32_t* work,
+                                         const void* x, const void* gate_up, const void* down, const int32_t* ids,
+                                         hot_path::Executor);
 }
 #pragma GCC visibility pop
 
@@ -100,6 +183,13 @@ inline Error check_pairs(const BlockPlan& plan, const int64_t* pairs) {
       return "block_mapping names a block outside the cache";
   }
   return nullptr;
+}
+
+template <class T>
+DeltaTensors<T> typed(const DeltaTensors<void>& t) {
+  return {(T*)t.out,        (const T*)t.qkv, (const T*)t.z, (const T*)t.b,    (const T*)t.a,
+          (const T*)t.conv, t.a_log,         t.dt_bias,     (const T*)t.norm, t.history,
+          t.state,          t.slots,         t.spans,       (T*)t.mixed,      t.work};
 }
 
 }  // namespace hot_path

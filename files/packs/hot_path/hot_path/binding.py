@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
-from typing import Any
+from typing import Any, Callable
 
-from . import library, ops
+from . import delta_rule, experts, library, ops, prefill, record
+from .layouts import MODEL_OPS
 
 OPS = (
     "rms_norm",
@@ -20,6 +20,15 @@ OPS = (
     "copy_blocks",
     "swap_blocks",
 )
+# Those that vLLM does not have: engine_fixes calls the first, and a model's pack imports the others.
+OWN_OPS: dict[str, Callable[..., None]] = {
+    "prefill_attention": prefill.prefill_attention,
+    "route_experts": experts.route_experts,
+    "routed_experts": experts.routed_experts,
+    "delta_rule_decode": delta_rule.decode,
+    "delta_rule_prefill": delta_rule.prefill,
+}
+FUNCTIONS = {**{name: getattr(ops, name) for name in OPS}, **OWN_OPS}
 OPTION = "FLEETOPS_HOT_PATH_OPS"
 
 
@@ -29,34 +38,29 @@ def chosen_ops() -> list[str]:
     chosen: set[str] = set()
     for word in setting.replace(",", " ").split():
         if word == "all":
-            chosen.update(OPS)
-        elif word in OPS:
+            chosen.update(FUNCTIONS)
+        elif word in FUNCTIONS:
             chosen.add(word)
-        elif word[0] == "-" and word[1:] in OPS:
+        elif word[0] == "-" and word[1:] in FUNCTIONS:
             chosen.discard(word[1:])
         else:
-            raise ImportError(f"{OPTION} names {word!r}; expected all, NAME or -NAME, of {', '.join(OPS)}.")
+            raise ImportError(f"{OPTION} names {word!r}; expected all, NAME or -NAME, of {', '.join(FUNCTIONS)}.")
     if not chosen:
         raise ImportError(f"{OPTION}={setting!r} chooses no op. Name some, as in all,-rms_norm, or remove hot_path.")
-    return [name for name in OPS if name in chosen]
+    return [name for name in FUNCTIONS if name in chosen]
 
 
 def bind(namespace: dict[str, Any]) -> None:
     if "_paged_attention_v2_binding" in namespace:
         raise ImportError("hot_path would undo paged_attention_v2's switch. List hot_path before it in vllm_packs.")
     names = chosen_ops()
-    namespace.update({name: getattr(ops, name) for name in names})
-    record = {"ops": names, "device": library.DEVICE, "variant": library.VARIANT, "library": library.PATH}
-    namespace["HOT_PATH_RECORD"] = record
-    _publish(record)
-    os.register_at_fork(after_in_child=lambda: _publish(record))
-
-
-def _publish(record: dict[str, Any]) -> None:
-    """Tells verify what this process bound."""
-    folder = os.environ.get("FLEETOPS_VLLM_RUN_DIR")
-    if folder:
-        path = os.path.join(folder, f"{os.getpid()}.hot_path.json")
-        with open(f"{path}.tmp", "w", encoding="utf-8") as file:
-            json.dump(record, file)
-        os.replace(f"{path}.tmp", path)
+    bound = {name: FUNCTIONS[name] for name in names if name not in MODEL_OPS}
+    namespace.update(bound)
+    namespace["HOT_PATH_RECORD"] = facts = {
+        "ops": [name for name in names if name in OPS],
+        "own_ops": [name for name in names if name in OWN_OPS],
+        "device": library.DEVICE,
+        "variant": library.VARIANT,
+        "library": library.PATH,
+    }
+    record.begin(namespace, bound, set(MODEL_OPS) - set(names), facts)

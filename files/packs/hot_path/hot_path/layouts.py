@@ -9,6 +9,7 @@ import torch
 
 Layout = Tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # in the order of Dtype in csrc/abi.h
+MODEL_OPS = ("route_experts", "routed_experts", "delta_rule_decode", "delta_rule_prefill")  # which vLLM lacks
 
 
 def layout(tensor: torch.Tensor) -> Layout:
@@ -17,10 +18,10 @@ def layout(tensor: torch.Tensor) -> Layout:
 
 class UnsupportedArgument(ValueError):
     def __init__(self, op: str, found: str, expected: str) -> None:
-        super().__init__(
-            f"hot_path {op}: {found}; expected {expected}. "
-            "To keep vLLM's own version of this op, leave it out of FLEETOPS_HOT_PATH_OPS."
-        )
+        advice = "To keep vLLM's own version of this op, leave it out of FLEETOPS_HOT_PATH_OPS."
+        if op in MODEL_OPS:
+            advice = "vLLM has no other version of this op: check the model's config.json, and its dtype."
+        super().__init__(f"hot_path {op}: {found}; expected {expected}. {advice}")
         self._parts = op, found, expected
 
     def __reduce__(self) -> tuple[type, tuple[str, str, str]]:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from . import plans
+from . import plans, record
 from .layouts import UnsupportedArgument, layout
-from .library import entry, executor
+from .library import entry, executor, failure
 
 _rms_norm = entry("rms_norm", 5)
 _fused_add_rms_norm = entry("fused_add_rms_norm", 5)
@@ -26,10 +27,6 @@ _copy_blocks = entry("copy_blocks", 5)
 _swap_blocks = entry("swap_blocks", 5)
 
 
-def _failure(op: str, error: bytes) -> RuntimeError:
-    return RuntimeError(f"hot_path {op}: {error.decode()}")
-
-
 def _require_plain_cache(op: str, kv_cache_dtype: str, k_scale: float, v_scale: float) -> None:
     if kv_cache_dtype != "auto" or k_scale != 1.0 or v_scale != 1.0:
         found = f"kv_cache_dtype is {kv_cache_dtype!r} with the scales {k_scale} and {v_scale}"
@@ -37,37 +34,46 @@ def _require_plain_cache(op: str, kv_cache_dtype: str, k_scale: float, v_scale: 
 
 
 def rms_norm(out: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> None:
+    record.note("rms_norm")
     plan, device = plans.norm("rms_norm", layout(out), layout(input), layout(weight), epsilon)
     if error := _rms_norm(plan, out.data_ptr(), input.data_ptr(), weight.data_ptr(), executor(device)):
-        raise _failure("rms_norm", error)
+        raise failure("rms_norm", error)
 
 
 def fused_add_rms_norm(
     input: Tensor, residual: Tensor, weight: Tensor, epsilon: float, residual_alpha: float = 1.0
 ) -> None:
+    record.note("fused_add_rms_norm")
     if residual_alpha != 1.0:  # the fork ignores it, so there is no result that could be trusted
         raise UnsupportedArgument("fused_add_rms_norm", f"residual_alpha is {residual_alpha}", "1.0")
     plan, device = plans.norm("fused_add_rms_norm", layout(input), layout(residual), layout(weight), epsilon)
     if error := _fused_add_rms_norm(plan, input.data_ptr(), residual.data_ptr(), weight.data_ptr(), executor(device)):
-        raise _failure("fused_add_rms_norm", error)
+        raise failure("fused_add_rms_norm", error)
 
 
 def silu_and_mul(out: Tensor, x: Tensor) -> None:
+    record.note("silu_and_mul")
+    activate(out, x)
+
+
+def activate(out: Tensor, x: Tensor) -> None:
+    """`silu_and_mul` for the pack's own use, which is no evidence that vLLM calls it."""
     plan, device = plans.silu_and_mul(layout(out), layout(x))
     if error := _silu_and_mul(plan, out.data_ptr(), x.data_ptr(), executor(device)):
-        raise _failure("silu_and_mul", error)
+        raise failure("silu_and_mul", error)
 
 
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool
 ) -> None:
+    record.note("rotary_embedding")
     plan, device = plans.rotary_embedding(
         layout(positions), layout(query), layout(key), head_size, layout(cos_sin_cache), is_neox
     )
     if error := _rotary_embedding(
         plan, positions.data_ptr(), query.data_ptr(), key.data_ptr(), cos_sin_cache.data_ptr(), executor(device)
     ):
-        raise _failure("rotary_embedding", error)
+        raise failure("rotary_embedding", error)
 
 
 def reshape_and_cache(
@@ -80,6 +86,7 @@ def reshape_and_cache(
     k_scale: float,
     v_scale: float,
 ) -> None:
+    record.note("reshape_and_cache")
     _require_plain_cache("reshape_and_cache", kv_cache_dtype, k_scale, v_scale)
     plan, device = plans.reshape_and_cache(
         layout(key), layout(value), layout(key_cache), layout(value_cache), layout(slot_mapping)
@@ -93,10 +100,11 @@ def reshape_and_cache(
         slot_mapping.data_ptr(),
         executor(device),
     ):
-        raise _failure("reshape_and_cache", error)
+        raise failure("reshape_and_cache", error)
 
 
 def topk_softmax(topk_weights: Tensor, topk_ids: Tensor, token_expert_indicies: Tensor, gating_output: Tensor) -> None:
+    record.note("topk_softmax")
     plan, device = plans.topk_softmax(
         layout(topk_weights), layout(topk_ids), layout(token_expert_indicies), layout(gating_output)
     )
@@ -108,7 +116,7 @@ def topk_softmax(topk_weights: Tensor, topk_ids: Tensor, token_expert_indicies: 
         gating_output.data_ptr(),
         executor(device),
     ):
-        raise _failure("topk_softmax", error)
+        raise failure("topk_softmax", error)
 
 
 def _kv_heads(op: str, mapping: Tensor, heads: int) -> int:
@@ -146,10 +154,11 @@ def _attend(
     blocksparse_block_size: int = 64,
     blocksparse_head_sliding_step: int = 0,
 ) -> None:
+    record.note(op)
     _require_plain_cache(op, kv_cache_dtype, k_scale, v_scale)
     if blocksparse_vert_stride and blocksparse_vert_stride > 1:
         raise UnsupportedArgument(op, f"blocksparse_vert_stride is {blocksparse_vert_stride}", "dense attention")
-    plan, device = plans.paged_attention(
+    (plan, device), partitions = plans.paged_attention(
         layout(out),
         scratch and (layout(scratch[0]), layout(scratch[1]), layout(scratch[2])),
         layout(query),
@@ -161,16 +170,25 @@ def _attend(
         layout(seq_lens),
         block_size,
         None if alibi_slopes is None else layout(alibi_slopes),
+        max_seq_len + -max_seq_len % plans.SHORTEST_PARTITION,
     )
     if scratch and max_seq_len > scratch[0].shape[2] * plans.PARTITION:
         found = f"exp_sum has {scratch[0].shape[2]} partitions"
         raise UnsupportedArgument(op, found, f"one for every {plans.PARTITION} of {max_seq_len} tokens")
+    sums = maxima = means = None
+    if partitions:
+        room = query.new_empty(partitions * (query.shape[2] + 2), dtype=torch.float32)
+        means = room.data_ptr()
+        sums = means + 4 * partitions * query.shape[2]
+        maxima = sums + 4 * partitions
+    elif scratch:
+        sums, maxima, means = (tensor.data_ptr() for tensor in scratch)
     if error := _paged_attention(
         plan,
         out.data_ptr(),
-        scratch and scratch[0].data_ptr(),
-        scratch and scratch[1].data_ptr(),
-        scratch and scratch[2].data_ptr(),
+        sums,
+        maxima,
+        means,
         query.data_ptr(),
         key_cache.data_ptr(),
         value_cache.data_ptr(),
@@ -179,7 +197,7 @@ def _attend(
         None if alibi_slopes is None else alibi_slopes.data_ptr(),
         executor(device),
     ):
-        raise _failure(op, error)
+        raise failure(op, error)
 
 
 def paged_attention_v1(out: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -195,16 +213,18 @@ def paged_attention_v2(
 
 
 def copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor) -> None:
+    record.note("copy_blocks")
     caches = [*key_caches, *value_caches]
     if not caches:
         return
     plan, device = plans.copy_blocks(frozenset(map(layout, caches)), layout(block_mapping))
     addresses = (ctypes.c_void_p * len(caches))(*(cache.data_ptr() for cache in caches))
     if error := _copy_blocks(plan, addresses, len(caches), block_mapping.data_ptr(), executor(device)):
-        raise _failure("copy_blocks", error)
+        raise failure("copy_blocks", error)
 
 
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
+    record.note("swap_blocks")
     plan, device = plans.swap_blocks(layout(src), layout(dst), layout(block_mapping))
     if error := _swap_blocks(plan, src.data_ptr(), dst.data_ptr(), block_mapping.data_ptr(), executor(device)):
-        raise _failure("swap_blocks", error)
+        raise failure("swap_blocks", error)

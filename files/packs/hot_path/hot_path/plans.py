@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 import torch
 
+from . import library
 from .layouts import FLOATS, Argument, Layout
 from .library import DEVICE
 
-PARTITION = 512
+PARTITION, SHORTEST_PARTITION = 512, 64
 MAX_HEAD_SIZE = 256
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256, 512)
 
-_cached = functools.lru_cache(maxsize=1024)
+cached = functools.lru_cache(maxsize=1024)
 
 
 class Plan(NamedTuple):
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
     device: int
 
 
-def _plan(device: torch.device, *integers: int, real: float | None = None) -> Plan:
+def pack(device: torch.device, *integers: int, real: float | None = None) -> Plan:
     index = device.index or 0
     tail = b"" if real is None else struct.pack("f4x", real)
     return Plan(struct.pack(f"{1 + len(integers)}q", index, *integers) + tail, index)
@@ -42,10 +43,10 @@ def _rows(a: Argument, b: Argument, epsilon: float) -> Plan:
         inner, strides = rows, (0, a.stride_over(last), 0, b.stride_over(last))
     else:  # such as the heads of a slice of a fused projection
         inner, strides = a.shape[-2], (a.stride_over(last - 1), a.strides[-2], b.stride_over(last - 1), b.strides[-2])
-    return _plan(a.device, FLOATS.index(a.dtype), rows, inner, a.shape[-1], *strides, real=epsilon)
+    return pack(a.device, FLOATS.index(a.dtype), rows, inner, a.shape[-1], *strides, real=epsilon)
 
 
-@_cached
+@cached
 def norm(op: str, first: Layout, second: Layout, weight: Layout, epsilon: float) -> Plan:
     names = ("out", "input") if op == "rms_norm" else ("input", "residual")
     a = Argument(op, names[0], first).leading(DEVICE)
@@ -53,7 +54,7 @@ def norm(op: str, first: Layout, second: Layout, weight: Layout, epsilon: float)
     return _rows(a, a.beside(names[1], second).shaped(*a.shape), epsilon)
 
 
-@_cached
+@cached
 def silu_and_mul(out: Layout, x: Layout) -> Plan:
     a = Argument("silu_and_mul", "out", out).leading(DEVICE)
     return _rows(a, a.beside("x", x).shaped(*a.shape[:-1], 2 * a.shape[-1]), 0.0)
@@ -68,7 +69,7 @@ def _heads(tensor: Argument, tokens: tuple[int, ...], head_size: int) -> tuple[i
     return tensor.shape[-1] // head_size, tensor.stride_over(len(tokens)), head_size
 
 
-@_cached
+@cached
 def rotary_embedding(positions: Layout, query: Layout, key: Layout, head_size: int, table: Layout, neox: bool) -> Plan:
     q = Argument("rotary_embedding", "query", query).leading(DEVICE)
     tokens = q.beside("positions", positions, torch.int64).dense().shape
@@ -78,10 +79,10 @@ def rotary_embedding(positions: Layout, query: Layout, key: Layout, head_size: i
     query_heads, *query_strides = _heads(q, tokens, head_size)
     key_heads, *key_strides = _heads(q.beside("key", key), tokens, head_size)
     sizes = math.prod(tokens), query_heads, key_heads, head_size, rotary_dim, max_position
-    return _plan(q.device, FLOATS.index(q.dtype), *sizes, bool(neox), *query_strides, *key_strides)
+    return pack(q.device, FLOATS.index(q.dtype), *sizes, bool(neox), *query_strides, *key_strides)
 
 
-def _paged_cache(lead: Argument, key_cache: Layout, value_cache: Layout) -> tuple[int, ...]:
+def paged_cache(lead: Argument, key_cache: Layout, value_cache: Layout) -> tuple[int, ...]:
     head_size, x = lead.shape[-1], 4 if lead.dtype == torch.float32 else 8
     lead.need(head_size % 8 == 0, "a head size that is a multiple of 8")
     values = lead.beside("value_cache", value_cache).shaped(None, None, head_size, None).dense(1)
@@ -93,17 +94,17 @@ def _paged_cache(lead: Argument, key_cache: Layout, value_cache: Layout) -> tupl
     return blocks, heads, head_size, block_size, keys.strides[0], values.strides[0]
 
 
-@_cached
+@cached
 def reshape_and_cache(key: Layout, value: Layout, key_cache: Layout, value_cache: Layout, slots: Layout) -> Plan:
     k = Argument("reshape_and_cache", "key", key).leading(DEVICE)
-    cache = _paged_cache(k, key_cache, value_cache)
+    cache = paged_cache(k, key_cache, value_cache)
     k.shaped(None, cache[1], None).dense(-1)
     v = k.beside("value", value).shaped(*k.shape).dense(-1)
     k.beside("slot_mapping", slots, torch.int64).shaped(k.shape[0]).dense()
-    return _plan(k.device, FLOATS.index(k.dtype), k.shape[0], *k.strides[:2], *v.strides[:2], *cache)
+    return pack(k.device, FLOATS.index(k.dtype), k.shape[0], *k.strides[:2], *v.strides[:2], *cache)
 
 
-@_cached
+@cached
 def topk_softmax(weights: Layout, ids: Layout, source_rows: Layout, logits: Layout) -> Plan:
     gating = Argument("topk_softmax", "gating_output", logits).leading(DEVICE).shaped(None, None).dense(-1)
     tokens, experts = gating.shape
@@ -111,10 +112,19 @@ def topk_softmax(weights: Layout, ids: Layout, source_rows: Layout, logits: Layo
     chosen.need(0 < chosen.shape[1] <= experts, f"between 1 and {experts} experts for each token")
     gating.beside("topk_ids", ids, torch.int32).shaped(*chosen.shape).dense()
     gating.beside("token_expert_indicies", source_rows, torch.int32).shaped(*chosen.shape).dense()
-    return _plan(gating.device, FLOATS.index(gating.dtype), tokens, experts, chosen.shape[1], gating.strides[0])
+    return pack(gating.device, FLOATS.index(gating.dtype), tokens, experts, chosen.shape[1], gating.strides[0])
 
 
-@_cached
+def _splits(q: Argument, kv_heads: int, longest: int) -> int:
+    """Into how many partitions a GPU should cut each sequence, so that this batch occupies all of it."""
+    if not library.IS_FOR_GPU or longest <= 2 * SHORTEST_PARTITION:
+        return 1
+    heads_per_block = 8 if library.VARIANT == "nvidia" and q.dtype != torch.float32 else 4
+    blocks = max(1, q.shape[0] * kv_heads * -(-q.shape[1] // kv_heads // heads_per_block))
+    return max(1, min(library.multiprocessors(q.device) // blocks, longest // SHORTEST_PARTITION))
+
+
+@cached
 def paged_attention(
     out: Layout,
     scratch: tuple[Layout, Layout, Layout] | None,
@@ -127,11 +137,16 @@ def paged_attention(
     lengths: Layout,
     block_size: int,
     slopes: Layout | None,
-) -> Plan:
+    longest: int,
+) -> tuple[Plan, int]:
+    """Also returns the partitions of all heads, if they need more scratch than the caller gave, or else 0.
+
+    `longest` is the longest context, rounded up to a multiple of SHORTEST_PARTITION.
+    """
     q = Argument("paged_attention_v2" if scratch else "paged_attention_v1", "query", query).leading(DEVICE)
     seqs, heads, head_size = q.shaped(None, None, None).dense(-1).shape
     q.need(head_size <= MAX_HEAD_SIZE, f"a head size up to {MAX_HEAD_SIZE}")
-    cache = _paged_cache(q, key_cache, value_cache)
+    cache = paged_cache(q, key_cache, value_cache)
     q.beside("value_cache", value_cache).shaped(None, kv_heads, None, block_size)
     q.need(heads % kv_heads == 0, f"a multiple of {kv_heads} heads")
     result = q.beside("out", out).shaped(*q.shape).dense(-1)
@@ -145,9 +160,14 @@ def paged_attention(
         partitions = sums.need(sums.shape[2] > 0, "at least one partition").shape[2]
         q.beside("max_logits", scratch[1], torch.float32).shaped(*sums.shape).dense()
         q.beside("tmp_out", scratch[2]).shaped(*sums.shape, head_size).dense()
-        max_tokens = min(max_tokens, partitions * PARTITION)
+    splits, given = _splits(q, kv_heads, longest), partitions
+    if splits > 1:
+        partitions = max(given, splits, -(-longest // PARTITION))
+    if partitions:
+        max_tokens = min(max_tokens, (given or partitions) * PARTITION)
     strides = *q.strides[:2], *result.strides[:2], table.strides[0]
-    return _plan(q.device, FLOATS.index(q.dtype), seqs, heads, *strides, max_tokens, partitions, *cache, real=scale)
+    sizes = seqs, heads, *strides, max_tokens, partitions, splits, *cache
+    return pack(q.device, FLOATS.index(q.dtype), *sizes, real=scale), seqs * heads * partitions * (partitions > given)
 
 
 def _block_bytes(cache: Argument) -> int:
@@ -155,7 +175,7 @@ def _block_bytes(cache: Argument) -> int:
     return math.prod(cache.shape[1:]) * int(torch.empty(0, dtype=cache.dtype, device="cpu").element_size())
 
 
-@_cached
+@cached
 def copy_blocks(caches: frozenset[Layout], mapping: Layout) -> Plan:
     pairs = Argument("copy_blocks", "block_mapping", mapping).shaped(None, 2).dense()
     pairs.need(pairs.dtype == torch.int64 and pairs.device.type == DEVICE, f"torch.int64 on {DEVICE}")
@@ -166,10 +186,10 @@ def copy_blocks(caches: frozenset[Layout], mapping: Layout) -> Plan:
         fits = _block_bytes(cache) == size and cache.shape[0] == first.shape[0]
         cache.need(fits, f"{first.shape[0]} blocks of {size} bytes, like the other caches")
     first.need(size % 16 == 0, "blocks of a multiple of 16 bytes")
-    return _plan(pairs.device, pairs.shape[0], size, first.shape[0], first.shape[0])
+    return pack(pairs.device, pairs.shape[0], size, first.shape[0], first.shape[0])
 
 
-@_cached
+@cached
 def swap_blocks(source: Layout, target: Layout, mapping: Layout) -> Plan:
     src, dst = Argument("swap_blocks", "src", source), Argument("swap_blocks", "dst", target)
     size = _block_bytes(src)
@@ -180,4 +200,4 @@ def swap_blocks(source: Layout, target: Layout, mapping: Layout) -> Plan:
         side.need(side.device == home.device or side.device.type == "cpu", f"a tensor on {home.device} or the host")
     pairs = Argument("swap_blocks", "block_mapping", mapping).shaped(None, 2).dense()
     pairs.need(pairs.dtype == torch.int64 and pairs.device.type == "cpu", "torch.int64 on cpu")
-    return _plan(home.device, pairs.shape[0], size, src.shape[0], dst.shape[0])
+    return pack(home.device, pairs.shape[0], size, src.shape[0], dst.shape[0])

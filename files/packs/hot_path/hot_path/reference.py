@@ -54,6 +54,13 @@ def topk_softmax(topk_weights: Tensor, topk_ids: Tensor, token_expert_indicies: 
     token_expert_indicies.copy_(torch.arange(k * tokens, device=ids.device).view(k, tokens).T)
 
 
+def _read_cache(key_cache: Tensor, value_cache: Tensor, table: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """A sequence's keys and values, each [KV heads, length, head size]."""
+    blocks = table[: -(-length // value_cache.shape[3])].long()
+    keys = key_cache[blocks].permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)[:, :length].float()
+    return keys, value_cache[blocks].permute(1, 0, 3, 2).flatten(1, 2)[:, :length].float()
+
+
 def paged_attention_v1(
     out: Tensor,
     query: Tensor,
@@ -70,9 +77,7 @@ def paged_attention_v1(
 ) -> None:
     kv_heads = value_cache.shape[1]
     for seq, length in enumerate(seq_lens.tolist()):
-        blocks = block_tables[seq, : -(-length // block_size)].long()
-        keys = key_cache[blocks].permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)[:, :length].float()
-        values = value_cache[blocks].permute(1, 0, 3, 2).flatten(1, 2)[:, :length].float()
+        keys, values = _read_cache(key_cache, value_cache, block_tables[seq], length)
         logits = scale * query[seq].float().unflatten(0, (kv_heads, -1)) @ keys.transpose(1, 2)
         if alibi_slopes is not None:
             logits += alibi_slopes.view(kv_heads, -1, 1) * torch.arange(1 - length, 1, device=out.device)
@@ -91,6 +96,31 @@ def copy_blocks(key_caches: list[Tensor], value_caches: list[Tensor], block_mapp
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     for source, target in block_mapping.tolist():
         dst[target].copy_(src[source])
+
+
+def prefill_attention(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    prefix: tuple[Tensor, Tensor, Tensor, int] | None,
+    window: int | None,
+    alibi_slopes: Tensor | None,
+) -> None:
+    keys, values = key.transpose(0, 1).float(), value.transpose(0, 1).float()
+    if prefix:
+        earlier = _read_cache(*prefix)
+        keys, values = torch.cat([earlier[0], keys], 1), torch.cat([earlier[1], values], 1)
+    places = torch.arange(keys.shape[1], device=out.device)
+    age = places[len(places) - len(query) :, None] - places
+    hidden = (age < 0) | (age >= (window or len(places)))
+    for head in range(query.shape[1]):
+        kv_head = head * len(keys) // query.shape[1]
+        logits = scale * query[:, head].float() @ keys[kv_head].T
+        if alibi_slopes is not None:
+            logits -= alibi_slopes[head] * age
+        out[:, head] = logits.masked_fill_(hidden, -torch.inf).softmax(-1) @ values[kv_head]
 
 
 def route_experts(weights: Tensor, ids: Tensor, logits: Tensor, shared: bool) -> None:

@@ -8,6 +8,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from .delta_rule import Pool, Weights
+from .spans import Spans
+
 
 class Samples:
     """A method named after an op returns that op's arguments. Equal seeds give equal values on every device."""
@@ -16,10 +19,10 @@ class Samples:
         self.device, self.dtype = device, dtype
         self.generator = torch.Generator().manual_seed(seed)
 
-    def random(self, *shape: int, margin: int = 0) -> Tensor:
+    def random(self, *shape: int, margin: int = 0, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         """With a margin, the result is the middle of a tensor whose rows are that much longer at each end."""
         whole = torch.randn(*shape[:-1], shape[-1] + 2 * margin, generator=self.generator)
-        return whole.to(self.device, self.dtype)[..., margin : margin + shape[-1]]
+        return (whole * std).to(self.device, dtype or self.dtype)[..., margin : margin + shape[-1]]
 
     def blank(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
@@ -127,3 +130,76 @@ class Samples:
             sides[host] = sides[host].cpu().pin_memory() if pinned else sides[host].cpu()
         scattered = torch.stack([self.distinct(pairs - 3, pairs + 2), self.distinct(pairs - 3, pairs + 1) + 3], 1)
         return [*sides, torch.cat([torch.tensor([[1, 0], [2, 1], [3, 2]]), scattered])]
+
+    def prefill_attention(
+        self, tokens: int = 70, cached: int = 0, window: int | None = None, margin: int = 8, **options: Any
+    ) -> list[Any]:
+        """Takes the options of `paged_attention_v1` too."""
+        __, one, key_cache, value_cache, __, scale, tables, *rest = self.paged_attention_v1((cached,), **options)
+        (heads, size), kv_heads = one.shape[1:], value_cache.shape[1]
+        fused = self.random(tokens, (heads + 2 * kv_heads) * size, margin=margin).unflatten(1, (-1, size))
+        prefix = (key_cache, value_cache, tables[0], cached) if cached else None
+        return [
+            self.blank(tokens, heads, size),
+            *fused.split([heads, kv_heads, kv_heads], 1),
+            scale,
+            prefix,
+            window,
+            rest[3],
+        ]
+
+    def route_experts(self, tokens: int = 5, experts: int = 256, k: int = 8, shared: bool = True) -> list[Any]:
+        weights, ids, __, logits = self.topk_softmax(tokens, experts + shared, k + shared)
+        return [weights, ids, logits, shared]
+
+    def routed_experts(
+        self,
+        tokens: int = 1,
+        experts: int = 12,
+        k: int = 3,
+        hidden: int = 136,
+        size: int = 40,
+        margin: int = 8,
+        crowd: int = 0,
+    ) -> list[Any]:
+        """Every token chooses the first `crowd` experts."""
+        preference = torch.rand(tokens, experts, generator=self.generator) + (torch.arange(experts) < crowd)
+        ids = preference.topk(k).indices.to(self.device, torch.int32)
+        gate_up = self.random(experts, 2 * size, hidden, std=hidden**-0.5)
+        down = self.random(experts, hidden, size, std=size**-0.5)
+        weights = self.random(tokens, k, dtype=torch.float32)
+        return [self.blank(tokens, hidden), self.random(tokens, hidden, margin=margin), gate_up, down, weights, ids]
+
+    def _delta_rule(
+        self,
+        rows: int,
+        slots: int,
+        key_heads: int = 2,
+        heads: int = 4,
+        key_size: int = 16,
+        value_size: int = 24,
+        width: int = 4,
+        std: float = 1.0,
+    ) -> list[Any]:
+        channels = 2 * key_heads * key_size + heads * value_size
+        inputs = self.random(rows, channels + heads * (value_size + 2), margin=3, std=std)
+        a_log = torch.linspace(-5, 2.5, heads).to(self.device).clone()  # from a long memory to none
+        dt_bias = self.random(heads, dtype=torch.float32)
+        weights = Weights(self.random(channels, width, std=0.5), a_log, dt_bias, self.random(value_size), 1e-6)
+        conv = self.random(slots, (width - 1) * channels, margin=4, dtype=torch.float32)
+        recurrent = self.random(slots, heads * key_size * value_size, margin=4, dtype=torch.float32)
+        pool = Pool(conv.unflatten(1, (width - 1, channels)), recurrent.unflatten(1, (heads, key_size, value_size)))
+        out = self.random(rows, heads * value_size, margin=1)
+        return [out, *inputs.split([channels, heads * value_size, heads, heads], 1), weights, pool]
+
+    def delta_rule_decode(self, slots: Sequence[int] = (3, -1, 0), **options: Any) -> list[Any]:
+        index = torch.tensor(slots, dtype=torch.int32).to(self.device)
+        return [*self._delta_rule(len(slots), max(slots, default=0) + 2, **options), index]
+
+    def delta_rule_prefill(
+        self,
+        spans: Sequence[tuple[int, int, int, int]] = ((0, 37, 1, 1), (38, 2, 0, 2), (40, 16, -1, 3)),
+        **options: Any,
+    ) -> list[Any]:
+        table = Spans(spans, self.device)
+        return [*self._delta_rule(table.rows + 1, table.slots, **options), table]

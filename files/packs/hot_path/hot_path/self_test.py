@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import importlib
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 
-from . import binding, library, ops, reference
+from . import binding, library, reference
 from .layouts import FLOATS
 from .samples import Samples
 
@@ -34,17 +34,38 @@ CASES: dict[str, list[dict[str, Any]]] = {
     "copy_blocks": [{}],
     "swap_blocks": [{"direction": "in"}, {"direction": "out"}],
 }
+# Between them, these take each method that the GPU has: for few and for many tokens, with and without a window.
+OWN_CASES: dict[str, list[dict[str, Any]]] = {
+    "prefill_attention": [
+        {"window": 30, "alibi": True, "cached": 21},
+        {"tokens": 140, "cached": 150},
+        {"tokens": 75, "cached": 131, "heads": 4, "kv_heads": 1, "head_size": 256},
+    ],
+    "route_experts": [{"experts": 60, "k": 4, "shared": False}, {}],
+    "routed_experts": [{"hidden": 21, "size": 13}, {"tokens": 200, "crowd": 1}, {}],
+    "delta_rule_decode": [{"key_size": 7, "value_size": 9}, {"key_size": 128, "value_size": 128}],
+    "delta_rule_prefill": [{}, {"key_heads": 1, "heads": 2, "key_size": 128, "value_size": 128}],
+}
+ALL_CASES = {**CASES, **OWN_CASES}
+# These round results on the way to the tensors' type, so even their float32 results are only as exact as that type.
+_ROUNDING_ON_THE_WAY = {"prefill_attention": 2, "routed_experts": 3, "delta_rule_decode": 3, "delta_rule_prefill": 3}
 
 
-def assert_same(name: str, found: list[Any], expected: list[Any]) -> None:
+def _tolerance(name: str, dtype: torch.dtype, result: torch.dtype) -> float:
+    if name in ("reshape_and_cache", "copy_blocks", "swap_blocks") or result not in TOLERANCE:
+        return 0.0
+    return _ROUNDING_ON_THE_WAY[name] * TOLERANCE[dtype] if name in _ROUNDING_ON_THE_WAY else TOLERANCE[result]
+
+
+def assert_same(name: str, found: Sequence[Any], expected: Sequence[Any], dtype: torch.dtype | None = None) -> None:
     """Compares two calls' arguments afterwards, with the tensors that they are slices of: a stray write shows too."""
-    exact = name in ("reshape_and_cache", "copy_blocks", "swap_blocks")
     for index, (ours, theirs) in enumerate(zip(found, expected)):
-        if isinstance(ours, list):
-            assert_same(name, ours, theirs)
+        if isinstance(ours, (list, tuple)):
+            assert_same(name, ours, theirs, dtype)
         elif isinstance(ours, torch.Tensor) and not (name == "paged_attention_v2" and 1 <= index <= 3):  # scratch
             got, want = ((tensor if tensor._base is None else tensor._base).cpu() for tensor in (ours, theirs))
-            tolerance = 0.0 if exact else TOLERANCE.get(want.dtype, 0.0)
+            dtype = dtype or want.dtype  # that of the first tensor
+            tolerance = _tolerance(name, dtype, want.dtype)
             typical = float(want.float().nan_to_num(0, 0, 0).abs().mean()) if want.numel() else 0.0
             try:
                 torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
@@ -70,9 +91,9 @@ def main() -> int:
     names, failures = binding.chosen_ops(), []
     for name in names:
         for dtype in FLOATS:
-            for options in CASES[name]:
+            for options in ALL_CASES[name]:
                 try:
-                    compare(getattr(ops, name), name, library.DEVICE, dtype, **options)
+                    compare(binding.FUNCTIONS[name], name, library.DEVICE, dtype, **options)
                 except AssertionError as error:
                     failures.append(f"hot_path {name}, {dtype}, {options}: {error}")
     if failures:

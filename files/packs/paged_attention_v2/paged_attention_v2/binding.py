@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import json
 import logging
 import os
 from typing import Any, Callable
@@ -11,7 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from . import triton_guard
+from . import record, triton_guard
 from .calls import PARTITION, Call
 
 BACKEND = "FLEETOPS_PAGED_ATTENTION_V2_BACKEND"
@@ -67,6 +66,7 @@ def switch(v1: Op, v2: Op, threshold: int) -> tuple[Op, Op]:
     """Returns both ops. Whichever is called, V2 runs exactly when the longest context is over the threshold."""
 
     def paged_attention_v1(out: Tensor, *shared: Any) -> None:
+        record.note(shared[_MAX_SEQ_LEN])
         if shared[_MAX_SEQ_LEN] <= threshold:
             return v1(out, *shared)
         seqs, heads, head_size = out.shape
@@ -75,6 +75,7 @@ def switch(v1: Op, v2: Op, threshold: int) -> tuple[Op, Op]:
         return v2(out, exp_sum, torch.empty_like(exp_sum), out.new_empty((seqs, heads, partitions, head_size)), *shared)
 
     def paged_attention_v2(out: Tensor, exp_sum: Tensor, max_logits: Tensor, tmp_out: Tensor, *shared: Any) -> None:
+        record.note(shared[_MAX_SEQ_LEN])
         if shared[_MAX_SEQ_LEN] > threshold:
             return v2(out, exp_sum, max_logits, tmp_out, *shared)
         if isinstance(shared[_HEADS], Tensor):  # the CoreX fork, whose V1 ends after the slopes
@@ -82,6 +83,8 @@ def switch(v1: Op, v2: Op, threshold: int) -> tuple[Op, Op]:
             return v1(out, *shared[:_FORK_V1_END])
         return v1(out, *shared)
 
+    for op in paged_attention_v1, paged_attention_v2:
+        vars(op)["is_attention_switch"] = True  # so that hot_path does not report its own two as replaced
     return paged_attention_v1, paged_attention_v2
 
 
@@ -91,16 +94,4 @@ def bind(namespace: dict[str, Any]) -> None:
     switched = switch(namespace["paged_attention_v1"], v2, threshold)
     namespace["paged_attention_v1"], namespace["paged_attention_v2"] = switched
     logging.getLogger(__name__).info("paged_attention_v2: the %s backend, above %d tokens", backend, threshold)
-    record = {"backend": backend, "threshold": threshold}
-    _publish(record)
-    os.register_at_fork(after_in_child=lambda: _publish(record))
-
-
-def _publish(record: dict[str, Any]) -> None:
-    """Tells verify what this process bound."""
-    folder = os.environ.get("FLEETOPS_VLLM_RUN_DIR")
-    if folder:
-        path = os.path.join(folder, f"{os.getpid()}.paged_attention_v2.json")
-        with open(f"{path}.tmp", "w", encoding="utf-8") as file:
-            json.dump(record, file)
-        os.replace(f"{path}.tmp", path)
+    record.begin(backend, threshold)

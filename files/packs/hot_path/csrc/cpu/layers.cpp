@@ -45,7 +45,7 @@ void rotate_neighbours(T* head, const T* cos_sin, int64_t half) {
 
 // Keeps the k largest logits in order, by insertion. Of equal ones the lower expert comes first.
 template <class T>
-void route(const TopkPlan& plan, const T* logits, float* weights, int32_t* ids) {
+void choose(const TopkPlan& plan, const T* logits, float* weights, int32_t* ids) {
   int64_t held = 0;
   for_vectors(plan.experts, [&](int64_t i, int n) {
     const Floats v = load(logits + i, n);
@@ -60,9 +60,14 @@ void route(const TopkPlan& plan, const T* logits, float* weights, int32_t* ids) 
       ids[at] = int32_t(i + lane);
     }
   });
+}
+
+// Turns the k chosen logits into their shares of the softmax over `count` logits.
+template <class T>
+void weigh(const TopkPlan& plan, const T* logits, int64_t count, float* weights) {
   const float largest = weights[0];
   Floats terms{};
-  for_vectors(plan.experts, [&](int64_t i, int n) {
+  for_vectors(count, [&](int64_t i, int n) {
     terms += select(lanes_below(n), exp_nonpositive(load(logits + i, n) - largest), Floats{});
   });
   const float total = sum(terms);
@@ -108,12 +113,8 @@ Error hot_path_silu_and_mul(const RowPlan* plan, void* out, const void* input, E
     parallel_for(p.rows, 2 * p.width, threads, [=](int64_t row) {
       T* to = row_of((T*)out, p, p.a, row);
       const T* from = row_of((const T*)input, p, p.b, row);
-      for_vectors(p.width, [&](int64_t i, int n) {
-        const Floats gate = load(from + i, n);
-        const Ints negative = gate < 0.f;
-        const Floats e = exp_nonpositive(select(negative, gate, -gate));
-        store(to + i, gate * select(negative, e, splat(1)) / (1.f + e) * load(from + p.width + i, n), n);
-      });
+      for_vectors(p.width,
+                  [&](int64_t i, int n) { store(to + i, silu(load(from + i, n)) * load(from + p.width + i, n), n); });
     });
   });
 }
@@ -146,8 +147,24 @@ Error hot_path_topk_softmax(const TopkPlan* plan, float* weights, int32_t* ids, 
   return with_dtype(p.dtype, [&](auto type) {
     using T = decltype(type);
     parallel_for(p.tokens, 4 * p.experts, threads, [=](int64_t token) {
-      route(p, (const T*)logits + token * p.stride, weights + token * p.k, ids + token * p.k);
+      choose(p, (const T*)logits + token * p.stride, weights + token * p.k, ids + token * p.k);
+      weigh(p, (const T*)logits + token * p.stride, p.experts, weights + token * p.k);
       for (int64_t rank = 0; rank < p.k; ++rank) source_rows[token * p.k + rank] = int32_t(rank * p.tokens + token);
+    });
+  });
+}
+
+Error hot_path_route_experts(const TopkPlan* plan, float* weights, int32_t* ids, const void* logits, uintptr_t shared,
+                             Executor threads) {
+  const TopkPlan p = *plan;
+  return with_dtype(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    parallel_for(p.tokens, p.experts, threads, [=](int64_t token) {
+      const T* row = (const T*)logits + token * p.stride;
+      const int64_t first = token * (p.k + shared);
+      choose(p, row, weights + first, ids + first);
+      weigh(p, weights + first, p.k, weights + first);
+      if (shared) weights[first + p.k] = 1 / (1 + std::exp(-load(row + p.experts, 1)[0])), ids[first + p.k] = p.experts;
     });
   });
 }

@@ -106,4 +106,10 @@ inline Floats exp_nonpositive(Floats x) {
   return select(x < -87.f, Floats{}, series * (Floats)(((Words)shifted + 127) << 23));
 }
 
+inline Floats silu(Floats x) {
+  const Ints negative = x < 0.f;
+  const Floats e = exp_nonpositive(select(negative, x, -x));
+  return x * select(negative, e, splat(1)) / (1.f + e);
+}
+
 }  // namespace hot_path

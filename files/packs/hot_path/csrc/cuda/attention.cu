@@ -1,4 +1,4 @@
-// Decode attention over the paged cache: the choice of kernel, and the merge of V2's partitions.
+// Decode attention over the paged cache: the choice of kernel, and the merge of a sequence's partitions.
 #include "attention.cuh"
 
 using namespace hot_path;
@@ -21,7 +21,7 @@ struct Partial {
   }
 };
 
-// Merges V2's partitions. A block writes `columns` vectors of the output, and its threads share out their partitions.
+// A block writes `columns` vectors of the output, and its threads share out their partitions.
 template <class T>
 __global__ void __launch_bounds__(kThreads) merge_kernel(AttentionPlan p, Tensors<T> t, int columns) {
   constexpr int x = 16 / sizeof(T), kAtOnce = 4;
@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(AttentionPlan p, Tensor
   const int thread = threadIdx.x, seq = blockIdx.y, head_size = p.cache.head_size, ways = kThreads / columns;
   const int element = (blockIdx.x * columns + thread % columns) * x, head = element / head_size,
             d = element % head_size;
-  const int used = head < p.heads ? min(int(p.partitions), (t.lengths[seq] + kPartition - 1) / kPartition) : 0;
+  const int length = t.lengths[seq], size = partition_size(p, length);
+  const int used = head < p.heads ? min(int(p.partitions), (length + size - 1) / size) : 0;
   const int64_t first = (seq * p.heads + head) * p.partitions;
   wait_for_previous_kernel();
 

@@ -1,7 +1,7 @@
 // What the two attention kernels share.
 //
 // A block attends to one partition at a time, for a tile of query heads that share a KV head, so the cache is read once
-// for all of them. V1 walks a sequence's partitions in one block; V2 gives each its own, and attention.cu merges them.
+// for all of them. Either one block walks a whole sequence, or each partition has its own and attention.cu merges them.
 #pragma once
 
 #include "device.cuh"
@@ -37,6 +37,12 @@ struct Tiling {
   }
 };
 
+// The tokens in each partition of a sequence: whole blocks, and few enough for a small batch to occupy the whole GPU.
+HOT_PATH_INLINE int partition_size(const AttentionPlan& p, int length) {
+  const unsigned unit = max(64, int(p.cache.block_size)), even = (length + unsigned(p.splits) - 1) / unsigned(p.splits);
+  return min(unsigned(kPartition), (max(even, 1u) + unit - 1) & ~(unit - 1));
+}
+
 // Where a partition's blocks start in each cache, for one KV head. Past the sequence's end it is block 0.
 struct BlockOffsets {
   int64_t keys[kPartition / 8], values[kPartition / 8];
@@ -57,11 +63,14 @@ struct Share {
     first_head = kv_head * tiling.group + blockIdx.x % tiling.per_group * tiling.size;
     heads = min(tiling.size, (kv_head + 1) * tiling.group - first_head);
     block_shift = __ffs(int(p.cache.block_size)) - 1;
-    begin = blockIdx.y * kPartition;
-    look_up(begin);
     length = t.lengths[seq];
+    const int likely_begin = blockIdx.y * partition_size(p, p.max_tokens);
+    look_up(likely_begin);
     valid = length >= 0 && length <= p.max_tokens;
-    end = !valid ? 0 : p.partitions ? min(length, begin + kPartition) : length;
+    const int size = partition_size(p, length);
+    begin = blockIdx.y * size;
+    end = !valid ? 0 : p.partitions ? min(length, begin + size) : length;
+    if (begin != likely_begin && begin < end) look_up(begin);
   }
 
   // Heads past the end of a tile repeat its last one, and are never written.
@@ -88,7 +97,20 @@ struct Share {
     if (first + kPartition < end) look_up(first + kPartition);
   }
 
-  // Whether the block has a result. In V1 an empty sequence has one, of zeros.
+  // A short partition keeps few threads busy, and those would fetch it a piece at a time. So all ask for it at once.
+  HOT_PATH_INLINE void prefetch_if_short(const BlockOffsets& offsets) const {
+    constexpr int kShort = 128, kLine = 64 / sizeof(T);
+    if (end - begin > kShort) return;
+    const int elements = int(p.cache.head_size) << block_shift;
+    for (int block = threadIdx.x / 64; block << block_shift < end - begin; block += blockDim.x / 64) {
+      for (int at = threadIdx.x % 64 * kLine; at < elements; at += 64 * kLine) {
+        prefetch(t.keys + offsets.keys[block] + at);
+        prefetch(t.values + offsets.values[block] + at);
+      }
+    }
+  }
+
+  // Whether the block has a result. Without partitions an empty sequence has one, of zeros.
   HOT_PATH_INLINE bool finish() const {
     assert(valid && "a sequence's length or block_tables leads outside the cache");
     return !p.partitions || begin < end;

@@ -94,6 +94,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
     const int tokens = min(kPartition, share.end - first), whole = tokens / x;
     share.locate(first, shared.offsets);
     __syncthreads();
+    share.prefetch_if_short(shared.offsets);
 
     const T* keys[kOwned];
 #pragma unroll

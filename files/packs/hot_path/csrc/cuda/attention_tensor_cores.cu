@@ -65,7 +65,7 @@ HOT_PATH_INLINE float over_warps(const float (&values)[kWarps], Op op) {
   return value;
 }
 
-// kOnePartition is V2. Without the outer loop, the compiler has registers enough for everything.
+// With kOnePartition there is no outer loop, and the compiler has registers enough for everything.
 template <class T, bool kOnePartition>
 __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Tensors<T> t, Tiling tiling) {
   __shared__ Shared<T> shared;
@@ -89,6 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
     const int tokens = min(kPartition, share.end - first);
     share.locate(first, shared.offsets);
     __syncthreads();
+    share.prefetch_if_short(shared.offsets);
 
     // Past the head size, loads repeat the last elements. The query is zero there, and such rows are never written.
     const auto fetch_keys = [&](int step, Wide<T>* to) {

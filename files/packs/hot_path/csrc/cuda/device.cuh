@@ -122,12 +122,32 @@ HOT_PATH_INLINE Wide<T> load_once(const T* from) {
 }
 
 template <int N, class T>
+HOT_PATH_INLINE Vector<T, N> stream_in(const T* from) {
+  if constexpr (N == 1)
+    return load<1>(from);
+  else
+    return load_once(from);
+}
+
+// Starts to bring an address into the L2 cache, without waiting for it.
+HOT_PATH_INLINE void prefetch(const void* address) {
+#if HOT_PATH_SM >= 800
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#else
+  [[maybe_unused]] const uint32_t unused = *static_cast<const volatile uint32_t*>(address);
+#endif
+}
+
+template <int N, class T>
 HOT_PATH_INLINE void store(T* to, const Vector<T, N>& v) {
   if constexpr (N == 1)
     *to = v.element(0);
   else
     *reinterpret_cast<uint4*>(to) = uint4{v.words[0], v.words[1], v.words[2], v.words[3]};
 }
+
+HOT_PATH_INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+HOT_PATH_INLINE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
 struct Sum {
   template <class T>

@@ -17,9 +17,11 @@ HOT_PATH_INLINE uint32_t to_key(float x) {
 HOT_PATH_INLINE float from_key(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
 // One team a token. Each round finds the best expert after the last one chosen; of equal ones the lower comes first.
-template <class T>
+// With kAmongChosen the softmax is over the chosen experts only, and each member keeps the one of its own rank.
+template <class T, bool kAmongChosen>
 __global__ void __launch_bounds__(kThreads)
-    topk_softmax_kernel(TopkPlan p, float* weights, int32_t* ids, int32_t* source_rows, const T* logits) {
+    topk_softmax_kernel(TopkPlan p, float* weights, int32_t* ids, int32_t* source_rows, const T* logits, bool shared) {
+  let_next_kernel_start();
   const int64_t token = int64_t(blockIdx.x) * (kThreads / kTeam) + threadIdx.x / kTeam;
   const int member = threadIdx.x % kTeam, experts = token < p.tokens ? p.experts : 0;  // idle teams still meet barriers
   logits += token * p.stride;
@@ -31,9 +33,11 @@ __global__ void __launch_bounds__(kThreads)
     held[j] = expert < experts ? to_key(logit) : 0;
   }
 
+  const float shared_gate = shared && experts ? widen(logits[experts]) : 0;
+
   uint32_t last_key = ~0u;
-  int last_expert = -1;
-  float largest = 0, total = 0;
+  int last_expert = -1, my_expert = 0;
+  float largest = 0, total = 0, my_weight = 0;
 #pragma unroll 1
   for (int rank = 0; rank < p.k; ++rank) {
     uint32_t best = 0;
@@ -50,8 +54,8 @@ __global__ void __launch_bounds__(kThreads)
     last_key = team_reduce(best, Max());
     last_expert = ~team_reduce(best == last_key ? ~uint32_t(best_expert) : 0u, Max());
 
-    if (rank == 0) {
-      largest = from_key(last_key);
+    if (rank == 0) largest = from_key(last_key);
+    if (rank == 0 && !kAmongChosen) {
 #pragma unroll
       for (int j = 0; j < kHeld; ++j) total += held[j] ? __expf(from_key(held[j]) - largest) : 0;
 #pragma unroll 1
@@ -62,21 +66,40 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int j = 0; j < kHeld; ++j)
       if (member + j * kTeam == last_expert) held[j] = 0;
-    if (member == 0 && experts) {
-      weights[token * p.k + rank] = __fdividef(__expf(from_key(last_key) - largest), total);
+    const float weight = __expf(from_key(last_key) - largest);
+    if (kAmongChosen) {
+      total += weight;
+      if (member == rank) my_weight = weight, my_expert = last_expert;
+    } else if (member == 0 && experts) {
+      weights[token * p.k + rank] = __fdividef(weight, total);
       ids[token * p.k + rank] = last_expert;
       source_rows[token * p.k + rank] = int32_t(rank * p.tokens + token);
     }
   }
+  if (!kAmongChosen || !experts) return;
+  const int64_t first = token * (p.k + shared);
+  if (member < p.k) weights[first + member] = __fdividef(my_weight, total), ids[first + member] = my_expert;
+  if (member == 0 && shared) weights[first + p.k] = sigmoid(shared_gate), ids[first + p.k] = experts;
+}
+
+template <bool kAmongChosen>
+Error choose(const TopkPlan& p, float* weights, int32_t* ids, int32_t* source_rows, const void* logits, bool shared,
+             Executor stream) {
+  return with_dtype(p, [&](auto type) {
+    using T = decltype(type);
+    return launch(topk_softmax_kernel<T, kAmongChosen>, dim3(ceil_div(p.tokens, kThreads / kTeam)), kThreads, stream, p,
+                  weights, ids, source_rows, (const T*)logits, shared);
+  });
 }
 
 }  // namespace
 
 Error hot_path_topk_softmax(const TopkPlan* plan, float* weights, int32_t* ids, int32_t* source_rows,
                             const void* logits, Executor stream) {
-  return with_dtype(*plan, [&](auto type) {
-    using T = decltype(type);
-    return launch(topk_softmax_kernel<T>, dim3(ceil_div(plan->tokens, kThreads / kTeam)), kThreads, stream, *plan,
-                  weights, ids, source_rows, (const T*)logits);
-  });
+  return choose<false>(*plan, weights, ids, source_rows, logits, false, stream);
+}
+
+Error hot_path_route_experts(const TopkPlan* plan, float* weights, int32_t* ids, const void* logits, uintptr_t shared,
+                             Executor stream) {
+  return choose<true>(*plan, weights, ids, nullptr, logits, shared, stream);
 }

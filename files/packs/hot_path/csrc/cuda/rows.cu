@@ -86,7 +86,7 @@ __global__ void silu_and_mul_kernel(T* out, const T* input, RowStrides to, RowSt
   Vector<T, N> gate = load<N>(input);
   const Vector<T, N> up = load<N>(input + width);
 #pragma unroll
-  for (int i = 0; i < N; ++i) gate.set(i, __fdividef(gate[i], 1 + __expf(-gate[i])) * up[i]);
+  for (int i = 0; i < N; ++i) gate.set(i, silu(gate[i]) * up[i]);
   store(out, gate);
 }
 

@@ -1,0 +1,153 @@
+// Routed experts for a few tokens, where the time goes into reading weights; and the sum that ends a grouped product.
+#include "device.cuh"
+
+using namespace hot_path;
+
+namespace {
+
+constexpr int kThreads = 256, kTeams = kThreads / kTeam;
+
+template <class T, int N>
+HOT_PATH_INLINE float dot(const Vector<T, N>& a, const Vector<T, N>& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+// Adds up the values of each kMembers consecutive threads, for the first of them. Call it once in a kernel.
+template <int kMembers>
+HOT_PATH_INLINE float sum_for_first(float value) {
+  constexpr int kStep = HOT_PATH_NVIDIA ? kTeam : 1;  // where there are shuffles, they add up each team
+  __shared__ float parts[kThreads / kMembers][kMembers / kStep + 1];
+  if (kStep > 1) value = team_reduce(value, Sum());
+  float* mine = parts[threadIdx.x / kMembers];
+  if (threadIdx.x % kStep == 0) mine[threadIdx.x % kMembers / kStep] = value;
+  __syncthreads();
+  if (threadIdx.x % kMembers) return 0;
+#pragma unroll
+  for (int i = 1; i < kMembers / kStep; ++i) value += mine[i];
+  return value;
+}
+
+HOT_PATH_INLINE int64_t checked(const ExpertsPlan& p, int32_t expert) {
+  assert(expert >= 0 && expert < p.experts && "ids names an expert that does not exist");
+  return expert;
+}
+
+// A team takes a row of gate or of up; blockIdx is (pair, rows), so pairs that share an expert share its rows in L2.
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads, 4)
+    gate_up_kernel(ExpertsPlan p, T* inner, const T* x, const T* gate_up, const int32_t* ids) {
+  constexpr int kAtOnce = 8;
+  __shared__ float sums[kTeams];
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int team = threadIdx.x / kTeam, hidden = p.hidden, size = p.size, first = blockIdx.y * (kTeams / 2);
+  const T* row =
+      gate_up + ((checked(p, ids[blockIdx.x]) * 2 + team % 2) * size + min(first + team / 2, size - 1)) * hidden;
+  x += blockIdx.x / unsigned(p.k) * p.x_stride;
+
+  float sum = 0;
+#pragma unroll 1
+  for (int base = threadIdx.x % kTeam * N; base < hidden; base += kAtOnce * kTeam * N) {
+    Vector<T, N> held[kAtOnce];
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) held[j] = stream_in<N>(row + min(base + j * kTeam * N, hidden - N));
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j)
+      if (base + j * kTeam * N < hidden) sum += dot(held[j], load<N>(x + base + j * kTeam * N));
+  }
+  sum = sum_for_first<kTeam>(sum);
+  if (threadIdx.x % kTeam == 0) sums[team] = sum;
+  __syncthreads();
+  const int column = first + threadIdx.x;
+  if (threadIdx.x < kTeams / 2 && column < size)
+    narrow(inner[int64_t(blockIdx.x) * size + column], silu(sums[2 * threadIdx.x]) * sums[2 * threadIdx.x + 1]);
+}
+
+// kMembers threads take one element of the output: its row of each of the token's experts, laid end to end.
+constexpr int kMembers = 64;
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads, 4) down_kernel(ExpertsPlan p, Divisor size, T* out, const T* inner,
+                                                           const T* down, const float* weights, const int32_t* ids) {
+  constexpr int kAtOnce = 9;  // all of Qwen3.6's: 8 experts of 512, and the shared one
+  const int element = blockIdx.y * (kThreads / kMembers) + threadIdx.x / kMembers, length = p.k * p.size;
+  const int64_t first_pair = blockIdx.x * p.k, expert_stride = p.hidden * p.size;
+  down += min(element, int(p.hidden) - 1) * p.size;
+  inner += first_pair * p.size, weights += first_pair, ids += first_pair;
+
+  float sum = 0;
+#pragma unroll 1
+  for (int base = threadIdx.x % kMembers * N; base < length; base += kAtOnce * kMembers * N) {
+    Vector<T, N> held[kAtOnce];
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      const uint32_t at = base + j * kMembers * N;
+      // gate_up_kernel reports a bad id.
+      if (at < length)
+        held[j] =
+            stream_in<N>(down + min(uint32_t(ids[at / size]), uint32_t(p.experts - 1)) * expert_stride + at % size);
+    }
+    wait_for_previous_kernel();
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      const uint32_t at = base + j * kMembers * N;
+      if (at < length) sum += weights[at / size] * dot(held[j], load<N>(inner + at));
+    }
+  }
+  sum = sum_for_first<kMembers>(sum);
+  if (threadIdx.x % kMembers == 0 && element < p.hidden) narrow(out[blockIdx.x * p.hidden + element], sum);
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    sum_kernel(ExpertsPlan p, T* out, const T* results, const float* weights, const int64_t* places) {
+  const int at = (blockIdx.y * kThreads + threadIdx.x) * N;
+  if (at >= p.hidden) return;
+  float sums[N] = {};
+#pragma unroll 4
+  for (int rank = 0; rank < p.k; ++rank) {
+    const int64_t pair = blockIdx.x * p.k + rank;
+    const Vector<T, N> result = load<N>(results + (places ? places[pair] : pair) * p.hidden + at);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] += weights[pair] * result[i];
+  }
+  Vector<T, N> total = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i) total.set(i, sums[i]);
+  store(out + blockIdx.x * p.hidden + at, total);
+}
+
+}  // namespace
+
+Error hot_path_direct_experts(const ExpertsPlan* plan, void* out, void* inner, const void* x, const void* gate_up,
+                              const void* down, const float* weights, const int32_t* ids, Executor stream) {
+  const ExpertsPlan& p = *plan;
+  return with_dtype(p, [&](auto type) {
+    using T = decltype(type);
+    return with_width<T>({inner, x, gate_up, down}, {p.hidden, p.size, p.x_stride}, [&](auto width) {
+      constexpr int N = decltype(width)::value;
+      if (const Error error =
+              launch<Start::kEarly>(gate_up_kernel<T, N>, dim3(p.tokens * p.k, ceil_div(p.size, kTeams / 2)), kThreads,
+                                    stream, p, (T*)inner, (const T*)x, (const T*)gate_up, ids))
+        return error;
+      return launch<Start::kEarly>(down_kernel<T, N>, dim3(p.tokens, ceil_div(p.hidden, kThreads / kMembers)), kThreads,
+                                   stream, p, p.size, (T*)out, (const T*)inner, (const T*)down, weights, ids);
+    });
+  });
+}
+
+Error hot_path_sum_experts(const ExpertsPlan* plan, void* out, const void* results, const float* weights,
+                           const int64_t* places, Executor stream) {
+  const ExpertsPlan& p = *plan;
+  return with_dtype(p, [&](auto type) {
+    using T = decltype(type);
+    return with_width<T>({out, results}, {p.hidden}, [&](auto width) {
+      constexpr int N = decltype(width)::value;
+      return launch(sum_kernel<T, N>, dim3(p.tokens, ceil_div(p.hidden, kThreads * N)), kThreads, stream, p, (T*)out,
+                    (const T*)results, weights, places);
+    });
+  });
+}
