@@ -19,6 +19,10 @@ ATTENTION = [
     {"lengths": (0, 1, 7, 8, 9, 255, 256, 257, 511, 512, 1024, 1025), "heads": 2, "kv_heads": 1, "head_size": 16},
     {"lengths": (9000, 3), "heads": 2, "kv_heads": 1, "head_size": 16, "vendor": True, "alibi": True},
     {"lengths": (1500,), "sharpness": 40.0},  # logits past 88, where a plain exp overflows
+    # A GPU takes the smallest batches in short partitions, and the largest in none.
+    *({"lengths": (70, 0, 33), "head_size": size, "heads": 5, "kv_heads": 1, "alibi": True} for size in (8, 80)),
+    *({"lengths": (290,), "head_size": 256, "block_size": size} for size in (8, 128)),
+    {"lengths": (1100, *range(1, 70)), "heads": 1, "kv_heads": 1, "head_size": 8},
     {"lengths": (0,)},
     {"lengths": ()},
 ]

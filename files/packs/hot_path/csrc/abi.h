@@ -15,6 +15,7 @@ using Executor = uintptr_t;  // CPU: the number of threads. CUDA: the stream.
 enum Dtype : int64_t { kFloat32, kFloat16, kBfloat16 };
 
 constexpr int kPartition = 512;  // tokens; vLLM sizes the scratch tensors of paged_attention_v2 by it
+constexpr int kShortPartition = 32;
 constexpr int kMaxHeadSize = 256;
 constexpr int kChunk = 16;  // tokens that the delta rule takes at once in a prefill
 constexpr int kMaxKeySize = 128, kMaxValueSize = 256, kMaxConvWidth = 8;
@@ -50,7 +51,9 @@ struct StorePlan {
 struct AttentionPlan {
   int64_t device, dtype, seqs, heads, query_stride, query_head_stride, out_stride, out_head_stride;
   int64_t table_stride, max_tokens, partitions;  // with 0 partitions, sequences are not split
-  int64_t splits;  // a GPU cuts a sequence into about this many partitions, if they are shorter than kPartition
+  // A GPU cuts a sequence into about this many partitions, if they are then shorter than kPartition. With 0, each has
+  // kShortPartition tokens.
+  int64_t splits;
   PagedCache cache;
   float scale;
 };

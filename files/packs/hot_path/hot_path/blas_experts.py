@@ -16,9 +16,12 @@ OWN_PRODUCT_ROWS = 1024  # a product of its own costs an expert about as much ti
 
 def capacity_for(counts: list[int]) -> int:
     """The cheapest capacity among those that keep the padding, and so the memory, in proportion to the tokens."""
-    experts, best, beyond = len(counts), (sum(count + OWN_PRODUCT_ROWS for count in counts if count), 0), 0
-    most = 3 * sum(counts) // (2 * experts) + 16
+    experts, pairs, beyond = len(counts), sum(counts), 0
+    most = 3 * pairs // (2 * experts) + 16
+    best = pairs + OWN_PRODUCT_ROWS * (experts - counts.count(0)), 0
     for larger, count in enumerate(sorted(counts, reverse=True)):
+        if pairs + larger * OWN_PRODUCT_ROWS >= best[0]:
+            break
         if count <= most:
             best = min(best, (experts * count + beyond + larger * (OWN_PRODUCT_ROWS - count), count))
         beyond += count
@@ -39,7 +42,9 @@ def results_of_pairs(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor) -> t
     chosen, pairs = ids.flatten().sort()
     numbers = torch.arange(max(len(pairs), experts + 1), dtype=torch.int32, device=x.device)
     starts = torch.searchsorted(chosen, numbers[: experts + 1])
-    bounds = starts.tolist()
+    ranks = (numbers[: len(pairs)] - starts.index_select(0, chosen.clamp(0, experts))).long()
+    tokens = pairs // ids.shape[1]
+    bounds = starts.tolist()  # from here to the first product the GPU waits, so all that can be done earlier is
     if bounds[0] != 0 or bounds[-1] != len(pairs):
         raise RuntimeError("hot_path routed_experts: ids names an expert that does not exist")
     counts = [stop - start for start, stop in zip(bounds, bounds[1:])]
@@ -50,12 +55,11 @@ def results_of_pairs(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor) -> t
         if count > capacity:
             rests[expert] = slice(total, total + count - capacity)
             total += count - capacity
-    ranks = numbers[: len(pairs)] - starts.index_select(0, chosen)
     places = ranks.add(chosen, alpha=capacity)
     if rests:
         late = ranks >= capacity
         places = torch.where(late, late.cumsum(0) + (experts * capacity - 1), places)
-    rows = x.index_select(0, pairs.new_zeros(total).scatter_(0, places, pairs // ids.shape[1]))
+    rows = x.index_select(0, pairs.new_zeros(total).scatter_(0, places, tokens))
 
     both, inner = x.new_empty((total, 2 * size)), x.new_empty((total, size))
     _multiply(rows, gate_up.detach(), both, capacity, rests)

@@ -73,6 +73,7 @@ def _plan(
     second = rows.beside("down", down).shaped(None, hidden, None).dense()
     experts, __, size = second.need(0 not in second.shape, "no empty dimension").shape
     rows.beside("gate_up", gate_up).shaped(experts, 2 * size, hidden).dense()
+    second.need(hidden * size < 2**30, "fewer than 2^30 weights for each expert")
     chosen = rows.beside("ids", ids, torch.int32).shaped(tokens, None).dense()
     k = chosen.need(chosen.shape[1] > 0, "at least one expert for each token").shape[1]
     rows.beside("weights", weights, torch.float32).shaped(tokens, k).dense()
@@ -81,7 +82,7 @@ def _plan(
     # Grouping pays once enough pairs of a token and an expert share their expert.
     in_pieces = all(count % 8 == 0 for count in (hidden, size, rows.strides[0]))
     if in_pieces and experts <= MAX_GROUPED_EXPERTS and library.suits_hopper(rows.device, rows.dtype):
-        return plan, "hopper" if 4 * tokens * k > experts else "direct"
+        return plan, "hopper" if 3 * tokens * k > 2 * experts else "direct"
     return plan, "blas" if tokens * k > 2 * experts else "direct"
 
 

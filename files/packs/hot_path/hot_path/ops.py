@@ -170,7 +170,7 @@ def _attend(
         layout(seq_lens),
         block_size,
         None if alibi_slopes is None else layout(alibi_slopes),
-        max_seq_len + -max_seq_len % plans.SHORTEST_PARTITION,
+        max_seq_len + -max_seq_len % plans.SHORT_PARTITION,
     )
     if scratch and max_seq_len > scratch[0].shape[2] * plans.PARTITION:
         found = f"exp_sum has {scratch[0].shape[2]} partitions"

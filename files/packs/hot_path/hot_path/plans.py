@@ -16,7 +16,9 @@ from . import library
 from .layouts import FLOATS, Argument, Layout
 from .library import DEVICE
 
-PARTITION, SHORTEST_PARTITION = 512, 64
+PARTITION, SHORT_PARTITION = 512, 32
+# A batch that needs more threads than this for each multiprocessor is faster in longer partitions.
+SHORT_THREADS = 1024 if library.VARIANT == "nvidia" else 2048
 MAX_HEAD_SIZE = 256
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256, 512)
 
@@ -115,13 +117,20 @@ def topk_softmax(weights: Layout, ids: Layout, source_rows: Layout, logits: Layo
     return pack(gating.device, FLOATS.index(gating.dtype), tokens, experts, chosen.shape[1], gating.strides[0])
 
 
-def _splits(q: Argument, kv_heads: int, longest: int) -> int:
-    """Into how many partitions a GPU should cut each sequence, so that this batch occupies all of it."""
-    if not library.IS_FOR_GPU or longest <= 2 * SHORTEST_PARTITION:
-        return 1
-    heads_per_block = 8 if library.VARIANT == "nvidia" and q.dtype != torch.float32 else 4
-    blocks = max(1, q.shape[0] * kv_heads * -(-q.shape[1] // kv_heads // heads_per_block))
-    return max(1, min(library.multiprocessors(q.device) // blocks, longest // SHORTEST_PARTITION))
+def _split(q: Argument, kv_heads: int, longest: int) -> tuple[int, int]:
+    """How a GPU cuts sequences so that a small batch occupies all of it: the plan's `splits`, and the partitions."""
+    if not library.IS_FOR_GPU:
+        return 1, 0
+    (seqs, heads, head_size), narrow = q.shape, q.dtype != torch.float32
+    multiprocessors, short = library.multiprocessors(q.device), max(1, longest // SHORT_PARTITION)
+
+    def blocks(heads_in_each: int) -> int:
+        return max(1, seqs * kv_heads * -(-heads // kv_heads // heads_in_each))
+
+    if narrow and blocks(4) * short * max(head_size, 64) <= SHORT_THREADS * multiprocessors:
+        return 0, short
+    splits = min(multiprocessors // blocks(8 if narrow and library.VARIANT == "nvidia" else 4), longest // 64)
+    return (splits, max(splits, -(-longest // PARTITION))) if splits > 1 else (1, 0)
 
 
 @cached
@@ -141,7 +150,7 @@ def paged_attention(
 ) -> tuple[Plan, int]:
     """Also returns the partitions of all heads, if they need more scratch than the caller gave, or else 0.
 
-    `longest` is the longest context, rounded up to a multiple of SHORTEST_PARTITION.
+    `longest` is the longest context, rounded up to a multiple of SHORT_PARTITION.
     """
     q = Argument("paged_attention_v2" if scratch else "paged_attention_v1", "query", query).leading(DEVICE)
     seqs, heads, head_size = q.shaped(None, None, None).dense(-1).shape
@@ -160,11 +169,10 @@ def paged_attention(
         partitions = sums.need(sums.shape[2] > 0, "at least one partition").shape[2]
         q.beside("max_logits", scratch[1], torch.float32).shaped(*sums.shape).dense()
         q.beside("tmp_out", scratch[2]).shaped(*sums.shape, head_size).dense()
-    splits, given = _splits(q, kv_heads, longest), partitions
-    if splits > 1:
-        partitions = max(given, splits, -(-longest // PARTITION))
+    given, (splits, needed) = partitions, _split(q, kv_heads, longest)
+    partitions = max(given, needed)
     if partitions:
-        max_tokens = min(max_tokens, (given or partitions) * PARTITION)
+        max_tokens = min(max_tokens, partitions * (PARTITION if splits else SHORT_PARTITION))
     strides = *q.strides[:2], *result.strides[:2], table.strides[0]
     sizes = seqs, heads, *strides, max_tokens, partitions, splits, *cache
     return pack(q.device, FLOATS.index(q.dtype), *sizes, real=scale), seqs * heads * partitions * (partitions > given)

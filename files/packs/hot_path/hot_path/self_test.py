@@ -20,6 +20,8 @@ TOLERANCE = {torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
 
 _ATTENTION: list[dict[str, Any]] = [
     {"alibi": True},
+    {"lengths": (45,)},
+    {"lengths": (700,) + (9,) * 19, "heads": 8, "kv_heads": 8, "head_size": 16},
     {"lengths": (1100, 16), "heads": 4, "kv_heads": 1, "head_size": 256, "vendor": True},
 ]
 CASES: dict[str, list[dict[str, Any]]] = {

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(AttentionPlan p, Tensor
   const int thread = threadIdx.x, seq = blockIdx.y, head_size = p.cache.head_size, ways = kThreads / columns;
   const int element = (blockIdx.x * columns + thread % columns) * x, head = element / head_size,
             d = element % head_size;
-  const int length = t.lengths[seq], size = partition_size(p, length);
+  const int length = t.lengths[seq], size = p.splits ? partition_size(p, length) : kShortPartition;
   const int used = head < p.heads ? min(int(p.partitions), (length + size - 1) / size) : 0;
   const int64_t first = (seq * p.heads + head) * p.partitions;
   wait_for_previous_kernel();
@@ -64,6 +64,17 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(AttentionPlan p, Tensor
   for (int i = 0; i < x; ++i) narrow(to[i], used > 0 ? __fdividef(merged.sums[i], merged.total) : 0.f);
 }
 
+template <class T>
+Error attend(const AttentionPlan& p, const Tensors<T>& t, Executor stream) {
+  if constexpr (sizeof(T) == 2) {
+    if (p.splits == 0) return attend_in_short_partitions(p, t, stream);
+  }
+  if constexpr (kOldestSm >= 800 && sizeof(T) == 2)
+    return attend_on_tensor_cores(p, t, stream);
+  else
+    return attend_portably(p, t, stream);
+}
+
 }  // namespace
 
 Error hot_path_paged_attention(const AttentionPlan* plan, void* out, float* exp_sums, float* max_logits, void* partials,
@@ -76,11 +87,7 @@ Error hot_path_paged_attention(const AttentionPlan* plan, void* out, float* exp_
     const Tensors<T> t = {
         (T*)out, exp_sums, max_logits, (T*)partials, (const T*)query, (const T*)key_cache, (const T*)value_cache,
         tables,  lengths,  slopes};
-    Error error;
-    if constexpr (kOldestSm >= 800 && sizeof(T) == 2)
-      error = attend_on_tensor_cores(p, t, stream);
-    else
-      error = attend_portably(p, t, stream);
+    const Error error = attend(p, t, stream);
     if (error || !p.partitions) return error;
 
     int columns = kThreads;  // few enough that one trip to memory fetches a thread's partitions

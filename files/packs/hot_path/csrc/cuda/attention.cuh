@@ -1,4 +1,4 @@
-// What the two attention kernels share.
+// What the attention kernels share.
 //
 // A block attends to one partition at a time, for a tile of query heads that share a KV head, so the cache is read once
 // for all of them. Either one block walks a whole sequence, or each partition has its own and attention.cu merges them.
@@ -21,6 +21,8 @@ struct Tensors {
 template <class T>
 Error attend_portably(const AttentionPlan&, const Tensors<T>&, Executor stream);
 template <class T>
+Error attend_in_short_partitions(const AttentionPlan&, const Tensors<T>&, Executor stream);
+template <class T>
 Error attend_on_tensor_cores(const AttentionPlan&, const Tensors<T>&, Executor stream);
 
 // How query heads are shared out. blockIdx is (tile, partition, sequence): the tiles of one KV head run side by side,
@@ -37,6 +39,20 @@ struct Tiling {
   }
 };
 
+// This block's query heads, [first, first + count).
+struct Heads {
+  int kv_head, first, count;
+
+  HOT_PATH_INLINE Heads(const Tiling& tiling) {
+    kv_head = blockIdx.x / tiling.per_group;
+    first = kv_head * tiling.group + blockIdx.x % tiling.per_group * tiling.size;
+    count = min(tiling.size, (kv_head + 1) * tiling.group - first);
+  }
+
+  // Heads past the end of a tile repeat its last one, and are never written.
+  HOT_PATH_INLINE int head(int h) const { return first + min(h, count - 1); }
+};
+
 // The tokens in each partition of a sequence: whole blocks, and few enough for a small batch to occupy the whole GPU.
 HOT_PATH_INLINE int partition_size(const AttentionPlan& p, int length) {
   const unsigned unit = max(64, int(p.cache.block_size)), even = (length + unsigned(p.splits) - 1) / unsigned(p.splits);
@@ -48,20 +64,18 @@ struct BlockOffsets {
   int64_t keys[kPartition / 8], values[kPartition / 8];
 };
 
-// One block's share of the work: the tokens [begin, end) for the heads [first_head, first_head + heads).
+// One block's share of the work: the tokens [begin, end) for its heads.
 template <class T>
 struct Share {
   const AttentionPlan& p;
   const Tensors<T>& t;
-  int seq, kv_head, first_head, heads, block_shift, length, begin, end;
+  const Heads heads;
+  int seq, block_shift, length, begin, end;
   int32_t entry;  // this thread's in the block table, loaded ahead
   bool valid;
 
-  HOT_PATH_INLINE Share(const AttentionPlan& p, const Tensors<T>& t, const Tiling& tiling) : p(p), t(t) {
+  HOT_PATH_INLINE Share(const AttentionPlan& p, const Tensors<T>& t, const Tiling& tiling) : p(p), t(t), heads(tiling) {
     seq = blockIdx.z;
-    kv_head = blockIdx.x / tiling.per_group;
-    first_head = kv_head * tiling.group + blockIdx.x % tiling.per_group * tiling.size;
-    heads = min(tiling.size, (kv_head + 1) * tiling.group - first_head);
     block_shift = __ffs(int(p.cache.block_size)) - 1;
     length = t.lengths[seq];
     const int likely_begin = blockIdx.y * partition_size(p, p.max_tokens);
@@ -73,10 +87,10 @@ struct Share {
     if (begin != likely_begin && begin < end) look_up(begin);
   }
 
-  // Heads past the end of a tile repeat its last one, and are never written.
-  HOT_PATH_INLINE int head(int h) const { return first_head + min(h, heads - 1); }
-  HOT_PATH_INLINE const T* query(int h) const { return t.query + seq * p.query_stride + head(h) * p.query_head_stride; }
-  HOT_PATH_INLINE float slope(int h) const { return t.slopes ? t.slopes[head(h)] : 0; }
+  HOT_PATH_INLINE const T* query(int h) const {
+    return t.query + seq * p.query_stride + heads.head(h) * p.query_head_stride;
+  }
+  HOT_PATH_INLINE float slope(int h) const { return t.slopes ? t.slopes[heads.head(h)] : 0; }
 
   // Does not depend on the length, so both come in one trip to memory.
   HOT_PATH_INLINE void look_up(int first) {
@@ -91,23 +105,25 @@ struct Share {
     if (token >= kPartition) return;
     const bool used = first + token < end, known = entry >= 0 && entry < p.cache.blocks;
     valid &= known || !used;
-    const int64_t block = used && known ? entry : 0, start = kv_head * int(p.cache.head_size) << block_shift;
+    const int64_t block = used && known ? entry : 0, start = heads.kv_head * int(p.cache.head_size) << block_shift;
     offsets.keys[threadIdx.x] = block * p.cache.key_block_stride + start;
     offsets.values[threadIdx.x] = block * p.cache.value_block_stride + start;
     if (first + kPartition < end) look_up(first + kPartition);
   }
 
-  // A short partition keeps few threads busy, and those would fetch it a piece at a time. So all ask for it at once.
-  HOT_PATH_INLINE void prefetch_if_short(const BlockOffsets& offsets) const {
-    constexpr int kShort = 128, kLine = 64 / sizeof(T);
-    if (end - begin > kShort) return;
+  // A small partition keeps few threads busy, and those would fetch it a piece at a time. So all ask for it at once.
+  HOT_PATH_INLINE void prefetch_if_small(const BlockOffsets& offsets) const {
+#if HOT_PATH_SM >= 800
+    constexpr int kSmall = 128, kLine = 64 / sizeof(T);
+    if (end - begin > kSmall) return;
     const int elements = int(p.cache.head_size) << block_shift;
     for (int block = threadIdx.x / 64; block << block_shift < end - begin; block += blockDim.x / 64) {
       for (int at = threadIdx.x % 64 * kLine; at < elements; at += 64 * kLine) {
-        prefetch(t.keys + offsets.keys[block] + at);
-        prefetch(t.values + offsets.values[block] + at);
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(t.keys + offsets.keys[block] + at));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(t.values + offsets.values[block] + at));
       }
     }
+#endif
   }
 
   // Whether the block has a result. Without partitions an empty sequence has one, of zeros.
@@ -117,7 +133,7 @@ struct Share {
   }
 
   HOT_PATH_INLINE void write(int h, int d, float sum, float total, float largest) const {
-    const int64_t head = first_head + h, slot = (seq * p.heads + head) * p.partitions + blockIdx.y;
+    const int64_t head = heads.first + h, slot = (seq * p.heads + head) * p.partitions + blockIdx.y;
     T* to =
         p.partitions ? t.partials + slot * p.cache.head_size : t.out + seq * p.out_stride + head * p.out_head_stride;
     narrow(to[d], begin < end ? __fdividef(sum, total) : 0.f);

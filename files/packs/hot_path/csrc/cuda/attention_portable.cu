@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
     const int tokens = min(kPartition, share.end - first), whole = tokens / x;
     share.locate(first, shared.offsets);
     __syncthreads();
-    share.prefetch_if_short(shared.offsets);
+    share.prefetch_if_small(shared.offsets);
 
     const T* keys[kOwned];
 #pragma unroll
@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
     float sum = 0;
 #pragma unroll 1
     for (int s = 0; s < slices; ++s) sum += shared.sums[s * head_size + thread].at[h];
-    if (h < share.heads) share.write(h, thread, sum, total[h], largest[h]);
+    if (h < share.heads.count) share.write(h, thread, sum, total[h], largest[h]);
   }
 }
 

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
     const int tokens = min(kPartition, share.end - first);
     share.locate(first, shared.offsets);
     __syncthreads();
-    share.prefetch_if_short(shared.offsets);
+    share.prefetch_if_small(shared.offsets);
 
     // Past the head size, loads repeat the last elements. The query is zero there, and such rows are never written.
     const auto fetch_keys = [&](int step, Wide<T>* to) {
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
   __syncthreads();
   if (thread >= head_size) return;
 #pragma unroll 1
-  for (int h = 0; h < share.heads; ++h) {
+  for (int h = 0; h < share.heads.count; ++h) {
     float sum = 0;
 #pragma unroll 2
     for (int s = 0; s < slices; ++s) sum += shared.sums[h][s * bands * kRows + thread];

@@ -129,15 +129,6 @@ HOT_PATH_INLINE Vector<T, N> stream_in(const T* from) {
     return load_once(from);
 }
 
-// Starts to bring an address into the L2 cache, without waiting for it.
-HOT_PATH_INLINE void prefetch(const void* address) {
-#if HOT_PATH_SM >= 800
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#else
-  [[maybe_unused]] const uint32_t unused = *static_cast<const volatile uint32_t*>(address);
-#endif
-}
-
 template <int N, class T>
 HOT_PATH_INLINE void store(T* to, const Vector<T, N>& v) {
   if constexpr (N == 1)

@@ -35,70 +35,90 @@ HOT_PATH_INLINE int64_t checked(const ExpertsPlan& p, int32_t expert) {
   return expert;
 }
 
-// A team takes a row of gate or of up; blockIdx is (pair, rows), so pairs that share an expert share its rows in L2.
+// A block takes kColumns rows of gate and the same rows of up, and a thread one vector of each, and of x. blockIdx is
+// (pair, rows), so pairs that share an expert share its rows in L2.
+constexpr int kColumns = kTeams / 2;
+
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads, 4)
     gate_up_kernel(ExpertsPlan p, T* inner, const T* x, const T* gate_up, const int32_t* ids) {
-  constexpr int kAtOnce = 8;
-  __shared__ float sums[kTeams];
+  __shared__ float parts[kTeams][kThreads], totals[kTeams];
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const int team = threadIdx.x / kTeam, hidden = p.hidden, size = p.size, first = blockIdx.y * (kTeams / 2);
-  const T* row =
-      gate_up + ((checked(p, ids[blockIdx.x]) * 2 + team % 2) * size + min(first + team / 2, size - 1)) * hidden;
+  const int thread = threadIdx.x, hidden = p.hidden, size = p.size, first = blockIdx.y * kColumns;
+  gate_up += checked(p, ids[blockIdx.x]) * 2 * size * hidden;
   x += blockIdx.x / unsigned(p.k) * p.x_stride;
 
-  float sum = 0;
+  float sums[kTeams] = {};
 #pragma unroll 1
-  for (int base = threadIdx.x % kTeam * N; base < hidden; base += kAtOnce * kTeam * N) {
-    Vector<T, N> held[kAtOnce];
+  for (int at = thread * N; at < hidden; at += kThreads * N) {
+    const Vector<T, N> input = load<N>(x + at);
+    Vector<T, N> held[kTeams];
 #pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) held[j] = stream_in<N>(row + min(base + j * kTeam * N, hidden - N));
+    for (int j = 0; j < kTeams; ++j)
+      held[j] = stream_in<N>(gate_up + (j / kColumns * size + min(first + j % kColumns, size - 1)) * hidden + at);
 #pragma unroll
-    for (int j = 0; j < kAtOnce; ++j)
-      if (base + j * kTeam * N < hidden) sum += dot(held[j], load<N>(x + base + j * kTeam * N));
+    for (int j = 0; j < kTeams; ++j) sums[j] += dot(held[j], input);
   }
-  sum = sum_for_first<kTeam>(sum);
-  if (threadIdx.x % kTeam == 0) sums[team] = sum;
+#pragma unroll
+  for (int j = 0; j < kTeams; ++j) parts[j][thread] = sums[j];
   __syncthreads();
-  const int column = first + threadIdx.x;
-  if (threadIdx.x < kTeams / 2 && column < size)
-    narrow(inner[int64_t(blockIdx.x) * size + column], silu(sums[2 * threadIdx.x]) * sums[2 * threadIdx.x + 1]);
+  float sum = 0;  // each team adds up one row
+#pragma unroll
+  for (int j = 0; j < kThreads; j += kTeam) sum += parts[thread / kTeam][j + thread % kTeam];
+  sum = sum_for_first<kTeam>(sum);
+  if (thread % kTeam == 0) totals[thread / kTeam] = sum;
+  __syncthreads();
+  if (thread < kColumns && first + thread < size)
+    narrow(inner[int64_t(blockIdx.x) * size + first + thread], silu(totals[thread]) * totals[kColumns + thread]);
 }
 
-// kMembers threads take one element of the output: its row of each of the token's experts, laid end to end.
+// kMembers threads take one element of the output: its row of each of the token's experts, laid end to end. They ask
+// for those before they need the results of gate_up_kernel, which also reports a bad id.
 constexpr int kMembers = 64;
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads, 4) down_kernel(ExpertsPlan p, Divisor size, T* out, const T* inner,
                                                            const T* down, const float* weights, const int32_t* ids) {
   constexpr int kAtOnce = 9;  // all of Qwen3.6's: 8 experts of 512, and the shared one
-  const int element = blockIdx.y * (kThreads / kMembers) + threadIdx.x / kMembers, length = p.k * p.size;
-  const int64_t first_pair = blockIdx.x * p.k, expert_stride = p.hidden * p.size;
+  constexpr int kVectors = kAtOnce * kMembers, kStaged = (kVectors + kThreads - 1) / kThreads;
+  struct alignas(sizeof(Vector<T, N>)) Input : Vector<T, N> {};
+  __shared__ Input inputs[kStaged * kThreads];
+  __shared__ float factors[kStaged * kThreads];
+  const int thread = threadIdx.x, member = thread % kMembers,
+            element = blockIdx.y * (kThreads / kMembers) + thread / kMembers;
+  const uint32_t length = p.k * p.size, last_expert = p.experts - 1, expert_stride = p.hidden * p.size;
+  const int64_t first_pair = blockIdx.x * p.k;
   down += min(element, int(p.hidden) - 1) * p.size;
   inner += first_pair * p.size, weights += first_pair, ids += first_pair;
 
   float sum = 0;
 #pragma unroll 1
-  for (int base = threadIdx.x % kMembers * N; base < length; base += kAtOnce * kMembers * N) {
+  for (uint32_t base = 0; base < length; base += kVectors * N) {
     Vector<T, N> held[kAtOnce];
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
-      const uint32_t at = base + j * kMembers * N;
-      // gate_up_kernel reports a bad id.
-      if (at < length)
-        held[j] =
-            stream_in<N>(down + min(uint32_t(ids[at / size]), uint32_t(p.experts - 1)) * expert_stride + at % size);
+      const uint32_t at = base + (member + j * kMembers) * N;
+      const uint64_t expert = min(uint32_t(ids[min(at, length - 1) / size]), last_expert);
+      if (at < length) held[j] = stream_in<N>(down + expert * expert_stride + at % size);
     }
     wait_for_previous_kernel();
 #pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) {
-      const uint32_t at = base + j * kMembers * N;
-      if (at < length) sum += weights[at / size] * dot(held[j], load<N>(inner + at));
+    for (int j = 0; j < kStaged; ++j) {
+      const uint32_t at = min(base + (thread + j * kThreads) * N, length - N);
+      inputs[thread + j * kThreads] = {load<N>(inner + at)};
+      factors[thread + j * kThreads] = weights[at / size];
     }
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      const int vector = member + j * kMembers;
+      if (base + vector * N < length) sum += factors[vector] * dot(held[j], inputs[vector]);
+    }
+    __syncthreads();
   }
   sum = sum_for_first<kMembers>(sum);
-  if (threadIdx.x % kMembers == 0 && element < p.hidden) narrow(out[blockIdx.x * p.hidden + element], sum);
+  if (member == 0 && element < p.hidden) narrow(out[blockIdx.x * p.hidden + element], sum);
 }
 
 template <class T, int N>
@@ -130,7 +150,7 @@ Error hot_path_direct_experts(const ExpertsPlan* plan, void* out, void* inner, c
     return with_width<T>({inner, x, gate_up, down}, {p.hidden, p.size, p.x_stride}, [&](auto width) {
       constexpr int N = decltype(width)::value;
       if (const Error error =
-              launch<Start::kEarly>(gate_up_kernel<T, N>, dim3(p.tokens * p.k, ceil_div(p.size, kTeams / 2)), kThreads,
+              launch<Start::kEarly>(gate_up_kernel<T, N>, dim3(p.tokens * p.k, ceil_div(p.size, kColumns)), kThreads,
                                     stream, p, (T*)inner, (const T*)x, (const T*)gate_up, ids))
         return error;
       return launch<Start::kEarly>(down_kernel<T, N>, dim3(p.tokens, ceil_div(p.hidden, kThreads / kMembers)), kThreads,

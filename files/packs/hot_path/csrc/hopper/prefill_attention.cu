@@ -56,7 +56,6 @@ struct Cached {
   const T *keys, *values;
   int shift;
   uint32_t key_block, value_block;
-  bool valid = true;
 
   HOT_PATH_INLINE Cached(const PrefillPlan& p, const Tensors<T>& t, int kv_head)
       : p(p), table(t.table), shift(__ffs(int(p.cache.block_size)) - 1) {
@@ -70,16 +69,11 @@ struct Cached {
   HOT_PATH_INLINE uint32_t look_up(int token) const { return token < p.cached ? table[token >> shift] : 0; }
   HOT_PATH_INLINE int within_block(int token) const { return token & ((1 << shift) - 1); }
 
-  HOT_PATH_INLINE int64_t checked(uint32_t block) {
-    valid &= block < p.cache.blocks;
-    return block < p.cache.blocks ? block : 0;
-  }
-
   HOT_PATH_INLINE void copy_keys(uint32_t to, int tile) {
     constexpr int kStep = kThreads / kKeys<kSize>;
     const int token = tile * kKeys<kSize> + key_row(), first = threadIdx.x / kKeys<kSize>;
     const int pieces = token < p.cached ? int(p.cache.head_size) / 8 : 0;
-    const T* from = keys + checked(key_block) * p.cache.key_block_stride + ((first << shift) + within_block(token)) * 8;
+    const T* from = keys + key_block * p.cache.key_block_stride + ((first << shift) + within_block(token)) * 8;
 #pragma unroll
     for (int i = 0; i < kSize / 8; i += kStep)
       copy_piece(to + place(key_row(), first + i, kKeys<kSize>), from + (i * 8 << shift), first + i < pieces ? 16 : 0);
@@ -91,7 +85,7 @@ struct Cached {
     constexpr int kStep = kThreads / 2 / kPairs;
     const int token = tile * kKeys<kSize> + value_piece() * 8, bytes = 2 * max(0, min(8, int(p.cached) - token));
     const int row = threadIdx.x / 16 / kPairs * 8 + (threadIdx.x & 6) + threadIdx.x / 8 % 2;
-    const T* from = values + checked(value_block) * p.cache.value_block_stride + (row << shift) + within_block(token);
+    const T* from = values + value_block * p.cache.value_block_stride + (row << shift) + within_block(token);
     to += place(row, value_piece(), kSize);
 #pragma unroll
     for (int i = 0; i < kSize; i += kStep)
@@ -251,11 +245,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   attention.keys = shared + kRows * kSize * 2;
   attention.values = attention.keys + 2 * kTileBytes;
   attention.scale = p.scale * 1.44269504f;
-  bool valid = true;
   if (p.cached) {
     Cached<T, kSize> cached(p, t, kv_head);
     attention.pass(cached, p.cached, {int(p.cached), int(p.cached)}, p.cached);
-    valid = cached.valid;
   }
   const uint32_t mine = first + thread / 32 * 16 + thread % 32 / 4;
   Fresh<T, kSize> fresh = {p, t.key + kv_head * p.key.inner, t.value + kv_head * p.value.inner};
@@ -274,10 +266,15 @@ __global__ void __launch_bounds__(kThreads, 1)
         *reinterpret_cast<uint32_t*>(to + d) = pair_of<T>(sums[0] * per_total, sums[1] * per_total);
     }
   }
-  if (!valid) __trap();  // an assertion is a call, which would make the compiler wait after each matrix instruction
 #else
   assert(!"libhot_path_hopper.so runs only on compute capability 9.0");
 #endif
+}
+
+// A kernel of its own: an assertion is a call, and with one the compiler would wait after each matrix instruction.
+__global__ void check_table_kernel(const int32_t* table, int64_t entries, int64_t blocks) {
+  const int64_t entry = blockIdx.x * blockDim.x + threadIdx.x;
+  assert((entry >= entries || (table[entry] >= 0 && table[entry] < blocks)) && "block_table leads outside the cache");
 }
 
 }  // namespace
@@ -292,6 +289,10 @@ Error hot_path_prefill_attention(const PrefillPlan* plan, void* out, const void*
     const Tensors<T> t = {
         (T*)out, (const T*)query, (const T*)key, (const T*)value, (const T*)key_cache, (const T*)value_cache, table};
     const int64_t group = p.heads / p.cache.heads, size = p.cache.head_size <= 128 ? 128 : 256;
+    const int64_t entries = ceil_div(p.cached, p.cache.block_size);
+    if (const Error error = launch(check_table_kernel, dim3(ceil_div(entries, kThreads)), kThreads, stream, table,
+                                   entries, p.cache.blocks))
+      return error;
     return launch_large(size == 128 ? prefill_kernel<T, 128> : prefill_kernel<T, 256>,
                         ceil_div(p.tokens * group, kRows) * p.cache.heads, kThreads, kRows * size * 2 + 4 * kTileBytes,
                         stream, p, t, group);
