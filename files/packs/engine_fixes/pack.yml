@@ -81,6 +81,15 @@ steps:
     why: >-
       A request that is cancelled in mid-prefill leaves unwritten blocks in the cache, and its retry gets a wrong answer.
       It can go when vLLM caches a block only after computing it.
+  - append:
+      path: vllm/core/scheduler.py
+      content: |
+
+
+        from vllm.engine_fixes.prefix_cache import bind_preemption
+
+        bind_preemption(Scheduler, PreemptionMode.RECOMPUTE)
+    why: A request that is swapped out in mid-prefill does the same to others. It can go with the previous step.
 
   # prompt_logprobs and echo
   - append:
@@ -124,6 +133,15 @@ steps:
 
         bind_caching_allocator(PrefixCachingBlockAllocator)
     why: With prefix caching, the hashes of those blocks recurse as well. It can go when vLLM forks them with their hashes.
+  - append:
+      path: vllm/core/block/prefix_caching_block.py
+      content: |
+
+
+        from vllm.engine_fixes.choices import bind_access_times
+
+        bind_access_times(PrefixCachingBlockAllocator)
+    why: With prefix caching, cancelling a request that is swapped out kills the engine. It can go when vLLM frees such blocks.
   - append:
       path: vllm/core/scheduler.py
       content: |

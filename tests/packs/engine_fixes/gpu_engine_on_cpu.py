@@ -98,17 +98,21 @@ def _replace_ops():
 
 def replace_device():
     import vllm.utils
-    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment, parallel_state
     from vllm.worker.model_runner import ModelRunner
     from vllm.worker.worker import Worker
 
     def init_device(self):
         self.device = self.model_runner.device = self.device_config.device = torch.device("cpu")
         self.device_config.device_type = "cpu"
-        if not torch.distributed.is_initialized():
+        ranks = self.parallel_config.tensor_parallel_size
+        if ranks == 1 and not torch.distributed.is_initialized():
             torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-        init_distributed_environment(1, 0, local_rank=0, backend="gloo")
-        ensure_model_parallel_initialized(1, 1)
+        init_distributed_environment(ranks, self.rank, self.distributed_init_method, self.local_rank, backend="gloo")
+        ensure_model_parallel_initialized(ranks, 1)
+
+    def all_reduce(self, tensor):
+        torch.distributed.all_reduce(tensor, group=self.device_group)
 
     def profile(self):
         self.model_runner.profile_run()
@@ -116,8 +120,10 @@ def replace_device():
 
     # Without the decorator that leaves a dump in /tmp for each expected failure.
     ModelRunner.execute_model = torch.inference_mode()(inspect.unwrap(ModelRunner.execute_model))
+    parallel_state.GroupCoordinator._all_reduce_in_place = all_reduce
     Worker.init_device = init_device
     Worker.determine_num_available_blocks = profile
+    vllm.utils.cuda_device_count_stateless = lambda: 4
     vllm.utils.in_wsl = lambda: True  # its one switch for pinned memory
     vllm.utils.is_pin_memory_available.cache_clear()
     vllm.utils.DeviceMemoryProfiler.current_memory_usage = lambda self: 0

@@ -157,6 +157,30 @@ def choices_behind_a_chunked_prompt(model):
     assert [len(result.outputs) for result in outputs_of(engine) if result.finished].count(2) == 1
 
 
+def cancelling_choices_that_are_swapped_out(model):
+    engine = start_engine(model, **CACHING, num_gpu_blocks_override=6, max_model_len=96, swap_space=0.01)
+    engine.model_executor.driver_worker.cache_engine[0].swap_out = lambda blocks: None  # they are never read
+    submit(engine, tokens(17, 15), max_tokens=40)
+    request_id = submit(engine, tokens(18, 15), max_tokens=40, n=2, temperature=1)
+    while not engine.scheduler[0].swapped:
+        assert engine.step()
+    engine.abort_request(request_id)
+    generate(model, engine, tokens(18, 40))
+
+
+def sharing_a_prompt_that_is_preempted_halfway(model):
+    """With two choices vLLM would swap it out."""
+    engine = start_engine(model, **CACHING, num_gpu_blocks_override=14, max_model_len=224, swap_space=0.01)
+    engine.model_executor.driver_worker.cache_engine[0].swap_out = lambda blocks: None  # they are never read
+    submit(engine, tokens(19, BLOCK))
+    submit(engine, tokens(20, 200), n=2, temperature=1)
+    engine.step()
+    engine.step()
+    assert engine.scheduler[0].num_cumulative_preemption == 1
+    engine.scheduler[0].swapped.clear()  # it could never come back into a cache this small
+    generate(model, engine, tokens(20, 150))
+
+
 @pytest.mark.parametrize(
     ("scenario", "error", "message"),
     [
@@ -169,6 +193,8 @@ def choices_behind_a_chunked_prompt(model):
         (scoring_a_preempted_prompt, AssertionError, "^$"),
         (choices_of_a_long_prompt, RecursionError, "maximum recursion depth"),
         (choices_behind_a_chunked_prompt, AssertionError, "^$"),
+        (sharing_a_prompt_that_is_preempted_halfway, AssertionError, "wrong log-probabilities"),
+        (cancelling_choices_that_are_swapped_out, KeyError, r"^\d+$"),
     ],
 )
 def test_passes_only_with_the_pack(patched, untouched, model, scenario, error, message):

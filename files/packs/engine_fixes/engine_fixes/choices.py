@@ -29,6 +29,17 @@ def bind_caching_allocator(allocator: Any) -> None:
     allocator.fork = fork_and_hash
 
 
+def bind_access_times(allocator: Any) -> None:
+    """Passes over blocks in the host's memory, where choices are swapped to. vLLM looks them up among the GPU's."""
+    mark = allocator.mark_blocks_as_accessed
+
+    @functools.wraps(mark)
+    def mark_own(self: Any, block_ids: list[int], now: float) -> None:
+        mark(self, [block_id for block_id in block_ids if block_id in self._block_tracker], now)
+
+    allocator.mark_blocks_as_accessed = mark_own
+
+
 def bind_scheduler(scheduler: Any) -> None:
     """Lets the choices of a request wait for the next step if a prompt's chunk has left too few tokens for them."""
     count = scheduler._get_num_new_tokens

@@ -42,6 +42,21 @@ def bind_block_manager(manager: Any) -> None:
     manager.free = free_and_forget
 
 
+def bind_preemption(scheduler: Any, recompute: Any) -> None:
+    """Makes `Scheduler` recompute a prompt that it preempts halfway. A swap would leave its unwritten blocks cached."""
+    preempt = scheduler._preempt
+
+    @functools.wraps(preempt)
+    def preempt_prompts_by_recompute(self: Any, seq_group: Any, *args: Any, **kwargs: Any) -> Any:
+        if not seq_group.is_prefill():
+            return preempt(self, seq_group, *args, **kwargs)
+        self.num_cumulative_preemption += 1
+        self._preempt_by_recompute(seq_group)
+        return recompute
+
+    scheduler._preempt = preempt_prompts_by_recompute
+
+
 def _unwritten_blocks(manager: Any, seq: Any) -> list[int]:
     if not (manager.enable_caching and seq.is_prefill() and seq.seq_id in manager.block_tables):
         return []

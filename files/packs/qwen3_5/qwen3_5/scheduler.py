@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm.core.scheduler import PreemptionMode, Scheduler
+from vllm.core.scheduler import Scheduler
 from vllm.engine_fixes import prompt_logprobs
 from vllm.sequence import SequenceStatus
 
@@ -54,14 +54,6 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
         for group in self._async_stopped:  # at the length limit: no longer counted, and not yet freed
             self._release(group.seqs[0])
         return outputs
-
-    def _preempt(self, seq_group: Any, *args: Any, **kwargs: Any) -> Any:
-        if not seq_group.is_prefill():
-            return super()._preempt(seq_group, *args, **kwargs)
-        # A swap would bring the prompt's unwritten blocks back over blocks that other requests have filled since.
-        self.num_cumulative_preemption += 1
-        self._preempt_by_recompute(seq_group)
-        return PreemptionMode.RECOMPUTE
 
     def _swap_out(self, seq_group: Any, blocks_to_swap_out: Any) -> None:
         super()._swap_out(seq_group, blocks_to_swap_out)
