@@ -135,3 +135,11 @@ checks:
     expect:
       - status == `200`
       - length(body.choices[0].logprobs.token_logprobs[?@ > `-100`]) == `4`
+
+  - name: qwen3_5_kernels_called
+    description: Each rank of the model has called hot_path's kernels for its layers. Remove any pack that replaces them.
+    inspect: processes
+    expect:
+      - "length(processes[?records.qwen3_5.delta_rule && !contains(records.hot_path.called, 'delta_rule_prefill')]) == `0`"
+      - "length(processes[?records.qwen3_5.delta_rule && !contains(records.hot_path.called, 'delta_rule_decode')]) == `0`"
+      - "length(processes[?records.qwen3_5.experts && !contains(records.hot_path.called, 'routed_experts')]) == `0`"

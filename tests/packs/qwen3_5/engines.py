@@ -1,8 +1,10 @@
 """Drives a real vLLM engine in a VllmProcess, step by step, from the process of the tests."""
 
 import functools
+import gc
 import itertools
 import os
+import tempfile
 from unittest import mock
 
 from tests.packs.engine_fixes.gpu_engine_on_cpu import engine_options, replace_device
@@ -14,7 +16,7 @@ _driver = None
 
 
 class Engine:
-    """Has the methods of `_Driver`. A process has one engine at a time."""
+    """Has the methods of `Driver`. A process has one engine at a time."""
 
     def __init__(self, process, model, env=None, **options):
         self._process = process
@@ -26,35 +28,42 @@ class Engine:
 
 @functools.lru_cache(maxsize=None)
 def prepare():
-    """In the child. Without cpu_backend, it is the GPU engine that runs here, on hot_path's CPU kernels."""
+    """In the child. Without cpu_backend it is the GPU engine that runs, if need be on hot_path's CPU kernels."""
+    import vllm.utils
     from vllm import ModelRegistry
+    from vllm.hot_path.library import DEVICE
     from vllm.qwen3_5.model import Qwen35ForCausalLM
     from vllm.qwen3_5.registration import ARCHITECTURES
     from vllm.utils import is_cpu
 
     for architecture in ARCHITECTURES:  # else each is inspected in a further process
         ModelRegistry.register_model(architecture, Qwen35ForCausalLM)
-    if not is_cpu():
+    if DEVICE == "cpu" and not is_cpu():
         replace_device()
+    # The ranks meet in a file, since PyTorch's store listens on every address.
+    meeting = tempfile.TemporaryDirectory()
+    vllm.utils.get_distributed_init_method = lambda *_: f"file://{meeting.name}/ranks"
+    gc.freeze()  # vLLM collects garbage at each start, which would walk all that is imported
     return "cpu" if is_cpu() else "cuda"
 
 
 def _start(model, env, options):
     global _driver
+    _driver = None
     with mock.patch.dict(os.environ, env):
-        _driver = _Driver(model, options)
+        _driver = Driver(model, options)
 
 
 def _call(method, *args, **kwargs):
     return getattr(_driver, method)(*args, **kwargs)
 
 
-class _Driver:
+class Driver:
     def __init__(self, model, options):
         from vllm import EngineArgs, LLMEngine
 
         options = dict(options)
-        overlap = options.pop("overlap_output", False)
+        overlap = options.pop("overlap_output", not options.get("enforce_eager", True))
         arguments = EngineArgs(**engine_options(model, **{"device": prepare(), "max_model_len": 1024, **options}))
         config = arguments.create_engine_config()
         config.model_config.use_async_output_proc = overlap  # vLLM turns it on only beside CUDA graphs

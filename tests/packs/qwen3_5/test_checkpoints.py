@@ -14,12 +14,16 @@ from tests.support.qwen3_5_reference import DENSE, EXPERTS, SMALL
 
 pytestmark = pytest.mark.slow
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "partial_rotary_factor": 0.5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LAYER = "model.language_model.layers.0"
 VARIANTS = {
     "dense, tied, bfloat16": ({**DENSE, "tie_word_embeddings": True}, {"dtype": torch.bfloat16}),
     "dense, text only, biases, yarn": (
-        {**DENSE, "attention_bias": True, "rope_parameters": {**SMALL["rope_parameters"], **YARN}},
+        {
+            **DENSE,
+            "attention_bias": True,
+            "rope_parameters": {**SMALL["rope_parameters"], **YARN, "partial_rotary_factor": 0.5},
+        },
         {"text_only": True},
     ),
     "experts one by one, a wider shared one": ({**EXPERTS, "shared_expert_intermediate_size": 40}, {"fused": False}),
@@ -63,6 +67,13 @@ def test_the_extras_of_the_published_checkpoint_are_passed_over(patched, model, 
     matching(Engine(patched, published).generate(tokens(20)))
 
 
+@pytest.mark.parametrize("scaling", [{"rope_type": "linear", "factor": 2.0}, YARN])
+def test_the_rope_scaling_flag_equals_that_setting_in_the_file(patched, model, reference, tmp_path, scaling):
+    scaled = changed(model, tmp_path, text_config={"rope_parameters": {**SMALL["rope_parameters"], **scaling}})
+    answers = Engine(patched, model, rope_scaling=scaling).generate(tokens(100))
+    assert reference.distance(scaled, answers) < 1e-3 < reference.distance(model, answers)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -89,6 +100,7 @@ def test_a_checkpoint_that_cannot_be_served_is_refused_by_name(patched, model, t
     ("options", "message"),
     [
         ({"quantization": "fp8"}, "with --quantization"),
+        ({"enable_lora": True}, "with --enable-lora"),
         ({"num_scheduler_steps": 4}, "with --num-scheduler-steps"),
         ({"speculative_model": "[ngram]", "num_speculative_tokens": 2, "ngram_prompt_lookup_max": 2}, "--speculative"),
         ({"env": {"FLEETOPS_QWEN3_5_SNAPSHOTS": "many"}}, "FLEETOPS_QWEN3_5_SNAPSHOTS is 'many'"),

@@ -39,6 +39,13 @@ def test_usage_has_the_restored_tokens(server, matching):
         assert answer["usage"]["prompt_tokens_details"] == {"cached_tokens": restored}
 
 
+def test_echo_twice_gives_the_same_scores(server):
+    body = {"prompt": seeded_prompt(100, seed=1), "max_tokens": 1, "temperature": 0, "echo": True, "logprobs": 1}
+    first, second = (server.post("/v1/completions", **body)["choices"][0]["logprobs"] for _ in range(2))
+    assert len(first["token_logprobs"]) == 101
+    assert second["token_logprobs"][1:] == pytest.approx(first["token_logprobs"][1:], abs=1e-4)
+
+
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
 @pytest.mark.parametrize("kind", ["image_url", "audio_url", "video_url"])
 def test_media_get_400_and_the_server_lives_on(server, path, kind):

@@ -1,7 +1,10 @@
-"""Tensor parallelism, in vLLM's CPU engine with a process for each rank."""
+"""Tensor parallelism, with a process for each rank."""
+
+import contextlib
 
 import pytest
 
+from tests.packs.engine_fixes.gpu_engine_on_cpu import CACHING
 from tests.packs.qwen3_5.engines import PACKS, Engine
 from tests.support.gpu_node import seeded_prompt as tokens
 from tests.support.qwen3_5_reference import DENSE, SMALL
@@ -11,22 +14,33 @@ from tests.support.vllm_process import VllmProcess
 pytestmark = pytest.mark.slow
 
 
-def answers_on(ranks, model):
-    with VllmProcess(patched_site("cpu_backend", *PACKS)) as process:
-        engine = Engine(process, model, {"VLLM_CPU_KVCACHE_SPACE": "1"}, tensor_parallel_size=ranks)
+SAMPLED = {"n": 2, "temperature": 1.0, "seed": 1}
+
+
+@contextlib.contextmanager
+def started(packs, model, env, **options):
+    with VllmProcess(patched_site(*packs)) as process:
+        engine = Engine(process, model, env, **options)
         try:
-            assert engine.census()["kv_caches"] == 2
-            answers = engine.generate(tokens(1)) + engine.generate(tokens(200), tokens(2), tokens(33))
-            return answers + engine.generate(tokens(40), n=2, temperature=1.0, seed=1)
+            yield engine
         finally:
             engine.stop()
 
 
-def test_two_ranks(model, matching):
-    assert len(matching(answers_on(2, model))) == 6
+def test_two_ranks_of_the_cpu_engine(model, matching):
+    with started(("cpu_backend", *PACKS), model, {"VLLM_CPU_KVCACHE_SPACE": "1"}, tensor_parallel_size=2) as engine:
+        assert engine.census()["kv_caches"] == 2
+        answers = engine.generate(tokens(1)) + engine.generate(tokens(200), tokens(2), tokens(33))
+        assert len(matching(answers + engine.generate(tokens(40), **SAMPLED))) == 6
 
 
-def test_four_ranks_share_two_kv_heads_a_bias_and_an_uneven_vocabulary(reference, matching, tmp_path):
+def test_four_ranks_of_the_gpu_engine_restore_fork_and_swap(reference, matching, tmp_path):
+    """They share two KV heads, a bias, and a vocabulary that leaves the last one padding."""
     settings = {**SMALL, **DENSE, "attention_bias": True, "tie_word_embeddings": True, "vocab_size": 530}
     model = reference.write(tmp_path, settings)
-    assert len(matching(answers_on(4, model), model)) == 6
+    options = {**CACHING, "num_gpu_blocks_override": 12, "max_model_len": 192, "swap_space": 0.01}
+    with started(PACKS, model, {}, tensor_parallel_size=4, **options) as engine:
+        answers = engine.generate(tokens(150), tokens=2) + engine.generate(tokens(150), tokens=2)
+        answers += engine.generate(tokens(60, seed=1), tokens(60, seed=2), tokens=10, **SAMPLED)
+        assert [answer.cached for answer in matching(answers, model)] == [0, 144, 0, 0, 0, 0]
+        assert engine.census()["preemptions"] > 0

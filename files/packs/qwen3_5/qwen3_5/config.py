@@ -44,7 +44,8 @@ class Qwen35Config(PretrainedConfig):
         settings.setdefault("torch_dtype", settings.pop("dtype", None))
         settings["layer_types"] = _layer_types(settings)
         settings.update(_rope(settings.pop("rope_parameters", None) or {}, settings))
-        defaults = {"tie_word_embeddings": False, "attention_bias": False, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
+        settings["tie_word_embeddings"] = any(part.get("tie_word_embeddings") for part in (found, text))
+        defaults = {"attention_bias": False, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
         super().__init__(**{**defaults, **settings})
 
     @property

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
+import os
+from pathlib import Path
 from typing import Any
 
-from .config import Qwen35Config
+from .config import LINEAR, Qwen35Config
 from .steps import slots_for
 
 
@@ -19,6 +22,7 @@ def bind_worker(worker: Any) -> None:
         load_model(self)
         if isinstance(self.model_config.hf_config, Qwen35Config):  # before vLLM gives what is left to the KV cache
             self.model_runner.model.allocate_states(slots_for(self.scheduler_config, self.cache_config))
+            _publish(self.model_config.hf_config)
 
     @functools.wraps(prepare)
     def prepare_with_step(self: Any, execute_model_req: Any) -> Any:
@@ -34,3 +38,10 @@ def bind_worker(worker: Any) -> None:
     worker.load_model = load_with_states
     worker.prepare_worker_input = prepare_with_step
     worker.execute_worker = execute_with_step
+
+
+def _publish(config: Qwen35Config) -> None:
+    """Tells verify which of hot_path's kernels this rank must have called."""
+    if folder := os.environ.get("FLEETOPS_VLLM_RUN_DIR"):
+        record = {"experts": config.has_experts, "delta_rule": LINEAR in config.layer_types}
+        Path(folder, f"{os.getpid()}.qwen3_5.json").write_text(json.dumps(record))

@@ -1,0 +1,39 @@
+"""Deploys a seeded Qwen3.5 on this machine with deploy.yml, and compares the server with transformers 5.
+
+As a program, `python -m tests.support.qwen3_5_deploy FOLDER RANKS` does so on the CPU, and prints the distance last.
+"""
+
+import sys
+from pathlib import Path
+
+from tests.support.gpu_node import PACKS, Node, seeded_prompt
+from tests.support.qwen3_5_reference import EXPERTS, SMALL, Answer, Reference
+
+
+def deployed_distance(reference, folder, model, args, first_packs=(), **options):
+    """The largest difference of a log-probability, for prompts alone, in a batch, and with two choices."""
+    node, answers = Node(folder, model), []
+    try:
+        server = node.deploy(args, packs=(*first_packs, *PACKS, "qwen3_parsers", "qwen3_5"), **options)
+        ranks = args.get("tensor_parallel_size", 1)
+        assert node.records("qwen3_5") == [{"experts": True, "delta_rule": True}] * ranks
+        for lengths, body in [([1], {}), ([700, 2, 90], {}), ([700], {"n": 2, "temperature": 1.0, "seed": 1})]:
+            prompts = [seeded_prompt(length, seed=length) for length in lengths]
+            choices = server.complete(prompts, **body)["choices"]
+            for prompt, choice in zip(prompts * body.get("n", 1), choices, strict=True):
+                answers.append(Answer(prompt, choice["ids"], choice["top"]))
+    finally:
+        node.stop()
+    return reference.distance(model, answers)
+
+
+def main(folder, ranks):
+    args = {"device": "cpu", "dtype": "float32", "max_model_len": 2048, "tensor_parallel_size": ranks}
+    env = {"VLLM_CPU_KVCACHE_SPACE": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with Reference() as reference:
+        model = reference.write(folder / "model", {**SMALL, **EXPERTS})
+        print(deployed_distance(reference, folder, model, args, ["cpu_backend"], env=env, vllm_toolchain="host"))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
