@@ -33,6 +33,11 @@ def test_processes_record_what_they_bound(node, release):
     assert {(r["backend"], r["threshold"]) for r in node.records("paged_attention_v2")} == {(release[1], 8192)}
 
 
+def test_the_kernels_are_called_although_the_inventory_names_no_attention_backend(node, release):
+    called = {op for record in node.records("hot_path") for op in record["called"]}
+    assert called >= {"prefill_attention", "reshape_and_cache", "paged_attention_v1", "rms_norm", "rotary_embedding"}
+
+
 # The batch is ragged, and 8185 tokens cross from V1 to V2 while they decode.
 @pytest.mark.parametrize("lengths", [(5,), (700,), (8185,), (12000,), (9000, 40, 1500)], ids=str)
 def test_logprobs_match_transformers(release, seeded_model, lengths):

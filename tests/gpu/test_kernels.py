@@ -96,6 +96,18 @@ def test_long_contexts(kernels, name, options):
     kernels.self_test.compare(getattr(kernels.ops, name), name, "cuda", torch.float16, **options)
 
 
+@pytest.mark.parametrize("multiprocessors", [1, 100], ids=["whole sequences", "split sequences"])
+def test_the_attention_kernels_of_larger_batches_take_every_shape(kernels, monkeypatch, multiprocessors):
+    """The suite's batches are so small that they would all be given short partitions."""
+    monkeypatch.setattr(kernels.plans, "SHORT_THREADS", 0)
+    monkeypatch.setattr(kernels.plans, "paged_attention", kernels.plans.paged_attention.__wrapped__)
+    monkeypatch.setattr(kernels.library, "multiprocessors", lambda _: multiprocessors)
+    for name in "paged_attention_v1", "paged_attention_v2":
+        for dtype in torch.float16, torch.bfloat16:
+            for options in kernel_suite.ATTENTION:
+                kernels.self_test.compare(kernels.op[name], name, "cuda", dtype, **options)
+
+
 @pytest.mark.parametrize("shape", [(70000, 8), (70000, 2, 8), (2, 70000, 8)], ids=str)
 @pytest.mark.parametrize("name", ["rms_norm", "silu_and_mul"])
 def test_more_rows_than_one_dimension_of_a_grid_holds(kernels, name, shape):
@@ -140,21 +152,24 @@ def test_host_tensors_are_refused(kernels):
 
 
 @pytest.mark.parametrize(
-    ("name", "index", "message"),
+    ("name", "options", "indices", "message"),
     [
-        ("rotary_embedding", 0, "outside cos_sin_cache"),
-        ("reshape_and_cache", 4, "slot outside the cache"),
-        ("paged_attention_v1", 6, "leads outside the cache"),
-        ("copy_blocks", 2, "block outside the cache"),
-        ("routed_experts", 5, "an expert that does not exist"),
-        ("delta_rule_decode", 7, "slot outside the pool"),
+        ("rotary_embedding", {}, "a[0]", "outside cos_sin_cache"),
+        ("reshape_and_cache", {}, "a[4]", "slot outside the cache"),
+        ("paged_attention_v1", {}, "a[6]", "leads outside the cache"),
+        ("paged_attention_v1", {"lengths": (900,) * 70}, "a[6]", "leads outside the cache"),
+        ("prefill_attention", {"cached": 20}, "a[5][2]", "Assertion"),
+        ("routed_experts", {"tokens": 40}, "a[5]", "an expert that does not exist"),
+        ("copy_blocks", {}, "a[2]", "block outside the cache"),
+        ("routed_experts", {}, "a[5]", "an expert that does not exist"),
+        ("delta_rule_decode", {}, "a[7]", "slot outside the pool"),
     ],
 )
-def test_a_bad_index_stops_the_kernel(name, index, message):
+def test_a_bad_index_stops_the_kernel(name, options, indices, message):
     """In a child, since a failed assertion ends the process's use of the GPU."""
     code = (
         "import torch; from tests.support import kernel_builds as b; k = b.load('cuda');"
-        f"a = k.samples.Samples('cuda', torch.float16).{name}(); a[{index}].fill_(10**6);"
+        f"a = k.samples.Samples('cuda', torch.float16).{name}(**{options}); {indices}.fill_(10**6);"
         f"k.op[{name!r}](*a); torch.cuda.synchronize()"
     )
     child = subprocess.run(

@@ -14,11 +14,25 @@ pytestmark = pytest.mark.slow
 WORKLOAD = """
 import sys, torch
 from tests.support import kernel_builds, kernel_suite
+torch.set_num_threads(1)
+
+# On Hopper, cuBLAS's own 16-bit kernels crash under racecheck, and initcheck does not see what they write.
+def in_float32(a, b, out=None):
+    product = a.float() @ b.float()
+    return product.to(a.dtype) if out is None else out.copy_(product)
+
+torch.mm = torch.bmm = in_float32
+torch.Tensor.baddbmm_ = lambda out, a, b, beta, alpha: in_float32(a.float() * alpha, b, out)
+
 kernels = kernel_builds.load(sys.argv[1])
 for name, cases in kernels.self_test.ALL_CASES.items():
     for dtype in kernel_suite.DTYPES:
         for options in cases + (kernel_suite.CASES[name] if dtype == torch.float16 else []):
             kernels.self_test.compare(kernels.op[name], name, "cuda", dtype, **options)
+kernels.plans.SHORT_THREADS = 0  # gives the same batches to the attention kernels of larger ones
+kernels.plans.paged_attention.cache_clear()
+for options in kernel_suite.ATTENTION:
+    kernels.self_test.compare(kernels.ops.paged_attention_v1, "paged_attention_v1", "cuda", torch.float16, **options)
 print("workload finished")
 """
 

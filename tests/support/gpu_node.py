@@ -47,7 +47,7 @@ def write_seeded_model(folder):
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=1,
-        max_position_embeddings=CONTEXT,
+        max_position_embeddings=4 * CONTEXT,
         initializer_range=0.05,
         bos_token_id=0,
         eos_token_id=0,
@@ -121,7 +121,6 @@ class Node:
             "vllm_checks": ["models", "streaming", "two_choices"],  # the others need a trained model
             "vllm_env": {
                 "PYTHONPATH": str(self.folder / "site"),
-                "VLLM_ATTENTION_BACKEND": "XFORMERS",
                 **{
                     name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES") if name in os.environ
                 },

@@ -83,7 +83,8 @@ def _plan(
     in_pieces = all(count % 8 == 0 for count in (hidden, size, rows.strides[0]))
     if in_pieces and experts <= MAX_GROUPED_EXPERTS and library.suits_hopper(rows.device, rows.dtype):
         return plan, "hopper" if 3 * tokens * k > 2 * experts else "direct"
-    return plan, "blas" if tokens * k > 2 * experts else "direct"
+    has_blas = library.IS_FOR_GPU or rows.dtype != torch.float16  # on a CPU that product is slow, or missing
+    return plan, "blas" if has_blas and tokens * k > 2 * experts else "direct"
 
 
 def routed_experts(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor) -> None:

@@ -90,6 +90,8 @@ def main() -> int:
             "vllm/_custom_ops.py does not bind hot_path. List it after packs that replace that file.", file=sys.stderr
         )
         return 1
+    if library.IS_FOR_GPU:
+        torch.set_num_threads(1)  # the references are many small ops, and on a busy node threads wait for each other
     names, failures = binding.chosen_ops(), []
     for name in names:
         for dtype in FLOATS:
