@@ -2,7 +2,6 @@
 
 import json
 import urllib.error
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,8 @@ from tests.support.qwen3_5_reference import Answer
 from tests.support.vllm_process import parse_server_args, serve
 
 pytestmark = pytest.mark.slow
+
+TEXT = "It's 2026, café!<|im_end|>\n<end>"
 
 
 def start(model):
@@ -58,16 +59,24 @@ def test_media_get_400_and_the_server_lives_on(server, path, kind):
     assert answer["usage"]["prompt_tokens"] == 8
 
 
-def encode(folder, text):
+def encode(folder):
     from vllm.transformers_utils.tokenizer import get_tokenizer
 
     tokenizer = get_tokenizer(folder)
-    return tokenizer.encode(text), set(tokenizer.all_special_tokens)
+    return tokenizer.encode(TEXT), set(tokenizer.all_special_tokens)
 
 
-def test_a_list_of_extra_special_tokens_loads(patched, model, tmp_path):
-    saved = json.loads(Path(model, "tokenizer_config.json").read_text())
-    assert saved["tokenizer_class"] == "TokenizersBackend"
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({**saved, "extra_special_tokens": ["<|im_end|>"]}))
-    (tmp_path / "tokenizer.json").symlink_to(Path(model, "tokenizer.json"))
-    assert patched.run(encode, str(tmp_path), "<|im_end|><end>") == ([512, 0], {"<end>", "<|im_end|>"})
+def save_and_encode(model, folder, name):
+    """In the reference's process."""
+    import transformers
+
+    tokenizer = getattr(transformers, name).from_pretrained(model, extra_special_tokens=["<|im_end|>"])
+    tokenizer.save_pretrained(folder)
+    return tokenizer.encode(TEXT), set(tokenizer.all_special_tokens)
+
+
+@pytest.mark.parametrize("name", ["TokenizersBackend", "Qwen2Tokenizer", "Qwen3_5Tokenizer"])
+def test_a_tokenizer_that_transformers_5_has_saved(patched, reference, model, tmp_path, name):
+    expected = reference.run(save_and_encode, model, str(tmp_path), name)
+    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["tokenizer_class"] == name
+    assert patched.run(encode, str(tmp_path)) == expected
