@@ -20,8 +20,7 @@ PACKS = ("honor_host", "engine_fixes", "hot_path", "paged_attention_v2")
 VOCABULARY, CONTEXT = 512, 16384
 
 
-def write_seeded_model(folder):
-    """A Llama with the attention heads of one Qwen3.6 rank, and weights large enough for the context to matter."""
+def write_tokenizer(folder):
     import tokenizers
     import transformers
 
@@ -33,6 +32,13 @@ def write_seeded_model(folder):
         eos_token="<end>",
         chat_template="{% for message in messages %}{{ message.content }}\n{% endfor %}",
     ).save_pretrained(folder)
+
+
+def write_seeded_model(folder):
+    """A Llama with the attention heads of one Qwen3.6 rank, and weights large enough for the context to matter."""
+    import transformers
+
+    write_tokenizer(folder)
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
@@ -41,7 +47,7 @@ def write_seeded_model(folder):
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=1,
-        max_position_embeddings=CONTEXT,
+        max_position_embeddings=4 * CONTEXT,
         initializer_range=0.05,
         bos_token_id=0,
         eos_token_id=0,
@@ -115,7 +121,6 @@ class Node:
             "vllm_checks": ["models", "streaming", "two_choices"],  # the others need a trained model
             "vllm_env": {
                 "PYTHONPATH": str(self.folder / "site"),
-                "VLLM_ATTENTION_BACKEND": "XFORMERS",
                 **{
                     name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES") if name in os.environ
                 },
