@@ -1,8 +1,8 @@
 """Speed and scale on the lab, as ratios beside their targets. Needs root. It wipes the lab's nodes, and removes them.
 
 files    the patch module against unarchive, pyinfra and a copy loop
-idle     deploy.yml with nothing to do, against one ping
-restart  from stop to ready, against vLLM's own stop and start; and the commit
+idle     deploy.yml with nothing to do, against one ping; and its calls to a node
+restart  from stop to ready, against vLLM's own stop and start; the commit; and the calls
 scale    a small fleet against a large one, with the stand-in server
 """
 

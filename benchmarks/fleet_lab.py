@@ -99,14 +99,20 @@ def timed(argv: Sequence[str | Path], env: Mapping[str, str], memory: bool = Fal
     return Run(seconds, usage.ru_utime + usage.ru_stime, max(samples), text)
 
 
-def play(playbook: str | list[dict[str, Any]], nodes: list[str], memory: bool = False, **variables: Any) -> Run:
+def play(
+    playbook: str | list[dict[str, Any]],
+    nodes: list[str],
+    memory: bool = False,
+    verbose: bool = False,
+    **variables: Any,
+) -> Run:
     """A playbook's file or its plays. Like pyinfra, each run opens its own connections."""
     with tempfile.TemporaryDirectory() as folder:
         if not isinstance(playbook, str):
             Path(folder, "play.yml").write_text(json.dumps(playbook))
             playbook = f"{folder}/play.yml"
         argv: list[str | Path] = ["ansible-playbook", playbook, "-i", "inventories/lab", "-i", access.INVENTORY]
-        argv += ["--limit", ",".join(nodes), "--extra-vars", json.dumps(variables)]
+        argv += ["--limit", ",".join(nodes), "--extra-vars", json.dumps(variables), *["-vvv"] * verbose]
         return timed(argv, {**controller_environment(), "ANSIBLE_SSH_CONTROL_PATH_DIR": folder}, memory)
 
 

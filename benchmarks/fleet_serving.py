@@ -33,12 +33,19 @@ def idle(folder: Path, rounds: int) -> None:
     pairs = [(lab.ping(nodes), _deploy(nodes, "unchanged", vllm_packs=packs)) for _ in range(rounds)]
     ping, deploy = (median(run.seconds for run in runs) for runs in zip(*pairs))
     lab.show("one ping, deploy.yml", f"{ping:.1f} s, {deploy:.1f} s")
-    lab.judge("deploy.yml / one ping", deploy / ping, "x", 3)
+    lab.judge("deploy.yml / one ping", deploy / ping, "x", 2)
+    lab.judge("calls to a node", _calls(nodes[0], packs), "", 1)
+
+
+def _calls(node: str, packs: list[str]) -> int:
+    """Of a deploy to one node, without those that only found its server still loading."""
+    shown = lab.play("deploy.yml", [node], verbose=True, vllm_packs=packs).output
+    return shown.count("Using module file") - shown.count(f"[{node}] loading, ")
 
 
 def _watched_deploy(node: str, packs: list[str], report: Path) -> dict[str, Any]:
-    """The release module's result for the start, and the `outage` that a client on the node saw."""
-    note = {"content": "{{ vllm_server_started | combine({'release': vllm_outcome.staged.release}) | to_json }}"}
+    """The release, the node's own timing, and the `outage` that a client on the node saw."""
+    note = {"content": "{{ {'release': vllm_outcome.release, 'seconds': vllm_outcome.seconds} | to_json }}"}
     task = {"ansible.builtin.copy": {**note, "dest": str(report)}, "delegate_to": "localhost"}
     plays: list[dict[str, Any]] = [
         {"import_playbook": str(CHECKOUT / "deploy.yml")},
@@ -72,6 +79,8 @@ def restart(folder: Path, rounds: int) -> None:
     lab.show("a deploy, vLLM's own stop and start", f"{outage:.1f} s, {median(own):.1f} s")
     lab.judge("a deploy - vLLM's own", outage - median(own), " s", 3)
     lab.judge("the commit", median(each["seconds"]["commit"] for each in ours), " s", 1)
+    lab.write_pack(folder / "pack", version=rounds + 2)
+    lab.judge("calls to a node that changes, beyond waiting", _calls(node, packs), "", 5)
 
 
 def _with_stand_in(count: int) -> list[str]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from tests.support.simulated_fleet import SimulatedFleet
 
@@ -230,6 +230,7 @@ class FleetMachine(RuleBasedStateMachine):
         assert not self.play("rollback", NODES).failed
         self.pop([victim], entries)
 
+    @precondition(lambda self: all(self.stacks.values()))  # or most steps would meet an empty fleet
     @rule(limit=st.sampled_from([*([name] for name in NODES), NODES[1:], NODES]))
     def remove(self, limit):
         STEPS["removal"] += 1

@@ -33,7 +33,7 @@ class Run(NamedTuple):
         return self
 
 
-def run_playbook(playbook, nodes=NODES, inventories=(), **variables):
+def run_playbook(playbook, nodes=NODES, inventories=(), checkout=CHECKOUT, **variables):
     """Runs it as a user of the checkout would, and not with Molecule's settings."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("ANSIBLE_", "MOLECULE_"))}
     env.update(ANSIBLE_SHOW_CUSTOM_STATS="true", ANSIBLE_CALLBACK_RESULT_FORMAT="json", ANSIBLE_NOCOLOR="1")
@@ -42,7 +42,7 @@ def run_playbook(playbook, nodes=NODES, inventories=(), **variables):
     command += ["--extra-vars", json.dumps(variables, default=str)]
     done = subprocess.run(
         command,
-        cwd=CHECKOUT,
+        cwd=checkout,
         env=env,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -1,4 +1,4 @@
-"""Each test starts from three nodes that serve, and leaves them serving."""
+"""Each test starts from three nodes that serve, and leaves them serving, until the last two take one each."""
 
 import json
 import urllib.request
@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.support import lab
+from tests.support import lab, released
 from tests.support.lab import NODES, STATE, Node, wait_for
 from tools.layout import CHECKOUT
 
@@ -161,3 +161,65 @@ def test_a_node_that_becomes_unreachable_counts_against_the_budget(budget, third
     assert "node2  unreachable" in run.output
     assert Node("node2").pid() == pids["node2"]
     assert (Node("node3").pid() == pids["node3"]) == (third == "held")
+
+
+def test_a_dropped_connection_during_a_long_load_costs_nothing(node):
+    env = {"PYTHONPATH": "/opt/stand-in", "FAKE_FAULTS": "slow_start=8"}
+    before = node.pid()
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(deploy, [node.name], vllm_env=env)
+        wait_for(lambda: run.done() or node.pid() not in (0, before), "the new server")
+        started = node.pid()
+        sessions = node.host.process.filter(user="deployer", comm="sshd")
+        node.host.check_output(f"kill {' '.join(str(each.pid) for each in sessions)}")
+    assert "the connection was lost" in run.result().expect(succeeded=True, node1="deployed").output
+    assert node.pid() == started
+
+
+def test_a_vendors_unit_of_the_same_name_is_left_alone(node):
+    vendors = "/usr/lib/systemd/system/theirs.service"
+    node.host.check_output("printf '[Service]\\nExecStart=sleep infinity\\n' > %s && systemctl start theirs", vendors)
+    run = deploy([node.name], vllm_service_name="theirs").expect(succeeded=False, node1="failed")
+    assert "systemd/system/theirs.service exists, and does not belong" in run.nodes["node1"]["summary"]
+    assert node.host.service("theirs").is_running and node.pid()
+    assert not node.host.file("/etc/systemd/system/theirs.service").exists
+
+
+def test_a_read_only_site_folder_is_found_before_the_stop(node, tmp_path):
+    pid = node.pid()
+    node.host.check_output("mount --bind -o ro /opt/stand-in /opt/stand-in")
+    try:
+        run = deploy([node.name], vllm_packs=[write_parts(tmp_path / "parts", "never")])
+    finally:
+        node.host.check_output("umount /opt/stand-in")
+    assert f"{ROOT} is read-only" in run.expect(succeeded=False, node1="failed").nodes["node1"]["summary"]
+    assert node.pid() == pid
+
+
+def test_a_release_that_fills_the_state_disk_is_reverted():
+    node, small = Node("node2"), {"vllm_state_dir": "/srv/small", "vllm_service_manager": "process"}
+    lab.run_playbook("remove.yml", [node.name], [SCENARIO / "inventory"]).expect(succeeded=True, node2="removed")
+    node.host.check_output("mkdir -p /srv/small && mount -t tmpfs -o size=300m small /srv/small")
+    good = deploy([node.name], **small).expect(succeeded=True, node2="deployed")
+    env = {"PYTHONPATH": "/opt/stand-in", "FAKE_FAULTS": "fill_disk nonsense"}
+    deploy([node.name], vllm_env=env, **small).expect(succeeded=False, node2="rolled back")
+    assert serving(node)["env"]["FLEETOPS_VLLM_RELEASE"] == good.nodes["node2"]["release"]
+
+
+def test_upgrading_the_collection_restarts_no_unit_and_adds_the_real_paths_to_it(tmp_path):
+    node, inventories = Node("node3"), [SCENARIO / "inventory"]
+    lab.run_playbook("remove.yml", [node.name], inventories).expect(succeeded=True, node3="removed")
+    assert not node.host.file("/etc/systemd/system/vllm.service.d").exists
+    model = node.host.check_output("ls -d /models/*")
+    node.host.check_output("ln -s %s /srv/linked", model)
+    old = released.checkout(tmp_path) / "deploy.yml"
+    lab.run_playbook(old, [node.name], inventories, old.parent, vllm_model="/srv/linked").expect(True, node3="deployed")
+    pid = node.pid()
+
+    deploy([node.name], vllm_model="/srv/linked").expect(succeeded=True, node3="unchanged")
+
+    interpreter = node.host.check_output("readlink -f /proc/%s/exe", str(pid))
+    assert {model, interpreter} <= set(node.unit("RequiresMountsFor").split())
+    assert node.pid() == pid
+    log = lab.run_playbook("logs.yml", [node.name], inventories, vllm_log_lines=2).nodes["node3"]["log"]
+    assert log.splitlines()[-1].startswith("INFO loading the model") and len(log.splitlines()) == 2

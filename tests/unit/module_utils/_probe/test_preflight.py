@@ -3,7 +3,8 @@ import struct
 from types import SimpleNamespace
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._probe import model_folder, preflight
+from ansible_collections.fleetops.vllm.plugins.module_utils._model import folder as model_folder
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe import preflight
 
 from tests.support.nodes import facts, gpu, write
 

@@ -16,6 +16,7 @@ def test_a_key_that_no_client_could_send_is_refused_without_being_shown(key):
     assert key.strip() not in message
 
 
-def test_a_secret_that_contains_another_is_blanked_whole():
-    blanked = secrets.redact({"log": ["key-and-more, key-"], "pid": 1}, {"A": "key-"}, {"B": "key-and-more"})
-    assert blanked == {"log": ["********, ********"], "pid": 1}
+@pytest.mark.parametrize("env", [{"A=s3cret": ""}, {"": "s3cret"}, {"A": "s3cret\0"}])
+def test_what_cannot_be_a_variable_is_refused_without_being_shown(env):
+    message = refusal(secrets.seal, {"env": env})
+    assert "cannot be a variable" in message and "s3cret" not in message

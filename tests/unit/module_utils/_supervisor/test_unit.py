@@ -3,8 +3,9 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import 
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import unit
 
 from tests.support.pack_files import refusal
+from tests.support.records import server
 
-SERVER = {"argv": ["/usr/bin/python3"], "model": "org/name", "user": "u", "groups": [], "name": "n", "stop_timeout": 9}
+SERVER = server()
 
 
 def test_spaces_and_specifiers_in_the_state_folder_stay_literal():
@@ -20,3 +21,11 @@ def test_a_path_that_systemd_would_misread_is_refused(folder):
 @pytest.mark.parametrize(("used", "private"), [("/opt/site", "yes"), ("/tmp/site", "no"), ("/var/tmp/m", "no")])
 def test_tmp_is_private_unless_the_release_lives_there(used, private):
     assert f"PrivateTmp={private}\n" in unit.render(SERVER, Store("/srv/state"), [used])
+
+
+def test_the_unit_waits_for_where_links_lead_and_no_path_becomes_a_setting(tmp_path):
+    (tmp_path / "models").symlink_to("/mnt/n f s/%h")
+    lines = unit.mounts_drop_in([f"{tmp_path}/models/m", "/srv/a\nUser=root/b"]).splitlines()[2:]
+    assert set(lines) == {
+        f"RequiresMountsFor={path}" for path in ('"/mnt/n f s/%%h/m"', "/srv", f"{tmp_path}/models/m")
+    }

@@ -1,5 +1,7 @@
 import pytest
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import report
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet.outcome import Outcome
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet.plan import Plan
 
 
 @pytest.mark.parametrize(
@@ -11,6 +13,6 @@ from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import report
     ],
 )
 def test_a_failure_is_one_whole_line_and_the_data_keeps_the_rest(failure, summary):
-    built = report.build({"node": {"failure": failure}}, {}, check_mode=False)
+    built = report.build([Outcome("node", failure=failure)], Plan())
     assert built["lines"] == [f"node  failed  {summary}"]
     assert built["data"]["nodes"]["node"]["failure"] == failure

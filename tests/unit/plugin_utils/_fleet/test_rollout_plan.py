@@ -1,92 +1,69 @@
-import pytest
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import rollout
+"""tests/integration/serving/test_order.py has the order of turns."""
 
-from tests.support.pack_files import refusal
+from ansible_collections.fleetops.vllm.plugins.module_utils._health.snapshot import Health, Snapshot
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot.phases import Phase
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot.todo import Prepared
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import plan as planning
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet.outcome import Outcome, Progress
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet.settings import Settings
 
-EVERYTHING = ["rehearse", "start", "verify"]
+SERVING = Snapshot("old", Phase.IN_SERVICE, Health.ANSWERS)
 
 
-def staged(kind="a", todo=EVERYTHING, kernels=(), cached=()):
-    kernels = [{"key": key, "built": key in cached} for key in kernels]
-    return {"staged": {"kind": kind, "todo": todo, "kernels": kernels, "cached": list(cached)}}
+def staged(host, kind="a", todo=("rehearse", "start", "verify"), kernels=(), cached=()):
+    prepared = Prepared("new", "old", list(todo), [], [], SERVING, kind)
+    result = {"kernels": [{"key": key, "built": key in cached} for key in kernels], "cached": list(cached)}
+    progress = Progress.WAITING if todo else Progress.IDLE
+    return Outcome(host, progress=progress, snapshot=SERVING, prepared=prepared, staged=result)
 
 
-def plan(nodes, budget=0, batch_size=1, **options):
-    return rollout.plan(nodes, None, budget, batch_size, **{"lost": [], "prepare": True, "roll": True, **options})
+def plan(nodes, **settings):
+    made = planning.Plan()
+    planning.make(made, nodes, Settings("/", None, {}, 1, 1, **settings), at_once=False, check_mode=False)
+    return made
+
+
+def turns(made, nodes):
+    while moving := planning.next_turn(made, nodes):
+        yield [node.host for node in moving]
+        for node in moving:
+            node.progress = Progress.DONE
 
 
 def test_one_canary_of_each_kind_and_no_part_for_nodes_that_are_right():
-    planned = plan({"1": staged(todo=[]), "2": staged(), "3": staged(), "4": staged("b")})
-    assert (planned["preparing"], planned["canaries"]) == (["2", "3", "4"], ["2", "4"])
-    assert sorted(planned["testers"]) == ["2", "4"]
-
-
-def test_failures_add_up_across_batches():
-    nodes = {name: staged() for name in "1234"}
-    planned = plan(nodes, budget="1")
-    assert planned["canaries"] == ["1", "2"]
-    planned = rollout.advance({"1": {**nodes["1"], "failure": "x"}}, planned, lost=[])
-    planned = rollout.advance({"2": {**nodes["2"], "done": True}}, planned, lost=[])
-    assert (planned["halted"], planned["proven"], planned["rest"]) == (False, ["a"], ["3", "4"])
-    planned = rollout.advance({}, planned, lost=["3"])
-    assert (planned["halted"], planned["failed"], planned["rest"]) == (True, ["1", "3"], [rollout.NOBODY])
+    nodes = [staged("1", todo=[]), staged("2"), staged("3"), staged("4", "b"), staged("5", "b")]
+    made = plan(nodes, batch_size="9")
+    assert (sorted(made.testers), list(turns(made, nodes))) == (["2", "4"], [["2"], ["4"], ["3", "5"]])
 
 
 def test_a_failure_in_preparation_halts_everything_at_the_default_budget():
-    planned = plan({"1": staged(), "2": {"failure": "x"}})
-    assert planned["preparing"] == planned["canaries"] == planned["rest"] == [rollout.NOBODY]
+    nodes = [staged("1"), Outcome("2", progress=Progress.ENDED, failure="x")]
+    assert not planning.has_work(plan(nodes), nodes)
 
 
 def test_a_rehearsal_alone_rolls_nothing():
-    planned = plan({"1": staged()}, roll=False)
-    assert (planned["preparing"], planned["canaries"]) == (["1"], [rollout.NOBODY])
+    nodes = [staged("1")]
+    made = plan(nodes, rehearse_only=True)
+    assert (planning.has_work(made, nodes), list(turns(made, nodes))) == (True, [])
 
 
 def test_a_node_that_has_a_kernel_gives_it_to_a_new_one():
-    planned = plan({"old": staged(todo=[], kernels=["k"], cached=["k"]), "new": staged(kernels=["k", "alone"])})
-    assert (planned["donors"], planned["shared"], planned["preparing"]) == ({"old": ["k"]}, ["k"], ["old", "new"])
+    made = plan([staged("old", todo=[], kernels=["k"], cached=["k"]), staged("new", kernels=["k", "alone"])])
+    assert (made.donors, made.shared) == ({"old": ["k"]}, ["k"])
 
 
-def test_percentages_round_down_and_a_batch_has_at_least_one_node():
-    planned = plan({str(number): staged() for number in range(7)}, budget="30%", batch_size="10%")
-    assert (planned["budget"], planned["batch_size"]) == (2, 1)
+def test_percentages_round_to_the_safe_side_and_a_batch_has_at_least_one_node():
+    made = plan([staged(str(n)) for n in range(7)], failure_budget="30%", batch_size="10%", min_available="30%")
+    assert (made.budget, made.batch_size, made.min_available) == (2, 1, 3)
 
 
-@pytest.mark.parametrize("options", [{"budget": -1}, {"budget": "some"}, {"batch_size": 0}, {"batch_size": 1.5}])
-def test_a_bad_number_is_refused(options):
-    assert "Give a whole number" in refusal(plan, {}, **options)
-
-
-@pytest.mark.parametrize(
-    ("wanted", "continues"),
-    [({"1": "new", "2": "new"}, True), ({"1": "newer", "2": "newer"}, False), ({"1": "new", "2": "other"}, False)],
-)
-def test_a_run_that_finishes_the_latest_deploy_takes_its_label(wanted, continues):
-    took = {"1": {"label": "b", "time": 2, "release": "new"}, "2": {"label": "a", "time": 1, "release": "old"}}
-    nodes = {host: staged(todo=EVERYTHING * (took[host]["release"] != wanted[host])) for host in took}
-    for host, node in nodes.items():
-        node["staged"].update(release=wanted[host], latest=took[host])
-    assert (plan(nodes)["label"] == "b") == continues
-
-
-def history(*deploys, attempt=None):
-    listed = [{"label": label, "time": time, "undone": label.startswith("undone")} for label, time in deploys]
-    return {"status": {"history": listed, "attempt": attempt}}
-
-
-@pytest.mark.parametrize(
-    ("nodes", "after", "before"),
-    [
-        ([history(("a", 1), ("b", 2)), history(("a", 1))], 1, 2),
-        ([history(("a", 1), ("b", 2), ("undone", 3))], 1, 2),
-        ([history(("a", 1), ("b", 2)), history(("a", 1), ("b", 3))], 1, 2),
-        ([history(("a", 1), ("b", 2), ("a", 3))], 2, 3),
-        ([history(("a", 1), attempt={"label": "died", "time": 2})], 1, 2),
-    ],
-)
-def test_rollback_returns_to_just_before_the_latest_label(nodes, after, before):
-    assert after < rollout.rollback_time(dict(enumerate(nodes)), None) < before
-
-
-def test_rollback_without_a_deploy_is_refused():
-    assert "No node has a deploy" in refusal(rollout.rollback_time, {"1": history(("as-found", 0))}, None)
+def test_the_queue_of_turns_nests_only_a_few_levels_deep():
+    nodes = [staged(str(number)) for number in range(200)]
+    made, levels = plan(nodes), 0
+    remaining = turns(made, nodes)
+    is_moving = next(remaining)
+    while is_moving:
+        levels += 1
+        for _ in range(planning.turns_ahead(made, nodes)):
+            is_moving = next(remaining, None)
+    assert (levels, made.turns) == (8, 200)

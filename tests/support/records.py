@@ -1,0 +1,18 @@
+"""Small typed records, for unit tests."""
+
+from dataclasses import replace
+
+from ansible_collections.fleetops.vllm.plugins.module_utils._release.record import Release, Server
+
+
+def server(**changes):
+    argv = ["/usr/bin/python3"]
+    return replace(
+        Server("process", "n", "u", [], argv, {}, "127.0.0.1", 1, True, False, "org/name", None, 9, None, {}), **changes
+    )
+
+
+def release(release_id="", **changes):
+    return replace(
+        Release(release_id, "service", {}, [], [], server(), {}, [], [], [], [], [], None, "cpu-1", "cpu"), **changes
+    )
