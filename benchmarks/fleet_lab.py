@@ -113,7 +113,9 @@ def play(
             playbook = f"{folder}/play.yml"
         argv: list[str | Path] = ["ansible-playbook", playbook, "-i", "inventories/lab", "-i", access.INVENTORY]
         argv += ["--limit", ",".join(nodes), "--extra-vars", json.dumps(variables), *["-vvv"] * verbose]
-        return timed(argv, {**controller_environment(), "ANSIBLE_SSH_CONTROL_PATH_DIR": folder}, memory)
+        env = {**controller_environment(), "ANSIBLE_SSH_CONTROL_PATH_DIR": folder}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # Ansible's own code was compiled when it was installed
+        return timed(argv, env, memory)
 
 
 def one_task(task: dict[str, Any], nodes: list[str]) -> Run:

@@ -11,7 +11,7 @@
             tasks_from: logs
       rescue:
         - name: Note the failure
-          ansible.builtin.import_role:
+          ansible.builtin.include_role:
             name: fleetops.vllm.vllm_server
             tasks_from: failed
 

@@ -22,7 +22,7 @@
             result: "{{ vllm_patch_pinned }}"
       rescue:
         - name: Note the failure
-          ansible.builtin.import_role:
+          ansible.builtin.include_role:
             name: fleetops.vllm.vllm_server
             tasks_from: failed
 

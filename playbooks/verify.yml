@@ -15,7 +15,7 @@
             result: "{{ vllm_health_result }}"
       rescue:
         - name: Note the failure
-          ansible.builtin.import_role:
+          ansible.builtin.include_role:
             name: fleetops.vllm.vllm_server
             tasks_from: failed
 

@@ -23,7 +23,7 @@ from ..plugin_utils.stage_action import StageAction
 
 
 class ActionModule(StageAction, BuildAction):
-    """Runs one step. A host's failure is noted in its outcome, and fails no task before the report."""
+    """Runs one step. A host's failure is noted in its outcome, and only the last step fails."""
 
     module = "rollout"
     seals_secrets = False  # a secret that is refused is a failure like any other
@@ -44,7 +44,8 @@ class ActionModule(StageAction, BuildAction):
         begins = "settings" in args or step == "note"
         node, plan = (None if begins else ledger.outcome(self.host)) or Outcome(self.host), ledger.plan()
         if step == "outcome":
-            return report.variable(node, plan)
+            failure = "\n\nThen: ".join(filter(None, (node.failure, node.second_failure)))
+            return {"failed": True, "msg": failure} if failure else report.variable(node, plan)
         failures = node.failure, node.second_failure
         result = self._guarded(node, lambda: self._step(node, plan, ledger, args))
         ledger.save(node)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 from ansible.errors import AnsibleConnectionFailure
@@ -32,6 +33,9 @@ class NodeAction(ActionBase):
     _supports_check_mode = True
 
     def run(self, tmp: str | None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
+        # This worker ends with its task. Collecting would copy the pages that it shares with Ansible, and doubles the
+        # time that Ansible takes to pack a module.
+        gc.disable()
         self.task_vars = task_vars or {}
         self.host = self.task_vars.get("inventory_hostname", "")
         self._facts: dict[str, Any] = {}

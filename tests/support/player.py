@@ -127,7 +127,7 @@ class Player:
         hosts = [host for host in hosts if evaluate(task.get("when", "true"), self.variables[host])]
         if not hosts or module == "debug":
             return []
-        if module == "import_role":
+        if module in ("import_role", "include_role"):
             return self.tasks(load(ROLE / "tasks" / f"{args['tasks_from']}.yml"), hosts)
         if module in ("import_tasks", "include_tasks"):
             files = {host: ROLE / "tasks" / template(args, self.variables[host]) for host in hosts}

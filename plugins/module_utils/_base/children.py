@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, Mapping, NamedTuple, Sequence
@@ -72,13 +73,15 @@ def run(
             )
         except OSError as error:
             raise FleetError(f"Cannot run {argv[0]}: {error.strerror}. Check its path and permissions.") from error
-        try:
-            status: int | None = child.wait(timeout)
-        except subprocess.TimeoutExpired:
-            status = None
-            os.killpg(child.pid, signal.SIGKILL)
-            with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver cannot be reaped
-                child.wait(2)
+        # Waiting with a timeout would poll, and add up to 50 ms to each of a call's many children.
+        waiter = threading.Thread(target=child.wait, daemon=True)
+        waiter.start()
+        waiter.join(timeout)
+        status = child.returncode
+        if status is None:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            waiter.join(2)  # a process stuck in a driver cannot be reaped
         output.seek(0)
         return Finished(status, output.read().decode(errors="replace"))
 

@@ -75,8 +75,7 @@ def refuse_strays(host: str, port: int, ours: Iterable[processes.Process]) -> No
     inodes = {listener.inode for listener in listeners(host, port)}
     for process in ours:
         inodes -= processes.sockets(process.pid)
-    inodes &= {listener.inode for listener in listeners(host, port)}  # not those of a server that has just died
-    if inodes:
+    if inodes and inodes & {listener.inode for listener in listeners(host, port)}:  # unless it has just died
         names = [processes.describe(process.pid) for process in holders(host, port)]
         raise FleetError(
             f"Port {port} is held by {', '.join(names) or 'a process of another user'}, which is not this service. "

@@ -11,24 +11,14 @@ from .._base.blanking import Blanker
 from .._base.errors import FleetError, tail
 from .._engine.client import Client
 from .._engine.traits import API_KEY
-from .._release.record import Release
 from .._slot import launcher, secrets
 from .._slot.slot import Slot
-from .._supervisor import registry
 from .._supervisor.supervisor import Supervisor
 from . import evidence, speed
+from .brief import Brief, brief
 
 SIGN_OF_LIFE = 15
 LOG_LINES = 40
-
-
-@dataclass(frozen=True)
-class Brief:
-    """What the controller needs to choose a release's checks."""
-
-    checks: List[Dict[str, Any]]
-    pack_checks: List[Dict[str, Any]]
-    server: Dict[str, Any]  # what a check's `when` sees
 
 
 @dataclass(frozen=True)
@@ -52,13 +42,6 @@ class Findings:
     problems: List[str] = field(default_factory=list)
     speed: Optional[Dict[str, float]] = None
     last_good_speed: Optional[Dict[str, float]] = None
-
-
-def brief(release: Release, has_key: bool) -> Brief:
-    assert release.server
-    is_legacy = not registry.BY_NAME[release.server.manager].runs_launcher
-    facts = {"args": release.server.args, "env": release.env, "platform": release.platform}
-    return Brief(release.checks, release.pack_checks, {**facts, "has_key": has_key, "is_legacy": is_legacy})
 
 
 class Examination:

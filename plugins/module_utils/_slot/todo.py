@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, List, Mapping, Optional
 
 from .._engine.traits import API_KEY
-from .._health.examination import Brief, brief
+from .._health.brief import Brief, brief
 from .._health.snapshot import Health, Snapshot
 from .._patch.changes import Changes
 from .._release import differences, identity

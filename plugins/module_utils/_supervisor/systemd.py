@@ -57,7 +57,7 @@ class Systemd(Supervisor):
             self.drop_in: unit.mounts_drop_in([self.store.folder, *needed_paths]),
         }
         stale = {path: text for path, text in files.items() if _text(path) != text}
-        if not stale and self.is_installed() and self._show("NeedDaemonReload") != "yes":
+        if not stale and self._properties("UnitFileState", "NeedDaemonReload") == ["enabled", "no"]:
             return False
         for path, text in stale.items():
             durable.make_folder(os.path.dirname(path))
@@ -125,7 +125,12 @@ class Systemd(Supervisor):
         return text.startswith(unit.HEADER) and self.store.path("launcher").replace("%", "%%") in text
 
     def _show(self, name: str) -> str:
-        return self._control("show", "--value", f"--property={name}", self.name).strip()
+        return self._properties(name)[0]
+
+    def _properties(self, *names: str) -> list[str]:
+        shown = self._control("show", f"--property={','.join(names)}", self.name)
+        values = dict(line.partition("=")[::2] for line in shown.splitlines())
+        return [values.get(name, "") for name in names]
 
     def _control(self, *words: str) -> str:
         return children.run_checked(["systemctl", *words], TIMEOUT + self.server.stop_timeout)

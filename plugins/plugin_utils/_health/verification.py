@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Callable, Dict, Optional, Sequence
 
 from ...module_utils._base.errors import FleetError, refuse
-from ...module_utils._health.examination import Brief, Findings
+from ...module_utils._health.brief import Brief
+from ...module_utils._health.examination import Findings
 from . import checks, judge
 
 Check = Dict[str, Any]

@@ -14,15 +14,10 @@
 
 - name: End the run
   block:
-    - name: Leave this node's result in vllm_outcome
+    - name: Fail where a node has failed
       fleetops.vllm.rollout:
         step: outcome
       register: vllm_outcome
-
-    - name: What failed
-      ansible.builtin.fail:
-        msg: "{{ [vllm_outcome.failure, vllm_outcome.healing_failure | default('')] | select | join('\n\nThen: ') }}"
-      when: "'failure' in vllm_outcome"
   always:
     - name: Result
       ansible.builtin.debug:
