@@ -154,7 +154,7 @@ job_templates:
   - <<: *job
     natural_key: &status {type: job_template, name: vLLM status, organization: *organization}
     name: vLLM status
-    description: Show each node's release and drift. Changes nothing.
+    description: Show each node's release, health and drift. Changes nothing.
     playbook: awx/playbooks/status.yml
     job_type: run
     survey_enabled: true
@@ -171,7 +171,7 @@ job_templates:
       schedules:
         - natural_key: {type: schedule, name: vLLM drift, unified_job_template: *status}
           name: vLLM drift
-          description: Fails when managed files have drifted.
+          description: Fails when managed files have drifted, or a server does not answer.
           rrule: DTSTART:20260101T001700Z RRULE:FREQ=HOURLY;INTERVAL=1
           enabled: true
           extra_data: {vllm_survey_fail_on_drift: "true"}

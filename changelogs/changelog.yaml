@@ -5,3 +5,30 @@ releases:
     changes:
       release_summary: The first release.
     release_date: "2026-12-25"
+  0.2.0:
+    changes:
+      release_summary: >-
+        Rollouts watch the servers that they have started, and rollbacks end where the operator expects. Upgrading restarts
+        only servers that list ``cpu_backend``, ``engine_fixes``, ``hot_path``, ``paged_attention_v2`` or ``qwen3_parsers``.
+      minor_changes:
+        - New variables ``vllm_soak_seconds``, ``vllm_min_available``, ``vllm_on_failure`` and ``vllm_log_lines``.
+        - The ``logs`` playbook, the ``qwen3_5`` pack, and a JSON Schema for ``pack.yml``.
+        - The pack ``hot_path`` has kernels for prefill attention, routed experts and the delta rule.
+        - Reports say what differs. ``status`` says whether each server answers, and lists the deploys.
+        - The callback ``fleetops.vllm.progress`` shows a run without its plumbing.
+        - AWX's project and image can have a credential. The controller no longer needs unidiff.
+        - A diff may have 16 MiB, and a template 1 MiB. A plain process's log is rotated.
+      bugfixes:
+        - A server that dies or restarts during a rollout reverts. ``status`` fails for one that does not answer.
+        - Each configuration has its own canary, and nodes that are down go first.
+        - A rollback depends on no label, controller's clock or release id, and repeating one that failed finishes it.
+        - A second run is told who holds a node. A lost connection is tried again.
+        - A node reverts with the secrets that it was verified with, also on a full disk.
+        - A node whose hook fails is reported as ``failed``, with the release that it serves.
+        - A vendor's unit, a damaged store, a read-only folder and a missing interpreter are found before the stop.
+        - Secrets that have several lines, or that a log quotes, are blanked.
+      removed_features:
+        - >-
+          The filters ``rollout_plan``, ``rollout_advance``, ``rollback_time`` and ``fleet_report``, which served only the
+          collection's own playbooks.
+    release_date: "2026-12-25"
