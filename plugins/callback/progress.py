@@ -27,7 +27,7 @@ from typing import Any
 from ansible.plugins.callback.default import CallbackModule as Default
 
 PLUMBING = ("include_tasks", "set_stats", "validate_argument_spec", "rollout")
-HEADED = ("status", "logs", "stage", "read_history", "stage_removal", "rehearse", "switch")
+HEADED = ("status", "logs", "stage", "read_history", "stage_removal", "switch")
 
 
 class CallbackModule(Default):

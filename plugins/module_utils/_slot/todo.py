@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, List, Mapping, Optional
+from typing import Any, Dict, List, Mapping, Optional
 
 from .._engine.traits import API_KEY
 from .._health.brief import Brief, brief
@@ -20,6 +20,13 @@ from .records import Deploy
 from .slot import Slot
 
 BUILD, REHEARSE, START, VERIFY = "build", "rehearse", "start", "verify"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    key: str
+    built: bool
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,14 @@ class Prepared:
     clock: float = 0  # the node's
     newest_time: float = 0
     notes: List[str] = field(default_factory=list)  # for the report
+    changes: List[Any] = field(default_factory=list)  # of files
+    kernels: List[Kernel] = field(default_factory=list)
+    cached: List[str] = field(default_factory=list)  # kernels' keys
+    payloads: List[Dict[str, str]] = field(default_factory=list)
+
+    @property
+    def unbuilt(self) -> list[Kernel]:
+        return [kernel for kernel in self.kernels if not kernel.built]
 
     def result(self, **more: Any) -> dict[str, Any]:
         return {"changed": bool(self.todo), "kind": self.kind, "latest": None, **codec.encode(self), **more}

@@ -49,7 +49,6 @@ class Outcome:
     log: Optional[str] = None
     # Preparation
     prepared: Optional[Prepared] = None
-    staged: Dict[str, Any] = field(default_factory=dict)  # the same, as the module returned it
     left_out: List[str] = field(default_factory=list)
     untested: List[str] = field(default_factory=list)
     # Its turn

@@ -62,20 +62,18 @@ def _with(progress: Progress, nodes: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _share_kernels(plan: Plan, nodes: Sequence[Outcome]) -> None:
-    staged = [node for node in nodes if node.prepared and not node.failure]
-    unbuilt = {
-        node.host: {each["key"] for each in node.staged.get("kernels", []) if not each["built"]} for node in staged
-    }
+    staged = {node.host: node.prepared for node in nodes if node.prepared and not node.failure}
+    unbuilt = {host: {kernel.key for kernel in prepared.unbuilt} for host, prepared in staged.items()}
     lacking = Counter(key for keys in unbuilt.values() for key in keys)
     holders = {
-        key: node.host
-        for node in reversed(staged)
-        for key in node.staged.get("cached", [])
-        if key in lacking and key not in unbuilt[node.host]
+        key: host
+        for host in reversed(staged)
+        for key in staged[host].cached
+        if key in lacking and key not in unbuilt[host]
     }
     plan.shared = [key for key, nodes_lacking in lacking.items() if nodes_lacking > 1 or key in holders]
     plan.donors = {host: [key for key in holders if holders[key] == host] for host in holders.values()}
-    rehearsing = [node for node in staged if node.prepared and todo.REHEARSE in node.prepared.todo]
+    rehearsing = [node for node in nodes if node.host in staged and todo.REHEARSE in staged[node.host].todo]
     in_order = sorted(rehearsing, key=lambda node: node.is_available)
     plan.testers = list({node.group: node.host for node in reversed(in_order)}.values())
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...module_utils._health.snapshot import Snapshot
 from ...module_utils._slot import todo
 from ...module_utils._slot.calls import Interpreter, Rehearse, Verb
 from ...module_utils._slot.records import Intent
@@ -72,31 +71,32 @@ class Preparing:
         return self._take_staged(result, result["changed"])
 
     def offer_kernels(self) -> dict[str, Any] | None:
-        keys = self.plan.donors.get(self.node.host)
-        if not keys or self.plan.halted:
+        keys, prepared = self.plan.donors.get(self.node.host), self.node.prepared
+        if not (keys and prepared) or self.plan.halted:
             return None
-        return self.link.build(release=self.node.staged["release"], kernels=keys, share=keys)
+        return self.link.build(release=prepared.release, kernels=keys, share=keys)
 
     def build(self) -> dict[str, Any] | None:
-        if not self._is_due(todo.BUILD):
+        prepared = self._due_for(todo.BUILD)
+        if prepared is None:
             return None
-        lacking = {each["key"]: each["name"] for each in self.node.staged["kernels"] if not each["built"]}
-        self.link.action.say(f"building or receiving {', '.join(lacking.values())}")
-        sharing = {"share": self.plan.shared, "attempts": self.plan.budget + 1}
-        return self.link.build(release=self.node.staged["release"], kernels=list(lacking), **sharing)
+        self.link.action.say(f"building or receiving {', '.join(kernel.name for kernel in prepared.unbuilt)}")
+        keys, attempts = [kernel.key for kernel in prepared.unbuilt], self.plan.budget + 1
+        return self.link.build(release=prepared.release, kernels=keys, share=self.plan.shared, attempts=attempts)
 
     def rehearse(self) -> dict[str, Any] | None:
-        if not self._is_due(todo.REHEARSE):
+        prepared = self._due_for(todo.REHEARSE)
+        if prepared is None:
             return None
-        is_tester = self.node.host in self.plan.testers
-        asked = Rehearse(self.node.staged["release"], is_tester, self.settings.rehearsal_timeout)
+        asked = Rehearse(str(prepared.release), self.node.host in self.plan.testers, self.settings.rehearsal_timeout)
+        self.link.action.say("rehearsing")
         result = self.link.ask(Verb.REHEARSE, rehearse=asked)
         self.node.left_out, self.node.untested = result["left_out"], result["untested"]
-        self.link.action.say("rehearsed")
         return {"changed": True}
 
-    def _is_due(self, step: str) -> bool:
-        return self.node.progress is Progress.WAITING and not self.plan.halted and step in self.node.staged["todo"]
+    def _due_for(self, step: str) -> todo.Prepared | None:
+        prepared, is_waiting = self.node.prepared, self.node.progress is Progress.WAITING and not self.plan.halted
+        return prepared if prepared and is_waiting and step in prepared.todo else None
 
     def _take_reading(self, answer: dict[str, Any]) -> Reading:
         self.node.reading = reading = codec.decode(Reading, answer)
@@ -105,8 +105,8 @@ class Preparing:
 
     def _take_staged(self, result: dict[str, Any], has_work: bool) -> dict[str, Any]:
         node = self.node
-        node.prepared, node.snapshot = codec.decode(todo.Prepared, result), codec.decode(Snapshot, result["snapshot"])
-        node.staged = {name: value for name, value in result.items() if name not in ("brief", "snapshot", "marks")}
+        node.prepared = codec.decode(todo.Prepared, result)
+        node.snapshot = node.prepared.snapshot
         node.progress = Progress.WAITING if has_work else Progress.IDLE
         if node.prepared.todo:
             self.link.action.say(f"release {node.prepared.release}: {wording.differences(node.prepared)}")

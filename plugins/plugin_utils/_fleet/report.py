@@ -49,10 +49,10 @@ def _unless_well(node: Outcome) -> str:
     )
 
 
-def _removal(node: Outcome, plan: Plan) -> Verdict:
+def _removal(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
     if node.progress is Progress.IDLE:
         return Verdict("unchanged", "no service")
-    return Verdict("removed" if plan.rolls else "would change", f"{len(node.staged['changes'])} files restored")
+    return Verdict("removed" if plan.rolls else "would change", f"{len(prepared.changes)} files restored")
 
 
 def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
@@ -64,10 +64,8 @@ def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
         result = "deployed" if node.intent is Intent.DEPLOY else "restored"
         return Verdict(result, f"{release} ({what}){speed(node.speed)}")
     if not plan.prepares:
-        builds = "".join(
-            f", would build {each['name']}" for each in node.staged.get("kernels", []) if not each["built"]
-        )
-        return Verdict("would change", f"{release} ({what}), {len(node.staged['changes'])} files{builds}")
+        builds = "".join(f", would build {kernel.name}" for kernel in prepared.unbuilt)
+        return Verdict("would change", f"{release} ({what}), {len(prepared.changes)} files{builds}")
     if plan.halted:
         return Verdict("held", f"{release} was not started: {plan.halted}{_unless_well(node)}")
     return Verdict("rehearsed", f"{release} ({what}) was not started")
@@ -86,8 +84,8 @@ def verdict(node: Outcome, plan: Plan) -> Verdict:
         return _went_wrong(node)
     if node.note:
         return Verdict(node.note.result, node.note.summary)
-    if node.intent is Intent.REMOVE:
-        return _removal(node, plan)
+    if node.prepared and node.intent is Intent.REMOVE:
+        return _removal(node, node.prepared, plan)
     if node.prepared and node.prepared.todo:
         return _change(node, node.prepared, plan)
     return _unchanged(node, plan)
@@ -96,7 +94,7 @@ def verdict(node: Outcome, plan: Plan) -> Verdict:
 def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
     """What is published of one node."""
     result, summary = verdict(node, plan)
-    payloads = node.staged.get("payloads", [])
+    payloads = node.prepared.payloads if node.prepared else []
     summary += "".join(f". Optional kernel left out: {wording.headline(reason)}" for reason in node.left_out)
     summary += "".join(dict.fromkeys(f". Payload {each['ref']} at {each['commit'][:12]}" for each in payloads))
     seen = None if node.progress is Progress.UNREACHABLE else node.snapshot
@@ -121,13 +119,13 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
 
 def variable(node: Outcome, plan: Plan) -> dict[str, Any]:
     """`vllm_outcome`, for hooks and for a playbook that uses the role."""
-    ending: dict[str, Any] = {}
-    if node.progress is Progress.DONE:
-        ending["done"] = True
+    more: dict[str, Any] = {"untested": node.untested, "seconds": node.seconds, "done": node.progress is Progress.DONE}
+    if node.prepared:
+        names = ("release", "previous", "kind", "todo", "reasons", "latest", "changes", "kernels", "cached", "payloads")
+        more["staged"] = {name: codec.encode(getattr(node.prepared, name)) for name in names}
     if node.reverted_to:
-        ending["healed"] = {"release": node.reverted_to.release, "todo": node.reverted_to.todo}
-    staged = {"staged": node.staged, "untested": node.untested, "seconds": node.seconds} if node.staged else {}
-    return {**entry(node, plan), **staged, **ending}
+        more["healed"] = {"release": node.reverted_to.release, "todo": node.reverted_to.todo}
+    return {**entry(node, plan), **more}
 
 
 def build(nodes: Sequence[Outcome], plan: Plan) -> dict[str, Any]:

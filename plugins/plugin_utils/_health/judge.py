@@ -31,7 +31,8 @@ def failures(check: Mapping[str, Any], document: Mapping[str, Any]) -> Iterator[
             found = (
                 f"cannot be evaluated ({value})" if isinstance(value, FleetError) else f"is {json.dumps(value)[:80]}"
             )
-            yield f"Check {check['name']} failed: {expression} {found}.\nThe answer: {_summary(document)}"
+            meaning = f"\nThe check: {check['description']}" if check.get("description") else ""
+            yield f"Check {check['name']} failed: {expression} {found}.\nThe answer: {_summary(document)}{meaning}"
             return
 
 

@@ -2,7 +2,7 @@
 
 from ansible_collections.fleetops.vllm.plugins.module_utils._health.snapshot import Health, Snapshot
 from ansible_collections.fleetops.vllm.plugins.module_utils._slot.phases import Phase
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot.todo import Prepared
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot.todo import Kernel, Prepared
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import plan as planning
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet.outcome import Outcome, Progress
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet.settings import Settings
@@ -11,10 +11,10 @@ SERVING = Snapshot("old", Phase.IN_SERVICE, Health.ANSWERS)
 
 
 def staged(host, kind="a", todo=("rehearse", "start", "verify"), kernels=(), cached=()):
-    prepared = Prepared("new", "old", list(todo), [], [], SERVING, kind)
-    result = {"kernels": [{"key": key, "built": key in cached} for key in kernels], "cached": list(cached)}
+    needed = [Kernel(key, key, built=key in cached) for key in kernels]
+    prepared = Prepared("new", "old", list(todo), [], [], SERVING, kind, kernels=needed, cached=list(cached))
     progress = Progress.WAITING if todo else Progress.IDLE
-    return Outcome(host, progress=progress, snapshot=SERVING, prepared=prepared, staged=result)
+    return Outcome(host, progress=progress, snapshot=SERVING, prepared=prepared)
 
 
 def plan(nodes, **settings):
