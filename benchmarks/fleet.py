@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("part", nargs="*", help="default: all")
     parser.add_argument("--rounds", type=_positive, default=3, help="figures are medians (default: %(default)s)")
     parser.add_argument("--no-copy-loop", action="store_true", help="leave out the baseline that takes minutes")
-    parser.add_argument("--sizes", type=_positive, nargs=2, default=[4, 40], metavar="NODES", help="default: 4 40")
+    parser.add_argument("--sizes", type=_positive, nargs=2, default=[4, 20], metavar="NODES", help="default: 4 20")
     arguments = parser.parse_args()
     if unknown := [part for part in arguments.part if part not in PARTS]:
         parser.error(f"there is no part {', '.join(unknown)}. Choose from: {' '.join(PARTS)}")

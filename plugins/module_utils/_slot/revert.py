@@ -52,7 +52,7 @@ def stage_revert(
             return todo.nothing(slot, seen).result()
 
         rejects = asked.cause is not Cause.STEP or not is_sound
-        checkpoint = service.checkpoint if rejects and slot.has_taken(asked.act) else None
+        checkpoint = slot.before(asked.act) if rejects else None
         if checkpoint and checkpoint.is_settled and asked.cause is not Cause.UNDO:
             checkpoint = None
         target = checkpoint or service
@@ -92,7 +92,7 @@ def _is_ours(slot: Slot, asked: Revert, run: Run | None) -> bool:
         committed, expected = slot.service.release, (asked.failed, slot.service.last_good)
         if committed not in expected and not staged.peek(slot, asked.failed):
             raise FleetError(f"Another run has started release {committed} here, so the node is left to it.")
-    has_it = slot.has_taken(asked.act) or slot.is_within(asked.act)
+    has_it = slot.before(asked.act) is not None or slot.is_within(asked.act)
     if not (holder.is_last(slot.store, run) or (asked.cause is Cause.UNDO and has_it)):
         return False
     holder.refuse_if_held(slot.store, run)

@@ -68,9 +68,16 @@ class Slot:
     def kept_release(self, release_id: str | None) -> Release | None:
         return self.release(release_id) if release_id and release_id in releases.stored(self.store) else None
 
-    def has_taken(self, act: str) -> bool:
-        """Whether `act` is the last that was verified here, and can still be taken back."""
-        return self.service.checkpoint is not None and self.service.checkpoint.act == act
+    def before(self, act: str) -> Checkpoint | None:
+        """What taking `act` back would return to. None unless it is the last that stands here."""
+        service, served = self.service, history.top(self.service.history)
+        if service.checkpoint and service.checkpoint.act == act:
+            return service.checkpoint
+        earlier = [deploy for deploy in service.history if deploy != served]
+        previous = history.top(earlier)
+        if served and previous and (served.id, served.release) == (act, service.last_good):  # as after a rollback to it
+            return Checkpoint(act, previous.release, earlier, service.records, is_settled=True)
+        return None
 
     def is_within(self, act: str) -> bool:
         """Whether the node has begun `act`, and is not yet in service."""
@@ -112,8 +119,7 @@ class Slot:
                 deploy = history.on_top(service.history, deploy)
         elif attempt.intent is Intent.ROLLBACK:
             self._set(rollback=act if act.intent is Intent.ROLLBACK else None)
-        elif rejects and service.checkpoint:
-            before = service.checkpoint
+        elif rejects and (before := self.before(act.id)):
             deploy = next((each for each in service.history if each.id == before.act), None)
             self._set(last_good=before.last_good, history=before.history, records=before.records, checkpoint=None)
         self._save(attempt=replace(attempt, deploy=deploy))

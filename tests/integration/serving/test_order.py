@@ -277,3 +277,10 @@ def test_a_state_folder_may_start_with_a_tilde(fleet_of, monkeypatch):
         fleet.deploy(1, vllm_state_dir="~/state").failed,
         fleet.play("status", vllm_state_dir="~/state").failed,
     ] == [[], []]
+
+
+def test_undo_also_reaches_a_node_that_was_rolled_back_to_the_deploy(trio):
+    trio.deploy(2, limit=["node3"]), trio.deploy(3, limit=["node3"]), trio.play("rollback")
+    trio.once("before", "node1", "settle", kill(trio, "node1"))
+    assert trio.deploy(2, vllm_on_failure="undo").results["node3"] == "rolled back"
+    assert trio.versions() == ["1"] * 3
