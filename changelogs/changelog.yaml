@@ -17,7 +17,7 @@ releases:
         - Reports say what differs. ``status`` says whether each server answers, and lists the deploys.
         - The callback ``fleetops.vllm.progress`` shows a run without its plumbing.
         - AWX's project and image can have a credential. The controller no longer needs unidiff.
-        - A diff may have 16 MiB, and a template 1 MiB. A plain process's log is rotated.
+        - A diff may have 32 MiB, and a template 1 MiB. A plain process's log is rotated.
       bugfixes:
         - A server that dies or restarts during a rollout reverts. ``status`` fails for one that does not answer.
         - Each configuration has its own canary, and nodes that are down go first.

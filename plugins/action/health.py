@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from ..module_utils._base.errors import given
 from ..module_utils._health.examination import Findings
 from ..module_utils._store import codec
 from ..plugin_utils import libraries
@@ -20,8 +21,7 @@ class ActionModule(NodeAction):
         chosen = None if args.get("checks") is None else checks.resolve(args["checks"])
         began, first = time.monotonic(), self.call({**args, "step": "wait", "checks": None})
         findings, limits = codec.decode(Findings, first["findings"]), codec.decode(verification.Limits, first["limits"])
-        assert findings.brief
-        asked = verification.choose(findings.brief, chosen)
+        asked = verification.choose(given(findings.brief), chosen)
 
         def ask(pid: int | None, timeout: float) -> Findings:
             answer = self.call({**args, "step": "ask", "checks": asked, "pid": pid, "ready_timeout": timeout})

@@ -131,6 +131,7 @@ class Fleet:
 
     def options(self):
         env = {**os.environ, "ANSIBLE_SHOW_CUSTOM_STATS": "true", "ANSIBLE_CALLBACK_RESULT_FORMAT": "json"}
+        env["ANSIBLE_CONFIG"] = str(self.checkout / "ansible.cfg")
         env["ANSIBLE_LOCAL_TEMP"] = env["ANSIBLE_REMOTE_TMP"] = str(self.folder / "tmp")
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return {"cwd": self.checkout, "env": env, "text": True, **streams}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, TypeVar
+
+_T = TypeVar("_T")
 
 
 class FleetError(Exception):
@@ -35,6 +37,13 @@ def refuse(headline: str, problems: Iterable[str], **details: Any) -> None:
     if distinct:
         listing = "\n".join("- " + problem.replace("\n", "\n  ") for problem in distinct)
         raise FleetError(f"{headline}\n{listing}", problems=distinct, **details)
+
+
+def given(value: _T | None) -> _T:
+    """For what an earlier step has always set."""
+    if value is None:
+        raise AssertionError("fleetops.vllm has taken a step out of order")
+    return value
 
 
 def tail(text: str, lines: int = 40) -> str:

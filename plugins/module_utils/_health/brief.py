@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Dict, List
 
+from .._base.errors import given
 from .._release.record import Release
 from .._supervisor import registry
 
@@ -19,7 +20,7 @@ class Brief:
 
 
 def brief(release: Release, has_key: bool) -> Brief:
-    assert release.server
-    is_legacy = not registry.BY_NAME[release.server.manager].runs_launcher
-    facts = {"args": release.server.args, "env": release.env, "platform": release.platform}
+    server = given(release.server)
+    is_legacy = not registry.BY_NAME[server.manager].runs_launcher
+    facts = {"args": server.args, "env": release.env, "platform": release.platform}
     return Brief(release.checks, release.pack_checks, {**facts, "has_key": has_key, "is_legacy": is_legacy})

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, Callable, Dict, Mapping, Optional, TypeVar
+from typing import Any, Callable, Dict, Mapping, Optional
 
-from .._base.errors import FleetError
+from .._base.errors import FleetError, given
 from .._health.examination import Examination, Questions
 from .._health.snapshot import Patience
 from .._probe import node
@@ -21,8 +21,6 @@ from .revert import Revert, stage_revert
 from .rollback import Rollback, stage_rollback
 from .slot import Slot
 from .switch import Switch, leave, switch
-
-_T = TypeVar("_T")
 
 
 class Verb(Enum):
@@ -83,27 +81,19 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
         Verb.HISTORY: lambda: codec.encode(status.read(Slot(store), _roots_if_new(store, call), patience)),
         Verb.LOG: lambda: status.log(Slot(store), _roots_if_new(store, call), call.lines, secret_env),
         Verb.LOOK: lambda: {"snapshot": codec.encode(status.look(Slot(store), patience))},
-        Verb.REHEARSE: lambda: _rehearse(store, _given(call.rehearse)),
-        Verb.STAGE_ROLLBACK: lambda: stage_rollback(
-            store, _given(call.rollback), secret_env, patience, run, check_mode
-        ),
-        Verb.STAGE_REVERT: lambda: stage_revert(store, _given(call.revert), secret_env, patience, run),
+        Verb.REHEARSE: lambda: _rehearse(store, given(call.rehearse)),
+        Verb.STAGE_ROLLBACK: lambda: stage_rollback(store, given(call.rollback), secret_env, patience, run, check_mode),
+        Verb.STAGE_REVERT: lambda: stage_revert(store, given(call.revert), secret_env, patience, run),
         Verb.STAGE_REMOVAL: lambda: predict(store, _removal(store, call), patience, run, check_mode),
         Verb.LEAVE: lambda: leave(store, call.switch, run),
         Verb.SWITCH: lambda: _switch(store, call, secret_env),
-        Verb.EXAMINE: lambda: _examine(store, _given(call.questions), run, secret_env),
-        Verb.ACCEPT: lambda: acceptance.accept(store, _given(call.watch), secret_env, patience, run),
-        Verb.SETTLE: lambda: acceptance.settle(store, _given(call.watch), secret_env, patience, run),
-        Verb.REMOVE: lambda: remove(store, _given(call.removal), run),
+        Verb.EXAMINE: lambda: _examine(store, given(call.questions), run, secret_env),
+        Verb.ACCEPT: lambda: acceptance.accept(store, given(call.watch), secret_env, patience, run),
+        Verb.SETTLE: lambda: acceptance.settle(store, given(call.watch), secret_env, patience, run),
+        Verb.REMOVE: lambda: remove(store, given(call.removal), run),
         Verb.CLOSE: lambda: acceptance.close(store, call.finished, patience, run),
     }
     return verbs[call.verb]()
-
-
-def _given(part: _T | None) -> _T:
-    if part is None:
-        raise FleetError("This call lacks a part. Only the rollout action may set `call`.")
-    return part
 
 
 def _expanded(path: str) -> str:
@@ -112,7 +102,7 @@ def _expanded(path: str) -> str:
 
 
 def _facts(call: Call) -> dict[str, Any]:
-    interpreter = _given(call.interpreter)
+    interpreter = given(call.interpreter)
     return node.observe(interpreter.python and _expanded(interpreter.python), interpreter.env)
 
 
@@ -131,7 +121,7 @@ def _status(store: Store, call: Call) -> dict[str, Any]:
 
 
 def _removal(store: Store, call: Call) -> Removal:
-    return replace(_given(call.removal), roots=_roots_if_new(store, call))
+    return replace(given(call.removal), roots=_roots_if_new(store, call))
 
 
 def _rehearse(store: Store, asked: Rehearse) -> dict[str, Any]:
@@ -140,7 +130,7 @@ def _rehearse(store: Store, asked: Rehearse) -> dict[str, Any]:
 
 def _switch(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str, Any]:
     """Goes on to the first look at the new server, which for a quick one is the only look."""
-    result = switch(store, _given(call.switch), secret_env, call.run)
+    result = switch(store, given(call.switch), secret_env, call.run)
     if call.questions is None:
         return result
     return {**result, **_examine(store, replace(call.questions, pid=result["pid"]), call.run, secret_env)}

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Mapping
 
 from .._base import detached
-from .._base.errors import FleetError, refuse
+from .._base.errors import FleetError, given, refuse
 from .._kernels.build import build
 from .._release import rehearsal
 from .._release.assembly import assemble, kernel_cache
@@ -23,8 +23,7 @@ from .staged import Staged
 
 def _deploy(slot: Slot, release_id: str) -> tuple[Staged, Request]:
     entry = staged.load(slot, release_id, Intent.DEPLOY)
-    assert entry.request
-    return entry, entry.request
+    return entry, given(entry.request)
 
 
 def provide_kernels(

@@ -57,7 +57,12 @@ def stage_revert(
             checkpoint = None
         target = checkpoint or service
         release = slot.release(str(target.last_good), target.records)
-        if is_sound and release.server is None and not holder.is_last(store, run):
+        if (
+            is_sound
+            and release.server is None
+            and checkpoint
+            and (checkpoint.is_settled or not holder.is_last(store, run))
+        ):
             return todo.nothing(slot, seen).result()  # an earlier run's first deploy is never undone
         changes = Changes(Survey(store, slot.state, SERVICE), release.roots, blobs)
         refuse(f"Release {release.id} no longer fits the vendor's files:", base_changes(changes.survey, release.roots))

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Iterator, Mapping, Sequence
 
 from .._base import digests, durable
+from .._base.errors import given
 from . import log_writer
 from .supervisor import Supervisor
 
@@ -55,8 +56,7 @@ class Logged(Supervisor):
             cwd="/",
             start_new_session=True,
         )
-        assert writer.stdin and writer.stdout
-        with writer.stdin as log, writer.stdout as ready:
+        with given(writer.stdin) as log, given(writer.stdout) as ready:
             ready.read()
             return subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, cwd="/", start_new_session=True

@@ -7,7 +7,7 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from ...module_utils._base.errors import FleetError
+from ...module_utils._base.errors import FleetError, given
 from ...module_utils._health.examination import SIGN_OF_LIFE, Findings, Questions
 from ...module_utils._health.snapshot import Snapshot
 from ...module_utils._slot.acceptance import Watch
@@ -140,8 +140,7 @@ class Moving:
 
     def _stage_revert(self) -> None:
         node = self.node
-        assert self.plan.act and node.prepared
-        asked = Revert(node.prepared.release, self.plan.act.id, node.cause)
+        asked = Revert(given(node.prepared).release, given(self.plan.act).id, node.cause)
         node.reverting_to = target = codec.decode(Prepared, self.link.ask(Verb.STAGE_REVERT, revert=asked))
         node.snapshot = target.snapshot
         if target.todo:
@@ -150,10 +149,9 @@ class Moving:
             self._end_turn()
 
     def _switch(self, target: Prepared) -> Switch:
-        assert self.plan.act
         return Switch(
             str(target.release),
-            self.plan.act,
+            given(self.plan.act),
             Intent.REVERT if self.is_reverting else self.node.intent,
             restarts=START in target.todo,
             drain_timeout=self.settings.drain_timeout,

@@ -132,8 +132,11 @@ def _to_undo(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     def has_it(node: Outcome) -> bool:
         if node.prepared is None or node.before_undo:
             return False
+        took_it_earlier = node.prepared.latest is not None and node.prepared.latest.id == act.id
+        if took_it_earlier and not reaches_back:
+            return False
         if node.progress in (Progress.IDLE, Progress.WAITING):
-            return reaches_back and node.prepared.latest is not None and node.prepared.latest.id == act.id
+            return took_it_earlier
         is_resting = node.progress in (Progress.DONE, Progress.ENDED)
         return is_resting and node.watch is not None and node.watch.release == node.prepared.release
 

@@ -12,7 +12,7 @@ MANIFEST_EXPANDED = 16 * MIB  # characters once aliases are expanded; each value
 VALUE_COST = 64
 CHECKSUMS_BYTES = 16 * MIB
 # Parsing takes many times a text's size. At these limits, a pack is read and applied within 1 GiB of memory.
-DIFF_BYTES = 16 * MIB
+DIFF_BYTES = 32 * MIB
 DIFF_LINES = 1_000_000
 DIFF_NAME = 10_000  # characters
 TEMPLATE_BYTES = 1 * MIB

@@ -17,7 +17,7 @@ from tests.support.records import release
 
 class Node(Slot):
     def switch(self, release_id, intent=Intent.DEPLOY, time=0, as_of=None, rejects=False):
-        act = Act(intent, f"{intent.value} {release_id}", time, release_id)
+        act = Act(intent, self.service.checkpoint.act if rejects else f"{intent.value} {release_id}", time, release_id)
         record = releases.save(self.store, release(release_id))
         self.begin(Attempt(intent, act.id, release_id, record, as_of=as_of), act, [], rejects)
         self.stop(successor=None)
