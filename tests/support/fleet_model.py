@@ -104,7 +104,8 @@ class FleetMachine(RuleBasedStateMachine):
         fleet = self.fleet
         given = {**fleet.hooks, "vllm_secret_env": {"TOKEN": self.token}, **variables}
         before, skew = dict(fleet.servers), fleet.node_skew
-        fleet.node_skew *= limit == NODES  # between deploys that share no node, only the nodes' clocks can tell
+        # Between acts that share no node, only the nodes' clocks can tell.
+        fleet.node_skew *= limit == NODES and not fleet.unreachable
         try:
             run = fleet.play(playbook, limit, **given)
         finally:

@@ -35,7 +35,7 @@ def capped(node, pack):
 def test_a_127_mib_diff_is_refused_with_the_limit(node):
     pack = node.pack(DIFF, files={"big": creating(b"a\n")})
     os.truncate(pack / "big", 127 * MIB)
-    assert "has 133,169,152 bytes, and the limit is 16 MiB. Write the diff for the package's" in capped(node, pack)
+    assert "has 133,169,152 bytes, and the limit is 32 MiB. Write the diff for the package's" in capped(node, pack)
 
 
 @pytest.mark.slow
