@@ -52,6 +52,7 @@ def _read_stamp(folder: Path) -> dict[str, str]:
 
 def environment(folder: Path, lock: Path, title: str, base: str = sys.executable) -> None:
     """Install a lock into the virtual environment `folder`, beside the locks that are there."""
+    folder = folder.resolve()  # through a link it has not moved, and must not be emptied
     python = folder / "bin" / "python"
     found, wanted = _read_stamp(folder), {lock.name: sha256(lock), "folder": str(folder)}
     if wanted.items() <= found.items() and python.exists():
