@@ -94,7 +94,8 @@ class Plan:
                 for step in pack["steps"]:
                     check.step = f"Pack {pack['name']}, {step['label']}"
                     try:
-                        steps.apply(step, pack, tree, scripts)
+                        if steps.is_due(step, tree):
+                            steps.apply(step, pack, tree, scripts)
                     except FleetError as error:
                         why = f"\nWhy this step exists: {step['why']}" if step["why"] else ""
                         problems += [f"{check.step}: {problem}{why}" for problem in error.problems]

@@ -8,7 +8,11 @@ from __future__ import annotations
 from typing import Any, Literal, TypedDict, Union
 
 
-class _Step(TypedDict):
+class _Limit(TypedDict, total=False):
+    when: dict[str, str]  # import name to version specifier
+
+
+class _Step(_Limit):
     label: str  # for messages: "step 3 (copy sequence.py)"
     why: str
 

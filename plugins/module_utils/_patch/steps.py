@@ -5,10 +5,26 @@ from __future__ import annotations
 import json
 
 from .._base.errors import FleetError, refuse
-from . import diffs, edits, elf, wheels
+from . import diffs, edits, elf, versions, wheels
 from .scripts import Scripts
 from .spec import CopyStep, Pack, Step
 from .tree import Tree
+
+
+def is_due(step: Step, tree: Tree) -> bool:
+    """Whether the packages, as the earlier steps leave them, have the versions that the step is limited to."""
+    for top, specifier in step.get("when", {}).items():
+        if not tree.has_package(top):
+            return False
+        version = tree.version(top)
+        if specifier and version is None:
+            raise FleetError(
+                f"it is for {top}{specifier}, and {tree.base(top).path} is of no known version. "
+                "Install the package with its metadata, or remove `when`."
+            )
+        if version and not versions.satisfies(version, specifier):
+            return False
+    return True
 
 
 def apply(step: Step, pack: Pack, tree: Tree, scripts: Scripts) -> None:

@@ -39,6 +39,11 @@ class Spelling(NamedTuple):
         return {"pattern": f"^(?:{self.pattern})$"}
 
 
+_PACKAGE = Spelling(
+    str.isidentifier, IDENTIFIER, "{text!r} is no import name. Name the package as `import` does, without dots."
+)
+
+
 def is_dotted(name: str) -> bool:
     return all(part.isidentifier() for part in name.split("."))
 
@@ -236,6 +241,31 @@ class Environment(Key[dict[str, str]]):
     def shape(self) -> Schema:
         values = {"type": ["string", "integer"]}
         return {"type": "object", "propertyNames": self._NAME.schema(), "additionalProperties": values}
+
+
+class Packages(Key[dict[str, str]]):
+    """Import names, each with a version specifier."""
+
+    def read(self, fields: Fields) -> dict[str, str]:
+        listed = fields.child(self.name)
+        if not listed.raw:
+            return {}
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+        packages = {}
+        for name, value in listed.raw.items():
+            _PACKAGE.check(listed, self.name, name)
+            try:
+                packages[name] = "" if value is None else str(SpecifierSet(str(value)))
+            except InvalidSpecifier:
+                listed.problem(
+                    f'{name} has {describe(value)}, which is no version specifier. Write "==0.6.3" or ">=1,<2".'
+                )
+        return packages
+
+    def shape(self) -> Schema:
+        specifier = {"type": ["string", "null"], "pattern": r"^[\s,]*(?:[<>]|[=!~]=|$)"}
+        return {"type": "object", "propertyNames": _PACKAGE.schema(), "additionalProperties": specifier}
 
 
 class Nested(Key[R]):

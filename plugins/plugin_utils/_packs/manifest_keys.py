@@ -10,7 +10,7 @@ from typing import Any
 
 from . import steps
 from .fields import Fields, describe
-from .keys import IDENTIFIER, LETTER, Environment, Key, Nested, Record, Records, Schema, Spelling, Text, Texts
+from .keys import LETTER, Environment, Key, Nested, Packages, Record, Records, Schema, Spelling, Text, Texts
 
 FORMAT = 1
 PLATFORMS = ("corex", "nvidia", "cpu")
@@ -19,9 +19,6 @@ _PACK_NAME = Spelling(
     re.compile(r"\w[\w.+-]*").fullmatch,
     f"{LETTER}(?:{LETTER}|[.+-])*",
     "{text!r} cannot be a pack's name. Use letters, digits and _ . + -",
-)
-_IMPORT_NAME = Spelling(
-    str.isidentifier, IDENTIFIER, "{text!r} is no import name. Name the package as `import` does, without dots."
 )
 
 
@@ -35,29 +32,6 @@ class _Format(Key[None]):
 
     def shape(self) -> Schema:
         return {"enum": [FORMAT, str(FORMAT)]}
-
-
-class _Packages(Key[dict[str, str]]):
-    def read(self, fields: Fields) -> dict[str, str]:
-        listed = fields.child(self.name)
-        if not listed.raw:
-            return {}
-        from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
-        packages = {}
-        for name, value in listed.raw.items():
-            _IMPORT_NAME.check(listed, self.name, name)
-            try:
-                packages[name] = "" if value is None else str(SpecifierSet(str(value)))
-            except InvalidSpecifier:
-                listed.problem(
-                    f'{name} has {describe(value)}, which is no version specifier. Write "==0.6.3" or ">=1,<2".'
-                )
-        return packages
-
-    def shape(self) -> Schema:
-        specifier = {"type": ["string", "null"], "pattern": r"^[\s,]*(?:[<>]|[=!~]=|$)"}
-        return {"type": "object", "propertyNames": _IMPORT_NAME.schema(), "additionalProperties": specifier}
 
 
 class _Kernels(Key[list[Fields]]):
@@ -87,7 +61,7 @@ class _Checks(Key[list[dict[str, Any]]]):
 
 
 class Requires(Record):
-    packages = _Packages('Import names, each with a version specifier: {vllm: "==0.6.3"}.')
+    packages = Packages('Import names, each with a version specifier: {vllm: "==0.6.3"}.')
     packs = Texts("Packs that must be listed earlier.")
     platform = Texts("The platforms that the pack suits. Default: all.", choices=PLATFORMS)
     payload = Text("A few words on the payload that the pack needs. Without one it is refused, with these words.")

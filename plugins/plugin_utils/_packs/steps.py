@@ -10,7 +10,7 @@ from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.spec import Step
 from . import copies, limits
 from .fields import Fields
-from .keys import IDENTIFIER, Count, Key, Record, Records, Schema, Spelling, Target, Text, Texts, Verbatim
+from .keys import IDENTIFIER, Count, Key, Packages, Record, Records, Schema, Spelling, Target, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
 from .step_kind import Body, Render, StepKind
 
@@ -164,13 +164,14 @@ class Entry(Record):
     diff = _Kind(_Diff, "Applies a unified diff.")
     script = _Kind(_Script, "Runs a Python patch script on a private copy of the packages.")
     wheel = _Kind(_Wheel, "Replaces one distribution, offline and without its dependencies.")
+    when = Packages('The versions that the step is for: {vllm: ">=0.34,<0.36"}. On others it is passed over.')
     why = Text("Why the step exists, and when it can go. Shown when it fails.")
 
 
 def read(entries: Iterable[Entry], where: str, sources: Sources, render: Render) -> list[Step]:
     steps = []
     for number, entry in enumerate(entries, 1):
-        why, name = entry.why.strip(), entry.chosen()
+        why, when, name = entry.why.strip(), entry.when, entry.chosen()
         if name:
             kind, value, problems = cast(_Kind, Entry.keys[name]), getattr(entry, name), entry.fields.problems
             label = f"step {number} ({_subject(name, value)})"
@@ -178,7 +179,8 @@ def read(entries: Iterable[Entry], where: str, sources: Sources, render: Render)
             known = len(problems)
             with fields.guard():
                 body = kind.form(fields).body(sources, render)
-                steps.append(cast(Step, {"kind": name, "label": label, "why": why, **body}))
+                limit = {"when": when} if when else {}
+                steps.append(cast(Step, {"kind": name, "label": label, "why": why, **limit, **body}))
             if why and len(problems) > known:
                 problems[-1] += f"\nWhy this step exists: {why}"
     return steps

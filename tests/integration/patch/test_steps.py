@@ -176,3 +176,19 @@ def test_only_what_the_node_lacks_is_asked_for(node):
     write_archive(node.folder / "archive", {sha("new"): b"changed on the way"})
     archived = {**options, "archive": str(node.folder / "archive")}
     assert "damaged in transfer" in refusal(standalone.patch, archived, False, False)
+
+
+@pytest.mark.parametrize(
+    ("when", "applies"),
+    [({"vllm": ">=1,<2"}, True), ({"vllm": "<1"}, False), ({"vllm": None}, True), ({"absent": ">=1"}, False)],
+)
+def test_a_step_is_passed_over_outside_its_versions(node, when, applies):
+    node.patch(node.pack({**edit("vllm/a.py", "1", "2"), "when": when}, edit("vllm/b.py", "1", "3")))
+    assert (node.read("vllm/a.py"), node.read("vllm/b.py")) == ("A = 2\n" if applies else "A = 1\n", "B = 3\n")
+
+
+def test_a_range_that_cannot_be_judged_is_refused(node):
+    step = edit("vllm/a.py", "1", "2")
+    assert "no version specifier" in refusal(node.patch, node.pack({**step, "when": {"vllm": "0.35"}}))
+    write_files(node.site, {"bare/__init__.py": ""})
+    assert "no known version" in refusal(node.patch, node.pack({**step, "when": {"bare": ">1"}}))
