@@ -17,11 +17,15 @@ releases:
         - Reports say what differs. ``status`` says whether each server answers, and lists the deploys.
         - The callback ``fleetops.vllm.progress`` shows a run without its plumbing.
         - AWX's project and image can have a credential. The controller no longer needs unidiff.
+        - A ``copy`` takes several ``dest``. A diff that was made inside a package applies, and ``directory`` names its folder.
         - A diff may have 32 MiB, and a template 1 MiB. A plain process's log is rotated.
       bugfixes:
         - A server that dies or restarts during a rollout reverts. ``status`` fails for one that does not answer.
         - Each configuration has its own canary, and nodes that are down go first.
         - A rollback depends on no label, controller's clock or release id, and repeating one that failed finishes it.
+        - An optional kernel that does not load replaces no file. Reports and ``status`` keep saying why it was left out.
+        - A node that a script has patched gets one short message, which names ``vllm_originals``.
+        - A binary that ``SHA256SUMS`` does not list gives no warning if another step copies it.
         - A second run is told who holds a node. A lost connection is tried again.
         - A node reverts with the secrets that it was verified with, also on a full disk.
         - A node whose hook fails is reported as ``failed``, with the release that it serves.

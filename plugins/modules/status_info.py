@@ -86,6 +86,10 @@ status:
       description: The releases that the store still holds.
       type: list
       elements: str
+    left_out:
+      description: The release's optional kernels that did not build or load, each with the reason. Absent if none.
+      type: list
+      elements: str
 """
 
 from typing import Any

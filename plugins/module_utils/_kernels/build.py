@@ -21,7 +21,8 @@ DEADLINE = 2 * 3600.0
 # Only these reach a build from the service. Its secrets have no business there, and flags would escape the cache key.
 _INHERITED = ("PATH", "LANG", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_HOME", "COREX_HOME", "CUDA_VISIBLE_DEVICES")
 _OUT_OF_MEMORY = re.compile(r"\bKilled\b|signal 9\b|memory exhausted|[Cc]annot allocate memory|out of memory alloc")
-_DIAGNOSIS = re.compile(r"\berror\b[^\n]{0,20}:")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
+_DIAGNOSIS = re.compile(r"\berror\b[^\n]{0,20}:|undefined reference to|\bcannot find -l")
 
 
 def _ran_out_of_memory(finished: children.Finished) -> bool:
@@ -62,11 +63,13 @@ class _Job:
             os.chmod(path, 0o755 if name in self.kernel["executables"] else 0o644)
 
     def _explain(self, argv: list[str], finished: children.Finished) -> str:
+        """A report shows only the first line, so that has the compiler's first error, or else its last words."""
+        printed = [line.strip()[:500] for line in _COLOURS.sub("", finished.output).splitlines() if line.strip()]
         ending = finished.explain()
-        lines = [f"`{shlex.join(argv)}` {ending}"]
-        first = next((line[:500] for line in finished.output.splitlines() if _DIAGNOSIS.search(line)), None)
-        if first and first.strip() not in ending:
-            lines.append(f"The first error was: {first}")
+        was_killed = finished.status is None or finished.status < 0
+        gist = next(filter(_DIAGNOSIS.search, printed), printed[-1] if printed and not was_killed else None)
+        lines = [f"It said: {gist}" if gist else f"It {ending.splitlines()[0].rstrip(':.')}."]
+        lines.append(f"`{shlex.join(argv)}` {ending}")
         if _ran_out_of_memory(finished):
             lines.append(
                 f"It most likely ran out of memory: {self.memory_mib} MiB were available for {self.jobs} job(s). "

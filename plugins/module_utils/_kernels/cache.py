@@ -1,4 +1,4 @@
-"""Built kernels by cache key. An entry appears whole, through one rename, and never changes."""
+"""Built kernels by cache key. An entry appears whole, through one rename, and its result never changes."""
 
 from __future__ import annotations
 

@@ -35,7 +35,11 @@ class Change(TypedDict):
     refusal: str | None  # why it cannot be applied; an error unless it is excluded
 
 
-class Document(TypedDict):
+class _Rare(TypedDict, total=False):
+    directory: str  # the folder that the diff's paths start in
+
+
+class Document(_Rare):
     commits: list[list[Change]]
     exclude: list[str]
     strip: int | None
@@ -56,6 +60,10 @@ class _Reading(NamedTuple):
     outside: list[Change]
     found: int  # files that it expects, and that are there
     missing: int
+
+    @property
+    def fits(self) -> bool:
+        return not self.outside and not self.missing
 
 
 def apply(document: Document, tree: Tree) -> None:
@@ -78,8 +86,10 @@ def _parts(name: str) -> list[str]:
     return re.split("/+", name)
 
 
-def _stripped(change: Change, level: int) -> tuple[str, str]:
+def _stripped(change: Change, level: int, directory: str = "") -> tuple[str, str]:
     old, new = ("/".join(_parts(name)[level:]) for name in (change["old"], change["new"]))
+    if directory:
+        old, new = (name and f"{directory}/{name}" for name in (old, new))
     if change["action"] in ("rename", "copy"):
         return old, new
     # As git has it: the new name, unless that is the old one with a suffix such as ".new".
@@ -87,9 +97,10 @@ def _stripped(change: Change, level: int) -> tuple[str, str]:
     return name, name
 
 
-def _is_excluded(change: Change, level: int, patterns: list[str]) -> bool:
+def _is_excluded(change: Change, level: int, patterns: list[str], directory: str = "") -> bool:
     """Patterns may leave out any of the stripped folders, but nothing of the target path."""
     names = {_stripped(change, each)[1] for each in range(level + 1)} if patterns else set()
+    names.add(_stripped(change, level, directory)[1])
     return any(
         fnmatchcase(name, pattern) or fnmatchcase(name, pattern.rstrip("/") + "/*")
         for pattern in patterns
@@ -116,11 +127,11 @@ def _last_stripped(change: Change, level: int) -> str:
 
 
 def _read_at(level: int, document: Document, tree: Tree) -> _Reading:
-    inside, outside = [], []
+    inside, outside, directory = [], [], document.get("directory", "")
     for number, commit in enumerate(document["commits"]):
         for change in commit:
-            if not _is_excluded(change, level, document["exclude"]):
-                old, new = _stripped(change, level)
+            if not _is_excluded(change, level, document["exclude"], directory):
+                old, new = _stripped(change, level, directory)
                 if all(_is_clean(path) and _is_installed(path, tree) for path in (old, new)) and not _climbs(change):
                     inside.append(_Placed(change, number, paths.target(old), paths.target(new)))
                 else:
@@ -140,11 +151,48 @@ def _climbs(change: Change) -> bool:
     return any(".." in _parts(re.sub(r"^(\.\.?/+)*", "", name)) for name in (change["old"], change["new"]))
 
 
+def _changes(document: Document) -> list[Change]:
+    return [change for commit in document["commits"] for change in commit]
+
+
 def _choose(document: Document, tree: Tree) -> _Reading:
+    reading = _choose_level(document, tree)
+    if reading.fits or reading.found or "directory" in document:
+        return reading
+    return _choose_directory(document, tree) or reading
+
+
+def _choose_directory(document: Document, tree: Tree) -> _Reading | None:
+    """A diff that was made inside a package belongs to the one folder that has all its files."""
+    level = _usual_level(document)
+    tops = sorted(set(filter(tree.has_package, tree.beside)))
+    changes = [change for change in _changes(document) if not _is_excluded(change, level, document["exclude"])]
+    names = [_stripped(change, level)[0] for change in changes if change["action"] not in ("create", "fill")]
+    # One that names its package is for another version of it, and not for another folder.
+    if not names or not _is_clean(names[0]) or any(part in tops for each in changes for part in _parts(each["new"])):
+        return None
+    ending = "/" + paths.target(names[0])
+    folders = [path[: -len(ending)] for top in tops for path in tree.files(top) if path.endswith(ending)]
+    readings = {folder: _read_at(level, {**document, "directory": folder}, tree) for folder in folders}
+    fitting = [folder for folder, reading in readings.items() if reading.fits]
+    if len(fitting) > 1:
+        refuse(
+            "The diff fits more than one folder. Choose one with `directory`.",
+            (f"directory: {folder} changes {readings[folder].inside[0].new}" for folder in fitting[:10]),
+        )
+    return readings[fitting[0]] if fitting else None
+
+
+def _usual_level(document: Document) -> int:
     if document["strip"] is not None:
-        return _read_at(document["strip"], document, tree)
-    changes = [change for commit in document["commits"] for change in commit]
-    depth = max(len(_parts(name)) for change in changes for name in (change["old"], change["new"]))
+        return document["strip"]
+    return int(any(map(_has_prefix, _changes(document))))
+
+
+def _choose_level(document: Document, tree: Tree) -> _Reading:
+    if document["strip"] is not None or "directory" in document:
+        return _read_at(_usual_level(document), document, tree)
+    depth = max(len(_parts(name)) for change in _changes(document) for name in (change["old"], change["new"]))
     readings = [_read_at(level, document, tree) for level in range(min(max(depth, 2), 32))]
     # With no existing file as evidence, only the usual levels count: b/tests/vllm/new.py is not for vllm/.
     plausible = [
@@ -153,7 +201,7 @@ def _choose(document: Document, tree: Tree) -> _Reading:
         if reading.found
         or any(reading.level <= 1 or _last_stripped(each.change, reading.level) in _LAYOUTS for each in reading.inside)
     ]
-    fitting = [reading for reading in plausible if not reading.outside and not reading.missing]
+    fitting = [reading for reading in plausible if reading.fits]
     if len(fitting) > 1:
         refuse(
             "The diff fits at more than one strip level. Choose one with `strip`.",
@@ -163,10 +211,14 @@ def _choose(document: Document, tree: Tree) -> _Reading:
     return max(fitting or plausible or readings[1:2], key=lambda reading: (reading.found, len(reading.inside)))
 
 
-def _shown(change: Change) -> str:
-    """The name without git's or diff's prefix."""
+def _has_prefix(change: Change) -> bool:
+    """Whether git or diff has put a folder of its own before the name."""
     old, new = _parts(change["old"]), _parts(change["new"])
-    return "/".join(new[1:] if len(new) > 1 and (old[0] != new[0] or new[0] in ("a", "b")) else new)
+    return len(new) > 1 and (old[0] != new[0] or new[0] in ("a", "b"))
+
+
+def _shown(change: Change) -> str:
+    return "/".join(_parts(change["new"])[_has_prefix(change) :])
 
 
 def _outside(changes: list[Change]) -> list[str]:
@@ -192,7 +244,8 @@ def _outside(changes: list[Change]) -> list[str]:
             "These paths are in no installed package:\n"
             + "".join(f"  {name}\n" for name in dict.fromkeys(names))
             + f"Leave them out with `exclude: {json.dumps(patterns, ensure_ascii=False)}`. "
-            "If they do belong to a package, set `strip` so that they start with its name."
+            "If the diff was made inside a package, name that folder, as in `directory: vllm`. If its paths have "
+            "folders before the package's name, take those off with `strip`."
         )
     return problems
 

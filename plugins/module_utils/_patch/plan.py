@@ -19,10 +19,18 @@ from .tree import Staged, Tree
 class Plan:
     """After construction, `trees` hold the packs' results. `pinned` has, by pack, the originals that each one met."""
 
-    def __init__(self, survey: InterpreterSurvey, blobs: Blobs, packs: Sequence[Pack], check_pins: bool = True) -> None:
+    def __init__(
+        self,
+        survey: InterpreterSurvey,
+        blobs: Blobs,
+        packs: Sequence[Pack],
+        check_pins: bool = True,
+        trust_modified: bool = False,
+    ) -> None:
         self.survey = survey
         self.packs = packs
         self.check_pins = check_pins
+        self.trust_modified = trust_modified
         self.trees: list[Tree] = []
         self.pinned: dict[str, dict[str, set[str]]] = {pack["name"]: {} for pack in packs}
         self._problems: list[str] = []
@@ -102,10 +110,7 @@ class Plan:
                 failures += check.failed() if self.check_pins else []
                 for path, (sha, __) in check.met.items():
                     self.pinned[pack["name"]].setdefault(path, set()).add(sha)
-        self._problems += pins.problems(tree, failures)
-        # On files that a script has patched, steps fail for that reason, and would only bury it.
-        if not any(pins.was_patched(tree, failure) for failure in failures):
-            self._problems += problems
+        self._problems += problems if self.trust_modified else pins.explain(tree, self.packs, failures, problems)
 
     def _check_versions(self, pack: Pack, tree: Tree) -> None:
         for top, specifier in pack["packages"].items():

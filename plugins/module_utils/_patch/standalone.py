@@ -47,8 +47,9 @@ def patch(options: Mapping[str, Any], check_mode: bool, with_diff: bool) -> dict
 def pins(options: Mapping[str, Any]) -> dict[str, Any]:
     """The originals that each pack's steps meet on this node."""
     with open_session(options, SERVICE, _environment(options), read_only=True) as session:
-        plan = Plan(session.survey, session.blobs, options["packs"], check_pins=False)
-        if not options["trust_modified"]:
+        trusted = options["trust_modified"]
+        plan = Plan(session.survey, session.blobs, options["packs"], check_pins=False, trust_modified=trusted)
+        if not trusted:
             unpinned = {
                 path
                 for pack in options["packs"]

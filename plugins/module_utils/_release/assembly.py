@@ -12,6 +12,7 @@ from .._kernels import plan as kernel_plan
 from .._kernels import spec as kernel_spec
 from .._kernels.cache import Cache
 from .._kernels.spec import Planned
+from .._kernels.trials import Trials
 from .._patch.changes import Changes
 from .._patch.plan import Plan
 from .._patch.session import Session, open_session
@@ -55,10 +56,12 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     with open_session({**vars(request), "python": request.python}, SERVICE, env, read_only, sources) as session:
         plan = Plan(session.survey, session.blobs, packs)
         release = _without_kernels(request, plan, env, kernels)
-        unbuilt, left_out = _add_kernels(plan, session, kernels)
+        release_id = identity.release_id(release)
+        unbuilt, left_out = _add_kernels(plan, session, kernels, release_id)
         release = replace(
             release,
-            id=identity.release_id(release),
+            id=release_id,
+            left_out=left_out,
             roots=plan.roots(always=session.survey.named("vllm")[:1]),
             blobs=sorted({*plan.kept(), *sources}),
         )
@@ -95,15 +98,19 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
     )
 
 
-def _add_kernels(plan: Plan, session: Session, kernels: list[Planned]) -> tuple[list[Planned], list[str]]:
+def _add_kernels(
+    plan: Plan, session: Session, kernels: list[Planned], release_id: str
+) -> tuple[list[Planned], list[str]]:
     cache, unbuilt, left_out = kernel_cache(session.survey.store), [], []
     for planned in kernels:
         result = cache.result(planned["key"])
         if result is None:
             unbuilt.append(planned)
             continue
-        if result["error"]:
-            left_out.append(f"{planned['name']}: {result['error']}")
+        failure = result["error"] or Trials(cache, planned).failure(release_id)
+        if failure:
+            left_out.append(f"{planned['name']}: {failure}")
+            continue
         for file in result["files"]:
             session.blobs.add_file(cache.file(planned["key"], file["sha"]), file["sha"])
             plan.add(file["path"], file["sha"], file["mode"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
 from .._store.records import RootRecord
@@ -52,6 +52,7 @@ class Release:
     root: Optional[str]  # the vLLM that the server must import
     kind: str
     platform: str
+    left_out: List[str] = field(default_factory=list)  # optional kernels, each with its reason
 
     def paths(self) -> list[str]:
         """Where the things lie that the server cannot start without."""

@@ -11,6 +11,7 @@ from .._base.children import Account
 from .._base.errors import FleetError, refuse
 from .._kernels import loading
 from .._kernels.spec import Planned
+from .._kernels.trials import Trials
 from .._patch.changes import Changes
 from .._probe.installs import Installs
 from .._probe.preflight import visible_gpus
@@ -54,20 +55,26 @@ class Rehearsal:
             (each.replace(site, "") for each in problems),
         )
 
-    def try_kernel(self, planned: Planned, self_test: bool) -> str | None:
-        """Returns why an optional kernel does not load. One that loads and computes wrongly is never tolerated."""
-        result = kernel_cache(self.store).result(planned["key"])
+    def leaves_out_one_of(self, kernels: list[Planned]) -> bool:
+        """Notes the last optional kernel that does not load. Its files may hide good ones, so assemble again."""
+        for planned in reversed(kernels):
+            if planned["optional"]:
+                try:
+                    self.try_kernel(planned, self_test=False)
+                except FleetError as error:
+                    site = self.view.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
+                    Trials(kernel_cache(self.store), planned).note(self.release.id, str(error).replace(site, ""))
+                    return True
+        return False
+
+    def try_kernel(self, planned: Planned, self_test: bool) -> None:
+        """One that loads and computes wrongly is never tolerated, even if it is optional."""
+        cache = kernel_cache(self.store)
+        result = cache.result(planned["key"])
         if result is None:
             raise FleetError(f"Kernel {planned['name']} is not built. Run the deploy again.")
-        arguments = (planned, result, self.python, self.view.env, self.account, self.timeout)
-        if planned["optional"]:
-            try:
-                loading.check(*arguments, self_test=False)
-            except FleetError as error:
-                return f"{planned['name']}: {error}"
-        if not planned["optional"] or (self_test and planned["kernel"]["self_test"]):
-            loading.check(*arguments, self_test=self_test)
-        return None
+        if not Trials(cache, planned).failure(self.release.id):
+            loading.check(planned, result, self.python, self.view.env, self.account, self.timeout, self_test)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any, Mapping
 from .._base import detached
 from .._base.errors import FleetError, given, refuse
 from .._kernels.build import build
+from .._kernels.trials import Trials
 from .._release import rehearsal
 from .._release.assembly import assemble, kernel_cache
 from .._release.request import Request
@@ -63,6 +64,19 @@ def _export(store: Store, key: str) -> dict[str, str]:
 
 
 def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> dict[str, Any]:
+    with Slot.locked(store) as slot:
+        cache = kernel_cache(store)
+        for planned in _deploy(slot, release_id)[0].kernels:
+            if planned["optional"] and cache.result(planned["key"]):
+                Trials(cache, planned).note(release_id, None)
+    while True:
+        result = _rehearse(store, release_id, first_of_kind, timeout)
+        if result:
+            return result
+
+
+def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> dict[str, Any] | None:
+    """None if one more optional kernel has to be left out."""
     with assemble(_deploy(Slot(store), release_id)[1], read_only=False) as assembly:
         release, changes = assembly.release, assembly.changes
         slot = Slot(store, changes.survey.state)
@@ -73,11 +87,15 @@ def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float)
         assembly.store_contents()
         self_test = rehearsal.can_self_test(entry.kernels, request, release, first_of_kind)
         with rehearsal.rehearsing(changes, request.python, release, timeout) as trial:
-            unloadable = [trial.try_kernel(planned, self_test) for planned in entry.kernels]
+            if trial.leaves_out_one_of(entry.kernels):
+                return None
+            for planned in entry.kernels:
+                if not planned["optional"] or (self_test and planned["kernel"]["self_test"]):
+                    trial.try_kernel(planned, self_test)
             trial.try_python()
         entry = replace(
             entry, release=release, fingerprint=changes.fingerprint(), rehearsed=True, self_tested=self_test
         )
         staged.save(slot, entry)
     untested = [planned["name"] for planned in entry.kernels if planned["kernel"]["self_test"] and not self_test]
-    return {"changed": True, "left_out": assembly.left_out + list(filter(None, unloadable)), "untested": untested}
+    return {"changed": True, "left_out": assembly.left_out, "untested": untested, "warnings": assembly.left_out}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Dict, List, Mapping, Optional
 
 from .._base.blanking import Blanker
@@ -41,6 +41,7 @@ class Status:
     history: List[Deploy]
     attempt: Optional[Deploy]
     releases: List[str]
+    left_out: List[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
     labels = [deploy.label for deploy in deploys if deploy.release == service.release]
     drift = [each._asdict() for each in survey.drift()]
     drift += [{"path": base.path, "kind": "upgraded"} for base in survey.held() if base.replaced and not base.drift()]
-    packs = slot.release(service.release).packs if service.release else []
+    release = slot.release(service.release) if service.release else None
+    packs = release.packs if release else []
     status = Status(
         release=service.release,
         label=labels[-1] if labels else None,
@@ -104,6 +106,7 @@ def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
         history=service.history,
         attempt=slot.unfinished,
         releases=releases.stored(store),
+        left_out=release.left_out if release else [],
     )
     return Reading(status, seen, slot.state["commit"], service.rollback, time.time(), slot.newest_time)
 

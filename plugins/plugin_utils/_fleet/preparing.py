@@ -28,7 +28,7 @@ class Preparing:
     def status(self) -> dict[str, Any]:
         answer = self.link.ask(Verb.STATUS, interpreter=self.interpreter)
         status = self._take_reading(answer).status
-        self.node.facts = answer["node"]
+        self.node.facts, self.node.left_out = answer["node"], status.left_out
         self.node.note = Note("ok", f"release {status.release}" if status.release else "never deployed")
         problem = wording.status_problem(status, self.settings.fail_on_drift)
         if problem:

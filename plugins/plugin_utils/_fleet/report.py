@@ -95,7 +95,7 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
     """What is published of one node."""
     result, summary = verdict(node, plan)
     payloads = node.prepared.payloads if node.prepared else []
-    summary += "".join(f". Optional kernel left out: {wording.headline(reason)}" for reason in node.left_out)
+    summary += "".join(f". {wording.left_out(reason)}" for reason in node.left_out)
     summary += "".join(dict.fromkeys(f". Payload {each['ref']} at {each['commit'][:12]}" for each in payloads))
     seen = None if node.progress is Progress.UNREACHABLE else node.snapshot
     where_known = {

@@ -25,6 +25,7 @@ def aligned(rows: list[list[str]]) -> list[str]:
 
 def status(nodes: Sequence[Outcome]) -> list[str]:
     lines = aligned([NODE_COLUMNS, *map(_node_row, nodes)])
+    lines += [f"{node.host}: {wording.left_out(reason)}" for node in nodes for reason in node.left_out]
     rows = _deploy_rows({node.host: node.reading.status for node in nodes if node.reading})
     return [*lines, "", *aligned([DEPLOY_COLUMNS, *rows])] if rows else lines
 

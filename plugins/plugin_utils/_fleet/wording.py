@@ -18,6 +18,10 @@ def headline(message: str) -> str:
     return re.sub(r":$", ".", line[:300])
 
 
+def left_out(reason: str) -> str:
+    return f"Optional kernel left out: {headline(reason).rstrip('.')}"
+
+
 def differences(prepared: Prepared) -> str:
     """Every flag, variable and pack, and the first few files."""
     files = [text for text in prepared.differences if text.startswith("file ")]

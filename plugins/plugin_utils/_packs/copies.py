@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import glob
+import os
 import posixpath
 from pathlib import Path
+from typing import Iterator, Sequence
 
 from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.spec import CopiedFile
 from . import checksums, limits, text
 from .fields import Fields
-from .keys import Flag, Mode, Text, Verbatim
+from .keys import Flag, Mode, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
 from .step_kind import Body, Render, StepKind
 
@@ -22,16 +24,18 @@ class Copy(StepKind):
     src = Text("A file, a folder or a glob.", exclusive=True)
     content = Verbatim("The file's text.", exclusive=True)
     checksums = Text("A SHA256SUMS file. The files that it lists are verified and copied.", exclusive=True)
-    dest = Text("The target, starting with its package's name. One that ends with / is a folder.", required=True)
+    dest = Texts("One target or several, each starting with its package's name. A folder ends with /.", required=True)
     mode = _MODE
     optional = Flag("A source that does not exist gives a warning instead of an error.")
 
     def body(self, sources: Sources, render: Render) -> Body:
-        fields, optional, origin, dest, mode = self.fields, self.optional, self.chosen(), self.dest, self.mode
-        files: dict[str, str] = {}  # by path below dest; "" is dest itself
+        fields, optional, origin, dests, mode = self.fields, self.optional, self.chosen(), self.dest, self.mode
+        folders = [dest for dest in dests if dest.endswith("/")]
+        files: dict[str, str] = {}  # by path below a dest that is a folder
+        is_one_file = origin == "content"
         if origin == "content":
             content = self.content
-            if dest.endswith("/"):
+            for dest in folders:
                 fields.problem(f"dest {dest!r} is a folder, and content has no name of its own. Give the file's path.")
             if content is not None:
                 files = {"": sources.blobs.add_bytes(content.encode())}
@@ -43,10 +47,19 @@ class Copy(StepKind):
                 files = _listed(fields, src, sources)
             else:
                 kind, found = sources.select(src)
-                if kind == "glob" and dest and not dest.endswith("/"):
-                    fields.problem(f"{src!r} is a glob, so dest must be a folder. Write {dest + '/'!r}.")
-                files = {"" if kind == "file" and not dest.endswith("/") else file.tail: file.sha for file in found}
-        return {"files": [_copied(dest, tail, sha, mode) for tail, sha in files.items() if dest]}
+                for dest in dests:
+                    if kind == "glob" and dest not in folders:
+                        fields.problem(f"{src!r} is a glob, so dest must be a folder. Write {dest + '/'!r}.")
+                files, is_one_file = {file.tail: file.sha for file in found}, kind == "file"
+                sources.copied.update(file.path for file in found)
+        limits.check_count(fields.where, len(files) * len(dests))
+        return {
+            "files": [
+                _copied(dest, "" if is_one_file and dest not in folders else tail, sha, mode)
+                for dest in dict.fromkeys(dests)
+                for tail, sha in files.items()
+            ]
+        }
 
 
 class Template(StepKind):
@@ -93,16 +106,19 @@ def _listed(fields: Fields, src: str, sources: Sources) -> dict[str, str]:
                         f"{_advice(found.path)}"
                     )
             files[name] = found.sha
-    strays = sorted(
-        entry.name
-        for entry in file.parent.iterdir()
-        if entry.name not in listed and (entry.suffix == ".so" or ".so." in entry.name)
-    )
-    if strays:
-        sources.warnings.append(
-            f"{fields.where}: {file} does not list {', '.join(strays)} beside it, which this step leaves out."
-        )
+            sources.copied.add(found.path)
+    strays = (entry for entry in file.parent.iterdir() if entry.suffix == ".so" or ".so." in entry.name)
+    sources.unlisted[f"{fields.where}: {file}"] = sorted(entry for entry in strays if entry.name not in listed)
     return files
+
+
+def left_behind(of_packs: Sequence[Sources]) -> Iterator[str]:
+    """A warning for the binaries beside each SHA256SUMS that it does not list, and that no other step copies."""
+    copied = {path for sources in of_packs for path in sources.copied}
+    for sources in of_packs:
+        for where, strays in sources.unlisted.items():
+            if names := [stray.name for stray in strays if Path(os.path.realpath(stray)) not in copied]:
+                yield f"{where} does not list {', '.join(names)} beside it, which this step leaves out."
 
 
 def _advice(path: Path) -> str:

@@ -14,7 +14,7 @@ from .diff_lines import Lines
 _HUNK_HEADER = re.compile(r"^(?:@@ -|diff --git )[^\n]*?(\r?)\n", re.MULTILINE)
 
 
-def document(file: Path, exclude: list[str], strip: int | None) -> Document:
+def document(file: Path, exclude: list[str], strip: int | None, directory: str = "") -> Document:
     content = _decoded(text.read_bytes(file, limits.DIFF_BYTES, limits.SMALLER_DIFF), file)
     # git and diff end their own lines with LF, also for CRLF files. If those have a CR, an editor gave one to all.
     if set(_HUNK_HEADER.findall(content)) == {"\r"}:
@@ -29,7 +29,8 @@ def document(file: Path, exclude: list[str], strip: int | None) -> Document:
     if not commits:
         raise FleetError(f"{file} holds no unified diff. {_advice(content)}")
     limits.check_count(str(file), sum(map(len, commits)))
-    return {"commits": commits, "exclude": exclude, "strip": strip}
+    parsed: Document = {"commits": commits, "exclude": exclude, "strip": strip}
+    return {**parsed, "directory": directory} if directory else parsed
 
 
 def _decoded(data: bytes, file: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._patch.spec import Pack
-from . import manifest, payloads
+from . import copies, manifest, payloads
 from .fields import Fields, describe, suggest
 from .manifest import Manifest
 from .sources import Blobs, Sources
@@ -40,6 +40,7 @@ def load(
     warnings: list[str] = []
     manifests: list[Manifest] = []
     blobs = Blobs()
+    of_packs: list[Sources] = []
     for number, entry in enumerate(entries, 1):
         fields = _entry(entry, f"pack {number}", problems)
         with fields.guard():
@@ -49,6 +50,8 @@ def load(
                 manifests.append(manifest.read(sources, render, problems))
                 manifests[-1].pack["commit"] = payloads.commit(sources)
                 warnings.extend(sources.warnings)
+                of_packs.append(sources)
+    warnings.extend(copies.left_behind(of_packs))
     problems.extend(_order_problems(manifests, complete=len(manifests) == len(entries)))
     refuse("The packs cannot be used. Nothing was changed.", problems)
     return Bundle([each.pack for each in manifests], blobs.by_sha, [each.folder for each in manifests], warnings)

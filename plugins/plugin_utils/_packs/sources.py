@@ -75,6 +75,8 @@ class Sources:
         self.warnings: list[str] = []
         self.named: set[Path] = set()  # the files, folders and globs' starts that were asked for
         self.used: set[Path] = set()  # the files that they stood for
+        self.copied: set[Path] = set()  # those of copy steps
+        self.unlisted: dict[str, list[Path]] = {}  # the binaries that lie beside a SHA256SUMS, and are not in it
 
     def locate(self, src: str) -> Path:
         """The real path of one file that is read here and not sent."""

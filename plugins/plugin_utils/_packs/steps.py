@@ -86,12 +86,13 @@ class _Diff(StepKind):
     src = Text("The output of git diff, git format-patch or diff -u.", required=True)
     exclude = Texts("Patterns of paths in the diff to leave out, such as tests/*.")
     strip = Count("How many leading folders to take off each path. Default: found from the node's files.")
+    directory = Target("The folder that its paths start in, such as vllm. Default: the one that has its files.")
 
     def body(self, sources: Sources, render: Render) -> Body:
         from . import diff_files  # most packs have no diff, and each host's worker pays for an import
 
-        src, exclude, strip = self.src, self.exclude, self.strip
-        document = diff_files.document(sources.locate(src), exclude, strip) if src else None
+        src, exclude, strip, directory = self.src, self.exclude, self.strip, self.directory
+        document = diff_files.document(sources.locate(src), exclude, strip, directory) if src else None
         return {"sha": sources.blobs.add_bytes(json.dumps(document, sort_keys=True).encode())}
 
 

@@ -133,6 +133,29 @@ def test_a_package_named_like_a_subfolder_does_not_attract_the_diff(node):
     assert node.read("core/new.py") == "new\n"
 
 
+@pytest.mark.parametrize(
+    "diff", [changing("core/c.py"), changing("c.py"), section("core/c.py.orig", "core/c.py"), section("./c.py")]
+)
+def test_a_diff_that_was_made_inside_the_package_finds_its_folder(node, diff):
+    apply(node, diff)
+    assert node.read("vllm/core/c.py") == RESULT
+
+
+def test_directory_settles_what_the_files_cannot(node):
+    write_files(node.site, {"vllm/v1/core/c.py": node.read("vllm/core/c.py")})
+    message = refusal(apply, node, changing("core/c.py"))
+    assert "directory: vllm changes vllm/core/c.py" in message and "directory: vllm/v1 changes" in message
+    apply(node, changing("core/c.py") + creating("notes.md"), directory="vllm/", exclude=["vllm/*.md"])
+    assert node.read("vllm/core/c.py") == RESULT != node.read("vllm/v1/core/c.py")
+    assert "`directory: vllm`" in refusal(apply, node, creating("core/new.py"))
+    apply(node, creating("core/new.py"), directory="vllm")
+    assert node.read("vllm/core/new.py") == "new\n"
+
+
+def test_a_file_that_has_moved_is_not_looked_for_elsewhere(node):
+    assert "vllm/c.py does not exist" in refusal(apply, node, section("vllm.orig/c.py", "vllm/c.py"))
+
+
 def test_a_diff_may_fill_a_package_that_an_earlier_step_made(node):
     steps = put("fresh/__init__.py", ""), {"diff": {"src": "x.patch"}}
     node.patch(node.pack(*steps, files={"x.patch": creating("fresh/x.py")}))

@@ -118,7 +118,7 @@ def test_a_glob_goes_to_each_folder(tmp_path):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("echo nothing to do", r"left no out\*\.bin.*\nnothing to do"),
+        ("echo nothing to do", r"left no out\*\.bin. It said: nothing to do"),
         ("touch out1.bin out2.bin", r"matches out1\.bin, out2\.bin"),
         ("touch out.bin; exit 1", "exited with 1"),
     ],

@@ -30,7 +30,7 @@ steps:
   - append: {path: vllm/a.py, content: a}
   - append: {path: vllm/a.py, src: a.py}
   - delete: {path: vllm/old}
-  - diff: {src: a.diff, exclude: [tests/*], strip: 1}
+  - diff: {src: a.diff, exclude: [tests/*], strip: 1, directory: vllm}
   - script: {src: a.py, needs: [a.h], packages: [torch]}
   - wheel: {src: a-1-py3-none-any.whl}
 kernels:

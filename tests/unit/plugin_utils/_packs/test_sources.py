@@ -142,3 +142,22 @@ def test_an_optional_copy_warns_of_an_absent_source_only(tmp_path):
     assert copied(folder) == {} and "extra.py does not exist" in load(folder).warnings[0]
     (folder / "extra.py").symlink_to("gone")
     assert "leads to no file" in refusal(load, folder)
+
+
+def test_a_copy_goes_to_each_dest(tmp_path):
+    folder = copying(tmp_path, src="d/a.py", dest=["vllm/z.py", "vllm/ops/", "./"])
+    assert copied(folder) == dict.fromkeys(("vllm/z.py", "vllm/ops/a.py", "a.py"), sha("d/a.py"))
+    assert set(copied(copying(tmp_path, content="x", dest=["vllm/a", "vllm/b"]))) == {"vllm/a", "vllm/b"}
+    assert "Write 'other/'" in refusal(load, copying(tmp_path, src="d/*.py", dest=["vllm/", "other"]))
+    assert "is empty" in refusal(load, copying(tmp_path, src="d/a.py", dest=[]))
+
+
+@pytest.mark.parametrize("where", ["before", "after", "another pack"])
+def test_a_binary_that_another_step_copies_is_not_left_out(tmp_path, where):
+    files = {"b/SHA256SUMS": f"{sha('a')}  a.so\n", "b/a.so": "a", "b/extra.so": "e", "b/stray.so": "s"}
+    payload = write_files(tmp_path / "payload", files)
+    listed, extra = ({"copy": {"dest": "vllm/", **keys}} for keys in ({"checksums": "b/SHA256SUMS"}, {"src": "b/e*"}))
+    packs = {"before": [[extra, listed]], "after": [[listed, extra]], "another pack": [[listed], [extra]]}[where]
+    folders = [write_pack(tmp_path / f"p{number}", steps) for number, steps in enumerate(packs)]
+    (warning,) = load(*({"path": str(folder), "payload": str(payload)} for folder in folders)).warnings
+    assert "does not list stray.so beside it" in warning
