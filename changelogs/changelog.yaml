@@ -19,7 +19,10 @@ releases:
         - AWX's project and image can have a credential. The controller no longer needs unidiff.
         - A ``copy`` takes several ``dest``. A diff that was made inside a package applies, and ``directory`` names its folder.
         - A diff may have 32 MiB, and a template 1 MiB. A plain process's log is rotated.
+        - Checks can be commands. New variables ``vllm_require_log`` and ``vllm_allow_log``, and the pack key ``require_log``.
       bugfixes:
+        - New checks verify the running server again, and restart nothing. A server that only embeds can be deployed.
+        - A client's text in the log is no evidence. ``is_garbage`` finds a loop anywhere, and accepts tables.
         - A server that dies or restarts during a rollout reverts. ``status`` fails for one that does not answer.
         - Each configuration has its own canary, and nodes that are down go first.
         - A rollback depends on no label, controller's clock or release id, and repeating one that failed finishes it.

@@ -23,6 +23,7 @@ checks:
 
   - name: known_answer
     description: It knows the capital of France. A plain completion, so no chat template or thinking is in the way.
+    when: generates
     request:
       path: /v1/completions
       body:
@@ -35,6 +36,7 @@ checks:
 
   - name: no_garbage
     description: Its prose is not empty, a few repeated tokens, mere punctuation or invalid characters.
+    when: generates
     request:
       path: /v1/completions
       body: {prompt: "Water is essential for life because", max_tokens: 32, temperature: 0}
@@ -44,6 +46,7 @@ checks:
 
   - name: streaming
     description: A stream ends properly, and its usage agrees with the plain call's.
+    when: generates
     requests:
       plain:
         path: /v1/completions

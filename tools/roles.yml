@@ -227,12 +227,22 @@ vllm_health:
     vllm_checks:
       description: >-
         Shipped checks' names, and checks of your own. C(default) stands for the set that suits any model.
-        The packs' checks always run too.
+        The packs' checks always run too. New checks verify the running server again, and restart nothing.
       type: list
       elements: raw
       default: [default]
     vllm_forbid_log:
       description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
+      type: list
+      elements: str
+      default: []
+    vllm_require_log:
+      description: Texts that must be in the server's log, beyond the packs' own.
+      type: list
+      elements: str
+      default: []
+    vllm_allow_log:
+      description: A line of the log that has one of these texts is never forbidden.
       type: list
       elements: str
       default: []

@@ -87,7 +87,7 @@ class ActionModule(StageAction, BuildAction):
         steps: dict[str, Callable[[], dict[str, Any] | None]] = {
             "status": preparing.status,
             "logs": preparing.logs,
-            "stage": lambda: preparing.stage(args["release"]),
+            "stage": lambda: preparing.stage(args["release"], bool(self._task.check_mode)),
             "read_history": preparing.read_history,
             "stage_rollback": preparing.stage_rollback,
             "stage_removal": preparing.stage_removal,

@@ -10,7 +10,8 @@ version_added: 0.1.0
 description:
   - Sends what the node lacks in one archive, checks the pins, and computes the release's files into the store.
     Neither the live files nor the server are touched.
-  - A release is all that decides what the node serves, and its id is a hash of that. Secrets are no part of it.
+  - A release is all that decides what the node serves, and its id is a hash of that. Secrets and checks are no
+    part of it.
   - The roles call this module. Use them unless you are building a rollout of your own.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
@@ -115,6 +116,16 @@ options:
     default: []
   forbid_log:
     description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
+    type: list
+    elements: str
+    default: []
+  require_log:
+    description: Texts that must be in the server's log, beyond the packs' own.
+    type: list
+    elements: str
+    default: []
+  allow_log:
+    description: A line of the log that has one of these texts is never forbidden.
     type: list
     elements: str
     default: []
@@ -262,6 +273,8 @@ def main() -> None:
         "legacy": {"type": "dict", "options": LEGACY},
         "checks": {"type": "list", "elements": "raw", "default": []},
         "forbid_log": {"type": "list", "elements": "str", "default": []},
+        "require_log": {"type": "list", "elements": "str", "default": []},
+        "allow_log": {"type": "list", "elements": "str", "default": []},
         "force": {"type": "bool", "default": False},
     }
     module = AnsibleModule(spec, supports_check_mode=True)

@@ -16,11 +16,12 @@ class StageAction(PackAction):
     def stage(self, args: dict[str, Any]) -> dict[str, Any]:
         if args.get("server"):  # verify needs it, and by then the old server has stopped
             libraries.require("jmespath")
-        forbidden = args.get("forbid_log") or []
-        if not isinstance(forbidden, list) or not all(forbidden):
-            raise FleetError("vllm_forbid_log must be a list of texts, none of them empty.")
-        forbidden = [*checks.catalogue()["forbid_log"], *forbidden]
         args = dict(args)
+        for name in ("forbid_log", "require_log", "allow_log"):
+            texts = args[name] = args.get(name) or []
+            if not isinstance(texts, list) or not all(str(text).strip() and "\n" not in str(text) for text in texts):
+                raise FleetError(f"vllm_{name} must be a list of texts, each of one line and none of them empty.")
+        forbidden = [*checks.catalogue()["forbid_log"], *args["forbid_log"]]
         ref, commits = args.pop("payload_ref", None), args.pop("payload_commits", None)
         payloads: dict[int, refs.Payload] = {}
         if "packs" in args:

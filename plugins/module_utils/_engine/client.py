@@ -27,6 +27,11 @@ class Client:
         self.tls = bool(server.args.get("ssl-certfile"))
         self.model: str | None = None
 
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"http{'s' * self.tls}://{host}:{self.port}"
+
     def send(self, request: Mapping[str, Any], timeout: float) -> dict[str, Any]:
         """The answer as checks see it: status, body, text, events, done, seconds, and each event's time."""
         began = time.monotonic()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Callable, Mapping
 
 from .._base.errors import FleetError
@@ -9,6 +10,9 @@ from .._base.errors import FleetError
 API_KEY = "VLLM_API_KEY"
 # Without the first three, vLLM contacts outside hosts while it starts.
 DEFAULT_ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
+_CLIENTS_TEXT = re.compile(
+    r'Received request |Generated response |Request \S+ details: |The model `.*` does not exist| - "[A-Z]+ \S+ HTTP/'
+)
 
 
 def binds_everywhere(read: Callable[[str], bytes | None]) -> bool:
@@ -17,8 +21,8 @@ def binds_everywhere(read: Callable[[str], bytes | None]) -> bool:
 
 
 def quotes_a_client(line: str) -> bool:
-    """Whether this line of the log holds a prompt, which may say anything."""
-    return "Received request " in line
+    """Whether this line of the log holds a prompt, an answer, a path or a model's name, which may say anything."""
+    return _CLIENTS_TEXT.search(line) is not None
 
 
 def ranks(flags: Mapping[str, Any]) -> int:

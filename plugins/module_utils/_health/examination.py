@@ -9,12 +9,14 @@ from typing import Any, Dict, List, Mapping, NoReturn, Optional
 from .._base import ports, processes
 from .._base.blanking import Blanker
 from .._base.errors import FleetError, tail
+from .._engine import tasks
 from .._engine.client import Client
+from .._engine.tasks import Task
 from .._engine.traits import API_KEY
-from .._slot import launcher, secrets
+from .._slot import launcher, recheck, secrets
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
-from . import evidence, speed
+from . import commands, evidence, logs, speed
 from .brief import Brief, brief
 
 SIGN_OF_LIFE = 15
@@ -38,7 +40,7 @@ class Findings:
     start: Optional[int]
     log: str
     brief: Optional[Brief] = None
-    answers: List[Dict[str, Any]] = field(default_factory=list)
+    answers: List[Optional[Dict[str, Any]]] = field(default_factory=list)  # None for a check of another task
     problems: List[str] = field(default_factory=list)
     speed: Optional[Dict[str, float]] = None
     last_good_speed: Optional[Dict[str, float]] = None
@@ -53,7 +55,7 @@ class Examination:
             raise FleetError(f"{slot.store.folder} has no server to verify. Deploy first, or correct vllm_state_dir.")
         if questions.release not in (None, committed):
             raise FleetError(f"Release {committed} is committed here, and not {questions.release}.")
-        self.release, self.supervisor, self.server = slot.release(committed), supervisor, supervisor.server
+        self.release, self.supervisor, self.server = recheck.judged(slot, committed), supervisor, supervisor.server
         self.held_key = secrets.load(self.store).get(API_KEY)
         self.blank = Blanker(todays, *secrets.known(self.store))
         self.client = Client(self.server, key or self.held_key)
@@ -72,13 +74,14 @@ class Examination:
 
     def _ask(self, checks: list[dict[str, Any]]) -> dict[str, Any]:
         self.client.model = self._model()
-        answers, problems, measured, doing = [], [], None, ""
+        answers, problems, measured, doing = [], [], None, "Asking what the model does"
         try:
+            task = tasks.detect(self.client, self.questions.request_timeout)
             for check in checks:
                 doing = f"Check {check['name']}"
-                answers.append(self._answer(check))
+                answers.append(self._answer(check) if task.value in check["tasks"] else None)
             doing = "Measuring the speed"
-            if self.supervisor.runs_launcher:
+            if self.supervisor.runs_launcher and task is Task.GENERATE:
                 measured = speed.measure(self.client, self.questions.request_timeout)
         except FleetError as error:  # what follows would only wait for the same dead engine
             problems.append(f"{doing}: {error}.")
@@ -116,7 +119,9 @@ class Examination:
             )
 
     def _answer(self, check: Mapping[str, Any]) -> dict[str, Any]:
-        timeout = self.questions.request_timeout
+        timeout = check.get("timeout", self.questions.request_timeout)
+        if "command" in check:
+            return commands.run(check["command"], self.client, timeout)
         if "inspect" in check:
             return {"processes": evidence.witnessed(self.store, self.supervisor.members())}
         if "request" in check:
@@ -140,7 +145,7 @@ class Examination:
             launcher.check_files(self.slot.state, self.release)
         except FleetError as error:
             problems.append(str(error))
-        return [*problems, *evidence.log_problems(self.supervisor.log(self.since), self.release.forbid_log, self.blank)]
+        return [*problems, *logs.problems(self.supervisor.log(self.since), self.release, self.blank)]
 
     def _log_tail(self) -> str:
         return log_tail(self.supervisor, self.blank, self.since)

@@ -85,4 +85,5 @@ class Pack(TypedDict):
     env: dict[str, str]
     checks: list[dict[str, Any]]
     forbid_log: list[str]
+    require_log: list[str]
     blobs: list[str]  # SHA-256 of every source that the steps name

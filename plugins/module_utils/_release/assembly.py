@@ -56,7 +56,7 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     with open_session({**vars(request), "python": request.python}, SERVICE, env, read_only, sources) as session:
         plan = Plan(session.survey, session.blobs, packs)
         release = _without_kernels(request, plan, env, kernels)
-        release_id = identity.release_id(release)
+        release_id = identity.on_node(session.survey.store, release)
         unbuilt, left_out = _add_kernels(plan, session, kernels, release_id)
         release = replace(
             release,
@@ -88,6 +88,8 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
         checks=request.checks,
         pack_checks=[check for pack in packs for check in pack["checks"]],
         forbid_log=sorted({*request.forbid_log, *(line for pack in packs for line in pack["forbid_log"])}),
+        require_log=sorted({*request.require_log, *(line for pack in packs for line in pack["require_log"])}),
+        allow_log=sorted(request.allow_log),
         packs=[
             PackUsed(pack["name"], pack["commit"], digests.of_value({**pack, "commit": None})[:ID_LENGTH])
             for pack in packs

@@ -36,15 +36,19 @@ def between(old: Release, new: Release) -> list[Difference]:
         found += _servers(old.server, new.server)
     # A variable's value is not shown: people do put tokens there.
     found += named("variable", old.env, new.env)
-    before, after = ({check["name"]: check for check in each.checks} for each in (old, new))
-    found += named("check", before, after)
     versions = [each.roots[each.root]["base_version"] if each.root else None for each in (old, new)]
     if None not in versions and versions[0] != versions[1]:
         found.append(Difference(f"vLLM {versions[0]} -> {versions[1]}", None))
-    for text, name in (("kernels", "kernels"), ("forbidden log texts", "forbid_log"), ("packs' checks", "pack_checks")):
-        if getattr(old, name) != getattr(new, name):
-            found.append(Difference(f"the {text} changed", getattr(new, name)))
+    if old.kernels != new.kernels:
+        found.append(Difference("the kernels changed", new.kernels))
     return [*found, *named("file", _files(old), _files(new), absent="restored", added="changed")]
+
+
+def of_checks(old: Release, new: Release) -> list[Difference]:
+    """What judges a release, and is no part of it."""
+    before, after = ({check["name"]: check for check in each.checks + each.pack_checks} for each in (old, new))
+    logs = [name for name in ("forbid_log", "require_log", "allow_log") if getattr(old, name) != getattr(new, name)]
+    return [*named("check", before, after), *(Difference(f"the texts of {name} changed", None) for name in logs)]
 
 
 def digest(differences: list[Difference]) -> str:

@@ -53,6 +53,8 @@ class Release:
     kind: str
     platform: str
     left_out: List[str] = field(default_factory=list)  # optional kernels, each with its reason
+    require_log: List[str] = field(default_factory=list)
+    allow_log: List[str] = field(default_factory=list)
 
     def paths(self) -> list[str]:
         """Where the things lie that the server cannot start without."""

@@ -40,6 +40,8 @@ class Request:
     legacy: Optional[HandStartedRequest]
     checks: List[Dict[str, Any]]
     forbid_log: List[str]
+    require_log: List[str]
+    allow_log: List[str]
     force: bool
     overwrite_edits: bool
     keep_releases: int

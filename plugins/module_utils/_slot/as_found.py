@@ -46,6 +46,8 @@ def record(slot: Slot, changes: Changes, successor: Release, hand_started: Serve
         checks=[],
         pack_checks=[],
         forbid_log=[],
+        require_log=[],
+        allow_log=[],
         packs=[],
         root=None,
     )

@@ -13,7 +13,7 @@ from .._health.snapshot import Patience
 from .._probe import node
 from .._store import codec
 from .._store.store import Store
-from . import acceptance, holder, preparation, status
+from . import acceptance, holder, preparation, recheck, status
 from .acceptance import Watch
 from .holder import Run
 from .removal import Removal, predict, remove
@@ -35,6 +35,8 @@ class Verb(Enum):
     LEAVE = "leave"
     SWITCH = "switch"
     EXAMINE = "examine"
+    RECHECK = "recheck"
+    RECHECKED = "rechecked"
     ACCEPT = "accept"
     SETTLE = "settle"
     REMOVE = "remove"
@@ -72,6 +74,7 @@ class Call:
     questions: Optional[Questions] = None
     watch: Optional[Watch] = None
     finished: Optional[str] = None
+    has_passed: bool = False
 
 
 def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[str, Any]:
@@ -88,6 +91,8 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
         Verb.LEAVE: lambda: leave(store, call.switch, run),
         Verb.SWITCH: lambda: _switch(store, call, secret_env),
         Verb.EXAMINE: lambda: _examine(store, given(call.questions), run, secret_env),
+        Verb.RECHECK: lambda: _examine(store, given(call.questions), None, secret_env),
+        Verb.RECHECKED: lambda: recheck.conclude(store, str(given(call.questions).release), call.has_passed),
         Verb.ACCEPT: lambda: acceptance.accept(store, given(call.watch), secret_env, patience, run),
         Verb.SETTLE: lambda: acceptance.settle(store, given(call.watch), secret_env, patience, run),
         Verb.REMOVE: lambda: remove(store, given(call.removal), run),
@@ -136,7 +141,7 @@ def _switch(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str
     return {**result, **_examine(store, replace(call.questions, pid=result["pid"]), call.run, secret_env)}
 
 
-def _examine(store: Store, questions: Questions, run: Run, secret_env: Mapping[str, str]) -> dict[str, Any]:
+def _examine(store: Store, questions: Questions, run: Run | None, secret_env: Mapping[str, str]) -> dict[str, Any]:
     with holder.attending(store, run):
         try:
             return {"findings": codec.encode(Examination(Slot(store), questions, secret_env).run())}

@@ -46,6 +46,7 @@ class Staged:
     marks: List[str] = field(default_factory=list)
     rehearsed: bool = True
     self_tested: bool = True
+    only_checks: bool = False  # it is the release in service, with other checks
     # A rollback's
     as_of: Optional[float] = None
     # A revert's

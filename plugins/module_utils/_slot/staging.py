@@ -67,6 +67,7 @@ def stage(
             marks=prepared.marks,
             rehearsed=proven,
             self_tested=proven,
+            only_checks=prepared.only_checks,
         )
         earlier = staged.peek(slot, release.id, Intent.DEPLOY)
         if earlier and earlier.rehearsed and (earlier.release, earlier.fingerprint) == (release, entry.fingerprint):

@@ -45,6 +45,7 @@ class Prepared:
     brief: Optional[Brief] = None
     latest: Optional[Deploy] = None
     is_unfinished: bool = False  # the latest is not in service
+    only_checks: bool = False  # are new, so the server is verified again where it stands
     clock: float = 0  # the node's
     newest_time: float = 0
     notes: List[str] = field(default_factory=list)  # for the report
@@ -92,8 +93,12 @@ def prepared(
         todo.append(VERIFY)
     if todo and not reasons:
         reasons = ["still loading" if is_done else f"an earlier run ended at '{slot.phase.value}'"]
-    old = slot.kept_release(slot.service.release) if slot.service.release != release.id else None
+    committed = slot.kept_release(slot.service.release)
+    old = committed if slot.service.release != release.id else None
     changed = differences.between(old, release) if old and old.root else []
+    new_checks = differences.of_checks(committed, release) if committed and serves(release.server) and not todo else []
+    if new_checks:
+        todo, reasons = [VERIFY], [each.text for each in new_checks]
     configuration = identity.configuration(release)
     marks = [differences.digest(changed)] if changed else []
     if not (old and identity.configuration(old) == configuration):
@@ -113,6 +118,7 @@ def prepared(
         brief=brief(release, has_key=bool(secret_env.get(API_KEY))) if VERIFY in todo else None,
         latest=slot.latest,
         is_unfinished=slot.unfinished is not None,
+        only_checks=bool(new_checks),
         clock=time.time(),
         newest_time=slot.newest_time,
     )

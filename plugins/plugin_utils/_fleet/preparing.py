@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import time
+from dataclasses import replace
 from typing import Any
 
+from ...module_utils._base.errors import FleetError, given
+from ...module_utils._health.examination import Findings, Questions
 from ...module_utils._slot import todo
 from ...module_utils._slot.calls import Interpreter, Rehearse, Verb
 from ...module_utils._slot.records import Intent
@@ -12,6 +16,7 @@ from ...module_utils._slot.rollback import Rollback
 from ...module_utils._slot.status import Reading
 from ...module_utils._store import codec
 from .. import libraries
+from .._health import verification
 from . import deploys, wording
 from .link import Link
 from .outcome import Note, Outcome, Progress
@@ -41,12 +46,34 @@ class Preparing:
         self.node.note = Note("ok", f"{len(answer['log'].splitlines())} lines", answer["release"])
         return {}
 
-    def stage(self, release: dict[str, Any]) -> dict[str, Any]:
+    def stage(self, release: dict[str, Any], check_mode: bool) -> dict[str, Any]:
         self.node.intent = Intent.DEPLOY
         result = self.link.stage(release)
         shown: dict[str, Any] = {name: result.pop(name) for name in ("diff", "node") if name in result}
         self.node.left_out = result["left_out"]
-        return {**self._take_staged(result, bool(result["todo"])), **shown}
+        taken = self._take_staged(result, bool(result["todo"]))
+        prepared = given(self.node.prepared)
+        if prepared.only_checks:
+            self.node.progress = Progress.IDLE
+            if not (check_mode or self.settings.rehearse_only):
+                self._recheck(prepared)
+        return {**taken, **shown}
+
+    def _recheck(self, prepared: todo.Prepared) -> None:
+        """The server stays in service, whatever its new checks find."""
+        checks, limit = verification.choose(given(prepared.brief)), self.settings.request_timeout
+        questions = Questions(prepared.release, prepared.snapshot.pid, checks, limit, limit)
+
+        def ask(pid: int | None, timeout: float) -> Findings:
+            return codec.decode(Findings, self.link.ask(Verb.RECHECK, questions=questions)["findings"])
+
+        self.node.prepared = replace(prepared, todo=[])
+        try:
+            findings = verification.wait(ask(None, limit), ask, self.link.action.say, time.monotonic(), limit)
+            verification.conclude(findings, checks, verification.Limits(limit))
+        except FleetError as error:
+            self.node.fail(str(error))
+        self.link.ask(Verb.RECHECKED, questions=questions, has_passed=not self.node.failure)
 
     def read_history(self) -> dict[str, Any]:
         self.node.intent = Intent.ROLLBACK
@@ -59,8 +86,8 @@ class Preparing:
         as_of = deploys.as_of(act, reading) if act and reading and not self.node.failure else None
         if act is None or reading is None or as_of is None:
             return None
-        given = self.settings
-        asked = Rollback(act, as_of, given.overwrite_edits, given.force_restart, reading.commit, given.rehearse_only)
+        chosen = self.settings
+        asked = Rollback(act, as_of, chosen.overwrite_edits, chosen.force_restart, reading.commit, chosen.rehearse_only)
         result = self.link.ask(Verb.STAGE_ROLLBACK, rollback=asked)
         return self._take_staged(result, bool(result["todo"]))
 

@@ -63,6 +63,8 @@ def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
             return Verdict("baked", f"{release}. Left out: the checks of the GPUs and the model, verify{tests}")
         result = "deployed" if node.intent is Intent.DEPLOY else "restored"
         return Verdict(result, f"{release} ({what}){speed(node.speed)}")
+    if prepared.only_checks:
+        return Verdict("unchanged", f"{release} would be verified again without a restart ({what})")
     if not plan.prepares:
         builds = "".join(f", would build {kernel.name}" for kernel in prepared.unbuilt)
         return Verdict("would change", f"{release} ({what}), {len(prepared.changes)} files{builds}")
@@ -74,6 +76,8 @@ def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
 def _unchanged(node: Outcome, plan: Plan) -> Verdict:
     seen = node.snapshot
     summary = f"release {seen.release}" if seen and seen.release else "never deployed"
+    if node.prepared and node.prepared.only_checks:
+        summary += f", verified again without a restart ({wording.differences(node.prepared)})"
     if plan.is_resumed and plan.act:
         summary += f". This run only finishes the rollback of {plan.act.label}, which had not reached every node"
     return Verdict("unchanged", summary + _unless_well(node))

@@ -11,9 +11,11 @@ from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 import yaml
 
 from ...module_utils._base.errors import refuse
+from ...module_utils._engine.tasks import Task
 from . import expressions
 
 CATALOGUE = Path(__file__).resolve().parents[3] / "files" / "checks.yml"
+LONGEST = 86400  # seconds
 
 # The keys that the validator allows, each with its JSON Schema.
 _REQUEST_KEYS: dict[str, Any] = {
@@ -39,6 +41,10 @@ _SOURCES: dict[str, Any] = {
         "additionalProperties": _REQUEST,
     },
     "inspect": {"description": "No request. The expectations see the server's processes.", "enum": ["processes"]},
+    "command": {
+        "description": "Runs on the node: a text under /bin/sh, a list as it is. Without `expect` it must exit with 0.",
+        "anyOf": [{"type": "string", "minLength": 1}, {"type": "array", "items": {"type": "string"}, "minItems": 1}],
+    },
 }
 _KEYS: dict[str, Any] = {
     "name": {"description": "Shown in the report.", "type": "string"},
@@ -50,6 +56,12 @@ _KEYS: dict[str, Any] = {
         "minItems": 1,
     },
     "when": {"description": "A JMESPath expression. The check runs only where it is true.", "type": "string"},
+    "timeout": {
+        "description": "Seconds for the command, or for each request. The default is vllm_request_timeout.",
+        "type": "integer",
+        "minimum": 1,
+        "maximum": LONGEST,
+    },
     **_SOURCES,
 }
 
@@ -59,7 +71,8 @@ def schema() -> dict[str, Any]:
     return {
         "type": "object",
         "properties": _KEYS,
-        "required": ["name", "expect"],
+        "required": ["name"],
+        "anyOf": [{"required": ["expect"]}, {"required": ["command"]}],
         "additionalProperties": False,
         "oneOf": [{"required": [key]} for key in _SOURCES],
     }
@@ -94,6 +107,10 @@ def _request_problems(request: object) -> Iterator[str]:
             yield f"a request's {key} must be a {kind.__name__.lower()}, found {request[key]!r}."
 
 
+def expectations(check: Mapping[str, Any]) -> Any:
+    return check.get("expect", ["rc == `0`"] if "command" in check else None)
+
+
 def _problems(check: object) -> Iterator[str]:
     if not isinstance(check, Mapping):
         yield "a check must be a mapping with `name`, `request` and `expect`."
@@ -110,7 +127,14 @@ def _problems(check: object) -> Iterator[str]:
         yield "`requests` must map at least one name to a request."
     else:
         yield from (problem for request in named.values() for problem in _request_problems(request))
-    expect = check.get("expect")
+    words = check.get("command", "-")
+    words = words if isinstance(words, list) else [words]
+    if not (words and words[0] and all(isinstance(word, str) and "\0" not in word for word in words)):
+        yield f"`command` must be a text or a list of texts, found {check['command']!r}. Quote numbers."
+    timeout = check.get("timeout", 1)
+    if isinstance(timeout, bool) or not isinstance(timeout, int) or not 0 < timeout <= LONGEST:
+        yield f"`timeout` must be a whole number of seconds from 1 to {LONGEST}, found {timeout!r}."
+    expect = expectations(check)
     if not isinstance(expect, list) or not expect:
         yield "`expect` must list at least one JMESPath expression, or the check could never fail."
     else:
@@ -147,5 +171,7 @@ def ordered(check: Mapping[str, Any]) -> dict[str, Any]:
     return {**check, "requests": list(map(list, check["requests"].items()))} if "requests" in check else dict(check)
 
 
-def applies(check: Mapping[str, Any], server: Mapping[str, Any]) -> bool:
-    return "when" not in check or bool(expressions.evaluate(check["when"], server))
+def tasks_of(check: Mapping[str, Any], server: Mapping[str, Any]) -> list[str]:
+    """Those for which the check runs. What a model does shows only once its server answers."""
+    servers = {task.value: {**server, "task": task.value, "generates": task is Task.GENERATE} for task in Task}
+    return [task for task, each in servers.items() if "when" not in check or expressions.evaluate(check["when"], each)]

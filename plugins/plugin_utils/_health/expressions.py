@@ -11,16 +11,24 @@ from typing import Any, Container
 from ...module_utils._base.errors import FleetError
 from .. import libraries
 
+_RULE = re.compile(r"^[-=_*~+|: \t\u2500-\u257f]*$", re.MULTILINE)  # under a heading, or in a table
+_LOOP = re.compile(r"(.{1,24}?)\1{4,}")
+SHORTEST_LOOP = 20  # characters, where good text stands beside it
+
 
 def is_garbage(text: str) -> bool:
-    """Whether text is what a broken kernel gives: nothing, a few repeated tokens, no words, or invalid characters."""
-    visible = "".join(text.split())
+    """Whether text is what a broken kernel gives: nothing, a loop anywhere, no words, or invalid characters."""
+    prose = _RULE.sub("", text)
+    visible = "".join((prose if prose == text else prose.replace("|", "")).split())
     if not visible or visible.count("\ufffd") > 2:
         return True
     if sum(map(str.isalnum, visible)) < len(visible) / 3:
         return True
+    longest = max((len(loop[0]) for loop in _LOOP.finditer(visible)), default=0)
+    if longest and (longest >= SHORTEST_LOOP or len(visible) - longest <= 8):
+        return True
     data = visible.encode(errors="replace")
-    return bool(re.fullmatch(r"(.{1,8}?)\1{4,}.{0,8}", visible)) or len(zlib.compress(data)) < len(data) / 4
+    return len(zlib.compress(data)) < len(data) / 4
 
 
 @lru_cache(maxsize=None)

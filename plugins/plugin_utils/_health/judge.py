@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, Iterator, Mapping
 
-from ...module_utils._base.errors import FleetError
-from . import expressions
+from ...module_utils._base.errors import FleetError, tail
+from . import checks, expressions
 
 SHOWN = 400
 
@@ -14,6 +14,9 @@ SHOWN = 400
 def _summary(document: Mapping[str, Any]) -> str:
     if "processes" in document:
         return json.dumps(document["processes"])[: 2 * SHOWN]
+    if isinstance(document.get("output"), str):
+        ending = "it ran past its timeout" if document["rc"] is None else f"exit status {document['rc']}"
+        return f"{ending}\n{tail(document['output'], 20)}"
     if not isinstance(document.get("status"), int):
         return "; ".join(f"{name}: {_summary(answer)}" for name, answer in document.items())
     content = document["text"] or document["body"] or document["events"][-2:]
@@ -22,7 +25,7 @@ def _summary(document: Mapping[str, Any]) -> str:
 
 def failures(check: Mapping[str, Any], document: Mapping[str, Any]) -> Iterator[str]:
     """At most one problem: later expectations usually only repeat the first that failed."""
-    for expression in check["expect"]:
+    for expression in checks.expectations(check):
         try:
             value = expressions.evaluate(expression, document)
         except FleetError as error:

@@ -25,7 +25,8 @@ def choose(brief: Brief, chosen: list[Check] | None = None) -> list[Check]:
     """By default, those that the release was staged with. Its packs' checks always run too."""
     if chosen is None:
         chosen = checks.resolve(["default"]) if brief.server["is_legacy"] else brief.checks
-    return [check for check in chosen + brief.pack_checks if checks.applies(check, brief.server)]
+    sent = ({**check, "tasks": checks.tasks_of(check, brief.server)} for check in chosen + brief.pack_checks)
+    return [check for check in sent if check["tasks"]]
 
 
 def wait(
@@ -51,7 +52,8 @@ def wait(
 
 def conclude(findings: Findings, asked: Sequence[Check], limits: Limits) -> list[str]:
     """The names of the checks, if all is well."""
-    problems = [problem for pair in zip(asked, findings.answers) for problem in judge.failures(*pair)]
+    answered = [(check, answer) for check, answer in zip(asked, findings.answers) if answer is not None]
+    problems = [problem for pair in answered for problem in judge.failures(*pair)]
     problems += findings.problems
     if findings.speed:
         problems += judge.speed_problems(findings.speed, findings.last_good_speed, vars(limits))
@@ -59,4 +61,4 @@ def conclude(findings: Findings, asked: Sequence[Check], limits: Limits) -> list
         refuse(f"Release {findings.release} failed verification, although /health answered 200:", problems)
     except FleetError as error:
         raise FleetError(f"{error}\nThe end of its log:\n{findings.log}", **error.details) from None
-    return [check["name"] for check in asked]
+    return [check["name"] for check, __ in answered]

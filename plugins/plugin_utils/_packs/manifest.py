@@ -46,6 +46,7 @@ def read(sources: Sources, render: Render, problems: list[str]) -> Manifest:
         "env": top.env,
         "checks": top.checks,
         "forbid_log": top.forbid_log,
+        "require_log": top.require_log,
         "blobs": [],
     }
     wanted = requires.payload.strip()

@@ -78,6 +78,7 @@ class Top(Record):
     imports = Texts("Modules that the rehearsal imports. A glob such as vllm/*.so stands for those the pack copies.")
     env = Environment("Variables for the server. vllm_env overrides them.")
     forbid_log = Texts("Literal texts that fail verification if the server logs them.")
+    require_log = Texts("Literal texts that fail verification if the server has not logged them.")
     checks = _Checks("Requests to the server, and what its answers must be.")
 
 

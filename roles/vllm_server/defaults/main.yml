@@ -45,6 +45,8 @@ vllm_kernel_arch: null
 vllm_build_jobs: null
 vllm_checks: ["default"]
 vllm_forbid_log: []
+vllm_require_log: []
+vllm_allow_log: []
 vllm_ready_timeout: 1800
 vllm_request_timeout: 120
 vllm_min_tokens_per_second: 0

@@ -193,7 +193,7 @@ argument_specs:
         type: raw
       vllm_checks: &id045
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
-          model. The packs' checks always run too.
+          model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
         type: list
         elements: raw
         default:
@@ -203,20 +203,30 @@ argument_specs:
         type: list
         elements: str
         default: []
-      vllm_ready_timeout: &id047
+      vllm_require_log: &id047
+        description: Texts that must be in the server's log, beyond the packs' own.
+        type: list
+        elements: str
+        default: []
+      vllm_allow_log: &id048
+        description: A line of the log that has one of these texts is never forbidden.
+        type: list
+        elements: str
+        default: []
+      vllm_ready_timeout: &id049
         description: Seconds that the server may take to load. A process that dies fails at once.
         type: float
         default: 1800
-      vllm_request_timeout: &id048
+      vllm_request_timeout: &id050
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
           as not answering, and a deploy restarts it.
         type: float
         default: 120
-      vllm_min_tokens_per_second: &id049
+      vllm_min_tokens_per_second: &id051
         description: Fail a new release that decodes more slowly than this.
         type: float
         default: 0
-      vllm_max_slowdown: &id050
+      vllm_max_slowdown: &id052
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
         type: float
         default: 100
@@ -269,10 +279,12 @@ argument_specs:
       vllm_build_jobs: *id044
       vllm_checks: *id045
       vllm_forbid_log: *id046
-      vllm_ready_timeout: *id047
-      vllm_request_timeout: *id048
-      vllm_min_tokens_per_second: *id049
-      vllm_max_slowdown: *id050
+      vllm_require_log: *id047
+      vllm_allow_log: *id048
+      vllm_ready_timeout: *id049
+      vllm_request_timeout: *id050
+      vllm_min_tokens_per_second: *id051
+      vllm_max_slowdown: *id052
   stage_earlier:
     short_description: The rollback playbook's first step
     options:

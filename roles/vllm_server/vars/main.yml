@@ -15,6 +15,8 @@ vllm_server_release:
   force: "{{ vllm_force_restart }}"
   checks: "{{ vllm_checks }}"
   forbid_log: "{{ vllm_forbid_log }}"
+  require_log: "{{ vllm_require_log }}"
+  allow_log: "{{ vllm_allow_log }}"
   kernels:
     toolchain: "{{ vllm_toolchain }}"
     arch: "{{ vllm_kernel_arch }}"

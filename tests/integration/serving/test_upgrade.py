@@ -99,6 +99,8 @@ def test_nothing_restarts_and_status_verify_rollback_and_remove_work(fleet_of, o
     assert (set(again.results.values()), pids(fleet)) == ({"unchanged"}, started), again.output
     assert (status.status, keys(before[2].data) - keys(status.data)) == (0, set()), status.output
     assert set(fleet.run("verify", **second).results.values()) == {"verified"}
+    fewer = fleet.run("deploy", **{**second, "vllm_checks": ["models"]})
+    assert (fewer.status, pids(fleet)) == (0, started), fewer.output
     node = fleet.hosts["node1"]  # its launcher is the old one, and reads a state that today's collection has written
     assert (node.launcher("stop").returncode, node.launcher("start").returncode) == (0, 0)
     wait_for(node.listens)

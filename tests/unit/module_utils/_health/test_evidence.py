@@ -2,7 +2,6 @@ import ipaddress
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import ports
-from ansible_collections.fleetops.vllm.plugins.module_utils._base.blanking import Blanker
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine import draining
 from ansible_collections.fleetops.vllm.plugins.module_utils._health import evidence
 
@@ -16,16 +15,6 @@ from tests.support.records import server
 def test_the_listening_address_must_be_the_one_asked_for(monkeypatch, asked, listening, wrong):
     monkeypatch.setattr(ports, "listeners", lambda *_: [ports.Listener(ipaddress.ip_address(listening), "1")])
     assert bool(list(evidence.address_problems(server(host=asked)))) == wrong
-
-
-@pytest.mark.parametrize("size", [1, 7, 1000])
-def test_a_forbidden_text_is_reported_once_and_not_from_a_clients_prompt(size):
-    log = b"INFO Received request 1: prompt: 'what is NaN?'\nWARNING NaN s3cret\nWARNING NaN there\n\xff Inf"
-    pieces = [log[start : start + size] for start in range(0, len(log), size)]
-    assert list(evidence.log_problems(pieces, ["NaN", "Inf", "absent"], Blanker({"A": "s3cret"}))) == [
-        "The log has the forbidden text 'NaN': WARNING NaN ********",
-        "The log has the forbidden text 'Inf': \ufffd Inf",
-    ]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,11 @@ def test_the_id_hashes_exactly_what_the_first_release_hashed():
     described_more = release("x", blobs=["b"], imports=["i"], packs=[PackUsed("p", "commit", "digest")])
     assert identity.release_id(described_more) == digests.of_value(hashed)[:12]
 
+    checked = release(checks=[{"name": "a"}], forbid_log=["b"], require_log=["c"])
+    assert identity.release_id(checked) == identity.release_id(release())
+    as_first = digests.of_value({**hashed, "checks": [{"name": "a"}], "forbid_log": ["b"]})[:12]
+    assert identity.release_id(release(), checked_like=checked) == as_first
+
 
 @pytest.mark.parametrize(
     ("other", "is_same"),

@@ -78,6 +78,20 @@ def test_garbage(text):
 
 
 @pytest.mark.parametrize(
+    "loop", ["!" * 29, " !" * 29, " the" * 9, "的" * 24, " and then it was over," * 6, "-" * 40, "\n0" * 25]
+)
+@pytest.mark.parametrize("shape", [" it regulates temperature{}", " it keeps{} and carries food to each of the cells"])
+def test_a_loop_is_garbage_wherever_it_starts(shape, loop):
+    assert expressions.is_garbage(shape.format(loop))
+
+
+@pytest.mark.parametrize("rule", ["|" + "-" * 60 + "|:" + "-" * 50 + ":|", "+" + "=" * 80 + "+", "─" * 70])
+def test_a_table_with_wide_rules_is_no_garbage(rule):
+    assert not expressions.is_garbage(f"| Use {' ' * 50}| Share |\n{rule}\n| Cooling | 1 |\n| Food | 2 |\n{rule}")
+    assert expressions.is_garbage(rule)
+
+
+@pytest.mark.parametrize(
     "text", ["Paris.", " it regulates the body's temperature.\n\n1. It helps", "水是生命之源。它参与代谢。"]
 )
 def test_not_garbage(text):

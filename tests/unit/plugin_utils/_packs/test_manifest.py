@@ -57,6 +57,7 @@ def test_every_key_reaches_the_node(tmp_path):
             "env": {"A": "1", "B": ""},
             "checks": [check],
             "forbid_log": ["falling back, slowly"],
+            "require_log": [],
             "blobs": [sha("x\n")],
         }
     ]

@@ -42,10 +42,12 @@ kernels:
 imports: [vllm.a]
 env: {A: b}
 forbid_log: [slow path]
+require_log: [fast path]
 checks:
   - {name: a, description: A., when: has_key, expect: [status], request: {path: /, method: PUT, body: {}, auth: false}}
   - {name: b, expect: [status], requests: {first: {path: /, raw: a}}}
   - {name: c, expect: [processes], inspect: processes}
+  - {name: d, command: [my-eval, --quick], timeout: 600}
 """)
 EMPTY_SHA = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 FILES = {

@@ -78,6 +78,12 @@ class Handler(BaseHTTPRequestHandler):
             busy.update(request)
             self.reply(200, "")
             return
+        if self.path == "/v1/embeddings" and "embeds" in FAULTS:
+            self.reply(200, {"data": [{"embedding": [0.6, 0.8]}]})
+            return
+        if not self.path.endswith("/completions") or "embeds" in FAULTS:
+            self.reply(404, {"detail": "Not Found"})
+            return
         if "die_on_request" in FAULTS or ("die_on_n" in FAULTS and request.get("n", 1) > 1):
             print("CRITICAL AsyncLLMEngine is already dead, terminating server process")
             os._exit(0)
