@@ -11,6 +11,8 @@ releases:
         Rollouts watch the servers that they have started, and rollbacks end where the operator expects. Upgrading restarts
         only servers that list ``cpu_backend``, ``engine_fixes``, ``hot_path``, ``paged_attention_v2`` or ``qwen3_parsers``.
       minor_changes:
+        - A step may change a file of the model, as ``model:FILE``. The model's folder is never written.
+        - With ``vllm_install=beside`` the patched packages live in the state folder, and the vendor's install is only read.
         - New variables ``vllm_soak_seconds``, ``vllm_min_available``, ``vllm_on_failure`` and ``vllm_log_lines``.
         - The ``logs`` playbook, the ``qwen3_5`` pack, and a JSON Schema for ``pack.yml``.
         - The pack ``hot_path`` has kernels for prefill attention, routed experts and the delta rule.

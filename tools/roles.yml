@@ -25,7 +25,7 @@ vllm_probe:
 vllm_patch:
   short_description: Apply packs to a node's vLLM, all or nothing
   description: Commits the packs' steps with M(fleetops.vllm.patch). It builds nothing and restarts nothing.
-  also: [vllm_probe, vllm_kernels]
+  also: [vllm_probe, vllm_kernels, vllm_model]
   entry_points:
     stage: Stage files and kernels, for vllm_kernels
     pin: Write packs' pins from the node's original files
@@ -51,6 +51,13 @@ vllm_patch:
       type: str
       choices: [all, active]
       default: all
+    vllm_install:
+      description: >-
+        Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the state folder, and
+        the vendor's install is only read.
+      type: str
+      choices: [in_place, beside]
+      default: in_place
     vllm_overwrite_edits:
       description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
       type: bool

@@ -22,6 +22,9 @@ options:
   python:
     description: The interpreter whose packages are read. The default is the one that runs this module.
     type: path
+  model:
+    description: The folder on the node that the packs' C(model:) targets are in.
+    type: str
   trust_modified:
     description: Pin files that were changed after they were installed, as some vendors' images have them.
     type: bool
@@ -58,7 +61,12 @@ from ..module_utils._patch import standalone
 
 
 def main() -> None:
-    spec = {**PACKS, "python": {"type": "path"}, "trust_modified": {"type": "bool", "default": False}}
+    spec = {
+        **PACKS,
+        "python": {"type": "path"},
+        "model": {"type": "str"},
+        "trust_modified": {"type": "bool", "default": False},
+    }
     module = AnsibleModule(spec, supports_check_mode=True)
     options = {**module.params, "python": module.params["python"] or sys.executable}
     conclude(module, lambda: standalone.pins(options))

@@ -30,6 +30,14 @@ options:
   python:
     description: Without O(node), the interpreter that runs vLLM, as for M(fleetops.vllm.node_info).
     type: path
+  model:
+    description: Without O(server), the folder on the node that the packs' C(model:) targets are in.
+    type: str
+  install:
+    description: V(beside) builds the release's packages in O(state_dir), and only reads the vendor's install.
+    type: str
+    choices: [in_place, beside]
+    default: in_place
   preflight:
     description: Without O(node), whether to refuse a node that is not ready, as M(fleetops.vllm.node_info) can.
     type: bool
@@ -264,6 +272,8 @@ def main() -> None:
         **PATIENCE,
         "node": {"type": "dict"},
         "python": {"type": "path"},
+        "model": {"type": "str"},
+        "install": {"type": "str", "choices": ["in_place", "beside"], "default": "in_place"},
         "preflight": {"type": "bool", "default": True},
         "run": {"type": "dict"},
         "payload_ref": {"type": "str"},

@@ -23,7 +23,12 @@ def extend(folder: Path, pins: Mapping[str, Sequence[str]], check_mode: bool) ->
     file = folder / manifest.PINS
     with locks.locked(str(folder), LOCK_TIMEOUT):  # every host adds its own
         known = checksums.read(file, paths.target) if file.exists() else {}
-        lines = [_line(sha, path) for path in sorted(pins) for sha in pins[path] if sha not in known.get(path, [])]
+        lines = [
+            _line(sha, paths.shown(path))
+            for path in sorted(pins)
+            for sha in pins[path]
+            if sha not in known.get(path, [])
+        ]
         if lines and not check_mode:
             before = text.read(file, limits.CHECKSUMS_BYTES).rstrip().replace("\r\n", "\n") if file.exists() else ""
             try:

@@ -8,6 +8,8 @@ from .errors import FleetError
 
 # Marker files and a commit's work folders start with this. No pack may name one.
 RESERVED_PREFIX = ".fleetops-vllm"
+# The model's folder is a root like a package, with this for its name. Users write `model:FILE`, without the slash.
+MODEL = "model:"
 
 
 def relative(path: str) -> str:
@@ -19,12 +21,17 @@ def relative(path: str) -> str:
 
 
 def target(path: str) -> str:
-    """A clean target path: a package's name and a file in it, or a top-level module."""
-    clean = relative(path)
+    """A clean target path: a package's name and a file in it, a top-level module, or a file of the model."""
+    clean = relative(f"{MODEL}/{path[len(MODEL) :]}" if path.startswith(MODEL) else path)
     for part in clean.split("/"):
         if part.startswith(RESERVED_PREFIX) or part == "__pycache__":
             raise FleetError(f"{path!r} cannot be a target: {part} is not a pack's to change. Leave it out.")
     return clean
+
+
+def shown(path: str) -> str:
+    """A clean target path, as users write it."""
+    return MODEL + path[len(MODEL) + 1 :] if is_within(path, MODEL) else path
 
 
 def is_within(path: str, folder: str) -> bool:

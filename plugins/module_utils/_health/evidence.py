@@ -29,10 +29,10 @@ def identity_problems(release: Release, main: Process, seen: list[dict[str, Any]
     if main.pid not in (process["pid"] for process in seen):
         yield f"The server (pid {main.pid}) left no note of importing vLLM, so nothing shows which one it runs."
     for process in seen:
-        if (process["release"], process["root"]) != (release.id, release.root):
+        if (process["release"], process["root"]) != (release.id, release.imported):
             yield (
                 f"Process {process['pid']} runs release {process['release']} from {process['root']}, and should run "
-                f"{release.id} from {release.root}. Find what puts that folder first on its sys.path."
+                f"{release.id} from {release.imported}. Find what puts that folder first on its sys.path."
             )
 
 

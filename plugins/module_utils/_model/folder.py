@@ -64,7 +64,7 @@ def _weight_files(folder: str, names: list[str]) -> set[str]:
     return set()
 
 
-def _gaps(folder: str, args: Mapping[str, Any]) -> Iterator[str]:
+def gaps(folder: str, args: Mapping[str, Any]) -> Iterator[str]:
     names = sorted(os.listdir(folder))
     config = next((name for name in ("config.json", "params.json") if name in names), None)
     if config:
@@ -101,7 +101,7 @@ def problems(model: str, args: Mapping[str, Any]) -> list[str]:
     if not os.path.exists(model):
         return [f"The model {model} does not exist on this node. Copy or mount it there, or correct vllm_model."]
     try:
-        gaps = list(_gaps(model, args)) if os.path.isdir(model) else list(filter(None, [_damage(model)]))
+        found = list(gaps(model, args)) if os.path.isdir(model) else list(filter(None, [_damage(model)]))
     except OSError as error:
-        gaps = [f"{error.filename} cannot be read ({error.strerror})"]
-    return [f"The model {model} is incomplete: {'; '.join(gaps)}. Copy or download it again."] if gaps else []
+        found = [f"{error.filename} cannot be read ({error.strerror})"]
+    return [f"The model {model} is incomplete: {'; '.join(found)}. Copy or download it again."] if found else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import cached_property
-from typing import Iterator, NamedTuple
+from typing import Iterator, NamedTuple, cast
 
 from .._base import paths
 from .._base.errors import FleetError
@@ -32,6 +32,15 @@ def blank_record(top: str, root: Root, owner: str) -> RootRecord:
         "files": {},
         "folders": {},
     }
+
+
+def untouched(record: RootRecord) -> RootRecord:
+    """The record of the same root as the vendor left it."""
+    blank = {name: value for name, value in record.items() if name != "view"}
+    blank.update(files={}, folders={}, version=record["base_version"])
+    if record["version"] and not record["base_version"]:  # a wheel brings it: no distribution has it yet
+        blank["distribution"] = None
+    return cast(RootRecord, blank)
 
 
 def walk(folder: str, prefix: str = "") -> Iterator[str]:
@@ -89,6 +98,9 @@ class Base:
             self._refuse_links(relative)
             self._live[relative] = entries.observe(self.absolute(relative))
         return self._live[relative]
+
+    def is_link(self, relative: str) -> bool:
+        return os.path.islink(self.absolute(relative))
 
     def original(self, relative: str) -> Entry | None:
         managed, live = self.record["files"].get(relative), self.live(relative)
@@ -168,3 +180,15 @@ class Base:
                 "Replace the link with what it points to."
             )
         self._real_folders.add(relative)
+
+
+class ModelBase(Base):
+    """The model's folder. In a hub's cache every file is a link, and nothing is ever written through one."""
+
+    def live(self, relative: str) -> Entry | None:
+        if relative not in self._live:
+            self._live[relative] = entries.observe(os.path.realpath(self.absolute(relative)))
+        return self._live[relative]
+
+    def is_link(self, relative: str) -> bool:
+        return False

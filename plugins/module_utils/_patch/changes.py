@@ -8,22 +8,25 @@ import tempfile
 import time
 from typing import Iterable, Mapping
 
-from .._base import digests, durable
+from .._base import digests, durable, paths
 from .._base.errors import refuse
 from .._probe import installs_metadata
+from .._runtime import views
 from .._store import bytecode, entries, releases, transaction
 from .._store.blobs import Blobs
 from .._store.records import Access, Entry, RootRecord
 from .._store.transaction import FileOperation, FolderOperation, Operation
 from . import markers
 from .base import Base, Drift
-from .survey import Survey
+from .survey import SERVICE, Survey
 
 
 def base_changes(survey: Survey, wanted: Mapping[str, RootRecord]) -> list[str]:
-    """How the vendor's files differ from those that a release was computed from."""
+    """How the vendor's files differ from those that a release was computed from. The model is judged apart."""
     problems = []
     for path, record in wanted.items():
+        if record["top"] == paths.MODEL:
+            continue
         base = survey.base(path, record)
         if base.base_version != record["base_version"]:
             problems.append(f"{path} was version {record['base_version']} and is {base.base_version}.")
@@ -38,6 +41,9 @@ class Changes:
     def __init__(self, survey: Survey, wanted: Mapping[str, RootRecord], blobs: Blobs) -> None:
         self.survey = survey
         self.blobs = blobs
+        self.views = views.among(wanted)
+        self.old_views = views.committed(survey.state) if survey.owner == SERVICE else {}
+        wanted = {path: record for path, record in wanted.items() if path not in self.views}
         bases = {base.path: base for base in survey.held()}
         bases.update((path, survey.base(path, record)) for path, record in wanted.items())
         refuse("Nothing was changed:", filter(None, map(survey.objection, bases)))
@@ -46,17 +52,23 @@ class Changes:
         self.drift: list[Drift] = [drift for base in bases.values() for drift in base.drift()]
         changing = {operation["path"] for operation in self.files}
         self.edited = [drift.path for drift in self.drift if drift.kind == "edited" and drift.path in changing]
+        self._view_drift = survey.drift_in_views()
+        self._edited_in_views = [drift.path for drift in self._view_drift if drift.kind == "edited"]
+        self.drift += self._view_drift
+        self.edited += self._edited_in_views
         self.roots = {path: record for path, record in survey.state["roots"].items() if path not in bases}
         self.roots.update((root.base.path, root.record) for root in self._roots if root.record)
 
     @property
     def is_needed(self) -> bool:
         """Whether anything differs, if only a marker or a record."""
-        return self.roots != self.survey.state["roots"] or any(root.operations for root in self._roots)
+        in_place = self.roots != self.survey.state["roots"] or any(root.operations for root in self._roots)
+        return in_place or self.views != self.old_views or bool(self._view_drift)
 
     def fingerprint(self) -> str:
         """Changes whenever a file that matters to this commit does."""
-        return digests.of_value([[operation["path"], operation["before"]] for operation in self.files])
+        edits = [[path, entries.observe(path)] for path in self._edited_in_views]
+        return digests.of_value([*([operation["path"], operation["before"]] for operation in self.files), *edits])
 
     def folders_written(self) -> set[str]:
         """The folders that exist now, and in which the commit would make, replace or delete something."""
@@ -77,26 +89,38 @@ class Changes:
                 self.edited,
             )
 
-    def store_contents(self, also: Iterable[str] = ()) -> None:
-        """Make sure that the store holds every original and every result."""
+    def store_contents(self, also: Iterable[str] = (), with_views: bool = True) -> None:
+        """Make sure that the store holds every original, every result, and the views that no server runs from."""
         if not self.survey.store.exists:
             self.survey.store.save(self.survey.state)
-        needed = releases.contents(self.roots)
-        for root in self._roots:
-            for relative in root.after:
-                live = root.base.live(relative)
-                if live and live["sha"] in needed:
-                    self.blobs.add_file(root.base.absolute(relative), live["sha"])
+        needed = releases.contents(self.roots) | releases.contents(self.views)
+        touched = [(root.base, relative) for root in self._roots for relative in root.after]
+        touched += [(self.survey.base(path, each), name) for path, each in self.views.items() for name in each["files"]]
+        for base, relative in touched:
+            live = base.live(relative)
+            if live and live["sha"] in needed:
+                self.blobs.add_file(base.absolute(relative), live["sha"])
         self.blobs.keep(needed.union(also))
+        if with_views:
+            # The model's view only gains and loses links then, as the folder itself has gained and lost files.
+            in_use = (each for each in self.old_views.values() if each["top"] != paths.MODEL or self._view_drift)
+            self._build_views(leaving=set(filter(os.path.isdir, map(views.folder_of, in_use))))
 
     def commit(self) -> list[str]:
         """Swap the files in, and save the survey's state with them. Returns the copies of hand-edited files."""
-        self.store_contents()
+        self.store_contents(with_views=False)
         kept = self._keep_edits()
+        self._build_views(leaving=set())
+        if self.survey.owner == SERVICE:
+            views.note_committed(self.survey.state, self.views)
         self.survey.state["roots"] = self.roots
         operations = [operation for root in self._roots for operation in root.operations]
         transaction.commit(self.survey.store, self.blobs, operations, self.survey.state)
         return kept
+
+    def _build_views(self, leaving: set[str]) -> None:
+        wanted = ((path, record) for path, record in self.views.items() if views.folder_of(record) not in leaving)
+        views.build(((self.survey.base(path, record), record) for path, record in wanted), self.blobs)
 
     def _keep_edits(self) -> list[str]:
         if not self.edited:

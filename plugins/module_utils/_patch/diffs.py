@@ -109,6 +109,8 @@ def _is_excluded(change: Change, level: int, patterns: list[str], directory: str
 
 
 def _is_installed(path: str, tree: Tree) -> bool:
+    if path.startswith(paths.MODEL):
+        return True
     top, __, rest = path.partition("/")
     module = top if rest else top[: -len(".py")] * top.endswith(".py")
     return module.isidentifier() and tree.has_package(top) and (top not in _STRAYS or tree.exists(path))

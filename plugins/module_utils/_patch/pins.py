@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
+from .._base import paths
 from .spec import Pack
 from .tree import Tree
 
@@ -40,7 +41,9 @@ class PinCheck:
 
     def failed(self) -> list[Failure]:
         found = (Failure(step, path, sha, self.pack["pins"].get(path, [])) for path, (sha, step) in self.met.items())
-        return [failure for failure in found if failure.found not in failure.pins]
+        # One fix of a template suits many fine-tunes, so a file of the model needs no pin.
+        needed = (failure for failure in found if failure.pins or not paths.is_within(failure.path, paths.MODEL))
+        return [failure for failure in needed if failure.found not in failure.pins]
 
 
 def was_patched(tree: Tree, failure: Failure) -> bool:
@@ -50,7 +53,8 @@ def was_patched(tree: Tree, failure: Failure) -> bool:
 
 def _may_be_patched(tree: Tree, failure: Failure) -> bool:
     """Without an installer's record, a patched file looks like one of another version."""
-    return bool(failure.pins) and not any(tree.locate(failure.path)[0].installed.values())
+    base, __ = tree.locate(failure.path)
+    return bool(failure.pins) and base.top != paths.MODEL and not any(base.installed.values())
 
 
 def explain(tree: Tree, packs: Sequence[Pack], failures: list[Failure], of_steps: list[str]) -> list[str]:
@@ -113,7 +117,9 @@ def _of_root(tree: Tree, top: str, failures: list[Failure]) -> str:
     lines = [f"In {base.path}, these files match no pin:"]
     for step, path, found, pins in failures:
         expected = f"the pack expects {' or '.join(pins)}" if pins else "the pack has no pin for it"
-        lines.append(f"  {step}: {path} has SHA-256 {found}, and {expected}.")
+        lines.append(f"  {step}: {paths.shown(path)} has SHA-256 {found}, and {expected}.")
+    if top == paths.MODEL:
+        return "\n".join([*lines, "Review the pack against this model, then run the pin playbook."])
     lines.append(f"Review the pack against {top} {base.base_version or 'as installed'}, then run the pin playbook.")
     if any(failure.pins for failure in failures):
         lines.append(f"Or a patch script has run here already. {_ADOPT}")

@@ -42,12 +42,17 @@ def settle(store: Store, read_only: bool) -> bool:
 def open_session(
     options: Mapping[str, Any], owner: str, env: Mapping[str, str], read_only: bool, also: Iterable[str] = ()
 ) -> Iterator[Session]:
-    """`options` has state_dir, python, roots, packs, originals and archive. `also` names further sources."""
+    """`options` has state_dir, python, roots, packs, originals, archive and perhaps model.
+
+    `also` names further sources.
+    """
     store = Store(options["state_dir"])
     with store.locked(create=not read_only), store.blobs() as blobs:
         recovered = settle(store, read_only)
         installs = Installs(options["python"], env)
-        survey = InterpreterSurvey(store, store.load(), owner, installs, every_root=options["roots"] == "all")
+        survey = InterpreterSurvey(
+            store, store.load(), owner, installs, every_root=options["roots"] == "all", model=options.get("model")
+        )
         if options.get("archive"):
             blobs.receive(options["archive"])
         originals = adoption.adopt(survey, options.get("originals") or {}, options["packs"])

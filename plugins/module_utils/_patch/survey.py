@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from typing import Mapping
 
+from .._base import paths
 from .._base.errors import FleetError
 from .._probe.installs import Installs, Root, describe_root
-from .._store.records import RootRecord, State
+from .._runtime import views
+from .._store.records import Managed, RootRecord, State
 from .._store.store import Store
 from . import markers
-from .base import Base, Drift, blank_record
+from .base import Base, Drift, ModelBase, blank_record, untouched
 
 SERVICE, STANDALONE = "service", "patch"
 
@@ -26,12 +28,8 @@ class Survey:
     def base(self, path: str, blank: RootRecord) -> Base:
         """The root at `path`. `blank` describes it, in case the store has no record."""
         if path not in self._bases:
-            record = self.state["roots"].get(path) or self.adopted.get(path)
-            if record is None:
-                record = {**blank, "files": {}, "folders": {}, "version": blank["base_version"]}
-                if blank["version"] and not blank["base_version"]:  # a wheel brings it: no distribution has it yet
-                    record["distribution"] = None
-            self._bases[path] = Base(path, record)
+            record = self.state["roots"].get(path) or self.adopted.get(path) or untouched(blank)
+            self._bases[path] = (ModelBase if record["top"] == paths.MODEL else Base)(path, record)
         return self._bases[path]
 
     def held(self) -> list[Base]:
@@ -40,7 +38,10 @@ class Survey:
         return [self.base(path, record) for path, record in sorted(records.items()) if self._holds(path, record)]
 
     def drift(self) -> list[Drift]:
-        return [drift for base in self.held() for drift in base.drift()]
+        return [*(drift for base in self.held() for drift in base.drift()), *self.drift_in_views()]
+
+    def drift_in_views(self) -> list[Drift]:
+        return list(views.drift(self.state)) if self.owner == SERVICE else []
 
     def objection(self, path: str) -> str | None:
         if self.owner != SERVICE and path in self.state["roots"] and self.state["roots"][path]["owner"] == SERVICE:
@@ -56,18 +57,30 @@ class Survey:
 class InterpreterSurvey(Survey):
     """A survey that can also find roots by name, as an interpreter does."""
 
-    def __init__(self, store: Store, state: State, owner: str, installs: Installs, every_root: bool) -> None:
+    def __init__(
+        self, store: Store, state: State, owner: str, installs: Installs, every_root: bool, model: str | None = None
+    ) -> None:
         super().__init__(store, state, owner)
         self.installs = installs
         self.every_root = every_root
         self.sites = [os.path.realpath(site) for site in installs.interpreter["path"]]
-        self._named: dict[str, list[Base]] = {}
+        self.model = model if model and os.path.isabs(model) and os.path.isdir(model) else None
+        self._given_model = model
+        self._named: dict[str, list[Base]] = {paths.MODEL: []}
+
+    def model_base(self) -> Base:
+        if self.model is None:
+            given = self._given_model
+            found = f"the model {given} is no folder on this node" if given else "this run has no model"
+            raise FleetError(f"it has a `model:` target, and {found}. Deploy it with vllm_model set to a folder.")
+        path = os.path.realpath(self.model)
+        return self._of(paths.MODEL, Root(path, [], os.path.dirname(path), None, None))
 
     def named(self, top: str) -> list[Base]:
         """The roots to change for a top-level name, the imported one first. Empty if the vendor has none."""
         if top not in self._named:
             found = [self._of(top, root) for root in self.installs.find(top)]
-            deleted = [base for base in self.held() if base.top == top and base not in found]
+            deleted = [base for base in self.held() if base.top == top and base not in found and self._sees(base)]
             bases = [base for base in found + deleted if self._existed(base)]
             self._named[top] = bases if self.every_root else bases[:1]
         return self._named[top]
@@ -76,6 +89,23 @@ class InterpreterSurvey(Survey):
         if record["files"] or markers.is_lost(base.path, self.store, self.state):
             self.adopted[base.path] = base.record = record
             self._named.pop(base.top, None)
+
+    def over_found(self, roots: Mapping[str, RootRecord]) -> dict[str, RootRecord]:
+        """For views: `roots` as changes to the files that are there, which undo what a script has done to those."""
+        records = dict(roots)
+        for base in self._unmarked():
+            record = records.get(base.path) or untouched(base.record)
+            files = {path: base.original(path) for path in base.record["files"]}
+            files.update(views.changed_files(record))
+            managed = {path: Managed(original=base.live(path), current=entry) for path, entry in files.items()}
+            differing = {path: file for path, file in managed.items() if file["original"] != file["current"]}
+            records[base.path] = {**record, "files": differing}
+        return records
+
+    def leave_as_found(self) -> None:
+        """After `over_found`: those roots are not taken over."""
+        for base in self._unmarked():
+            base.record = untouched(self.adopted.pop(base.path))
 
     def at(self, site: str, top: str) -> Base:
         """The root `top` in a given site folder, whether or not it exists."""
@@ -90,6 +120,14 @@ class InterpreterSurvey(Survey):
         return next(
             (site for site in neighbours if site in self.sites), os.path.realpath(self.installs.interpreter["purelib"])
         )
+
+    def _unmarked(self) -> list[Base]:
+        """The adopted roots that were never ours."""
+        return [self._bases[path] for path in self.adopted if not markers.is_lost(path, self.store, self.state)]
+
+    def _sees(self, base: Base) -> bool:
+        """Whether the interpreter would find the root if it were there. An editable one is found by its metadata."""
+        return base.record["site"] in self.sites or base.record["metadata_site"] in self.sites
 
     def _of(self, top: str, root: Root) -> Base:
         return self.base(root.path, blank_record(top, root, self.owner))

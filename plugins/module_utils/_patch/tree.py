@@ -47,7 +47,9 @@ class Tree:
     def base(self, top: str) -> Base:
         if top not in self.bases:
             found = self.survey.named(top)
-            if found:
+            if top == paths.MODEL:
+                self.bases[top] = self.survey.model_base()
+            elif found:
                 self.bases[top] = found[min(self.index, len(found) - 1)]
             else:
                 self.bases[top] = self.survey.at(self.survey.site_for_new(top, self.beside), top)
@@ -58,7 +60,8 @@ class Tree:
         return self.base(top), relative
 
     def has_package(self, top: str) -> bool:
-        return bool(self.survey.named(top)) or (top in self.bases and bool(self.files(top)))
+        is_new = top != paths.MODEL and top in self.bases
+        return bool(self.survey.named(top)) or (is_new and bool(self.files(top)))
 
     def version(self, top: str) -> str | None:
         return self.versions[top][1] if top in self.versions else self.base(top).base_version
@@ -77,7 +80,7 @@ class Tree:
     def is_link(self, path: str) -> bool:
         """Whether the vendor put a link there. Steps may neither read nor change one."""
         base, relative = self.locate(path)
-        return os.path.islink(base.absolute(relative))
+        return base.is_link(relative)
 
     def mode(self, path: str) -> int | None:
         found = self.get(path)
@@ -99,7 +102,9 @@ class Tree:
         base, relative = self.locate(path)
         found = self.get(path)
         if found is None:
-            raise FleetError(f"{path} does not exist (looked in {base.path}). Check the path and the version.")
+            raise FleetError(
+                f"{paths.shown(path)} does not exist (looked in {base.path}). Check the path and the version."
+            )
         live = base.live(relative)
         return base.absolute(relative) if live and live["sha"] == found.sha else self.blobs.path(found.sha)
 
@@ -134,7 +139,7 @@ class Tree:
 
     def _make_room(self, path: str) -> None:
         if self.is_folder(path):
-            raise FleetError(f"{path} is a folder. Name a file in it, or end a copy's dest with a slash.")
+            raise FleetError(f"{paths.shown(path)} is a folder. Name a file in it, or end a copy's dest with a slash.")
         folder = os.path.dirname(path)
         while folder:
             if self.exists(folder):

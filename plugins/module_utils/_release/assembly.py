@@ -13,10 +13,13 @@ from .._kernels import spec as kernel_spec
 from .._kernels.cache import Cache
 from .._kernels.spec import Planned
 from .._kernels.trials import Trials
+from .._model import view as model_view
 from .._patch.changes import Changes
 from .._patch.plan import Plan
 from .._patch.session import Session, open_session
 from .._patch.survey import SERVICE
+from .._runtime import views
+from .._store.records import RootRecord
 from .._store.releases import ID_LENGTH
 from .._store.store import Store
 from . import identity, server
@@ -33,7 +36,7 @@ class Assembly(NamedTuple):
     left_out: list[str]  # optional kernels that failed, each with its reason
 
     def store_contents(self) -> None:
-        self.changes.store_contents(self.release.blobs + self.session.adopted_blobs)
+        self.changes.store_contents(self.release.blobs + self.session.adopted_blobs, with_views=not self.unbuilt)
 
 
 def kernel_cache(store: Store) -> Cache:
@@ -53,7 +56,10 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     kernels = kernel_plan.plan([kernel for pack in packs for kernel in pack["kernels"]], facts, request.kernels or {})
     sources = [sha for planned in kernels for sha in kernel_spec.blobs(planned["kernel"])]
     env = server.environment(request)
-    with open_session({**vars(request), "python": request.python}, SERVICE, env, read_only, sources) as session:
+    options = {**vars(request), "python": request.python, "model": request.model_folder}
+    if request.is_beside:  # a view comes before every install
+        options["roots"] = "active"
+    with open_session(options, SERVICE, env, read_only, sources) as session:
         plan = Plan(session.survey, session.blobs, packs)
         release = _without_kernels(request, plan, env, kernels)
         release_id = identity.on_node(session.survey.store, release)
@@ -62,11 +68,21 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
             release,
             id=release_id,
             left_out=left_out,
-            roots=plan.roots(always=session.survey.named("vllm")[:1]),
-            blobs=sorted({*plan.kept(), *sources}),
+            roots=_roots(request, plan),
+            blobs=sorted({*plan.kept(), *sources, *(session.adopted_blobs if request.is_beside else ())}),
         )
+        if request.is_beside:
+            session.survey.leave_as_found()
         changes = Changes(session.survey, release.roots, session.blobs)
         yield Assembly(session, release, changes, kernels, unbuilt, left_out)
+
+
+def _roots(request: Request, plan: Plan) -> dict[str, RootRecord]:
+    survey = plan.survey
+    roots = plan.roots(always=survey.named("vllm")[:1])
+    if request.is_beside:
+        roots = survey.over_found(roots)
+    return views.assign(survey.store, roots, survey.model, request.is_beside)
 
 
 def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels: list[Planned]) -> Release:
@@ -74,15 +90,16 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
     active = survey.named("vllm")[:1]
     if not active:
         raise FleetError(f"{survey.installs.python} finds no vLLM. Check vllm_python, and PYTHONPATH in vllm_env.")
-    roots = plan.roots(always=active)
+    roots = _roots(request, plan)
     used_paths = [*roots, *env.values()]
+    described = server.describe(request.server, request, plan.trees[0], used_paths) if request.server else None
     return Release(
         id="",
         owner=SERVICE,
         roots=roots,
         blobs=[],
         kernels=[planned["key"] for planned in kernels],
-        server=server.describe(request.server, request, plan.trees[0], used_paths) if request.server else None,
+        server=model_view.serving(described, roots) if described else None,
         env=env,
         imports=list(dict.fromkeys(name for pack in packs for name in pack["imports"])),
         checks=request.checks,

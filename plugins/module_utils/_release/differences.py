@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any, Iterator, Mapping, NamedTuple
 
-from .._base import digests
+from .._base import digests, paths
 from .._store import entries
 from .._store.releases import ID_LENGTH
 from .record import Release, Server
@@ -39,6 +39,7 @@ def between(old: Release, new: Release) -> list[Difference]:
     versions = [each.roots[each.root]["base_version"] if each.root else None for each in (old, new)]
     if None not in versions and versions[0] != versions[1]:
         found.append(Difference(f"vLLM {versions[0]} -> {versions[1]}", None))
+    found += _changed("vllm_install", *("in_place" if each.imported == each.root else "beside" for each in (old, new)))
     if old.kernels != new.kernels:
         found.append(Difference("the kernels changed", new.kernels))
     return [*found, *named("file", _files(old), _files(new), absent="restored", added="changed")]
@@ -98,7 +99,7 @@ def _servers(old: Server, new: Server) -> Iterator[Difference]:
 
 def _files(release: Release) -> dict[str, object]:
     return {
-        os.path.normpath(os.path.join(root["top"], path)): entries.sha(file["current"])
+        paths.shown(os.path.normpath(os.path.join(root["top"], path))): entries.sha(file["current"])
         for root in release.roots.values()
         for path, file in root["files"].items()
     }

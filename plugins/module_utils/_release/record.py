@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
-from .._store.records import RootRecord
+from .._store.records import RootRecord, view_of
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,17 @@ class Release:
     pack_checks: List[Dict[str, Any]]
     forbid_log: List[str]
     packs: List[PackUsed]
-    root: Optional[str]  # the vLLM that the server must import
+    root: Optional[str]  # the vLLM that the server must run
     kind: str
     platform: str
     left_out: List[str] = field(default_factory=list)  # optional kernels, each with its reason
     require_log: List[str] = field(default_factory=list)
     allow_log: List[str] = field(default_factory=list)
+
+    @property
+    def imported(self) -> str | None:
+        """Where the server finds that vLLM: the root itself, or its view."""
+        return self.root and (view_of(self.roots[self.root]) or self.root)
 
     def paths(self) -> list[str]:
         """Where the things lie that the server cannot start without."""

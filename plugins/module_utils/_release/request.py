@@ -45,6 +45,16 @@ class Request:
     force: bool
     overwrite_edits: bool
     keep_releases: int
+    model: Optional[str] = None  # for `model:` targets, where there is no server
+    install: str = "in_place"
+
+    @property
+    def is_beside(self) -> bool:
+        return self.install == "beside"
+
+    @property
+    def model_folder(self) -> str | None:
+        return self.server.model if self.server else self.model
 
     @property
     def python(self) -> str:

@@ -10,10 +10,10 @@ from typing import Iterator, NamedTuple
 
 from .._base import durable, paths
 from .._patch.changes import Changes
-from .._store import bytecode
-from .._store.blobs import Blobs
-from .._store.records import Entry
+from .._store import entries
 from .._store.store import Store
+from . import views
+from .mirror import Files, Mirror
 
 
 class Overlay(NamedTuple):
@@ -30,43 +30,22 @@ def shown(store: Store, changes: Changes, imported: dict[str, str], env: dict[st
     durable.make_folder(store.path("overlays"))  # not in /tmp, which may forbid loading a library
     with tempfile.TemporaryDirectory(dir=store.path("overlays")) as site, tempfile.TemporaryDirectory() as home:
         os.chmod(site, 0o755)
+        mirror = Mirror(changes.blobs)
         changed: list[str] = []
-        for top, root in imported.items():
-            inside = (operation for operation in changes.files if paths.is_within(operation["path"], root))
-            files = {operation["path"][len(root) + 1 :]: operation["after"] for operation in inside}
-            changed += _mirror(root, os.path.join(site, top), files, changes.blobs)
-        removed = [top for top in imported if not os.path.exists(os.path.join(site, top))]
-        search = os.pathsep.join(filter(None, (site, env.get("PYTHONPATH"))))
+        sources = _sources(changes, imported)
+        for top, (source, files) in sources.items():
+            mirror.update(source, os.path.join(site, top), files)
+            changed += [entries.join(os.path.join(site, top), path) for path, entry in files.items() if entry]
+        removed = [top for top in sources if not os.path.exists(os.path.join(site, top))]
+        search = os.pathsep.join(filter(None, (site, *views.search_path(changes.views), env.get("PYTHONPATH"))))
         yield Overlay({"HOME": home, **env, "PYTHONPATH": search, "PYTHONDONTWRITEBYTECODE": "1"}, changed, removed)
 
 
-def _mirror(live: str, target: str, files: dict[str, Entry | None], blobs: Blobs) -> list[str]:
-    """Make `target` show `live` with `files` changed. "" stands for `live` itself."""
-    entry = files.get("")
-    if entry:
-        with open(target, "wb") as stream:
-            blobs.copy_into(entry["sha"], stream)
-        durable.set_owner(target, entry["uid"], entry["gid"])
-        os.chmod(target, entry["mode"])
-        return [target]
-    if not files:
-        os.symlink(live, target)
-        return []
-    below: dict[str, dict[str, Entry | None]] = {}
-    for name in set(os.listdir(live) if os.path.isdir(live) else []) - {bytecode.CACHE}:
-        if not name.startswith(paths.RESERVED_PREFIX):
-            below[name] = {}
-    for path, after in files.items():
-        if path:
-            name, __, rest = path.partition("/")
-            below.setdefault(name, {})[rest] = after
-    os.mkdir(target)
-    os.chmod(target, 0o755)
-    written = [
-        file
-        for name, part in below.items()
-        for file in _mirror(os.path.join(live, name), os.path.join(target, name), part, blobs)
-    ]
-    if not os.listdir(target):
-        os.rmdir(target)
-    return written
+def _sources(changes: Changes, imported: dict[str, str]) -> dict[str, tuple[str, Files]]:
+    """By top-level name: a folder, and how the commit will change it. A view that is in use may await a repair."""
+    sources: dict[str, tuple[str, Files]] = {}
+    for top, root in imported.items():
+        inside = (operation for operation in changes.files if paths.is_within(operation["path"], root))
+        sources[top] = root, {operation["path"][len(root) + 1 :]: operation["after"] for operation in inside}
+    sources.update((record["top"], (record["view"], views.changed_files(record))) for record in changes.views.values())
+    return {top: source for top, source in sources.items() if top != paths.MODEL}

@@ -15,6 +15,7 @@ from .._base import ports
 from .._base.errors import FleetError, refuse
 from .._patch.base import Base
 from .._release.record import Release, Server
+from .._runtime import views
 from .._store import releases, transaction
 from .._store.records import State
 from .._store.store import Store
@@ -50,6 +51,7 @@ def check_files(state: State, release: Release) -> None:
     bases = [Base(path, root) for path, root in state["roots"].items() if root["owner"] == release.owner]
     problems = [f"{base.path} is now version {base.live_version}" for base in bases if base.replaced]
     problems += [f"{drift.path} was {drift.kind}" for base in bases for drift in base.drift()]
+    problems += [f"{drift.path} was {drift.kind}" for drift in views.drift(state)]
     refuse(f"The files are not those of release {release.id}. Deploy again to repair them:", problems[:50])
 
 
@@ -66,7 +68,8 @@ def environment(store: Store, release: Release, inherited: dict[str, str]) -> di
         "FLEETOPS_VLLM_RELEASE": release.id,
         "FLEETOPS_VLLM_RUN_DIR": store.path("run"),
     }
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, (store.path("witness"), env.get("PYTHONPATH"))))
+    search = (store.path("witness"), *views.search_path(release.roots), env.get("PYTHONPATH"))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, search))
     return env
 
 

@@ -9,7 +9,9 @@ from typing import Iterable, Iterator, Mapping
 
 from .._base import ports
 from .._base.errors import FleetError, refuse
+from .._model import view as model_view
 from .._model.identity import model_id
+from .._patch import markers
 from .._patch.changes import Changes, base_changes
 from .._probe.installs import Installs
 from .._release.record import Release, Server
@@ -35,6 +37,8 @@ def refuse_server(slot: Slot, server: Server | None, secret_env: Mapping[str, st
 def refuse_release(changes: Changes, release: Release) -> None:
     """For a release that was put together earlier."""
     problems = base_changes(changes.survey, release.roots) or list(_missing(release))
+    store = changes.survey.store
+    problems += [f"Another store has patched {path}." for path in changes.views if markers.is_foreign(path, store)]
     if has_other_model(release):
         problems.append(f"The model {release.server and release.server.model} has changed or is gone.")
     refuse(f"Release {release.id} cannot be served any more, so nothing was stopped. Deploy its packs anew:", problems)
@@ -43,6 +47,7 @@ def refuse_release(changes: Changes, release: Release) -> None:
 def refuse_commit(changes: Changes, also: Iterable[str] = ()) -> set[str]:
     """Returns the contents that the commit needs, with `also`."""
     needed = {*also, *(operation["after"]["sha"] for operation in changes.files if operation["after"])}
+    needed.update(releases.contents(changes.views))
     refuse("Stored files are damaged, so nothing was stopped:", _damaged(changes, needed))
     refuse("The files cannot be replaced, so nothing was stopped:", _unwritable(changes))
     return needed
@@ -64,7 +69,8 @@ def refuse_switch(slot: Slot, changes: Changes, force: bool) -> set[str]:
 
 
 def has_other_model(release: Release) -> bool:
-    return bool(release.server and release.server.model_id not in (None, model_id(release.server.model)))
+    is_other = release.server and release.server.model_id not in (None, model_id(release.server.model))
+    return bool(is_other) or model_view.has_other_originals(release)
 
 
 def _missing(release: Release) -> Iterator[str]:
@@ -85,7 +91,9 @@ def _missing(release: Release) -> Iterator[str]:
 def _damaged(changes: Changes, needed: set[str]) -> Iterator[str]:
     """Content that the store lacks is taken from a live file that has it."""
     survey, lacking = changes.survey, set(changes.blobs.missing(needed))
-    for path, root in [*survey.state["roots"].items(), *changes.roots.items()] if lacking else []:
+    for path, root in (
+        [*survey.state["roots"].items(), *changes.roots.items(), *changes.views.items()] if lacking else []
+    ):
         base = survey.base(path, root)
         for relative in root["files"]:
             live = base.live(relative)

@@ -12,6 +12,7 @@ from .._base import detached
 from .._base.errors import FleetError, given, refuse
 from .._kernels.build import build
 from .._kernels.trials import Trials
+from .._model import view as model_view
 from .._release import rehearsal
 from .._release.assembly import assemble, kernel_cache
 from .._release.request import Request
@@ -85,6 +86,7 @@ def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float
             raise FleetError("The node has changed since this release was staged. Run the deploy again.")
         refuse("These kernels are not built. Run the deploy again:", (planned["name"] for planned in assembly.unbuilt))
         assembly.store_contents()
+        refuse("The release failed its rehearsal, and nothing was changed:", model_view.problems(release))
         self_test = rehearsal.can_self_test(entry.kernels, request, release, first_of_kind)
         with rehearsal.rehearsing(changes, request.python, release, timeout) as trial:
             if trial.leaves_out_one_of(entry.kernels):

@@ -13,6 +13,7 @@ from .._health.snapshot import Patience
 from .._patch import report
 from .._patch.changes import Changes
 from .._patch.survey import SERVICE, Survey
+from .._runtime import views
 from .._store import releases
 from .._store.store import Store
 from .._supervisor import accounts, process_group
@@ -22,7 +23,7 @@ from .slot import Slot
 
 # All that the service keeps in the state folder. Copies of hand-edited files are the user's, and stay.
 FILES = ("launcher", *secrets.FILES, staged.FILE, reserve.FILE, accounts.FILE, process_group.RECORD, holder.FILE)
-FOLDERS = ("witness", "home", "run", "logs", "kernels", "overlays")
+FOLDERS = ("witness", "home", "run", "logs", "kernels", "overlays", views.FOLDER)
 
 
 @dataclass(frozen=True)

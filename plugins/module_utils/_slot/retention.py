@@ -1,9 +1,10 @@
-"""Deletes the releases, contents and kernels that a node no longer needs."""
+"""Deletes the releases, contents, kernels and views that a node no longer needs."""
 
 from __future__ import annotations
 
 from .._patch.survey import SERVICE
 from .._release.assembly import kernel_cache
+from .._runtime import views
 from .._store import releases
 from . import staged
 from .slot import Slot
@@ -18,3 +19,4 @@ def collect(slot: Slot, count: int) -> None:
     kept = releases.collect(slot.store, slot.state, SERVICE, keep, contents)
     keys = [*(each.kernels for each in kept), *(each.kernels for each in waiting)]
     kernel_cache(slot.store).collect({key for each in keys for key in each})
+    views.collect(slot.store, [*(each.roots for each in kept), *(each.roots for each in waiting)])

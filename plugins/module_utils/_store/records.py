@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 FORMAT = 1
 
@@ -36,7 +36,19 @@ class RootRecord(TypedDict):
     folders: dict[str, Access | None]  # the original state of folders that we made (None) or removed
 
 
+class ViewedRecord(RootRecord):
+    """A root that is only read. Its originals stay where they are, and its changes go to a view."""
+
+    view: str  # the path in the state folder that stands for the root's
+
+
+def view_of(record: RootRecord) -> str | None:
+    return cast(ViewedRecord, record).get("view")
+
+
 class State(TypedDict):
+    """While the committed release has views, `views` holds their records, as `roots` does for the others."""
+
     format: int
     id: str  # marker files name it
     commit: str | None  # of the last finished commit; writing it is what finishes one

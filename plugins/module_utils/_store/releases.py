@@ -13,7 +13,7 @@ from typing import Any, Collection, Dict, Iterable, List, Mapping, TypeVar
 from .._base import digests, durable
 from .._base.errors import Damaged, FleetError
 from . import codec
-from .records import FORMAT, RootRecord, State
+from .records import FORMAT, RootRecord, State, view_of
 from .store import Store, read_record
 
 ID_LENGTH = 12
@@ -58,8 +58,9 @@ def load(store: Store, kind: type[_T], name: str) -> _T:
 
 
 def contents(roots: Mapping[str, RootRecord]) -> set[str]:
-    managed = (file for root in roots.values() for file in root["files"].values())
-    return {entry["sha"] for file in managed for entry in (file["original"], file["current"]) if entry}
+    managed = [(file, view_of(root)) for root in roots.values() for file in root["files"].values()]
+    needed = [*(file["current"] for file, __ in managed), *(file["original"] for file, view in managed if not view)]
+    return {entry["sha"] for entry in needed if entry}
 
 
 def collect(store: Store, state: State, owner: str, keep: Collection[str], also: Iterable[str] = ()) -> list[Contents]:

@@ -3,6 +3,7 @@
 vllm_payload_ref: null
 vllm_payload_commits: null
 vllm_roots: "all"
+vllm_install: "in_place"
 vllm_overwrite_edits: false
 vllm_keep_releases: 5
 vllm_originals: null
@@ -14,3 +15,4 @@ vllm_preflight: true
 vllm_toolchain: null
 vllm_kernel_arch: null
 vllm_build_jobs: null
+vllm_model: null

@@ -26,47 +26,58 @@ argument_specs:
           - all
           - active
         default: all
-      vllm_overwrite_edits: &id005
+      vllm_install: &id005
+        description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
+          state folder, and the vendor's install is only read.
+        type: str
+        choices:
+          - in_place
+          - beside
+        default: in_place
+      vllm_overwrite_edits: &id006
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
         type: bool
         default: false
-      vllm_keep_releases: &id006
+      vllm_keep_releases: &id007
         description: How many releases the node keeps for rollbacks. The one before the latest always stays.
         type: int
         default: 5
-      vllm_originals: &id007
+      vllm_originals: &id008
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id008
+      vllm_trust_modified: &id009
         description: Let the pin playbook pin files that were changed after they were installed.
         type: bool
         default: false
-      vllm_python: &id009
+      vllm_python: &id010
         description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
         type: str
-      vllm_env: &id010
+      vllm_env: &id011
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
-      vllm_state_dir: &id011
+      vllm_state_dir: &id012
         description: The folder on the node for the store, the releases and the journal.
         type: str
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id012
+      vllm_preflight: &id013
         description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
         type: bool
         default: true
-      vllm_toolchain: &id013
+      vllm_toolchain: &id014
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id014
+      vllm_kernel_arch: &id015
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id015
+      vllm_build_jobs: &id016
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
+      vllm_model: &id017
+        description: The model's folder on the node, or its name on a hub. Only an image can do without.
+        type: str
   stage:
     short_description: Stage files and kernels, for vllm_kernels
     options:
@@ -74,17 +85,19 @@ argument_specs:
       vllm_payload_ref: *id002
       vllm_payload_commits: *id003
       vllm_roots: *id004
-      vllm_overwrite_edits: *id005
-      vllm_keep_releases: *id006
-      vllm_originals: *id007
-      vllm_trust_modified: *id008
-      vllm_python: *id009
-      vllm_env: *id010
-      vllm_state_dir: *id011
-      vllm_preflight: *id012
-      vllm_toolchain: *id013
-      vllm_kernel_arch: *id014
-      vllm_build_jobs: *id015
+      vllm_install: *id005
+      vllm_overwrite_edits: *id006
+      vllm_keep_releases: *id007
+      vllm_originals: *id008
+      vllm_trust_modified: *id009
+      vllm_python: *id010
+      vllm_env: *id011
+      vllm_state_dir: *id012
+      vllm_preflight: *id013
+      vllm_toolchain: *id014
+      vllm_kernel_arch: *id015
+      vllm_build_jobs: *id016
+      vllm_model: *id017
   pin:
     short_description: Write packs' pins from the node's original files
     options:
@@ -92,14 +105,16 @@ argument_specs:
       vllm_payload_ref: *id002
       vllm_payload_commits: *id003
       vllm_roots: *id004
-      vllm_overwrite_edits: *id005
-      vllm_keep_releases: *id006
-      vllm_originals: *id007
-      vllm_trust_modified: *id008
-      vllm_python: *id009
-      vllm_env: *id010
-      vllm_state_dir: *id011
-      vllm_preflight: *id012
-      vllm_toolchain: *id013
-      vllm_kernel_arch: *id014
-      vllm_build_jobs: *id015
+      vllm_install: *id005
+      vllm_overwrite_edits: *id006
+      vllm_keep_releases: *id007
+      vllm_originals: *id008
+      vllm_trust_modified: *id009
+      vllm_python: *id010
+      vllm_env: *id011
+      vllm_state_dir: *id012
+      vllm_preflight: *id013
+      vllm_toolchain: *id014
+      vllm_kernel_arch: *id015
+      vllm_build_jobs: *id016
+      vllm_model: *id017

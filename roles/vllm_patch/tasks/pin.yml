@@ -5,6 +5,7 @@
     python: "{{ vllm_probe.node.python.executable }}"
     env: "{{ vllm_probe.node.env | combine(vllm_env) }}"
     roots: "{{ vllm_roots }}"
+    model: "{{ vllm_model }}"
     originals: "{{ vllm_originals }}"
     trust_modified: "{{ vllm_trust_modified }}"
     state_dir: "{{ vllm_state_dir }}"

@@ -36,6 +36,7 @@ vllm_preflight: true
 vllm_payload_ref: null
 vllm_payload_commits: null
 vllm_roots: "all"
+vllm_install: "in_place"
 vllm_overwrite_edits: false
 vllm_keep_releases: 5
 vllm_originals: null

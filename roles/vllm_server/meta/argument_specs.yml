@@ -165,68 +165,76 @@ argument_specs:
           - all
           - active
         default: all
-      vllm_overwrite_edits: &id038
+      vllm_install: &id038
+        description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
+          state folder, and the vendor's install is only read.
+        type: str
+        choices:
+          - in_place
+          - beside
+        default: in_place
+      vllm_overwrite_edits: &id039
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
         type: bool
         default: false
-      vllm_keep_releases: &id039
+      vllm_keep_releases: &id040
         description: How many releases the node keeps for rollbacks. The one before the latest always stays.
         type: int
         default: 5
-      vllm_originals: &id040
+      vllm_originals: &id041
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id041
+      vllm_trust_modified: &id042
         description: Let the pin playbook pin files that were changed after they were installed.
         type: bool
         default: false
-      vllm_toolchain: &id042
+      vllm_toolchain: &id043
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id043
+      vllm_kernel_arch: &id044
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id044
+      vllm_build_jobs: &id045
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_checks: &id045
+      vllm_checks: &id046
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
           model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
         type: list
         elements: raw
         default:
           - default
-      vllm_forbid_log: &id046
+      vllm_forbid_log: &id047
         description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
         type: list
         elements: str
         default: []
-      vllm_require_log: &id047
+      vllm_require_log: &id048
         description: Texts that must be in the server's log, beyond the packs' own.
         type: list
         elements: str
         default: []
-      vllm_allow_log: &id048
+      vllm_allow_log: &id049
         description: A line of the log that has one of these texts is never forbidden.
         type: list
         elements: str
         default: []
-      vllm_ready_timeout: &id049
+      vllm_ready_timeout: &id050
         description: Seconds that the server may take to load. A process that dies fails at once.
         type: float
         default: 1800
-      vllm_request_timeout: &id050
+      vllm_request_timeout: &id051
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
           as not answering, and a deploy restarts it.
         type: float
         default: 120
-      vllm_min_tokens_per_second: &id051
+      vllm_min_tokens_per_second: &id052
         description: Fail a new release that decodes more slowly than this.
         type: float
         default: 0
-      vllm_max_slowdown: &id052
+      vllm_max_slowdown: &id053
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
         type: float
         default: 100
@@ -270,21 +278,22 @@ argument_specs:
       vllm_payload_ref: *id035
       vllm_payload_commits: *id036
       vllm_roots: *id037
-      vllm_overwrite_edits: *id038
-      vllm_keep_releases: *id039
-      vllm_originals: *id040
-      vllm_trust_modified: *id041
-      vllm_toolchain: *id042
-      vllm_kernel_arch: *id043
-      vllm_build_jobs: *id044
-      vllm_checks: *id045
-      vllm_forbid_log: *id046
-      vllm_require_log: *id047
-      vllm_allow_log: *id048
-      vllm_ready_timeout: *id049
-      vllm_request_timeout: *id050
-      vllm_min_tokens_per_second: *id051
-      vllm_max_slowdown: *id052
+      vllm_install: *id038
+      vllm_overwrite_edits: *id039
+      vllm_keep_releases: *id040
+      vllm_originals: *id041
+      vllm_trust_modified: *id042
+      vllm_toolchain: *id043
+      vllm_kernel_arch: *id044
+      vllm_build_jobs: *id045
+      vllm_checks: *id046
+      vllm_forbid_log: *id047
+      vllm_require_log: *id048
+      vllm_allow_log: *id049
+      vllm_ready_timeout: *id050
+      vllm_request_timeout: *id051
+      vllm_min_tokens_per_second: *id052
+      vllm_max_slowdown: *id053
   stage_earlier:
     short_description: The rollback playbook's first step
     options:

@@ -9,6 +9,7 @@ vllm_server_release:
   payload_ref: "{{ vllm_payload_ref }}"
   payload_commits: "{{ vllm_payload_commits }}"
   roots: "{{ vllm_roots }}"
+  install: "{{ vllm_install }}"
   originals: "{{ vllm_originals }}"
   overwrite_edits: "{{ vllm_overwrite_edits }}"
   keep_releases: "{{ vllm_keep_releases }}"

@@ -1,0 +1,148 @@
+"""Roots that are only read, and their changed views in the state folder: the model, and packages `beside`.
+
+A view is named by its content, so releases share one, and the next is built while the old server runs.
+
+    views/NAME/model/FOLDER   the model, with links to its unchanged files
+    views/NAME/packages/TOP   a package, among links to its neighbours, which a binary may look for at $ORIGIN/..
+    views/NAME/path/TOP       a link to that. This folder leads PYTHONPATH.
+    views/NAME/hooks/         views_helper, where it is needed
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import shutil
+from typing import Iterable, Iterator, Mapping, cast
+
+from .._base import digests, durable, paths
+from .._patch.base import Base, Drift, untouched
+from .._store import entries
+from .._store.blobs import Blobs
+from .._store.records import Entry, RootRecord, State, ViewedRecord, view_of
+from .._store.releases import ID_LENGTH
+from .._store.store import Store
+from . import views_helper
+from .mirror import Mirror, SolidMirror
+
+FOLDER = "views"
+Roots = Mapping[str, RootRecord]
+
+
+def assign(store: Store, roots: Roots, model: str | None, beside: bool) -> dict[str, RootRecord]:
+    """`roots`, with a view for the model, and with `beside` for every package."""
+    assigned = dict(roots)
+    for is_model in (True, False) if beside else (True,):
+        group = {path: record for path, record in roots.items() if (record["top"] == paths.MODEL) == is_model}
+        folder = store.path(FOLDER, digests.of_value(group)[:ID_LENGTH], "model" if is_model else "packages")
+        for path, record in group.items():
+            # vLLM and transformers read meaning into the name of a model's folder.
+            name = os.path.basename(os.path.normpath(model or path)) if is_model else record["top"]
+            assigned[path] = cast(ViewedRecord, {**record, "view": os.path.join(folder, name)})
+    return assigned
+
+
+def among(roots: Roots) -> dict[str, ViewedRecord]:
+    return {path: cast(ViewedRecord, record) for path, record in roots.items() if view_of(record)}
+
+
+def committed(state: State) -> dict[str, ViewedRecord]:
+    return among(cast("Mapping[str, Roots]", state).get("views", {}))
+
+
+def note_committed(state: State, roots: Roots) -> None:
+    """A node without views has no such key."""
+    record = cast("dict[str, object]", state)
+    record.pop("views", None)
+    record.update({"views": roots} if roots else {})
+
+
+def folder_of(record: ViewedRecord) -> str:
+    return os.path.dirname(os.path.dirname(record["view"]))
+
+
+def search_path(roots: Roots) -> list[str]:
+    """What must lead PYTHONPATH."""
+    folders = {folder_of(record) for record in among(roots).values() if record["top"] != paths.MODEL}
+    wanted = (os.path.join(folder, name) for folder in folders for name in ("hooks", "path"))
+    return [path for path in wanted if os.path.isdir(path)]
+
+
+def changed_files(record: RootRecord) -> dict[str, Entry | None]:
+    return {relative: file["current"] for relative, file in record["files"].items()}
+
+
+def drift(state: State) -> Iterator[Drift]:
+    for path, record in sorted(committed(state).items()):
+        if record["top"] != paths.MODEL and Base(path, untouched(record)).replaced:
+            yield Drift(path, "upgraded")
+        lacks_view = not record["files"] and not os.path.exists(record["view"])
+        if lacks_view:
+            yield Drift(record["view"], "deleted")
+        for relative, wanted in sorted(changed_files(record).items()):
+            file = entries.join(record["view"], relative)
+            found = entries.observe(file)
+            if entries.sha(found) != entries.sha(wanted):
+                yield Drift(file, "edited" if found else "deleted")
+
+
+def build(sources: Iterable[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
+    """Make these views, or put them right. No server may be running from one."""
+    by_folder: dict[str, list[tuple[Base, ViewedRecord]]] = {}
+    for base, record in sources:
+        by_folder.setdefault(os.path.dirname(record["view"]), []).append((base, record))
+    for folder, group in by_folder.items():
+        durable.make_folder(folder)
+        is_model = group[0][0].top == paths.MODEL
+        mirror = Mirror(blobs) if is_model else SolidMirror(blobs, folder, _other_packages(folder))
+        for base, record in group:
+            mirror.update(base.path, record["view"], {**_originals_in_store(base), **changed_files(record)})
+        if not is_model:
+            _make_importable(mirror, folder, [record for __, record in group])
+        mirror.flush()
+
+
+def collect(store: Store, kept: Iterable[Roots]) -> None:
+    needed = {os.path.basename(folder_of(record)) for roots in kept for record in among(roots).values()}
+    for name in set(_names(store.path(FOLDER))) - needed:
+        shutil.rmtree(store.path(FOLDER, name))
+
+
+def _names(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) else []
+
+
+def _other_packages(folder: str) -> list[str]:
+    views = os.path.dirname(os.path.dirname(folder))
+    others = (os.path.join(views, name, "packages") for name in _names(views))
+    return [other for other in others if other != folder and os.path.isdir(other)]
+
+
+def _originals_in_store(base: Base) -> dict[str, Entry | None]:
+    """For a root that the old release has changed in place."""
+    return {path: base.original(path) for path in base.record["files"] if base.original(path) != base.live(path)}
+
+
+def _make_importable(mirror: Mirror, packages: str, records: list[ViewedRecord]) -> None:
+    tops = {record["top"] for record in records}
+    present = {top for top in tops if os.path.lexists(os.path.join(packages, top))}
+    neighbours = {name: site for site in sorted({record["site"] for record in records}) for name in _names(site)}
+    for name in set(neighbours) - tops:
+        mirror.point(os.path.join(packages, name), os.path.join(neighbours[name], name))
+
+    path, hooks = (os.path.join(os.path.dirname(packages), name) for name in ("path", "hooks"))
+    mirror.keep_only(path, present)
+    for top in present:
+        mirror.point(os.path.join(path, top), os.path.join("..", "packages", top))
+
+    hidden = sorted(_modules(tops) - _modules(present))
+    if hidden or any(top.endswith(".pth") for top in present):
+        durable.make_folder(hooks)
+        for name, text in (("hidden", "\n".join(hidden)), ("sitecustomize.py", inspect.getsource(views_helper))):
+            file = os.path.join(hooks, name)
+            if entries.sha(entries.observe(file)) != digests.of_bytes(text.encode()):
+                durable.write(file, text.encode())
+
+
+def _modules(tops: Iterable[str]) -> set[str]:
+    return {top.split(".")[0] for top in tops if top.isidentifier() or top.endswith((".py", ".so"))}

@@ -1,0 +1,133 @@
+"""`vllm_install: beside`: the release's packages live in the state folder, and the vendor's install is only read."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.fleet import FAKE_VLLM
+from tests.support.pack_files import refusal, sha, write_files
+from tests.support.patch_node import delete, install, put, snapshot, write_wheel
+
+SERVER = "vllm/entrypoints/openai/api_server.py"
+BESIDE = {"vllm_install": "beside"}
+
+
+def packages(node):
+    return sorted(node.state.glob("views/*/packages"), key=os.path.getmtime)
+
+
+def as_served(host, code):
+    """What `code` prints in the running server's environment."""
+    env = {name: value for name, value in host.debug()["env"].items() if name != "FLEETOPS_VLLM_RUN_DIR"}
+    return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, cwd="/", check=False)
+
+
+def version(host):
+    return as_served(host, "import vllm; print(vllm.RELEASE, end='')").stdout
+
+
+def test_unchanged_files_are_the_vendors_own_and_changed_ones_are_not(node):
+    before = snapshot(node.site)
+    node.stage(node.pack(), install="beside")
+    (view,) = packages(node)
+    assert (view / SERVER).samefile(node.site / SERVER)
+    assert not (view / SERVER).is_symlink()
+    assert "RELEASE = '1'" in (view / "vllm/__init__.py").read_text()
+    assert snapshot(node.site) == before
+
+
+def test_across_file_systems_releases_share_one_copy(node, monkeypatch):
+    link = os.link
+
+    def within_the_state_folder(source, target):
+        if not source.startswith(str(node.state)):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", within_the_state_folder)
+    for __ in range(2):
+        node.stage(node.pack(), install="beside")
+    first, second = packages(node)
+    assert (first / SERVER).samefile(second / SERVER)
+    assert (first / SERVER).read_bytes() == (node.site / SERVER).read_bytes()
+    assert not (first / SERVER).samefile(node.site / SERVER)
+
+
+def test_the_rehearsal_sees_the_release(node):
+    pack = node.pack(steps=[put("vllm/x.py", "import absent\n")], imports=["vllm.x"])
+    assert "No module named 'absent'" in refusal(node.prepare, node.stage(pack, install="beside"))
+
+
+@pytest.mark.slow
+def test_a_node_moves_beside_and_back_and_reverts_and_rolls_back(single):
+    host = single.node
+    assert single.deploy(2, **BESIDE).results == {"node1": "deployed"}
+    assert (version(host), single.version_on_disk("node1")) == ("2", None)
+    assert not list(host.site.rglob(".fleetops*"))
+    untouched = snapshot(host.site)
+    assert single.deploy(2, **BESIDE).results == {"node1": "unchanged"}
+    assert single.deploy(3, "nonsense", **BESIDE).results == {"node1": "rolled back"}
+    assert (version(host), snapshot(host.site)) == ("2", untouched)
+
+    assert single.deploy(2).results == {"node1": "deployed"}
+    assert single.version_on_disk("node1") == "2"
+    assert single.play("rollback").results == {"node1": "restored"}
+    assert (version(host), snapshot(host.site)) == ("2", untouched)
+    single.play("remove")
+    assert (snapshot(host.site), host.state.exists()) == (untouched, False)
+
+
+@pytest.mark.slow
+def test_wheels_new_packages_and_deletions_reach_the_server(node):
+    install(node.site, "helper", "1.0", {"helper/__init__.py": "", "helper/old.py": ""})
+    install(node.site, "spare", "1.0", {"spare/__init__.py": ""})
+    pack = Path(node.pack(steps=[{"wheel": {"src": "*.whl"}}, put("extra.py", ""), delete("spare")]))
+    write_wheel(pack, "helper", "2.0", {"helper/__init__.py": "", "helper/new.py": ""})
+    with (pack / "pins.sha256").open("a") as pins:
+        pins.write(f"{sha('')}  spare/__init__.py\n")
+    before = snapshot(node.site)
+    node.deploy(str(pack), install="beside")
+    code = "import extra, helper.new, importlib.metadata as m; print(m.version('helper'))"
+    assert as_served(node, code).stdout == "2.0\n"
+    for gone in ("helper.old", "spare"):
+        assert "ModuleNotFoundError" in as_served(node, f"import {gone}").stderr
+    assert snapshot(node.site) == before
+
+
+@pytest.mark.slow
+def test_drift_in_a_view_is_shown_refused_and_repaired(node):
+    pack = node.pack()
+    node.deploy(pack, install="beside")
+    file = packages(node)[0] / "vllm/faults.txt"
+    file.write_text("# by hand")
+    assert node.status()["drift"] == [{"path": str(file), "kind": "edited"}]
+    assert "edited by hand" in refusal(node.stage, pack, install="beside")
+    assert node.deploy(pack, install="beside", overwrite_edits=True)["reasons"] == ["files drifted"]
+    assert [copy.read_text() for copy in node.state.glob("edited/**/faults.txt")] == ["# by hand"]
+
+    node.stop()
+    shutil.rmtree(node.state / "views")
+    assert "was deleted" in node.launcher("serve").stderr
+    node.deploy(pack, install="beside")
+    assert (version(node), node.status()["drift"]) == ("1", [])
+
+
+@pytest.mark.slow
+def test_a_script_patched_install_is_served_from_its_originals_and_left_alone(node):
+    write_files(node.site, {"vllm/__init__.py": "raise SystemExit('patched')\n", "vllm/stray.py": ""})
+    before = snapshot(node.site)
+    node.deploy(node.pack(), install="beside", originals=str(FAKE_VLLM / "vllm"))
+    assert version(node) == "1"
+    assert "ModuleNotFoundError" in as_served(node, "import vllm.stray").stderr
+    assert snapshot(node.site) == before
+
+
+def test_a_view_goes_with_its_last_release(node):
+    for __ in range(5):
+        node.stage(node.pack(), install="beside")
+    assert len(packages(node)) == 3  # those that are still staged
