@@ -15,7 +15,7 @@ NODES ?= 3
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r target text; do printf 'make %-10s %s\n' "$$target" "$$text"; done
 
-demo: ## Deploy a real vLLM on this machine, without root, and ask it a question
+demo: ## Deploy a real vLLM on this machine, without root, and ask it a question (VLLM=current)
 	@$(PYTHON) -m tools.demo start
 
 demo-stop: ## Stop the demo's server
@@ -53,8 +53,9 @@ format: ## Format the Python, and apply ruff's fixes
 install: ## Only install the environments
 	@$(PYTHON) -m tools.install controller vendor-tests
 
-lock: ## Resolve locks/*.in again
+lock: ## Resolve the locks again
 	@$(PYTHON) -m tools.lock $(basename $(notdir $(wildcard locks/*.in)))
+	@$(PYTHON) -m tools.lock_runtime $(basename $(notdir $(wildcard locks/runtimes/*.in)))
 
 clean: demo-stop ## Stop the demo and the lab, and delete .local/
 	@if [ -d .local/lab ]; then $(PYTHON) -m tools.lab down; fi

@@ -16,6 +16,7 @@ releases:
         - New variables ``vllm_soak_seconds``, ``vllm_min_available``, ``vllm_on_failure`` and ``vllm_log_lines``.
         - The ``logs`` playbook, the ``qwen3_5`` pack, and a JSON Schema for ``pack.yml``.
         - The pack ``hot_path`` has kernels for prefill attention, routed experts and the delta rule.
+        - The pack ``cpu_current`` runs the stock vLLM 0.34 and 0.35 wheels on a CPU, as in ``make demo VLLM=current``.
         - Reports say what differs. ``status`` says whether each server answers, and lists the deploys.
         - The callback ``fleetops.vllm.progress`` shows a run without its plumbing.
         - AWX's project and image can have a credential. The controller no longer needs unidiff.

@@ -1,6 +1,7 @@
 """Deploy a real vLLM on this machine with deploy.yml, and ask it a question.
 
-DEMO_PORT (default 8000) and DEMO_DIR (default .local/demo) move it. inventories/demo reads both.
+DEMO_PORT (default 8000) and DEMO_DIR (default .local/demo) move it, and VLLM=current takes the current vLLM in place of
+0.6.3. inventories/demo reads all three.
 """
 
 from __future__ import annotations
@@ -15,16 +16,24 @@ import sys
 import urllib.request
 from pathlib import Path
 
-from . import install, prerequisites
-from .commands import ToolError, controller_environment, relay, run_tool, say
-from .layout import CONTROLLER, LOCAL
+from . import install, prerequisites, runtimes
+from .commands import ToolError, controller_environment, output, relay, run_tool, say
+from .layout import CONTROLLER, LOCAL, VENDOR_SITE
 
 QUESTION = "What is the capital of France?"
+VERSIONS = {install.VLLM_VERSION: "", "current": "current"}  # each with its folder within the demo's
 REQUEST = {"model": "smollm2", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 40}
 
 
 def _folder() -> Path:
     return Path(os.environ.get("DEMO_DIR") or LOCAL / "demo").resolve()
+
+
+def _version() -> str:
+    text = os.environ.get("VLLM") or install.VLLM_VERSION
+    if text not in VERSIONS:
+        raise ToolError(f"VLLM is {text!r}. Expected {' or '.join(VERSIONS)}.")
+    return text
 
 
 def _port() -> int:
@@ -34,14 +43,14 @@ def _port() -> int:
     return int(text)
 
 
-def _install_vllm(site: Path) -> None:
+def _install_vllm(site: Path, source: Path) -> None:
     """The demo patches a copy of its own, so the one that tests and the lab start from stays pristine."""
     if site.exists():
         return
     partial = site.with_suffix(".partial")
     if partial.exists():
         shutil.rmtree(partial)
-    install.copy_vllm(partial)
+    install.copy_vllm(partial, source)
     partial.rename(site)
 
 
@@ -54,12 +63,24 @@ def _ask(url: str) -> str:
         raise ToolError(f"{url} did not answer: {error}. Run `make demo` again.") from error
 
 
+def _launchers(but: str | None = None) -> list[Path]:
+    launchers = (_folder() / below / "state" / "launcher" for version, below in VERSIONS.items() if version != but)
+    return [launcher for launcher in launchers if launcher.exists()]
+
+
 def start() -> int:
-    prerequisites.require(compiler=True)
-    folder, port = _folder(), _port()
+    folder, port, version = _folder(), _port(), _version()
+    prerequisites.require(compiler=version != "current")
     install.ansible()
-    install.vendor()
-    _install_vllm(folder / "site")
+    if version == "current":
+        install.model(runtimes.python(runtimes.CURRENT))
+        source = runtimes.site(runtimes.CURRENT)
+    else:
+        install.vendor()
+        source = VENDOR_SITE
+    _install_vllm(folder / VERSIONS[version] / "site", source)
+    for launcher in _launchers(but=version):  # it holds the port
+        output(sys.executable, launcher, "stop")
 
     arguments = ["-i", "inventories/demo", "deploy.yml", "-l", "gpu-nodes"]
     say(f"\n$ ansible-playbook {shlex.join(arguments)}")
@@ -79,11 +100,10 @@ def start() -> int:
 
 
 def stop() -> int:
-    launcher = _folder() / "state" / "launcher"
-    if not launcher.exists():
+    if not _launchers():
         say(f"No demo is deployed in {_folder()}.")
         return 0
-    return subprocess.run([sys.executable, launcher, "stop"], check=False).returncode
+    return max(subprocess.run([sys.executable, each, "stop"], check=False).returncode for each in _launchers())
 
 
 def main() -> int:

@@ -14,20 +14,20 @@ from .layout import LOCAL, LOCKS
 NEWEST_PYTHON = "3.13"  # the oldest that the newest ansible-core runs on
 
 
-def _newest_python() -> str:
-    name, own = f"python{NEWEST_PYTHON}", LOCAL / f"python{NEWEST_PYTHON}"
+def python_of(series: str, needed_by: str) -> str:
+    name, own = f"python{series}", LOCAL / f"python{series}"
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    installed = sorted(pyenv.glob(f"versions/{NEWEST_PYTHON}.*/bin/{name}"))
+    installed = sorted(pyenv.glob(f"versions/{series}.*/bin/{name}"))
     for candidate in (*installed, shutil.which(name), own / "bin" / name):
         if candidate and succeeds(candidate, "-c", "import ensurepip"):
             return str(candidate)
     conda = shutil.which("micromamba") or shutil.which("conda")
     if not conda:
-        raise ToolError(f"The newest ansible-core needs {name}. Put it on PATH, or install micromamba to fetch it.")
+        raise ToolError(f"{needed_by} needs {name}. Put it on PATH, or install micromamba to fetch it.")
     if own.exists():
         shutil.rmtree(own)
     create = [conda, "create", "--yes", "--prefix", str(own), "--override-channels", "--channel", "conda-forge"]
-    long_step(f"Installing Python {NEWEST_PYTHON}", f"install-{name}", [*create, f"python={NEWEST_PYTHON}"])
+    long_step(f"Installing Python {series}", f"install-{name}", [*create, f"python={series}"])
     return str(own / "bin" / name)
 
 
@@ -38,7 +38,7 @@ def pythons(name: str) -> tuple[str, ...]:
 
 def interpreter(name: str) -> str:
     """The Python that installs locks/`name`.txt."""
-    return _newest_python() if NEWEST_PYTHON in pythons(name) else sys.executable
+    return python_of(NEWEST_PYTHON, "The newest ansible-core") if NEWEST_PYTHON in pythons(name) else sys.executable
 
 
 def programs(name: str) -> Path:

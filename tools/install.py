@@ -50,8 +50,8 @@ def _read_stamp(folder: Path) -> dict[str, str]:
         return {}
 
 
-def environment(folder: Path, lock: Path, title: str, base: str = sys.executable) -> None:
-    """Install a lock into the virtual environment `folder`, beside the locks that are there."""
+def environment(folder: Path, lock: Path, title: str, base: str = sys.executable, *options: str) -> None:
+    """Install a lock into the virtual environment `folder`, beside the locks that are there. `options` are pip's."""
     folder = folder.resolve()  # through a link it has not moved, and must not be emptied
     python = folder / "bin" / "python"
     found, wanted = _read_stamp(folder), {lock.name: sha256(lock), "folder": str(folder)}
@@ -61,7 +61,7 @@ def environment(folder: Path, lock: Path, title: str, base: str = sys.executable
     if moved or not succeeds(python, "-m", "pip", "--version"):
         output(base, "-m", "venv", "--clear", folder)
         found = {}
-    long_step(title, f"install-{lock.stem}", [python, "-m", "pip", "install", "--requirement", lock])
+    long_step(title, f"install-{lock.stem}", [python, "-m", "pip", "install", *options, "--requirement", lock])
     (folder / STAMP).write_text(json.dumps({**found, **wanted}))
 
 
@@ -87,13 +87,13 @@ def wrong_files(folder: Path, checksums: Path) -> list[str]:
     return [name for digest, name in entries if not (folder / name).is_file() or sha256(folder / name) != digest]
 
 
-def _model() -> None:
+def _model(python: Path) -> None:
     lock = LOCKS / "model.sha256"
     wanted = {"lock": sha256(lock)}
     if _read_stamp(MODEL) == wanted:
         return
     if needed := wrong_files(MODEL, lock):
-        download: list[str | Path] = [VENDOR_PYTHON, "-c", _DOWNLOAD, MODEL_NAME, MODEL_REVISION, MODEL, *needed]
+        download: list[str | Path] = [python, "-c", _DOWNLOAD, MODEL_NAME, MODEL_REVISION, MODEL, *needed]
         environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
         long_step(f"Downloading {MODEL_NAME} (270 MB)", "install-model", download, environment)
         if wrong := wrong_files(MODEL, lock):
@@ -121,7 +121,13 @@ def vendor() -> None:
     with _turn():
         environment(VENDOR_VENV, LOCKS / "vendor.txt", "Installing torch and vLLM's dependencies")
         _vllm()
-        _model()
+        _model(VENDOR_PYTHON)
+
+
+def model(python: Path) -> None:
+    """`python` has the hub's client."""
+    with _turn():
+        _model(python)
 
 
 def vendor_tests() -> None:
@@ -130,10 +136,10 @@ def vendor_tests() -> None:
         environment(VENDOR_VENV, LOCKS / "vendor-tests.txt", "Installing the tools that test packs")
 
 
-def copy_vllm(site: Path) -> None:
-    """Put a private, unpatched copy of the vendor's vLLM into the folder `site`."""
-    for name in ("vllm", f"vllm-{VLLM_VERSION}.dist-info"):
-        shutil.copytree(VENDOR_SITE / name, site / name)
+def copy_vllm(site: Path, source: Path = VENDOR_SITE) -> None:
+    """Put a private, unpatched copy of the vLLM in `source` into the folder `site`, without its GPU binaries."""
+    for folder in (source / "vllm", *source.glob("vllm-*.dist-info")):
+        shutil.copytree(folder, site / folder.name, ignore=shutil.ignore_patterns("*.so"))
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 LOCKS = CHECKOUT / "locks"
+RUNTIME_LOCKS = LOCKS / "runtimes"
+RUNTIME_PYTHON = "3.11"  # the one whose wheels they name
 LOCAL = CHECKOUT / ".local"
 LOGS = LOCAL / "logs"
 

@@ -23,7 +23,7 @@ def test_the_demo_installs_only_its_own_locks(monkeypatch, tmp_path):
     installed = []
     monkeypatch.setattr(install, "environment", lambda folder, lock, title: installed.append(lock.name))
     for step in ("_vllm", "_model"):
-        monkeypatch.setattr(install, step, lambda: None)
+        monkeypatch.setattr(install, step, lambda *python: None)
     monkeypatch.setattr(demo, "relay", lambda argv, environment: 1)
     monkeypatch.setenv("DEMO_DIR", str(tmp_path))
     (tmp_path / "site").mkdir()

@@ -9,8 +9,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from tools import environments, prerequisites
-from tools.layout import CHECKOUT, CONTROLLER, LOCKS, VENDOR_VENV
+from tools import environments, prerequisites, runtimes
+from tools.layout import CHECKOUT, CONTROLLER, LOCKS, RUNTIME_LOCKS, VENDOR_VENV
 
 NAMES = sorted(source.stem for source in LOCKS.glob("*.in"))
 INSTALLED = {"ansible": CONTROLLER, "controller": CONTROLLER, "vendor": VENDOR_VENV, "vendor-tests": VENDOR_VENV}
@@ -71,3 +71,11 @@ def test_the_demo_gets_the_collections_libraries_and_no_development_tool():
     assert asked(CHECKOUT / "requirements.txt") <= pins("ansible").keys()
     assert asked(LOCKS / "controller.in") & pins("ansible").keys() == set()
     assert asked(LOCKS / "vendor-tests.in") & pins("vendor").keys() == set()
+
+
+@pytest.mark.parametrize("series", runtimes.SERIES)
+def test_a_runtimes_lock_has_its_vllm_and_a_hash_for_every_wheel(series):
+    __, *lines = runtimes.lock(series).read_text().splitlines()
+    assert [line for line in lines if not re.fullmatch(r"[\w.-]+==\S+( --hash=sha256:[0-9a-f]{64})+", line)] == []
+    assert runtimes.lock(series).with_suffix(".in").read_text().split()[0] in [line.split()[0] for line in lines]
+    assert asked(runtimes.lock(series)) & asked(RUNTIME_LOCKS / "excludes") == set()

@@ -1,0 +1,66 @@
+"""Install stock vLLM wheels for a CPU, from locks/runtimes. Nothing patches these environments."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+from pathlib import Path
+
+from . import environments, install
+from .commands import ToolError, exclusive, long_step, run_tool
+from .layout import LOCAL, RUNTIME_LOCKS, RUNTIME_PYTHON
+
+CURRENT = "0.35"
+SERIES = sorted(source.stem.split("-")[1] for source in RUNTIME_LOCKS.glob("*.in"))
+
+OPTIONS = ("--no-deps", "--require-hashes", "--no-compile")
+
+
+def lock(series: str) -> Path:
+    return RUNTIME_LOCKS / f"vllm-{series}-cpu.txt"
+
+
+def site(series: str) -> Path:
+    return LOCAL / "runtimes" / series / "lib" / f"python{RUNTIME_PYTHON}" / "site-packages"
+
+
+def _write_bytecode(series: str, interpreter: Path) -> None:
+    """Only for what a server imports: pip would take minutes over the rest. Lab nodes cannot write their own."""
+    done = interpreter.parents[1] / ".imported"
+    if done.exists() and done.read_text() == install.sha256(lock(series)):
+        return
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    importing: list[str | Path] = [interpreter, "-c", "import vllm.entrypoints.cli.serve"]
+    long_step(f"Importing vLLM {series} once", f"import-vllm-{series}", importing, env)
+    done.write_text(install.sha256(lock(series)))
+
+
+def python(series: str) -> Path:
+    """The environment's interpreter. It is installed on first use."""
+    folder, title = LOCAL / "runtimes" / series, f"vLLM {series} on a CPU"
+    if platform.machine() != "x86_64":
+        raise ToolError(f"{lock(series)} names wheels for x86_64, and this machine is {platform.machine()}.")
+    is_suitable = platform.python_version().startswith(f"{RUNTIME_PYTHON}.")
+    base = sys.executable if is_suitable else environments.python_of(RUNTIME_PYTHON, title)
+    with exclusive(folder.with_name(f"{series}.lock"), f"another install of {title}"):
+        try:
+            install.environment(folder, lock(series), f"Installing {title}", base, *OPTIONS)
+        except ToolError as error:
+            raise ToolError(
+                f"{error}\nIf pip found no CPU build of torch, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index."
+            ) from error
+        _write_bytecode(series, folder / "bin" / "python")
+    return folder / "bin" / "python"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("series", nargs="+", choices=SERIES)
+    for series in parser.parse_args().series:
+        python(series)
+
+
+if __name__ == "__main__":
+    run_tool(main)
