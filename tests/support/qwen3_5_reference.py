@@ -75,7 +75,7 @@ class Reference(VllmProcess):
         return max(max(self.distances(model, answer)) for answer in answers)
 
 
-def _write(folder, settings, text_only=False, fused=True, dtype=torch.float32, seed=0):
+def _write(folder, settings, text_only=False, fused=True, dtype=torch.float32, seed=0, shard="50GB"):
     """By default in the published layout: beside a vision model, and with each layer's experts in two tensors."""
     import transformers
 
@@ -92,7 +92,7 @@ def _write(folder, settings, text_only=False, fused=True, dtype=torch.float32, s
     with torch.no_grad():
         for name, weight in model.named_parameters():
             _seed(name, weight)
-    model.to(dtype).save_pretrained(folder, save_original_format=not fused)
+    model.to(dtype).save_pretrained(folder, save_original_format=not fused, max_shard_size=shard)
     write_tokenizer(folder)
 
 
@@ -112,7 +112,10 @@ def _load(folder):
 
     transformers.logging.disable_progress_bar()
     (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    model = getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32)
+    # Its default for experts takes only sizes that are multiples of 4.
+    model = getattr(transformers, architecture).from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     torch.backends.cudnn.allow_tf32 = False
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -36,6 +36,15 @@ steps:
     why: >-
       Prefill over a cached prefix is a Triton kernel, which hangs a BI-V100 and is not even imported there.
       It can go where that kernel runs.
+  - append:
+      path: vllm/attention/ops/paged_attn.py
+      content: |
+
+
+        from vllm.engine_fixes.head_sizes import bind_head_sizes
+
+        bind_head_sizes(PagedAttention)
+    why: vLLM refuses all but its own kernels' head sizes, also where hot_path's run. It can go when vLLM asks the ops.
   - edit:
       path: vllm/attention/backends/xformers.py
       find: "from dataclasses import"

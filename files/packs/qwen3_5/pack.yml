@@ -22,6 +22,17 @@ steps:
 
         register(ModelRegistry)
     why: Neither vLLM nor transformers 4 knows the model. It can go when both do.
+  - append:
+      path: vllm/entrypoints/openai/cli_args.py
+      content: |
+
+
+        from vllm.qwen3_5 import preflight
+
+        validate_parsed_serve_args = preflight.after(validate_parsed_serve_args)
+    why: >-
+      A rehearsal ends with this check of the flags, so a checkpoint that cannot load is refused while the old server runs.
+      It can go with the model.
   - edit:
       path: vllm/transformers_utils/tokenizer.py
       find: "            tokenizer = AutoTokenizer.from_pretrained(\n"

@@ -145,6 +145,20 @@ def test_hot_paths_kernel_takes_both_paths_of_a_decoder(patched):
     assert patched.run(two_chunks_with_hot_path, "torch", None, None) == []
 
 
+def head_sizes(*ops):
+    from vllm import _custom_ops
+
+    plans = mock.patch.dict(sys.modules, {"vllm.hot_path.plans": kernel_builds.load("cpu").plans})
+    with plans, mock.patch.object(_custom_ops, "HOT_PATH_RECORD", {"ops": ops}, create=True):
+        return fresh("vllm.attention.ops.paged_attn").PagedAttention.get_supported_head_sizes()
+
+
+def test_other_head_sizes_are_taken_only_where_hot_path_has_the_whole_cache(patched):
+    attention = "paged_attention_v1", "paged_attention_v2"
+    assert patched.run(head_sizes, *attention) == [64, 80, 96, 112, 120, 128, 192, 256]
+    assert patched.run(head_sizes, *attention, "reshape_and_cache") == list(range(8, 257, 8))
+
+
 def ragged_batch(kind, query_lengths, key_lengths):
     from vllm.attention import AttentionType
     from vllm.attention.backends.xformers import XFormersImpl

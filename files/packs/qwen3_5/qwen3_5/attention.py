@@ -27,7 +27,7 @@ class GatedAttention(torch.nn.Module):
         self.bias_in = parameter(sum(self.widths)) if config.attention_bias else None
         self.bias_out = parameter(config.hidden_size) if config.attention_bias else None
         self.query_norm, self.key_norm = Norm(size, config.rms_norm_eps), Norm(size, config.rms_norm_eps)
-        rotated = int(size * config.partial_rotary_factor)
+        rotated = config.rotated_size
         self.rotate = get_rope(size, rotated, config.max_position_embeddings, config.rope_theta, True, config.scaling())
         self.attend = Attention(heads, size, size**-0.5, num_kv_heads=kv_heads, cache_config=cache_config)
 
@@ -46,9 +46,8 @@ class GatedAttention(torch.nn.Module):
         return places
 
     def _input_places(self, kind: str, target: Tensor) -> dict[str, Place]:
-        heads, kv_heads, size = self.config.num_attention_heads, self.config.num_key_value_heads, self.head_size
+        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         query_and_gate, key, value = target.split([sum(self.widths[:2]), *self.widths[2:]])
-        columns = target.shape[1:]
 
         def queries_then_gates(tensor: Tensor) -> Tensor:
             return share(tensor.reshape(heads, 2, -1)).transpose(0, 1)  # stored head by head
@@ -57,9 +56,9 @@ class GatedAttention(torch.nn.Module):
             return share(tensor.reshape(kv_heads, -1))
 
         return {
-            f"q_proj.{kind}": Place((2 * heads * size, *columns), query_and_gate, queries_then_gates),
-            f"k_proj.{kind}": Place((kv_heads * size, *columns), key, own_heads),
-            f"v_proj.{kind}": Place((kv_heads * size, *columns), value, own_heads),
+            f"q_proj.{kind}": Place(query_and_gate, queries_then_gates),
+            f"k_proj.{kind}": Place(key, own_heads),
+            f"v_proj.{kind}": Place(value, own_heads),
         }
 
     def forward(self, hidden: Tensor, positions: Tensor, kv_cache: Tensor, metadata: Any) -> Tensor:

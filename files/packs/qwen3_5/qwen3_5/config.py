@@ -40,7 +40,7 @@ class Qwen35Config(PretrainedConfig):
         sizes = (*_SIZES, *(_EXPERT_SIZES if self.has_experts else _DENSE_SIZES))
         for name in sizes:
             if type(settings.get(name)) is not int or settings[name] < 1:
-                raise _unsupported(name, settings.get(name), "a positive whole number")
+                raise unsupported(name, settings.get(name), "a positive whole number")
         settings.setdefault("torch_dtype", settings.pop("dtype", None))
         settings["layer_types"] = _layer_types(settings)
         settings.update(_rope(settings.pop("rope_parameters", None) or {}, settings))
@@ -53,22 +53,9 @@ class Qwen35Config(PretrainedConfig):
         """vLLM makes a KV cache for each layer that is called `attention` here."""
         return ["attention" if kind == FULL else kind for kind in self.layer_types]
 
-    def require_supported(self, ranks: int) -> None:
-        """For what a flag can change after the file is read."""
-        if self.hidden_act not in ("silu", "swish"):
-            raise _unsupported("hidden_act", self.hidden_act, "silu")
-        self.scaling()
-        widths = _EXPERT_SIZES[2:] if self.has_experts else _DENSE_SIZES
-        uneven = [
-            name for name in ("linear_num_key_heads", "linear_num_value_heads", *widths) if getattr(self, name) % ranks
-        ]
-        if self.num_key_value_heads % ranks and ranks % self.num_key_value_heads:
-            uneven.append("num_key_value_heads")
-        if uneven:
-            raise ValueError(
-                f"The model's {uneven[0]} is {getattr(self, uneven[0])}, which {ranks} ranks cannot share evenly. "
-                "Choose another --tensor-parallel-size."
-            )
+    @property
+    def rotated_size(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
 
     def scaling(self) -> dict[str, Any] | None:
         """The rotary embedding's scaling, from the file or from --rope-scaling, as vLLM's `get_rope` takes it."""
@@ -88,7 +75,12 @@ class Qwen35MoeTextConfig(Qwen35MoeConfig):
     model_type = "qwen3_5_moe_text"
 
 
-def _unsupported(name: str, found: Any, expected: str) -> ValueError:
+CONFIGS = {
+    config.model_type: config for config in (Qwen35Config, Qwen35TextConfig, Qwen35MoeConfig, Qwen35MoeTextConfig)
+}
+
+
+def unsupported(name: str, found: Any, expected: str) -> ValueError:
     return ValueError(f"The model's {name} is {found!r}; qwen3_5 expects {expected}. Check its config.json.")
 
 
@@ -106,7 +98,7 @@ def _layer_types(settings: dict[str, Any]) -> list[str]:
     count, interval = settings["num_hidden_layers"], settings.get("full_attention_interval", 4)
     kinds = settings.get("layer_types") or [LINEAR if number % interval else FULL for number in range(1, count + 1)]
     if len(kinds) != count or FULL not in kinds or set(kinds) - {FULL, LINEAR}:
-        raise _unsupported("layer_types", kinds, f"{count} of {LINEAR} and {FULL}, with at least one of the latter")
+        raise unsupported("layer_types", kinds, f"{count} of {LINEAR} and {FULL}, with at least one of the latter")
     return list(kinds)
 
 
@@ -125,11 +117,11 @@ def _scaling(parameters: dict[str, Any], positions: int) -> dict[str, Any] | Non
     kind = parameters.get("rope_type", parameters.get("type", "default"))
     given = {name: value for name, value in parameters.items() if name not in _ROPE_KEYS and value is not None}
     if kind not in _SCALING_KEYS:
-        raise _unsupported("rope_type", kind, "default, linear or yarn")
+        raise unsupported("rope_type", kind, "default, linear or yarn")
     if kind == "default":
         return None
     if "factor" not in given or set(given) - _SCALING_KEYS[kind]:
-        raise _unsupported(
+        raise unsupported(
             f"{kind} scaling", given, f"a factor, and no key but {', '.join(sorted(_SCALING_KEYS[kind]))}"
         )
     original = {"original_max_position_embeddings": positions} if kind == "yarn" else {}

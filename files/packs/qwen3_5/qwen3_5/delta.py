@@ -38,14 +38,13 @@ class DeltaRule(torch.nn.Module):
 
     def places(self) -> dict[str, Place]:
         qkv, z, b, a, __ = self.project_in.split(self.widths)
-        channels = sum(self.stored_widths)
 
         def own_heads(tensor: Tensor) -> Tensor:
             return torch.cat([share(part) for part in tensor.split(self.stored_widths)])
 
         return {
-            "in_proj_qkv.weight": Place((channels, qkv.shape[1]), qkv, own_heads),
-            "conv1d.weight": Place((channels, 1, self.conv.shape[1]), self.conv, own_heads),
+            "in_proj_qkv.weight": Place(qkv, own_heads),
+            "conv1d.weight": Place(self.conv, own_heads),
             "in_proj_z.weight": split(z),
             "in_proj_b.weight": split(b),
             "in_proj_a.weight": split(a),

@@ -7,8 +7,9 @@ from typing import Any
 from vllm.core.scheduler import Scheduler
 
 from .config import Qwen35Config
+from .limits import refuse_options, require_supported
 from .scheduler import StateScheduler
-from .steps import slots_for
+from .steps import snapshot_count
 
 
 def scheduler_class(engine: Any) -> Any:
@@ -27,8 +28,7 @@ def scheduler_class(engine: Any) -> Any:
         "VLLM_ALLOW_DEPRECATED_BLOCK_MANAGER_V1": not scheduling.use_v2_block_manager,
         "VLLM_USE_RAY_SPMD_WORKER": scheduling.send_delta_data,
     }
-    if chosen := [name for name, value in unsupported.items() if value]:
-        raise ValueError(f"qwen3_5 cannot serve this model with {' or '.join(chosen)}. Remove that setting.")
-    config.require_supported(engine.parallel_config.tensor_parallel_size)
-    slots_for(scheduling, engine.cache_config)
+    refuse_options(unsupported)
+    require_supported(config, engine.parallel_config.tensor_parallel_size)
+    snapshot_count()
     return StateScheduler

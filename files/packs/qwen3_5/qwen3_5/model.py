@@ -13,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from . import weights
 from .attention import GatedAttention
+from .checkpoint import HEAD, Checklist
 from .config import FULL, LINEAR, Qwen35Config
 from .delta import DeltaRule
 from .feed_forward import Dense, Mixture
@@ -89,13 +90,14 @@ class Qwen35ForCausalLM(torch.nn.Module):
         places = {
             "model.embed_tokens.weight": _vocabulary_place(self.embedding),
             "model.norm.weight": self.norm.place(),
-            "lm_head.weight": _vocabulary_place(self.lm_head),
+            HEAD: _vocabulary_place(self.lm_head),
         }
         layer: Any
         for index, layer in enumerate(self.layers):
             places.update(under(f"model.layers.{index}", layer.places()))
-        optional = ["lm_head.weight"] if self.config.tie_word_embeddings else []
-        if weights.load(places, checkpoint, optional):
+        checklist = Checklist(self.config)
+        weights.load(places, checkpoint, checklist)
+        if HEAD in checklist.missing:
             self.lm_head.weight = self.embedding.weight
 
 
@@ -103,4 +105,4 @@ def _vocabulary_place(table: Any) -> Place:
     """vLLM pads the vocabulary, so the last rank may have rows that no token uses."""
     rows = slice(table.shard_indices.org_vocab_start_index, table.shard_indices.org_vocab_end_index)
     target = table.weight.detach().zero_()[: rows.stop - rows.start]
-    return Place((table.org_vocab_size, table.embedding_dim), target, lambda tensor: tensor[rows])
+    return Place(target, lambda tensor: tensor[rows])

@@ -17,7 +17,7 @@ class Norm(torch.nn.Module):
         self.scale, self.epsilon = parameter(size), epsilon
 
     def place(self) -> Place:
-        return Place(tuple(self.scale.shape), self.scale, lambda tensor: tensor.float() + 1)
+        return Place(self.scale, lambda tensor: tensor.float() + 1)
 
     def forward(self, rows: Tensor) -> Tensor:
         rows = rows.contiguous()  # hot_path takes strides, but the op may be left to the vendor

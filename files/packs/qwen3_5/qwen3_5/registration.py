@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from .config import Qwen35Config, Qwen35MoeConfig, Qwen35MoeTextConfig, Qwen35TextConfig
+from .config import CONFIGS
 
 ARCHITECTURES = (
     "Qwen3_5ForConditionalGeneration",
@@ -17,7 +17,7 @@ ARCHITECTURES = (
 
 
 def register(registry: Any) -> None:
-    for config in (Qwen35Config, Qwen35TextConfig, Qwen35MoeConfig, Qwen35MoeTextConfig):
-        AutoConfig.register(config.model_type, config, exist_ok=True)
+    for model_type, config in CONFIGS.items():
+        AutoConfig.register(model_type, config, exist_ok=True)
     for architecture in ARCHITECTURES:
         registry.register_model(architecture, "vllm.qwen3_5.model:Qwen35ForCausalLM")

@@ -17,11 +17,15 @@ class Slots(NamedTuple):
     snapshots: range
 
 
-def slots_for(scheduler_config: Any, cache_config: Any) -> Slots:
+def snapshot_count() -> int:
     setting = os.environ.get(OPTION, str(DEFAULT_SNAPSHOTS))
     if not setting.isdecimal():
         raise ValueError(f"{OPTION} is {setting!r}; expected a whole number, 0 or more. Correct it in vllm_env.")
-    running, snapshots = scheduler_config.max_num_seqs, int(setting) if cache_config.enable_prefix_caching else 0
+    return int(setting)
+
+
+def slots_for(scheduler_config: Any, cache_config: Any) -> Slots:
+    running, snapshots = scheduler_config.max_num_seqs, snapshot_count() if cache_config.enable_prefix_caching else 0
     return Slots(range(running), range(running, running + snapshots))
 
 
