@@ -18,6 +18,7 @@ build_ignore:
   - "*/.*"
   - "*.tar.gz"
   - venv*
+  - exports
   # Links back to the checkout.
   - collections
   - awx/playbooks/collections
@@ -26,11 +27,13 @@ build_ignore:
   - ansible.cfg
   - bake.yml
   - deploy.yml
+  - export.yml
   - logs.yml
   - pin.yml
   - remove.yml
   - rollback.yml
   - status.yml
+  - upgrade_check.yml
   - verify.yml
   - benchmarks
   - inventories/demo

@@ -21,6 +21,8 @@ releases:
         - The callback ``fleetops.vllm.progress`` shows a run without its plumbing.
         - AWX's project and image can have a credential. The controller no longer needs unidiff.
         - A ``copy`` takes several ``dest``. A diff that was made inside a package applies, and ``directory`` names its folder.
+        - The ``export`` playbook writes a release as a plain archive with a Dockerfile.
+        - The ``upgrade_check`` playbook says of each step whether it applies to another vLLM, and can write the new pins.
         - A diff may have 32 MiB, and a template 1 MiB. A plain process's log is rotated.
         - Checks can be commands. New variables ``vllm_require_log`` and ``vllm_allow_log``, and the pack key ``require_log``.
       bugfixes:

@@ -214,6 +214,25 @@ vllm_server:
       description: How many lines the logs playbook shows of each node.
       type: int
       default: 100
+    vllm_export_dir:
+      description: The folder on the controller in which the export playbook makes a folder for each host's release.
+      type: str
+      default: exports
+    vllm_export_release:
+      description: The label or id of the release to export. The default is the node's last good one.
+      type: raw
+    vllm_export_image:
+      description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
+      type: str
+    vllm_upgrade_to:
+      description: >-
+        For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock or a site-packages
+        folder on the controller. A list can add other packages, as C(NAME==VERSION).
+      type: raw
+    vllm_write_pins:
+      description: Let the upgrade_check playbook add the new pins to your packs.
+      type: bool
+      default: false
     vllm_legacy_stop:
       description: At first contact, the shell command that stops a hand-started server.
       type: str

@@ -10,6 +10,7 @@ from ansible.utils.display import Display
 
 from ..module_utils._base.errors import FleetError
 from ..module_utils._slot.revert import Cause
+from ..module_utils._store import codec
 from ..plugin_utils._fleet import report, runs, settings, wording
 from ..plugin_utils._fleet.fleet import Fleet
 from ..plugin_utils._fleet.ledger import Ledger
@@ -126,15 +127,19 @@ def _note(node: Outcome, args: dict[str, Any]) -> dict[str, Any]:
     """The result of a task of the playbook's own."""
     result = args["result"]
     message = str(result.get("msg") or "A task failed. Its error is above.")
+    if "note" in result:
+        node.note = codec.decode(Note, result["note"])
     if result.get("node_unreachable"):
         node.lose(message)
     elif result.get("failed"):
         node.fail(message)
+    elif result.get("failure"):
+        node.fail(result["failure"])
     elif "passed" in result:
         node.speed = result["speed"]
         summary = f"release {result['release']}: {', '.join(result['passed'])}{report.speed(node.speed)}"
         node.note = Note("verified", summary, result["release"])
-    else:
+    elif node.note is None:
         written = ", ".join(result["written"])
         node.note = Note("pinned", written) if written else Note("unchanged", "pinned already")
     return {}

@@ -78,8 +78,11 @@ class Host:
 
     def http(self, path, body=None):
         data = body and json.dumps(body).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
+        )
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{self.port}{path}", data, timeout=60) as answer:
+        with opener.open(request, timeout=60) as answer:
             return answer.read().decode()
 
     def debug(self):

@@ -23,6 +23,7 @@ import yaml
 from ansible import constants
 from ansible.module_utils.testing import patch_module_args
 from ansible.parsing.dataloader import DataLoader
+from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 
 ROOT = Path(__file__).resolve().parents[2]
 ROLE = ROOT / "roles" / "vllm_server"
@@ -159,4 +160,7 @@ class Player:
         action.host, action.task_vars, action._loader = host, self.variables[host], DataLoader()
         action._task = SimpleNamespace(check_mode=self.check_mode)
         action.say = lambda text, color=None: self.lines.append(f"[{host}] {text}")
-        return json.loads(json.dumps(action.act(args)))
+        try:
+            return json.loads(json.dumps(action.act(args)))
+        except FleetError as error:
+            return {**error.details, "failed": True, "msg": str(error)}

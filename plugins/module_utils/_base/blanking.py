@@ -9,7 +9,7 @@ SHORTEST = 4
 BLANK = "********"
 
 
-def _spellings(secret: str) -> Iterator[str]:
+def spellings(secret: str) -> Iterator[str]:
     """A log is read line by line, and a program may print a secret quoted."""
     for part in (secret, secret.strip(), *map(str.strip, secret.splitlines())):
         yield part
@@ -22,8 +22,8 @@ def _spellings(secret: str) -> Iterator[str]:
 class Blanker:
     def __init__(self, *secret_envs: Mapping[str, str]) -> None:
         secrets = {secret for env in secret_envs for secret in env.values() if len(secret) >= SHORTEST}
-        spellings = {each for secret in secrets for each in _spellings(secret) if len(each) >= SHORTEST}
-        self._spellings = sorted(spellings, key=len, reverse=True)
+        found = {each for secret in secrets for each in spellings(secret) if len(each) >= SHORTEST}
+        self._spellings = sorted(found, key=len, reverse=True)
 
     def __call__(self, value: Any) -> Any:
         """`value` with the secrets blanked in each of its strings."""

@@ -67,7 +67,7 @@ class _Reading(NamedTuple):
 
 
 def apply(document: Document, tree: Tree) -> None:
-    reading = _choose(document, tree)
+    reading = choose(document, tree)
     problems = _outside(reading.outside)
     if not reading.inside and not problems:
         problems.append(
@@ -157,7 +157,7 @@ def _changes(document: Document) -> list[Change]:
     return [change for commit in document["commits"] for change in commit]
 
 
-def _choose(document: Document, tree: Tree) -> _Reading:
+def choose(document: Document, tree: Tree) -> _Reading:
     reading = _choose_level(document, tree)
     if reading.fits or reading.found or "directory" in document:
         return reading

@@ -34,7 +34,7 @@ class Plan:
         self.trees: list[Tree] = []
         self.pinned: dict[str, dict[str, set[str]]] = {pack["name"]: {} for pack in packs}
         self._problems: list[str] = []
-        beside = ["vllm", *(top for pack in packs for top in _packages_of(pack))]
+        beside = ["vllm", *(top for pack in packs for top in packages_of(pack))]
         while not self.trees or len(self.trees) < self._most_roots():
             self.trees.append(Tree(survey, blobs, len(self.trees), beside))
             self._run(self.trees[-1])
@@ -128,7 +128,7 @@ class Plan:
                 )
 
 
-def _packages_of(pack: Pack) -> list[str]:
+def packages_of(pack: Pack) -> list[str]:
     """The top-level names that a pack is known to be about."""
     targets = list(pack["pins"])
     for step in pack["steps"]:

@@ -117,12 +117,16 @@ def _members(step: WheelStep, tree: Tree) -> dict[str, tuple[str, int]]:
     return dict(members)
 
 
+def check_size(listed: list[zipfile.ZipInfo], filename: str) -> None:
+    if len(listed) > MAX_MEMBERS or sum(info.file_size for info in listed) > MAX_BYTES:
+        raise FleetError(f"{filename} unpacks to more than {MAX_MEMBERS} files or {MAX_BYTES >> 30} GiB.")
+
+
 def _unpack(file: str, filename: str, blobs: Blobs) -> dict[str, tuple[str, int]]:
     members, problems = {}, []
     with zipfile.ZipFile(file) as wheel:
         listed = [info for info in wheel.infolist() if not info.is_dir() and "/__pycache__/" not in info.filename]
-        if len(listed) > MAX_MEMBERS or sum(info.file_size for info in listed) > MAX_BYTES:
-            raise FleetError(f"{filename} unpacks to more than {MAX_MEMBERS} files or {MAX_BYTES >> 30} GiB.")
+        check_size(listed, filename)
         for info in listed:
             try:
                 path = _target(info)

@@ -34,6 +34,8 @@ class Note:
     result: str
     summary: str
     release: Optional[str] = None
+    details: List[str] = field(default_factory=list)  # lines above the nodes' own, once for all that have the same
+    data: Dict[str, Any] = field(default_factory=dict)  # published with the node's result
 
 
 @dataclass

@@ -107,6 +107,7 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
         "healing_failure": node.second_failure,
         "status": codec.encode(node.reading.status) if node.reading and not node.prepared else None,
         "log": node.log,
+        **(node.note.data if node.note else {}),
     }
     return {
         "result": result,
@@ -138,6 +139,8 @@ def build(nodes: Sequence[Outcome], plan: Plan) -> dict[str, Any]:
         lines = tables.status(nodes)
     else:
         lines = [f"{node.host} | {line}" for node in nodes for line in (node.log or "").splitlines()]
+        for details in dict.fromkeys(tuple(node.note.details) for node in nodes if node.note):
+            lines += details
         lines += [""] * bool(lines) + tables.aligned(
             [[host, row["result"], row["summary"]] for host, row in data.items()]
         )

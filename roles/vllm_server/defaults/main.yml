@@ -26,6 +26,11 @@ vllm_after_verify_tasks: null
 vllm_rollback_to: null
 vllm_fail_on_drift: true
 vllm_log_lines: 100
+vllm_export_dir: "exports"
+vllm_export_release: null
+vllm_export_image: null
+vllm_upgrade_to: null
+vllm_write_pins: false
 vllm_legacy_stop: null
 vllm_legacy_start: null
 vllm_legacy_port: null

@@ -1,0 +1,3 @@
+---
+- name: Run the export playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/export.yml

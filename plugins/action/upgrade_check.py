@@ -1,0 +1,70 @@
+# SPDX-License-Identifier: Apache-2.0
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ansible.module_utils.parsing.convert_bool import boolean
+
+from ..module_utils._base import digests, durable, locks
+from ..module_utils._base.errors import FleetError
+from ..module_utils._store import codec
+from ..plugin_utils import pin_files
+from ..plugin_utils._packs import loader, refs
+from ..plugin_utils._upgrade import candidate, review, wording
+from ..plugin_utils._upgrade.review import Review, Verdict
+from ..plugin_utils.pack_action import PackAction
+
+
+class ActionModule(PackAction):
+    """Never connects to its host, and reads only that host's variables."""
+
+    def act(self, args: dict[str, Any]) -> dict[str, Any]:
+        packs, __ = refs.choose(args.get("packs"), args.get("payload_ref"), None)
+        self.bundle = loader.load(packs, self.find, self.render)
+        sources = candidate.Sources(args.get("to"), self.find, review.packages_read(self.bundle.packs))
+        try:
+            writes_pins = boolean(args.get("write_pins", False))
+        except TypeError as error:
+            raise FleetError(f"vllm_write_pins is {args['write_pins']!r}. Give true or false.") from error
+        found = self._review(sources)
+        written = self._write_pins(found) if writes_pins else []
+
+        verdicts = {finding.verdict for finding in found.findings}
+        needs_work = verdicts & {Verdict.NEW_PINS, Verdict.UPSTREAM}
+        result = "to update" if needs_work else "checked"
+        summary, data = wording.summary(found, written), codec.encode(found)
+        note = {"result": result, "summary": summary, "details": wording.lines(found), "data": {"upgrade": data}}
+        failure = f"The packs conflict with {summary}." if Verdict.CONFLICTS in verdicts else None
+        return {"changed": bool(written), "written": written, **data, "note": note, "failure": failure}
+
+    def _review(self, sources: candidate.Sources) -> Review:
+        """Once for all hosts that have the same packs."""
+        named = [sources.folders, sources.wheels, sources.downloads]
+        home = loader.run_folder() / f"upgrade-{digests.of_value(named)[:16]}"
+        home.mkdir(exist_ok=True)
+        memo = str(home / f"review-{digests.of_value([self.bundle.packs, sources.locked])}")
+        with locks.locked(str(home), candidate.DOWNLOAD_TIMEOUT):
+            known = durable.read_json(memo)
+            if known is None:
+                try:
+                    known = codec.encode(review.review(self.bundle, candidate.obtain(sources, home), home))
+                except FleetError as error:
+                    known = {"failure": str(error)}
+                except OSError as error:
+                    known = {"failure": f"The controller cannot unpack or read vllm_upgrade_to: {error}."}
+                durable.write_json(memo, known)
+        if "failure" in known:
+            raise FleetError(known["failure"])
+        return codec.decode(Review, known)
+
+    def _write_pins(self, found: Review) -> list[str]:
+        files: list[Path | None] = []
+        for pack, folder in zip(self.bundle.packs, self.bundle.folders):
+            pins = {
+                path: [sha] for each in found.findings if each.pack == pack["name"] for path, sha in each.pins.items()
+            }
+            if folder.resolve().parent != loader.SHIPPED:
+                files.append(pin_files.extend(folder, pins, self._task.check_mode))
+        return [str(file) for file in files if file]

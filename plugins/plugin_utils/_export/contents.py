@@ -1,0 +1,54 @@
+"""Fetches a release's files from a node's store: in bounded pieces, and each once for all hosts."""
+
+from __future__ import annotations
+
+import base64
+import io
+import zlib
+from pathlib import Path
+from typing import Callable, Iterator, Sequence
+
+from ...module_utils._base import digests, locks
+from ...module_utils._base.errors import FleetError
+from ...module_utils._slot.export import File
+
+CALL_BYTES = 16 << 20
+LOCK_TIMEOUT = 3600
+
+Piece = tuple[str, int, int]  # a blob's hash, an offset and a length
+
+
+def fetch(files: Sequence[File], into: Path, ask: Callable[[list[Piece]], str]) -> None:
+    """Leaves each file in `into`, named by its hash."""
+    into.mkdir(exist_ok=True)
+    with locks.locked(str(into), LOCK_TIMEOUT):
+        lacking = {file.sha: file for file in files if not (into / file.sha).exists()}
+        for sha in lacking:
+            (into / f"{sha}.part").write_bytes(b"")
+        for pieces in _calls(list(lacking.values())):
+            content = io.BytesIO(zlib.decompress(base64.b64decode(ask(pieces))))
+            for sha, __, length in pieces:
+                with (into / f"{sha}.part").open("ab") as part:
+                    part.write(content.read(length))
+        for sha, file in lacking.items():
+            if digests.of_file(str(into / f"{sha}.part")) != sha:
+                raise FleetError(
+                    f"The node's store has a damaged copy of {file.path}. Delete blobs/{sha} in its state folder, "
+                    "and deploy again. Or export from another node."
+                )
+            (into / f"{sha}.part").rename(into / sha)
+
+
+def _calls(files: list[File]) -> Iterator[list[Piece]]:
+    pieces: list[Piece] = []
+    room = CALL_BYTES
+    for file in files:
+        for offset in range(0, file.size, CALL_BYTES):
+            length = min(file.size - offset, CALL_BYTES)
+            if length > room:
+                yield pieces
+                pieces, room = [], CALL_BYTES
+            pieces.append((file.sha, offset, length))
+            room -= length
+    if pieces:
+        yield pieces

@@ -1,0 +1,3 @@
+---
+- name: Run the upgrade_check playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/upgrade_check.yml
