@@ -12,6 +12,7 @@ releases:
         only servers that list ``cpu_backend``, ``engine_fixes``, ``hot_path``, ``paged_attention_v2`` or ``qwen3_parsers``.
       minor_changes:
         - A step may change a file of the model, as ``model:FILE``. The model's folder is never written.
+        - "``vllm_runtime`` makes the server's environment from a lock file, so that upgrading vLLM is a deploy."
         - With ``vllm_install=beside`` the patched packages live in the state folder, and the vendor's install is only read.
         - New variables ``vllm_soak_seconds``, ``vllm_min_available``, ``vllm_on_failure`` and ``vllm_log_lines``.
         - The ``logs`` playbook, the ``qwen3_5`` pack, and a JSON Schema for ``pack.yml``.
@@ -26,6 +27,8 @@ releases:
         - A diff may have 32 MiB, and a template 1 MiB. A plain process's log is rotated.
         - Checks can be commands. New variables ``vllm_require_log`` and ``vllm_allow_log``, and the pack key ``require_log``.
       bugfixes:
+        - When ``PYTHONPATH`` moves to another install, the old one is restored and forgotten.
+        - After an adoption, ``remove`` also takes the empty folders of a package that the script had made.
         - New checks verify the running server again, and restart nothing. A server that only embeds can be deployed.
         - A client's text in the log is no evidence. ``is_garbage`` finds a loop anywhere, and accepts tables.
         - A server that dies or restarts during a rollout reverts. ``status`` fails for one that does not answer.

@@ -4,11 +4,18 @@
 
 vllm_probe:
   short_description: Find a node's GPUs, toolchains and vLLM installs, and refuse a node that is not ready
-  description: Changes nothing. The facts are left in C(vllm_probe.node), as M(fleetops.vllm.node_info) describes them.
+  description: >-
+    The facts are left in C(vllm_probe.node), as M(fleetops.vllm.node_info) describes them. It changes nothing, except
+    that it makes the environment of C(vllm_runtime) if the node lacks that.
   options:
     vllm_python:
       description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
       type: str
+    vllm_runtime:
+      description: >-
+        C({lock: FILE}) has the collection make the service's environment from that lock and C(vllm_python). The wheels
+        come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).
+      type: dict
     vllm_env:
       description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
       type: dict

@@ -38,6 +38,11 @@ options:
     type: str
     choices: [in_place, beside]
     default: in_place
+  runtime:
+    description:
+      - As for M(fleetops.vllm.runtime). The release runs on that environment, which is made first if the node lacks it.
+      - It implies O(install=beside), and O(python) is the interpreter that the environment is made from.
+    type: dict
   preflight:
     description: Without O(node), whether to refuse a node that is not ready, as M(fleetops.vllm.node_info) can.
     type: bool
@@ -223,13 +228,16 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils._base.errors import FleetError
 from ..module_utils._base.module import EDITS, PACKS, PATIENCE, RETENTION, SECRETS, conclude
 from ..module_utils._health.snapshot import Patience
 from ..module_utils._probe import node
 from ..module_utils._release.request import Request
+from ..module_utils._runtime import environments
 from ..module_utils._slot import secrets, staging
 from ..module_utils._slot.holder import Run
 from ..module_utils._store import codec
+from ..module_utils._store.store import Store
 from ..module_utils._supervisor.registry import BY_NAME
 
 SERVER = {
@@ -257,6 +265,14 @@ def probe(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
+    if options["runtime"]:
+        base = environments.base_python(options["python"], options["env"])
+        environment = environments.of_lock(Store(options["state_dir"]), options["runtime"]["digest"], base)
+        if not environment.is_ready():
+            if check_mode:
+                return staging.without_environment(environment.store, codec.decode(Patience, options))
+            raise FleetError("The node lacks the lock's environment. Run again.", lacks_environment=True)
+        options = {**options, "python": environment.python, "environment": environment.name}
     request = codec.decode(Request, {**options, "node": options["node"] or probe(options)})
     run = codec.decode(Run, options["run"]) if options["run"] else None
     secret_env, patience = secrets.unseal(options["secrets"]), codec.decode(Patience, options)
@@ -274,6 +290,7 @@ def main() -> None:
         "python": {"type": "path"},
         "model": {"type": "str"},
         "install": {"type": "str", "choices": ["in_place", "beside"], "default": "in_place"},
+        "runtime": {"type": "dict"},
         "preflight": {"type": "bool", "default": True},
         "run": {"type": "dict"},
         "payload_ref": {"type": "str"},

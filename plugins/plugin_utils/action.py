@@ -82,11 +82,11 @@ class NodeAction(ActionBase):
         """After it has failed. Otherwise Ansible would connect again, to clean up."""
         self._connection._shell.tmpdir = None
 
-    def upload(self, local: str) -> str:
+    def upload(self, local: str, name: str = "upload") -> str:
         """Copy a file into the task's temporary folder on the node, and return its path there."""
         shell = self._connection._shell
         folder = shell.tmpdir or self._make_tmp_path()
-        remote: str = shell.join_path(folder, "upload")
+        remote: str = shell.join_path(folder, name)
         self._transfer_file(local, remote)
         if self._is_become_unprivileged():
             self._fixup_perms2((folder, remote), execute=False)

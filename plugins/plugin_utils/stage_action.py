@@ -9,10 +9,11 @@ from ..module_utils._base.errors import FleetError
 from . import libraries
 from ._health import checks
 from ._packs import refs
-from .pack_action import PackAction
+from .action import ModuleFailed
+from .runtime_action import RuntimeAction
 
 
-class StageAction(PackAction):
+class StageAction(RuntimeAction):
     def stage(self, args: dict[str, Any]) -> dict[str, Any]:
         if args.get("server"):  # verify needs it, and by then the old server has stopped
             libraries.require("jmespath")
@@ -27,14 +28,27 @@ class StageAction(PackAction):
         if "packs" in args:
             args["packs"], payloads = refs.choose(args["packs"], ref, commits)
         args = {**args, "checks": checks.resolve(args.get("checks") or []), "forbid_log": forbidden}
-        self._probe: dict[str, Any] = {name: args[name] for name in ("python", "env") if name in args}
-        result = self.send_packs(args, "stage")
+        runtime = self.read_runtime(args["runtime"]) if args.get("runtime") else None
+        args["runtime"] = runtime and {"digest": runtime.lock.digest}
+        self._args, self._runtime = args, runtime
+        try:
+            result = self.send_packs(args, "stage")
+        except ModuleFailed as error:
+            if not (runtime and error.details.get("lacks_environment")):
+                raise
+            self.provide(runtime, args)
+            result = self.send_packs(args, "stage")
         return {**result, "payloads": refs.seen(payloads, self.bundle.packs)}
 
     def render(self, path: str) -> str:
         """Staging probes the node itself. A template that reads the facts needs them one call earlier."""
         if "vllm_probe" not in self.task_vars and b"vllm_probe" in Path(path).read_bytes():
-            self.task_vars["vllm_probe"] = self.call(self._probe, "node_info")
+            probe: dict[str, Any] = {name: self._args[name] for name in ("python", "env") if name in self._args}
+            if self._runtime:
+                check_mode = bool(self._task.check_mode)
+                made = self.provide(self._runtime, self._args, check_mode)
+                probe.update({} if check_mode and made["changed"] else {"python": made["python"]})
+            self.task_vars["vllm_probe"] = self.call(probe, "node_info")
             self._templar.available_variables = self.task_vars
         return super().render(path)
 

@@ -52,8 +52,9 @@ def distribution(name, version, files):
     return {**files, f"{info}/RECORD": "".join(itertools.starmap(row, files.items())) + f"{info}/RECORD,,\n"}
 
 
-def write_wheel(folder, name, version, files):
-    path = write_files(folder, {}) / f"{name}-{version}-py3-none-any.whl"
+def write_wheel(folder, name, version, files, tag="py3-none-any"):
+    path = write_files(folder, {}) / f"{name}-{version}-{tag}.whl"
+    files = {**files, f"{name}-{version}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n"}
     with zipfile.ZipFile(path, "w") as wheel:
         for member, content in distribution(name, version, files).items():
             wheel.writestr(member, content)

@@ -49,7 +49,7 @@ def action_plugin(name, folder, execute):
     action = object.__new__(importlib.import_module(f"{PLUGINS}.action.{name}").ActionModule)
     action.task_vars, action.host, action.find = {}, "node", os.path.abspath
     action._execute_module = lambda module, args, task_vars: execute(module, args)
-    action.upload = lambda local: str(shutil.copy(local, folder / "upload"))
+    action.upload = lambda local, name="upload": str(shutil.copy(local, folder / name))
     action.forget_connection = lambda: None
     return action
 

@@ -11,7 +11,7 @@ from typing import Iterable, Mapping
 from .._base import digests, durable, paths
 from .._base.errors import refuse
 from .._probe import installs_metadata
-from .._runtime import views
+from .._runtime import environments, views
 from .._store import bytecode, entries, releases, transaction
 from .._store.blobs import Blobs
 from .._store.records import Access, Entry, RootRecord
@@ -44,6 +44,10 @@ class Changes:
         self.views = views.among(wanted)
         self.old_views = views.committed(survey.state) if survey.owner == SERVICE else {}
         wanted = {path: record for path, record in wanted.items() if path not in self.views}
+        refuse(
+            "An environment of vllm_runtime is never changed in place. Deploy the packs with vllm_runtime set:",
+            (path for path in wanted if paths.is_within(path, survey.store.path(environments.FOLDER))),
+        )
         bases = {base.path: base for base in survey.held()}
         bases.update((path, survey.base(path, record)) for path, record in wanted.items())
         refuse("Nothing was changed:", filter(None, map(survey.objection, bases)))

@@ -25,6 +25,13 @@ def _interpreter(python: str | None, path: str) -> str:
     return os.path.abspath(found)
 
 
+def interpreter(python: str | None, env: Mapping[str, Any]) -> str:
+    """The program that `python` runs, looked up as for the service."""
+    wanted = {str(name): str(value) for name, value in env.items()}
+    service_env = service_environment(platforms.default_environment(platforms.find_corex(wanted), wanted), wanted)
+    return str(Installs(_interpreter(python, service_env["PATH"]), service_env).interpreter["executable"])
+
+
 def _describe(top: str, root: Root, active: bool) -> dict[str, Any]:
     described = {**root._asdict(), "active": active}
     if top == "vllm":
@@ -74,11 +81,11 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
         nvidia_smi=bool(nvidia_smi),
         cpu_only_torch=bool(torch and torch["cpu_only"]),
     )
-    interpreter = {
+    about = {
         name: installs.interpreter[name] for name in ("executable", "version", "path", "abi", "include", "ext_suffix")
     }
     facts = {
-        "python": {**interpreter, "has_headers": os.path.isfile(os.path.join(interpreter["include"], "Python.h"))},
+        "python": {**about, "has_headers": os.path.isfile(os.path.join(about["include"], "Python.h"))},
         "env": defaults,
         "platform": platform,
         "machine": abi.observe_machine(),

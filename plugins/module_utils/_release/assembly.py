@@ -18,7 +18,7 @@ from .._patch.changes import Changes
 from .._patch.plan import Plan
 from .._patch.session import Session, open_session
 from .._patch.survey import SERVICE
-from .._runtime import views
+from .._runtime import environments, views
 from .._store.records import RootRecord
 from .._store.releases import ID_LENGTH
 from .._store.store import Store
@@ -111,6 +111,7 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
             PackUsed(pack["name"], pack["commit"], digests.of_value({**pack, "commit": None})[:ID_LENGTH])
             for pack in packs
         ],
+        locked=environments.locked(survey.store, request.environment, active[0].path),
         root=active[0].path,
         kind=request.node["kind"],
         platform=request.node["platform"],

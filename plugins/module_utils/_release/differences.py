@@ -31,7 +31,7 @@ class Difference(NamedTuple):
 
 def between(old: Release, new: Release) -> list[Difference]:
     """The most telling come first."""
-    found = list(_packs(old, new))
+    found = [*_locked(old.locked, new.locked), *_packs(old, new)]
     if old.server and new.server:
         found += _servers(old.server, new.server)
     # A variable's value is not shown: people do put tokens there.
@@ -42,6 +42,8 @@ def between(old: Release, new: Release) -> list[Difference]:
     found += _changed("vllm_install", *("in_place" if each.imported == each.root else "beside" for each in (old, new)))
     if old.kernels != new.kernels:
         found.append(Difference("the kernels changed", new.kernels))
+    if old.locked and new.locked and old.locked != new.locked:  # these follow from that
+        found = [each for each in found if not each.text.startswith(("interpreter ", "variable PATH changed"))]
     return [*found, *named("file", _files(old), _files(new), absent="restored", added="changed")]
 
 
@@ -65,6 +67,15 @@ def named(
             yield Difference(f"{what} {name} {absent}", None)
         elif name not in old or old[name] != new[name]:
             yield Difference(f"{what} {name} {'changed' if name in old else added}", new[name])
+
+
+def _locked(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Difference]:
+    """vLLM's own version is told apart, as it is without a lock."""
+    if not (old and new):
+        yield from _changed("vllm_runtime", *("a lock" if each else None for each in (old, new)))
+        return
+    for name in sorted({*old, *new} - {"vllm"}):
+        yield from _changed(f"package {name}", old.get(name), new.get(name))
 
 
 def _packs(old: Release, new: Release) -> Iterator[Difference]:

@@ -43,5 +43,6 @@ def configuration(release: Release) -> str:
         release.roots[release.root]["base_version"] if release.root else None,
         {name: value for name, value in release.env.items() if name not in _PLACES},
         server and [server.args, server.model_id or server.model, server.manager, server.user],
+        *([release.locked] if release.locked else []),
     ]
     return digests.of_value(parts)[:ID_LENGTH]

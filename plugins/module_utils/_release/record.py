@@ -55,6 +55,7 @@ class Release:
     left_out: List[str] = field(default_factory=list)  # optional kernels, each with its reason
     require_log: List[str] = field(default_factory=list)
     allow_log: List[str] = field(default_factory=list)
+    locked: Dict[str, str] = field(default_factory=dict)  # the versions in its lock, by package
 
     @property
     def imported(self) -> str | None:

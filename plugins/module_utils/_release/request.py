@@ -47,10 +47,11 @@ class Request:
     keep_releases: int
     model: Optional[str] = None  # for `model:` targets, where there is no server
     install: str = "in_place"
+    environment: Optional[str] = None  # the name of the one that the collection has made of a lock
 
     @property
     def is_beside(self) -> bool:
-        return self.install == "beside"
+        return self.install == "beside" or self.environment is not None
 
     @property
     def model_folder(self) -> str | None:

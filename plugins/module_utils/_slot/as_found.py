@@ -49,6 +49,7 @@ def record(slot: Slot, changes: Changes, successor: Release, hand_started: Serve
         require_log=[],
         allow_log=[],
         packs=[],
+        locked={},
         root=None,
     )
     capture = Changes(survey, roots, changes.blobs)

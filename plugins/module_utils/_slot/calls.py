@@ -121,8 +121,12 @@ def _roots_if_new(store: Store, call: Call) -> list[str]:
 
 
 def _status(store: Store, call: Call) -> dict[str, Any]:
-    facts = _facts(call)
-    return {**codec.encode(status.read(Slot(store), _roots(facts), call.patience)), "node": facts}
+    slot = Slot(store)
+    release = slot.kept_release(slot.service.release)
+    python = release.server.argv[0] if release and release.locked and release.server else ""
+    # Where the environment is gone, the drift says so.
+    facts = node.observe(python, given(call.interpreter).env) if os.path.exists(python) else _facts(call)
+    return {**codec.encode(status.read(slot, _roots(facts), call.patience)), "node": facts}
 
 
 def _removal(store: Store, call: Call) -> Removal:

@@ -13,7 +13,7 @@ from .._health.snapshot import Patience
 from .._patch import report
 from .._patch.changes import Changes
 from .._patch.survey import SERVICE, Survey
-from .._runtime import views
+from .._runtime import environments, views, wheel_cache
 from .._store import releases
 from .._store.store import Store
 from .._supervisor import accounts, process_group
@@ -23,7 +23,8 @@ from .slot import Slot
 
 # All that the service keeps in the state folder. Copies of hand-edited files are the user's, and stay.
 FILES = ("launcher", *secrets.FILES, staged.FILE, reserve.FILE, accounts.FILE, process_group.RECORD, holder.FILE)
-FOLDERS = ("witness", "home", "run", "logs", "kernels", "overlays", views.FOLDER)
+RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER)
+FOLDERS = ("witness", "home", "run", "logs", "kernels", "overlays", *RUNTIMES)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def _check(slot: Slot, changes: Changes, asked: Removal) -> dict[str, Any]:
     changes.refuse_edits(asked.overwrite_edits)
     obstacles.refuse_commit(changes)
     accounts.created(slot.store)  # refuses a damaged record
-    is_there = bool(slot.state["service"]) or os.path.exists(slot.store.path(staged.FILE))
+    is_there = bool(slot.state["service"]) or any(map(os.path.exists, map(slot.store.path, (staged.FILE, *RUNTIMES))))
     return {"changed": is_there, "kept": [], **report.summary(changes, with_diff=False)}
 
 

@@ -1,10 +1,10 @@
-"""Deletes the releases, contents, kernels and views that a node no longer needs."""
+"""Deletes the releases, contents, kernels, views and environments that a node no longer needs."""
 
 from __future__ import annotations
 
 from .._patch.survey import SERVICE
 from .._release.assembly import kernel_cache
-from .._runtime import views
+from .._runtime import environments, views
 from .._store import releases
 from . import staged
 from .slot import Slot
@@ -19,4 +19,6 @@ def collect(slot: Slot, count: int) -> None:
     kept = releases.collect(slot.store, slot.state, SERVICE, keep, contents)
     keys = [*(each.kernels for each in kept), *(each.kernels for each in waiting)]
     kernel_cache(slot.store).collect({key for each in keys for key in each})
-    views.collect(slot.store, [*(each.roots for each in kept), *(each.roots for each in waiting)])
+    roots = [*(each.roots for each in kept), *(each.roots for each in waiting)]
+    views.collect(slot.store, roots)
+    environments.collect(slot.store, (path for each in roots for path in each))

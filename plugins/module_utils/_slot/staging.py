@@ -15,6 +15,7 @@ from .._release.assembly import Assembly, assemble, kernel_cache
 from .._release.record import Server
 from .._release.request import Request
 from .._store import releases
+from .._store.store import Store
 from .._supervisor.hand_started import KEY
 from .._supervisor.registry import supervisor_of
 from . import as_found, holder, obstacles, retention, staged, todo
@@ -75,6 +76,16 @@ def stage(
         staged.save(slot, entry)
         retention.collect(slot, request.keep_releases)
         return {**result, "changed": earlier is None}
+
+
+def without_environment(store: Store, patience: Patience) -> dict[str, Any]:
+    """What check mode can say of a lock that is not installed yet."""
+    slot, steps = Slot(store), [todo.REHEARSE, todo.START, todo.VERIFY]
+    reason = "a new environment would be made, and only then can the packs be tried"
+    prepared = replace(
+        todo.nothing(slot, snapshot.take(slot, patience)), release="unknown", todo=steps, reasons=[reason]
+    )
+    return prepared.result(changes=[], drift=[], kernels=[], cached=[], left_out=[])
 
 
 def _refresh(slot: Slot, assembly: Assembly) -> bool:

@@ -9,6 +9,7 @@ vllm_keep_releases: 5
 vllm_originals: null
 vllm_trust_modified: false
 vllm_python: null
+vllm_runtime: null
 vllm_env: {}
 vllm_state_dir: "/var/lib/vllm-fleet"
 vllm_preflight: true

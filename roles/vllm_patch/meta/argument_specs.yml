@@ -53,29 +53,33 @@ argument_specs:
       vllm_python: &id010
         description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
         type: str
-      vllm_env: &id011
+      vllm_runtime: &id011
+        description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
+          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).'
+        type: dict
+      vllm_env: &id012
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
-      vllm_state_dir: &id012
+      vllm_state_dir: &id013
         description: The folder on the node for the store, the releases and the journal.
         type: str
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id013
+      vllm_preflight: &id014
         description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
         type: bool
         default: true
-      vllm_toolchain: &id014
+      vllm_toolchain: &id015
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id015
+      vllm_kernel_arch: &id016
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id016
+      vllm_build_jobs: &id017
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_model: &id017
+      vllm_model: &id018
         description: The model's folder on the node, or its name on a hub. Only an image can do without.
         type: str
   stage:
@@ -91,13 +95,14 @@ argument_specs:
       vllm_originals: *id008
       vllm_trust_modified: *id009
       vllm_python: *id010
-      vllm_env: *id011
-      vllm_state_dir: *id012
-      vllm_preflight: *id013
-      vllm_toolchain: *id014
-      vllm_kernel_arch: *id015
-      vllm_build_jobs: *id016
-      vllm_model: *id017
+      vllm_runtime: *id011
+      vllm_env: *id012
+      vllm_state_dir: *id013
+      vllm_preflight: *id014
+      vllm_toolchain: *id015
+      vllm_kernel_arch: *id016
+      vllm_build_jobs: *id017
+      vllm_model: *id018
   pin:
     short_description: Write packs' pins from the node's original files
     options:
@@ -111,10 +116,11 @@ argument_specs:
       vllm_originals: *id008
       vllm_trust_modified: *id009
       vllm_python: *id010
-      vllm_env: *id011
-      vllm_state_dir: *id012
-      vllm_preflight: *id013
-      vllm_toolchain: *id014
-      vllm_kernel_arch: *id015
-      vllm_build_jobs: *id016
-      vllm_model: *id017
+      vllm_runtime: *id011
+      vllm_env: *id012
+      vllm_state_dir: *id013
+      vllm_preflight: *id014
+      vllm_toolchain: *id015
+      vllm_kernel_arch: *id016
+      vllm_build_jobs: *id017
+      vllm_model: *id018

@@ -9,6 +9,8 @@
     payload_commits: "{{ vllm_payload_commits }}"
     roots: "{{ vllm_roots }}"
     install: "{{ vllm_install }}"
+    runtime: "{{ vllm_runtime }}"
+    python: "{{ vllm_python | default(omit, true) }}"
     model: "{{ vllm_model }}"
     originals: "{{ vllm_originals }}"
     overwrite_edits: "{{ vllm_overwrite_edits }}"

@@ -1,7 +1,16 @@
 ---
+- name: Make the lock's environment
+  fleetops.vllm.runtime:
+    runtime: "{{ vllm_runtime }}"
+    python: "{{ vllm_python | default(omit, true) }}"
+    env: "{{ vllm_env }}"
+    state_dir: "{{ vllm_state_dir }}"
+  when: vllm_runtime is truthy
+  register: vllm_probe_runtime
+
 - name: Probe the node
   fleetops.vllm.node_info:
-    python: "{{ vllm_python | default(omit, true) }}"
+    python: "{{ vllm_probe_runtime.python | default(vllm_python) | default(omit, true) }}"
     env: "{{ vllm_env }}"
     state_dir: "{{ vllm_state_dir }}"
     preflight: "{{ vllm_preflight }}"

@@ -35,6 +35,7 @@ vllm_legacy_stop: null
 vllm_legacy_start: null
 vllm_legacy_port: null
 vllm_python: null
+vllm_runtime: null
 vllm_env: {}
 vllm_state_dir: "/var/lib/vllm-fleet"
 vllm_preflight: true

@@ -150,40 +150,44 @@ argument_specs:
       vllm_python: &id035
         description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
         type: str
-      vllm_env: &id036
+      vllm_runtime: &id036
+        description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
+          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).'
+        type: dict
+      vllm_env: &id037
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
-      vllm_state_dir: &id037
+      vllm_state_dir: &id038
         description: The folder on the node for the store, the releases and the journal.
         type: str
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id038
+      vllm_preflight: &id039
         description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
         type: bool
         default: true
-      vllm_packs: &id039
+      vllm_packs: &id040
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
           or C(path), and C(payload). An empty list stands for the vendor's files.
         type: list
         elements: raw
         required: true
-      vllm_payload_ref: &id040
+      vllm_payload_ref: &id041
         description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
         type: str
-      vllm_payload_commits: &id041
+      vllm_payload_commits: &id042
         description: For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed
           there, and is taken at that commit wherever its ref has moved.
         type: list
         elements: dict
-      vllm_roots: &id042
+      vllm_roots: &id043
         description: C(all) changes every distinct install, C(active) only the one that the service imports.
         type: str
         choices:
           - all
           - active
         default: all
-      vllm_install: &id043
+      vllm_install: &id044
         description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
           state folder, and the vendor's install is only read.
         type: str
@@ -191,68 +195,68 @@ argument_specs:
           - in_place
           - beside
         default: in_place
-      vllm_overwrite_edits: &id044
+      vllm_overwrite_edits: &id045
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
         type: bool
         default: false
-      vllm_keep_releases: &id045
+      vllm_keep_releases: &id046
         description: How many releases the node keeps for rollbacks. The one before the latest always stays.
         type: int
         default: 5
-      vllm_originals: &id046
+      vllm_originals: &id047
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id047
+      vllm_trust_modified: &id048
         description: Let the pin playbook pin files that were changed after they were installed.
         type: bool
         default: false
-      vllm_toolchain: &id048
+      vllm_toolchain: &id049
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id049
+      vllm_kernel_arch: &id050
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id050
+      vllm_build_jobs: &id051
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_checks: &id051
+      vllm_checks: &id052
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
           model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
         type: list
         elements: raw
         default:
           - default
-      vllm_forbid_log: &id052
+      vllm_forbid_log: &id053
         description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
         type: list
         elements: str
         default: []
-      vllm_require_log: &id053
+      vllm_require_log: &id054
         description: Texts that must be in the server's log, beyond the packs' own.
         type: list
         elements: str
         default: []
-      vllm_allow_log: &id054
+      vllm_allow_log: &id055
         description: A line of the log that has one of these texts is never forbidden.
         type: list
         elements: str
         default: []
-      vllm_ready_timeout: &id055
+      vllm_ready_timeout: &id056
         description: Seconds that the server may take to load. A process that dies fails at once.
         type: float
         default: 1800
-      vllm_request_timeout: &id056
+      vllm_request_timeout: &id057
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
           as not answering, and a deploy restarts it.
         type: float
         default: 120
-      vllm_min_tokens_per_second: &id057
+      vllm_min_tokens_per_second: &id058
         description: Fail a new release that decodes more slowly than this.
         type: float
         default: 0
-      vllm_max_slowdown: &id058
+      vllm_max_slowdown: &id059
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
         type: float
         default: 100
@@ -294,29 +298,30 @@ argument_specs:
       vllm_legacy_start: *id033
       vllm_legacy_port: *id034
       vllm_python: *id035
-      vllm_env: *id036
-      vllm_state_dir: *id037
-      vllm_preflight: *id038
-      vllm_packs: *id039
-      vllm_payload_ref: *id040
-      vllm_payload_commits: *id041
-      vllm_roots: *id042
-      vllm_install: *id043
-      vllm_overwrite_edits: *id044
-      vllm_keep_releases: *id045
-      vllm_originals: *id046
-      vllm_trust_modified: *id047
-      vllm_toolchain: *id048
-      vllm_kernel_arch: *id049
-      vllm_build_jobs: *id050
-      vllm_checks: *id051
-      vllm_forbid_log: *id052
-      vllm_require_log: *id053
-      vllm_allow_log: *id054
-      vllm_ready_timeout: *id055
-      vllm_request_timeout: *id056
-      vllm_min_tokens_per_second: *id057
-      vllm_max_slowdown: *id058
+      vllm_runtime: *id036
+      vllm_env: *id037
+      vllm_state_dir: *id038
+      vllm_preflight: *id039
+      vllm_packs: *id040
+      vllm_payload_ref: *id041
+      vllm_payload_commits: *id042
+      vllm_roots: *id043
+      vllm_install: *id044
+      vllm_overwrite_edits: *id045
+      vllm_keep_releases: *id046
+      vllm_originals: *id047
+      vllm_trust_modified: *id048
+      vllm_toolchain: *id049
+      vllm_kernel_arch: *id050
+      vllm_build_jobs: *id051
+      vllm_checks: *id052
+      vllm_forbid_log: *id053
+      vllm_require_log: *id054
+      vllm_allow_log: *id055
+      vllm_ready_timeout: *id056
+      vllm_request_timeout: *id057
+      vllm_min_tokens_per_second: *id058
+      vllm_max_slowdown: *id059
   stage_earlier:
     short_description: The rollback playbook's first step
     options:

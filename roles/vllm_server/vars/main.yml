@@ -10,6 +10,7 @@ vllm_server_release:
   payload_commits: "{{ vllm_payload_commits }}"
   roots: "{{ vllm_roots }}"
   install: "{{ vllm_install }}"
+  runtime: "{{ vllm_runtime }}"
   originals: "{{ vllm_originals }}"
   overwrite_edits: "{{ vllm_overwrite_edits }}"
   keep_releases: "{{ vllm_keep_releases }}"

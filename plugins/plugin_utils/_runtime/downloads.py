@@ -1,0 +1,119 @@
+"""The wheels that nodes lack, and the pip that installs them. Each is fetched once for all hosts of a run."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Dict, Iterable, Mapping, NamedTuple, Optional, Sequence
+
+from packaging import tags
+from packaging.utils import parse_wheel_filename
+
+from ...module_utils._base import children, digests, locks
+from ...module_utils._base.errors import FleetError
+from ...module_utils._runtime import environments, installing
+from .._packs.loader import run_folder
+from .lock import Lock, Package
+
+_OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}  # by glibc's minor version
+# Older pips hold a whole download in memory for their cache.
+_PIP = ("download", "--quiet", "--no-input", "--disable-pip-version-check", "--no-cache-dir", "--no-deps")
+
+
+class File(NamedTuple):
+    path: Path
+    sha: str
+
+
+@dataclass(frozen=True)
+class Target:
+    """A node's interpreter."""
+
+    markers: Dict[str, str]
+    abi: str
+    glibc: Optional[str]
+
+    def __str__(self) -> str:
+        library = f"glibc {self.glibc}" if self.glibc else "no glibc"
+        return f"Python {self.markers['python_version']} on {self.markers['platform_machine']} with {library}"
+
+    def platforms(self) -> list[str]:
+        """The best come first."""
+        names: list[str] = []
+        for minor in range(int(self.glibc.split(".")[1]) if self.glibc else 0, 4, -1):
+            names += filter(None, (f"manylinux_2_{minor}", _OLD_NAMES.get(minor)))
+        return [f"{name}_{self.markers['platform_machine']}" for name in (*names, "linux")]
+
+    def choose(self, packages: Iterable[Package], files: Mapping[str, str]) -> dict[str, str]:
+        """For each package, the hash of a wheel that suits this node, if `files` (names by hash) has one."""
+        major, minor = map(int, self.markers["python_version"].split("."))
+        suitable = {
+            *tags.cpython_tags((major, minor), [self.abi], self.platforms()),
+            *tags.compatible_tags((major, minor), f"cp{major}{minor}", self.platforms()),
+        }
+        found = ((package.name, sha) for package in packages for sha in package.hashes if sha in files)
+        return {name: sha for name, sha in found if suitable & parse_wheel_filename(files[sha])[3]}
+
+
+def _folder() -> Path:
+    folder = run_folder() / "runtime"
+    (folder / "wheels").mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def installer() -> File:
+    """The controller's own pip, which is plain Python. So a node needs neither pip nor ensurepip."""
+    spec, archive = find_spec("pip"), _folder() / "pip.zip"
+    if not (spec and spec.origin):
+        raise FleetError(f"The controller lacks pip, which vllm_runtime needs. Run `{sys.executable} -m ensurepip`.")
+    package = Path(spec.origin).parent
+    with locks.locked(f"{archive}.lock", environments.TIMEOUT):
+        if not archive.exists():
+            with zipfile.ZipFile(f"{archive}.new", "w") as zipped:
+                for file in sorted(package.rglob("*")):
+                    if file.is_file() and file.suffix != ".pyc":  # and without times, so that its hash stays
+                        zipped.writestr(zipfile.ZipInfo(str(file.relative_to(package.parent))), file.read_bytes())
+            os.rename(f"{archive}.new", archive)
+    return File(archive, digests.of_file(str(archive)))
+
+
+def wheels(lock: Lock, packages: Sequence[Package], target: Target) -> dict[str, File]:
+    """By package."""
+    folder = _folder() / "wheels"
+
+    def at_hand() -> dict[str, File]:
+        files = {path.parent.name: path for path in folder.glob("*/*.whl")}
+        chosen = target.choose(packages, {sha: path.name for sha, path in files.items()})
+        return {name: File(files[sha], sha) for name, sha in chosen.items()}
+
+    with locks.locked(str(folder), environments.TIMEOUT):
+        found = at_hand()
+        if lacking := [package for package in packages if package.name not in found]:
+            _download(lock, lacking, target, folder)
+        return at_hand()
+
+
+def _download(lock: Lock, packages: Sequence[Package], target: Target, folder: Path) -> None:
+    """pip knows the user's indexes, proxy and credentials, and checks the hashes."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as work:
+        wanted = Path(work, "wanted.txt")
+        wanted.write_text("\n".join([*lock.sources, *(package.line for package in packages)]), encoding="utf-8")
+        argv = [sys.executable, "-m", "pip", *_PIP, "--require-hashes", "--only-binary=:all:", "--implementation=cp"]
+        argv += [f"--python-version={target.markers['python_full_version'].rstrip('+')}", f"--abi={target.abi}"]
+        argv += [*(f"--platform={name}" for name in target.platforms()), f"--dest={work}", f"--requirement={wanted}"]
+        env = {**os.environ, "PIP_CONSTRAINT": os.devnull, "TMPDIR": work}  # the lock alone decides the versions
+        finished = children.run(argv, environments.TIMEOUT, env, os.getcwd())
+        if not finished.ok:
+            raise FleetError(
+                f"The controller cannot get the wheels of {lock.path} for {target}, and nothing was stopped. "
+                + installing.explain(finished)
+            )
+        for wheel in Path(work).glob("*.whl"):
+            home = folder / digests.of_file(str(wheel))
+            home.mkdir(exist_ok=True)
+            wheel.rename(home / wheel.name)

@@ -1,0 +1,30 @@
+"""Small wheels, the stand-in vLLM's among them, and locks of them."""
+
+from tests.support.fleet import FAKE_VLLM
+from tests.support.pack_files import sha
+from tests.support.patch_node import write_wheel
+
+
+class Wheelhouse:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def wheel(self, name, version, files=None, **options):
+        files = files or {f"{name}/__init__.py": f"VERSION = {version!r}\n"}
+        return write_wheel(self.folder / "wheels", name, version, files, **options)
+
+    def vllm(self, version):
+        sources = FAKE_VLLM.glob("vllm/**/*.py")
+        return self.wheel("vllm", version, {str(path.relative_to(FAKE_VLLM)): path.read_bytes() for path in sources})
+
+    def lock(self, *entries):
+        """Each entry is a wheel or a line. Returns a value for vllm_runtime."""
+        lines = [entry if isinstance(entry, str) else line(entry) for entry in entries]
+        path = self.folder / f"lock-{sha(repr(lines))[:8]}.txt"
+        path.write_text("\n".join(["--no-index", "--find-links wheels", *lines]))
+        return {"lock": str(path)}
+
+
+def line(wheel, marker=""):
+    name, version, *__ = wheel.name.split("-")
+    return f"{name}=={version}{marker and ' ; '}{marker} \\\n    --hash=sha256:{sha(wheel.read_bytes())}"
