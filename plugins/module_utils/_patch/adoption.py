@@ -6,7 +6,7 @@ import os
 from typing import Mapping, Sequence
 
 from .._base.errors import FleetError, refuse
-from .._store import entries
+from .._store import bytecode, entries
 from .._store.blobs import Blobs
 from .._store.records import Access, Entry, Managed, RootRecord
 from .base import Base
@@ -79,5 +79,13 @@ def _as_found(base: Base, supplied: Mapping[str, tuple[str, int]]) -> RootRecord
     )
     had = {parent for relative in supplied for parent in entries.parents(relative)}
     made = {parent for relative in files for parent in entries.parents(relative)} - had
-    folders: dict[str, Access | None] = dict.fromkeys(made)
+    folders: dict[str, Access | None] = dict.fromkeys(sorted(_with_empty_ones(base, made)))
     return {**base.record, "files": files, "folders": folders}
+
+
+def _with_empty_ones(base: Base, made: set[str]) -> set[str]:
+    """An empty folder inside one that a script made, such as that of a failed build, would keep it importable."""
+    outermost = (folder for folder in made if not made.intersection(entries.parents(folder)))
+    inside = (path for folder in outermost for path, __, __ in os.walk(base.absolute(folder)))
+    found = (path[len(base.path) + 1 :] for path in inside)
+    return made.union(folder for folder in found if bytecode.CACHE not in folder.split("/"))
