@@ -123,7 +123,7 @@ def test_a_lock_gives_the_packages_that_the_steps_read_and_the_versions_of_the_r
     wheels = [wheel(tmp_path), wheel(tmp_path, "other", "3.0", {"other/__init__.py": "a\n"})]
     hashes = [f" \\\r\n    --hash=sha256:{sha(each.read_bytes())}\r\n    # via us\r\n" for each in wheels]
     lock = f"\ufeff--find-links .\r\nvLLM==2.0{hashes[0]}other==3.0{hashes[1]}torch==2.9+cpu\r\n"
-    write_files(tmp_path, {"lock.txt": lock, "wrong.txt": lock.replace("sha256:", "sha256:0")})
+    write_files(tmp_path, {"lock.txt": lock, "wrong.txt": lock.replace(sha(wheels[0].read_bytes()), "0" * 64)})
     pack = write_pack(
         tmp_path / "pack", [edit("other/__init__.py", "a", "b")], requires={"packages": {"torch": "<2.5"}}
     )

@@ -54,7 +54,6 @@ def distribution(name, version, files):
 
 def write_wheel(folder, name, version, files, tag="py3-none-any"):
     path = write_files(folder, {}) / f"{name}-{version}-{tag}.whl"
-    files = {**files, f"{name}-{version}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n"}
     with zipfile.ZipFile(path, "w") as wheel:
         for member, content in distribution(name, version, files).items():
             wheel.writestr(member, content)

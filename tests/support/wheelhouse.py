@@ -9,9 +9,10 @@ class Wheelhouse:
     def __init__(self, folder):
         self.folder = folder
 
-    def wheel(self, name, version, files=None, **options):
+    def wheel(self, name, version, files=None, tag="py3-none-any"):
         files = files or {f"{name}/__init__.py": f"VERSION = {version!r}\n"}
-        return write_wheel(self.folder / "wheels", name, version, files, **options)
+        about = {f"{name}-{version}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n"}
+        return write_wheel(self.folder / "wheels", name, version, {**files, **about}, tag)
 
     def vllm(self, version):
         sources = FAKE_VLLM.glob("vllm/**/*.py")

@@ -65,6 +65,11 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
     server = release.server
     if not (server and server.argv):
         raise FleetError(f"{deploy.label} is the node as it was found, and has nothing to export. Deploy first.")
+    if release.locked:
+        raise FleetError(
+            f"Release {release.id} runs on an environment of vllm_runtime, and an export goes over a vendor's image. "
+            "Bake it instead, which installs the lock into the image."
+        )
     survey, supplied = Survey(slot.store, slot.state, SERVICE), secrets.load(slot.store)
     known = [pair for env in (todays, *secrets.known(slot.store)) for pair in env.items()]
     hidden = sorted(name for name, value in release.env.items() if _is_secret(name, value, known))

@@ -37,6 +37,9 @@ class Package(NamedTuple):
         wanted = f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
         return wanted + "".join(f" --hash=sha256:{sha}" for sha in self.hashes)
 
+    def applies_to(self, markers: Mapping[str, str]) -> bool:
+        return self.marker is None or Marker(self.marker).evaluate(dict(markers))
+
 
 class Lock(NamedTuple):
     path: Path
@@ -53,8 +56,7 @@ class Lock(NamedTuple):
         """The packages for a node that has these values of the environment markers."""
         chosen: dict[str, Package] = {}
         for package in self.packages:
-            is_wanted = package.marker is None or Marker(package.marker).evaluate(dict(markers))
-            if is_wanted and chosen.setdefault(package.name, package) != package:
+            if package.applies_to(markers) and chosen.setdefault(package.name, package) != package:
                 raise FleetError(f"{self.path} has {package.name} twice for this node. Keep one.")
         if "vllm" not in chosen:
             raise FleetError(f"{self.path} has no vllm for this node. A lock must hold the whole environment.")

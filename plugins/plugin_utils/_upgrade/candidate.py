@@ -11,7 +11,6 @@ import zlib
 from pathlib import Path
 from typing import Callable, Collection, Iterator, NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
@@ -20,13 +19,13 @@ from ...module_utils._base.errors import FleetError
 from ...module_utils._patch import wheels
 from ...module_utils._probe.environment import service_environment
 from ...module_utils._probe.installs import Installs
-from .._packs import limits, text
+from .._runtime import lock
 
 DOWNLOAD_TIMEOUT = 3600
 _FORMS = 'Give a version in quotes, such as "0.35.0", or the path of a wheel, a lock or a site-packages folder.'
 # The nodes' wheels, whatever the controller is.
 _PLATFORMS = ["linux", "manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{n}" for n in range(5, 60))]
-_INDEX_OPTION = re.compile(r"-[if]\b|--(?:index-url|extra-index-url|find-links|no-index|trusted-host)\b")
+_NODES = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 
 
 class Candidate(NamedTuple):
@@ -72,24 +71,15 @@ class Sources:
             self.downloads.append((str(path.parent), list(self._of_lock(path))))
 
     def _of_lock(self, path: Path) -> Iterator[str]:
-        joined = re.sub(r"\\\r?\n", " ", text.read(path, limits.CHECKSUMS_BYTES))
-        for line in filter(None, (re.sub(r"(^|\s)#.*", "", each).strip() for each in joined.splitlines())):
-            links = re.fullmatch(r"(?:-f|--find-links)[\s=]*([^:]+)", line)
-            if links:  # a folder, which pip looks for beside the file
-                line = f"--find-links {(path.parent / links[1]).as_uri()}"
-            if line.startswith("-"):
-                yield from [line] if _INDEX_OPTION.match(line) else []
-                continue
-            try:
-                requirement = Requirement(re.split(r"\s--", line)[0])
-            except InvalidRequirement:
-                raise FleetError(
-                    f"{path} is no lock in the form of requirements.txt: it has {line[:60]!r}. {_FORMS}"
-                ) from None
-            name = canonicalize_name(requirement.name)
-            self.locked.update((name, each.version) for each in requirement.specifier if each.operator == "==")
-            if name in self._wanted:
-                yield line
+        try:
+            found = lock.read(path, needs_hashes=False)
+        except FleetError as error:
+            raise FleetError(f"{path} is no lock: {error.problems[0]} {_FORMS}") from error
+        yield from found.sources
+        for package in found.packages:
+            if package.applies_to(_NODES):
+                self.locked[package.name] = package.version
+                yield from [package.line] if package.name in self._wanted else []
 
 
 def obtain(sources: Sources, home: Path) -> Candidate:
