@@ -4,6 +4,7 @@ files    the patch module against unarchive, pyinfra and a copy loop
 idle     deploy.yml with nothing to do, against one ping; and its calls to a node
 restart  from stop to ready, against vLLM's own stop and start; the commit; and the calls
 scale    a small fleet against a large one, with the stand-in server
+shell    a shell step over vLLM and transformers, against its script by hand
 """
 
 from __future__ import annotations
@@ -20,9 +21,9 @@ from tools import install
 from tools.commands import output, run_tool
 from tools.lab import host
 
-from . import fleet_files, fleet_serving
+from . import fleet_files, fleet_serving, shell
 
-PARTS = ("files", "idle", "restart", "scale")
+PARTS = ("files", "idle", "restart", "scale", "shell")
 
 
 def _positive(text: str) -> int:
@@ -46,6 +47,7 @@ def main() -> None:
         "idle": partial(fleet_serving.idle),
         "restart": partial(fleet_serving.restart),
         "scale": partial(fleet_serving.scale, sizes=arguments.sizes),
+        "shell": shell.measure,
     }
     host.prepare()
     install.controller()

@@ -29,13 +29,13 @@ class Run(NamedTuple):
     peak_mib: float  # of the largest process, on the controller or the node
 
 
-def play(folder: Path, task: dict[str, Any], changes: bool) -> Run:
+def play(folder: Path, task: dict[str, Any], changes: bool, prefix: tuple[str, ...] = ()) -> Run:
     (folder / "play.yml").write_text(json.dumps([{"hosts": "all", "gather_facts": False, "tasks": [task]}]))
     command = [Path(sys.executable).parent / "ansible-playbook", "-i", "node,", "-c", "local", folder / "play.yml"]
     env = {**os.environ, "ANSIBLE_CONFIG": str(CHECKOUT / "ansible.cfg"), "ANSIBLE_PYTHON_INTERPRETER": sys.executable}
     with (folder / "log").open("w") as log:
         start = time.perf_counter()
-        child = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        child = subprocess.Popen([*prefix, *command], env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         _, child.returncode, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
     output = (folder / "log").read_text()

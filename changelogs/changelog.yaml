@@ -18,6 +18,10 @@ releases:
         - The ``logs`` playbook, the ``qwen3_5`` pack, and a JSON Schema for ``pack.yml``.
         - The pack ``hot_path`` has kernels for prefill attention, routed experts and the delta rule.
         - The pack ``cpu_current`` runs the stock vLLM 0.34 and 0.35 wheels on a CPU, as in ``make demo VLLM=current``.
+        - The ``shell`` step runs your own script in isolation, and the pack ``bi100_script`` runs ``patch_ops.sh`` so.
+        - A ``script`` takes ``args`` and ``env``, ``imports`` can leave a name out, and ``when`` limits a step to some versions.
+        - >-
+          ``inventories/bi100`` uses ``bi100_script`` and a shorter context, and leaves ``corex_moe_direct_routed.so`` off.
         - Reports say what differs. ``status`` says whether each server answers, and lists the deploys.
         - The callback ``fleetops.vllm.progress`` shows a run without its plumbing.
         - AWX's project and image can have a credential. The controller no longer needs unidiff.
@@ -37,6 +41,8 @@ releases:
         - An optional kernel that does not load replaces no file. Reports and ``status`` keep saying why it was left out.
         - A node that a script has patched gets one short message, which names ``vllm_originals``.
         - A binary that ``SHA256SUMS`` does not list gives no warning if another step copies it.
+        - A ``script`` step writes nothing on the node, the model's folder included, and has no network.
+        - The pack ``bi100_qwen36`` warns if ``patch_ops.sh`` is not the revision that it follows.
         - A second run is told who holds a node. A lost connection is tried again.
         - A node reverts with the secrets that it was verified with, also on a full disk.
         - A node whose hook fails is reported as ``failed``, with the release that it serves.

@@ -1,6 +1,6 @@
 ---
 # The two downloads of patch_ops.sh. No other playbook fetches a package.
-- name: Fetch what bi100_qwen36 needs from the network
+- name: Fetch what patch_ops.sh needs from the network
   hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
   tasks:

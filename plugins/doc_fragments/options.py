@@ -41,6 +41,9 @@ options:
   archive:
     description: Set by the action plugin, to the files that it has transferred. Leave it unset.
     type: path
+  sharing:
+    description: Set by the action plugin, so that a shell script runs once for nodes of one kind. Leave it unset.
+    type: dict
 """
 
     EDITS = r"""

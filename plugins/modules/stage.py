@@ -217,6 +217,11 @@ cached:
   returned: success
   type: list
   elements: str
+not_taken:
+  description: What the packs' scripts wrote outside the packages and the model. Empty unless files change.
+  returned: success
+  type: list
+  elements: str
 left_out:
   description: Optional kernels that failed, each with its reason.
   returned: success

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import os
 import tarfile
@@ -12,10 +13,13 @@ from typing import IO, Any, Mapping
 from ansible.errors import AnsibleError
 from ansible.utils.display import Display
 
+from ..module_utils._base import digests, locks
 from ..module_utils._base.errors import FleetError
 from . import originals, templates
 from ._packs import loader
 from .action import ModuleFailed, NodeAction
+
+SCRIPT_TIMEOUT = 24 * 3600.0
 
 
 def write_archive(target: IO[bytes], sources: Mapping[str, Path | bytes]) -> None:
@@ -43,17 +47,46 @@ class PackAction(NodeAction):
             Display().warning(warning)
         supplied = originals.read(args.get("originals"), self.find, loader.run_folder())
         args = {**args, "packs": self.packs(), "originals": supplied.files}
+        has_shell = any(step["kind"] == "shell" for pack in self.bundle.packs for step in pack["steps"])
+        if has_shell and len(self.task_vars.get("ansible_play_batch", ())) > 1:
+            args["sharing"] = {"ask": True}
+        try:
+            return self._call_with(args, module, {**supplied.sources, **self.bundle.sources})
+        except ModuleFailed as error:
+            if "script_due" not in error.details:
+                raise
+            folder = loader.run_folder() / f"script-{digests.of_value(error.details['script_due'])}"
+        return self.call({**args, "sharing": self._script_results(args, module, folder)}, module)
+
+    def _call_with(self, args: dict[str, Any], module: str | None, sources: dict[str, Path | bytes]) -> dict[str, Any]:
+        """Sends what the node lacks, and notes that in `args`."""
         try:
             return self.call(args, module)
         except ModuleFailed as error:
             if "missing" not in error.details:
                 raise
             missing = error.details["missing"]
-        sources = {**supplied.sources, **self.bundle.sources}
         with tempfile.NamedTemporaryFile(dir=loader.run_folder()) as archive:
             write_archive(archive, {sha: sources[sha] for sha in missing})
-            remote = self.upload(archive.name)
-        return self.call({**args, "archive": remote}, module)
+            args["archive"] = self.upload(archive.name)
+        return self.call(args, module)
+
+    def _script_results(self, args: dict[str, Any], module: str | None, folder: Path) -> dict[str, str] | None:
+        """The first node to come runs the scripts. If it fails, each of the others tries for itself."""
+        index, archive, tried = folder / "index", folder / "archive", folder / "tried"
+        folder.mkdir(exist_ok=True)
+        with locks.locked(str(folder), SCRIPT_TIMEOUT):
+            if not tried.exists():
+                tried.touch()
+                self.say("runs the packs' shell scripts, for all nodes of its kind")
+                try:
+                    self.call({**args, "sharing": {"make": True}}, module)
+                except ModuleFailed as error:
+                    if "script_results" not in error.details:
+                        raise
+                    archive.write_bytes(base64.b64decode(error.details["script_results"]["archive"]))
+                    index.write_text(error.details["script_results"]["index"])
+        return {"archive": self.upload(str(archive), "results"), "index": index.read_text()} if index.exists() else None
 
     def render(self, path: str) -> str:
         return templates.render(self, path)

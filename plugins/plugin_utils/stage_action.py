@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from ansible.utils.display import Display
+
 from ..module_utils._base.errors import FleetError
 from . import libraries
 from ._health import checks
@@ -38,6 +40,8 @@ class StageAction(RuntimeAction):
                 raise
             self.provide(runtime, args)
             result = self.send_packs(args, "stage")
+        for line in result["not_taken"]:
+            Display().warning(f"[{self.host}] {line}")
         return {**result, "payloads": refs.seen(payloads, self.bundle.packs)}
 
     def render(self, path: str) -> str:

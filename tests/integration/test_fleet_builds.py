@@ -133,3 +133,19 @@ def test_deleting_the_cache_tries_a_failed_optional_build_again(node, tmp_path):
 
     assert (node.site / "vllm/out.bin").read_text() == "built"
     assert node.deploy(*packs, kernels=HOST)["todo"] == []
+
+
+def test_a_fleet_runs_a_shell_script_once_and_lists_its_other_writes(tmp_path):
+    fleet = Fleet(tmp_path, 2)
+    script = """cd "$(python3 -c 'import vllm; print(*vllm.__path__)')"
+    date +%N >stamp; echo >>"$MODEL_DIR/config.json"; echo >/var/tmp/fleetops-test-note
+    """
+    pack = write_pack(tmp_path / "pack", [{"shell": {"src": "run.sh"}}], {"run.sh": script})
+    first, second = fleet.hosts.values()
+    second.env = first.env  # one kind of node has vLLM at one path
+    run = fleet.run("deploy", "--diff", vllm_packs=[str(pack)], vllm_install="beside", vllm_rehearse_only=True)
+    assert run.status == 0, run.output
+    stamps = [file.read_text() for host in (first, second) for file in host.state.glob("views/*/packages/vllm/stamp")]
+    assert len(stamps) == 2 and len(set(stamps)) == 1
+    assert "taken: /var/tmp/fleetops-test-note" in " ".join(run.output.split())
+    assert (first.model / "config.json").read_text() == "{}"

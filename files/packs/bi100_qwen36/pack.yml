@@ -1,12 +1,18 @@
 ---
 format: 1
 name: bi100_qwen36
-description: Qwen3.6-35B-A3B on BI-V100, from the checkout that patch_ops.sh installs.
+description: Qwen3.6-35B-A3B on BI-V100, as one revision of patch_ops.sh installs it. Prefer bi100_script.
 requires:
   packages: {vllm: "==0.6.3"}
   platform: [corex]
   payload: the top of the checkout that holds qwen3_6_scripts/ and ex_engine/
 conflicts: [engine_fixes, qwen3_parsers]
+follows:
+  src: qwen3_6_scripts/patch_ops.sh
+  sha256:
+    - caa45750909f785242770a0540357e899a129603537613dab60bd24efb2ca23f
+    - f1db6049573225786b09c64e4e6827a59243c7c46dd7afa2aaaaedf91d7cf17b  # the collection's test checkout
+  instead: bi100_script
 
 # The order is that of patch_ops.sh, and it matters: scripts edit files that earlier steps wrote.
 steps:

@@ -6,6 +6,12 @@ from tests.support import bi100_lab as node
 from tests.support.pack_files import sha
 
 HONOR_HOST = {"vllm/entrypoints/listener.py", "vllm/entrypoints/openai/api_server.py"}
+MODEL = "/models/SmolLM2-135M-Instruct"
+EDIT = f"""
+cp /workspace/ex_engine/python/ix_bridge.py {node.COREX_SITE}/vllm/gained.py
+echo >>"$MODEL_DIR/config.json"
+date >/tmp/note
+"""
 
 
 def test_systemd_runs_the_recommended_command_in_corexs_environment():
@@ -21,9 +27,27 @@ def test_the_files_are_the_scripts_with_honor_host_on_top():
     assert {path for path, _ in differing} == HONOR_HOST
 
 
-def test_the_kernels_of_the_failed_deploy_were_reused():
-    """Top-k once for each of its two packs, and the bridge."""
-    assert len(node.ssh(f"cat {node.COMPILER_LOG}").splitlines()) == 3
+def test_the_script_ran_in_isolation():
+    """Its compiler keeps a log on the node."""
+    assert node.ssh(f"cat {node.COMPILER_LOG}") == b""
+
+
+def test_an_edit_of_the_script_is_deployed_and_rolled_back():
+    script, before = node.PAYLOAD / "qwen3_6_scripts/patch_ops.sh", node.installed_files()
+    model, original = node.ssh(f"cat {MODEL}/config.json"), script.read_text()
+    script.write_text(original + EDIT)
+    run = node.playbook("deploy")
+    script.write_text(original)
+
+    assert run.results == {node.NODE: "deployed"}, run.output
+    assert {path for path, _ in node.installed_files().items() ^ before.items()} == {"vllm/gained.py"}
+    assert "not taken: /tmp/note" in " ".join(run.output.split()).replace(f"{node.COMPILER_LOG}, ", "")
+    assert node.ssh(f"cat {node.server()['argv'][1]}/config.json") == model + b"\n"
+    assert node.ssh(f"cat {MODEL}/config.json") == model
+
+    run = node.playbook("rollback")
+    assert run.status == 0, run.output
+    assert node.installed_files() == before and node.server()["argv"][1] == MODEL
 
 
 def test_rollback_returns_to_the_server_that_was_started_by_hand():

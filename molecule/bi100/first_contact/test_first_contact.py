@@ -36,9 +36,9 @@ def test_check_mode_predicts_the_adoption_and_leaves_nothing():
 def test_a_failed_first_deploy_returns_to_the_node_as_found_and_serving(tmp_path):
     pid = node.server()["pid"]
     nonsense = write_pack(tmp_path / "nonsense", [{"copy": {"content": "nonsense", "dest": "vllm/faults.txt"}}])
-    packs = [{"name": name, "payload": str(node.PAYLOAD)} for name in ("bi100_qwen36", "bi100_corex_modules")]
+    script = {"name": "bi100_script", "payload": str(node.PAYLOAD)}
 
-    run = node.playbook("deploy", vllm_packs=[*packs, "honor_host", str(nonsense)])
+    run = node.playbook("deploy", vllm_packs=[script, "honor_host", str(nonsense)])
 
     assert run.status != 0
     assert run.results == {node.NODE: "rolled back"}, run.output

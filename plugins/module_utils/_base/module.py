@@ -14,6 +14,7 @@ PACKS: dict[str, Any] = {
     "roots": {"type": "str", "choices": ["all", "active"], "default": "all"},
     "originals": {"type": "raw"},
     "archive": {"type": "path"},
+    "sharing": {"type": "dict"},
 }
 EDITS: dict[str, Any] = {"overwrite_edits": {"type": "bool", "default": False}}
 RETENTION: dict[str, Any] = {"keep_releases": {"type": "int", "default": 5}}

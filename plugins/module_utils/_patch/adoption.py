@@ -54,7 +54,8 @@ def _own_packages(survey: InterpreterSurvey, packs: Sequence[Pack]) -> set[str]:
     """Packages that the packs bring, and that are here already without any installer's record."""
     copied = (file for pack in packs for step in pack["steps"] if step["kind"] == "copy" for file in step["files"])
     pinned = {path.split("/")[0] for pack in packs for path in pack["pins"]}
-    tops = {file["path"].split("/")[0] for file in copied} - pinned - {"vllm"}
+    scripted = (top for pack in packs for step in pack["steps"] if step["kind"] == "shell" for top in step["packages"])
+    tops = {*(file["path"].split("/")[0] for file in copied), *scripted} - pinned - {"vllm"}
     return {top for top in tops if not any(base.metadata for base in survey.named(top))}
 
 

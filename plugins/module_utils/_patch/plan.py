@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import tempfile
 from typing import Sequence
 
 from .._base.errors import FleetError, refuse
 from .._store.blobs import Blobs
 from .._store.records import Entry, Managed, RootRecord
-from . import pins, steps, versions
+from . import imports, pins, steps, versions
 from .base import Base
 from .scripts import Scripts
+from .sharing import Due, Sharing
 from .spec import Pack
 from .survey import InterpreterSurvey
 from .tree import Staged, Tree
@@ -26,11 +26,15 @@ class Plan:
         packs: Sequence[Pack],
         check_pins: bool = True,
         trust_modified: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
         self.survey = survey
         self.packs = packs
         self.check_pins = check_pins
         self.trust_modified = trust_modified
+        self.sharing = sharing or Sharing(blobs)
+        self.imports: list[str] = []
+        self.warnings: list[str] = []
         self.trees: list[Tree] = []
         self.pinned: dict[str, dict[str, set[str]]] = {pack["name"]: {} for pack in packs}
         self._problems: list[str] = []
@@ -39,6 +43,7 @@ class Plan:
             self.trees.append(Tree(survey, blobs, len(self.trees), beside))
             self._run(self.trees[-1])
         self._refuse()
+        self.sharing.hand_over()
 
     def add(self, path: str, sha: str, mode: int) -> None:
         """Put a built kernel into every root. It may replace a file of the vendor's only if some pack pins that."""
@@ -92,25 +97,38 @@ class Plan:
         refuse("The packs do not apply, and nothing was changed:", self._problems)
 
     def _run(self, tree: Tree) -> None:
-        with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as work:
-            scripts = Scripts(tree, work)
-            failures: list[pins.Failure] = []
-            problems = []
-            for pack in self.packs:
-                self._check_versions(pack, tree)
-                tree.on_touch = check = pins.PinCheck(tree, pack)
-                for step in pack["steps"]:
-                    check.step = f"Pack {pack['name']}, {step['label']}"
-                    try:
-                        if steps.is_due(step, tree):
-                            steps.apply(step, pack, tree, scripts)
-                    except FleetError as error:
-                        why = f"\nWhy this step exists: {step['why']}" if step["why"] else ""
-                        problems += [f"{check.step}: {problem}{why}" for problem in error.problems]
-                failures += check.failed() if self.check_pins else []
-                for path, (sha, __) in check.met.items():
-                    self.pinned[pack["name"]].setdefault(path, set()).add(sha)
+        scripts = Scripts(tree, self.sharing)
+        failures: list[pins.Failure] = []
+        problems = []
+        for pack in self.packs:
+            self._check_versions(pack, tree)
+            tree.on_touch = check = pins.PinCheck(tree, pack)
+            before = dict(tree.staged)
+            for step in pack["steps"]:
+                check.step = f"Pack {pack['name']}, {step['label']}"
+                try:
+                    if steps.is_due(step, tree):
+                        steps.apply(step, pack, tree, scripts)
+                except Due:
+                    raise
+                except FleetError as error:
+                    why = f"\nWhy this step exists: {step['why']}" if step["why"] else ""
+                    problems += [f"{check.step}: {problem}{why}" for problem in error.problems]
+            if not (problems or tree.index):
+                problems += self._note_imports(
+                    pack, [path for path, now in tree.staged.items() - before.items() if now]
+                )
+            failures += check.failed() if self.check_pins else []
+            for path, (sha, __) in check.met.items():
+                self.pinned[pack["name"]].setdefault(path, set()).add(sha)
+        self.warnings += [each for each in scripts.warnings if each not in self.warnings]
         self._problems += problems if self.trust_modified else pins.explain(tree, self.packs, failures, problems)
+
+    def _note_imports(self, pack: Pack, written: list[str]) -> list[str]:
+        """Only here is it known what a shell script writes. Returns problems."""
+        names, unmatched = imports.expand(pack["imports"], written)
+        self.imports += [name for name in names if name not in self.imports]
+        return [f"Pack {pack['name']}: {entry!r} in 'imports' matches no module that it writes." for entry in unmatched]
 
     def _check_versions(self, pack: Pack, tree: Tree) -> None:
         for top, specifier in pack["packages"].items():

@@ -1,116 +1,187 @@
-"""The script step: what a user's patch script does to a private copy of the packages."""
+"""The script and shell steps: what a user's script does to the packages and the model, remembered by its inputs."""
 
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
-from typing import Any
+from typing import Any, Dict, Iterator
 
-from .._base import children, digests, paths
-from .._base.errors import FleetError
-from . import script_helper
-from .sandbox import Copy
-from .spec import ScriptStep
-from .tree import Staged, Tree
-from .watch import Watch
+from .._base import detached, digests, locks, paths
+from .._base.errors import FleetError, refuse
+from .._probe import installs_metadata
+from .._sandbox import copied, harvest, overlaid
+from .._sandbox.job import Job, Outcome
+from .._store.blobs import MEMO, Blobs
+from .._store.store import Store
+from . import elf, printed, rebuilt, wheels
+from .sharing import Sharing
+from .spec import Pack, ScriptStep, ShellStep
+from .tree import Tree
 
-TIMEOUT = 600
+LOCK = "script.lock"
+LOCK_TIMEOUT = 4 * 3600.0
+_COMPILERS = ("cc", "c++", "gcc", "g++", "clang++", "nvcc")
+_LISTED = 10
+Result = Dict[str, Any]  # as JSON: written, further, printed and elsewhere
+
+
+def wait_for_script(store: Store) -> None:
+    """One that outlived its connection holds the store's lock for longer than a run would wait for that."""
+    if os.access(store.path(LOCK), os.W_OK):
+        with locks.locked(store.path(LOCK), LOCK_TIMEOUT):
+            return
 
 
 class Scripts:
-    """Runs the scripts of one tree in `work`, or recalls their results."""
+    """Runs the scripts of one tree, or recalls their results."""
 
-    def __init__(self, tree: Tree, work: str) -> None:
+    def __init__(self, tree: Tree, sharing: Sharing) -> None:
         self.tree = tree
-        self.work = os.path.realpath(work)
-        self.copy = Copy(tree, os.path.join(self.work, "site"))
-        self.watch = Watch(os.path.join(self.work, "spare"))
+        self.sharing = sharing
+        self.builds = rebuilt.Builds(tree)
+        self.warnings: list[str] = []
 
-    def apply(self, step: ScriptStep, pinned: set[str]) -> None:
-        tree = self.tree
-        wanted = {"vllm", *step["packages"], *pinned, *(path.split("/")[0] for path in tree.staged)}
-        tops = set(filter(tree.has_package, wanted))
-        key = digests.of_value(
-            [
-                step["main"],
-                step["files"],
-                tree.staged,
-                {top: tree.version(top) for top in tops},
-                tree.survey.installs.interpreter["version"],
-            ]
-        )
-        # The same script may have met different originals in another root, so a key has several results.
+    def apply(self, step: ScriptStep | ShellStep, pack: Pack) -> None:
+        tree, tops = self.tree, self._tops(step, pack)
+        setting = {name: value for name, value in step.items() if name not in ("label", "why", "when", "accept")}
+        met = [self._node(), {top: harvest.fingerprint(tree, top) for top in tops}]
+        key = digests.of_value([setting, met])
+        # A script may reach for further packages, which differ between roots. So a key has several results.
         results = tree.blobs.recall(key) or []
-        result = next(filter(self._applies, results), None)
+        result = next((each for each in results + self.sharing.received.get(key, []) if self._fits(step, each)), None)
         if result is None:
-            result = self._run(step, tops)
+            if step["kind"] == "shell":
+                self.sharing.before_running(key)
+            result = self._run(step, tops, key, results[:3])
+        if result not in results:
             results = [result, *results[:3]]
             tree.blobs.remember(key, results)
-        tree.keep_memo(key, (after[0] for known in results for after in known["changes"].values() if after))
-        for path, after in sorted(result["changes"].items(), key=lambda change: change[1] is not None):
-            if after:
-                tree.put(path, *after)
-            else:
-                tree.delete(path)
+        tree.keep_memo(key, (sha for each in results for sha in _contents(each)))
+        self.sharing.note(key, result, _contents(result))
+        recipe = [{**setting, "files": rebuilt.sources(step, tree), "fail_on": None}, met, result["further"]]
+        self._take(step, result, digests.of_value(recipe))
+        if result["elsewhere"]:
+            listed = ", ".join(result["elsewhere"])
+            self.warnings.append(f"Pack {pack['name']}, {step['label']} also wrote, and these are not taken: {listed}")
 
-    def _applies(self, result: dict[str, Any]) -> bool:
-        if self.tree.blobs.missing(after[0] for after in result["changes"].values() if after):
+    def _tops(self, step: ScriptStep | ShellStep, pack: Pack) -> set[str]:
+        tree = self.tree
+        staged = {path.split("/")[0] for path in tree.staged}
+        named = {"vllm", *step["packages"], *(path.split("/")[0] for path in pack["pins"]), *pack["packages"]}
+        tops = set(filter(tree.has_package, named - {"torch"}.difference(step["packages"]))) | staged
+        return tops | {paths.MODEL} if tree.survey.model else tops
+
+    def _node(self) -> list[object]:
+        """What makes nodes of one kind, as far as a script can tell."""
+        survey = self.tree.survey
+        compilers = (shutil.which(name, path=survey.installs.env.get("PATH")) for name in _COMPILERS)
+        return [
+            self.sharing.kind,
+            os.uname().machine,
+            survey.installs.interpreter["version"],
+            [found and os.path.getsize(found) for found in compilers],
+            [base.base_version for base in survey.named("torch")[:1]],
+            [base.path for base in survey.named("vllm")[:1]],
+        ]
+
+    def _fits(self, step: ScriptStep | ShellStep, result: Result) -> bool:
+        if step["kind"] == "shell" and printed.unaccepted(result["printed"], step["accept"]):
             return False
-        if any(self._listing(top) != listing for top, listing in result["listings"].items()):
-            return False
-        return all(self.tree.get(path) == (seen and Staged(*seen)) for path, seen in result["inputs"].items())
+        same = (harvest.fingerprint(self.tree, top) == seen for top, seen in result["further"].items())
+        return not self.tree.blobs.missing(_contents(result)) and all(same)
 
-    def _listing(self, top: str) -> str:
-        return digests.of_value(self.tree.files(top))
+    def _run(self, step: ScriptStep | ShellStep, tops: set[str], key: str, older: list[Result]) -> Result:
+        """In a process of its own. A shell script's result is stored from there, and so outlives this call."""
+        store, shown = self.tree.survey.store, set(tops)
+        if os.uname().sysname != "Linux":
+            raise FleetError(f"a script can be isolated only on Linux, and this is {os.uname().sysname}. Run it there.")
 
-    def _run(self, step: ScriptStep, tops: set[str]) -> dict[str, Any]:
-        finished, report = self._execute(step, tops)
-        repaired = self.watch.repair()  # before anything that could raise, or read a live file
-        denied = report["denied"] if report else []
-        further = set(filter(None, map(self._package_at, denied))) - self.copy.tops
-        if repaired or (denied and not further):
-            raise FleetError(
-                f"the script writes to the live install by a fixed path ({', '.join((repaired + denied)[:5])}), "
-                "which is as it was. Have it locate the package with importlib.util.find_spec."
-            )
-        if further:  # it found a package that the copy lacked
-            return self._run(step, tops | further)
+        def attempt(blobs: Blobs) -> Result:
+            with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as work:
+                job = Job(step, self.tree, shown, os.path.realpath(work), blobs.add_file)
+                try:
+                    outcome = overlaid.run(job)
+                except overlaid.Unavailable as error:
+                    outcome = copied.run(job, str(error))
+            return {"again": sorted(outcome.further)} if outcome.further else self._judge(step, outcome, tops, blobs)
+
+        def lasting() -> Result:
+            with locks.locked(store.path(LOCK), LOCK_TIMEOUT), store.blobs() as blobs:
+                try:
+                    result = attempt(blobs)
+                    if "again" not in result:
+                        blobs.remember(key, [result, *older])
+                        blobs.keep(_contents(result))
+                        blobs.keep([MEMO + key])
+                    return result
+                finally:
+                    os.unlink(store.path(LOCK))
+
+        while True:
+            lasts = step["kind"] == "shell" and self.sharing.keeps
+            result = detached.run(lasting if lasts else lambda: attempt(self.tree.blobs))
+            if "again" not in result:
+                return result
+            shown.update(result["again"])
+
+    def _judge(self, step: ScriptStep | ShellStep, outcome: Outcome, tops: set[str], blobs: Blobs) -> Result:
+        tree, finished, written, hint = self.tree, outcome.finished, outcome.written, outcome.hint
+        if "\\r'" in finished.output:
+            hint += "\nA script that it calls has Windows line endings. Save that with LF."
         if not finished.ok:
-            raise FleetError(f"the script {finished.explain()}")
-        changes = self.copy.changes()
-        if not changes:
-            raise FleetError(f"the script changed nothing. Fix its anchor, or drop the step. It {finished.explain()}")
-        inputs = {path for top in self.copy.tops for path in self.tree.files(top)}
-        if report and report["read"] is not None:  # otherwise there is no telling what it read
-            inputs.intersection_update(report["read"])
+            raise FleetError(f"the script {finished.explain()}{hint}")
+        lines = []
+        if step["kind"] == "shell":
+            lines = printed.suspects(finished.output, step["fail_on"])
+            printed.refuse_trouble(lines, step["accept"], hint)
+        elsewhere = outcome.elsewhere[:_LISTED]
+        if len(outcome.elsewhere) > _LISTED:
+            elsewhere.append(f"and {len(outcome.elsewhere) - _LISTED} more")
+        if all(staged == tree.get(path) for path, staged in written.items()):
+            only = f" It wrote only {', '.join(elsewhere)}, which no package or model holds." if elsewhere else ""
+            raise FleetError(
+                f"the script changed nothing. Fix its anchor, or drop the step.{only} It {finished.explain()}{hint}"
+            )
+        refuse("The script left files that cannot be used:", self._unusable(written, blobs))
+        further = {path.split("/")[0] for path in written} - tops
         return {
-            "listings": {top: self._listing(top) for top in self.copy.tops},
-            "inputs": {path: self.tree.get(path) for path in (*inputs, *changes) if not self.tree.is_link(path)},
-            "changes": changes,
+            "written": written,
+            "further": {top: harvest.fingerprint(tree, top) for top in further},
+            "printed": lines,
+            "elsewhere": elsewhere,
         }
 
-    def _execute(self, step: ScriptStep, tops: set[str]) -> tuple[children.Finished, Any]:
-        installs = self.tree.survey.installs
-        self.copy.show(tops)
-        roots = [root.path for top in self.copy.tops for root in installs.find(top)]
-        for root in roots:
-            self.watch.cover(root)
-        home = tempfile.mkdtemp(dir=self.work)
-        for name, sha in step["files"].items():
-            os.makedirs(os.path.dirname(os.path.join(home, paths.relative(name))), exist_ok=True)
-            with open(os.path.join(home, name), "wb") as stream:
-                self.tree.blobs.copy_into(sha, stream)
-        search = os.pathsep.join(filter(None, (self.copy.folder, installs.env.get("PYTHONPATH"))))
-        request = {
-            "script": os.path.join(home, step["main"]),
-            "copy": self.copy.folder,
-            "work": self.work,
-            "live": self.tree.survey.sites + roots,
-        }
-        env = {**installs.env, "PYTHONPATH": search, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": home}
-        return children.run_helper(script_helper, request, installs.python, env, TIMEOUT)
+    def _unusable(self, written: dict[str, Any], blobs: Blobs) -> Iterator[str]:
+        for path, staged in written.items():
+            if staged and elf.is_library(path):
+                try:
+                    elf.check(path, blobs.path(staged.sha), self.tree.survey.installs.interpreter["executable"])
+                except FleetError as error:
+                    yield str(error)
 
-    def _package_at(self, path: str) -> str | None:
-        sites = (site for site in self.tree.survey.sites if paths.is_within(path, site))
-        tops = (os.path.relpath(path, site).split(os.sep)[0] for site in sites)
-        return next((top for top in tops if top != "." and self.tree.has_package(top)), None)
+    def _take(self, step: ScriptStep | ShellStep, result: Result, recipe: str) -> None:
+        tree, given = self.tree, set(step["files"].values())
+        written = {path: staged and tuple(staged) for path, staged in result["written"].items()}
+        for path in [path for path in written if path.endswith(".dist-info/RECORD") and written[path]]:
+            # pip has installed a distribution. That is a wheel step, after which its files need no pins.
+            listed = installs_metadata.parse_record(tree.blobs.read(written[path][0]).decode().splitlines())
+            members = {name: written[name] for name in listed if written.get(name)}
+            if path.replace("/RECORD", "/METADATA") in members:
+                wheels.install(path.split("/")[0], members, tree)
+        check, pinned = tree.on_touch, step["pinned"] if step["kind"] == "shell" else None
+        if pinned is not None:
+            tree.on_touch = lambda path, changes: check(path, changes and path.split("/")[0] in pinned)
+        try:
+            for path, staged in sorted(written.items(), key=lambda each: (each[1] is not None, each[0])):
+                if staged:
+                    sha = staged[0] if staged[0] in given else self.builds.settle(recipe, path, staged[0])
+                    tree.put(path, sha, staged[1])
+                elif tree.exists(path):
+                    tree.delete(path)
+        finally:
+            tree.on_touch = check
+
+
+def _contents(result: Result) -> list[str]:
+    return [staged[0] for staged in result["written"].values() if staged]

@@ -10,7 +10,8 @@ from .._probe.installs import Installs
 from .._store import transaction
 from .._store.blobs import Blobs
 from .._store.store import Store
-from . import adoption
+from . import adoption, scripts
+from .sharing import Sharing
 from .survey import InterpreterSurvey
 
 
@@ -26,6 +27,7 @@ class Session(NamedTuple):
     blobs: Blobs
     recovered: bool  # an interrupted commit was finished or undone
     adopted_blobs: list[str]
+    sharing: Sharing
 
 
 def settle(store: Store, read_only: bool) -> bool:
@@ -47,6 +49,7 @@ def open_session(
     `also` names further sources.
     """
     store = Store(options["state_dir"])
+    scripts.wait_for_script(store)
     with store.locked(create=not read_only), store.blobs() as blobs:
         recovered = settle(store, read_only)
         installs = Installs(options["python"], env)
@@ -59,4 +62,5 @@ def open_session(
         missing = blobs.missing([*originals, *also, *(sha for pack in options["packs"] for sha in pack["blobs"])])
         if missing:
             raise MissingSources(missing)
-        yield Session(survey, blobs, recovered, originals + adoption.keep_found(survey, blobs))
+        sharing = Sharing(blobs, options.get("sharing"), not read_only, options.get("node", {}).get("kind", ""))
+        yield Session(survey, blobs, recovered, originals + adoption.keep_found(survey, blobs), sharing)

@@ -57,11 +57,29 @@ class DiffStep(_Step):
     sha: str  # of the parsed diff, with its options, as JSON
 
 
-class ScriptStep(_Step):
-    kind: Literal["script"]
+class _Call(TypedDict, total=False):
+    args: list[str]
+    env: dict[str, str]
+
+
+class _Scripted(_Step, _Call):
     main: str  # a key of `files`
     files: dict[str, str]  # the script and what it needs: relative path to SHA-256
-    packages: list[str]  # packages to copy for it, beyond vllm and those that the pack pins
+    packages: list[str]  # packages that it changes, beyond vllm and those that the pack pins
+
+
+class ScriptStep(_Scripted):
+    kind: Literal["script"]
+
+
+class ShellStep(_Scripted):
+    kind: Literal["shell"]
+    interpreter: list[str]
+    executables: list[str]  # keys of `files`
+    at: str  # where it expects `files`, or ""
+    fail_on: list[str] | None  # None for the usual words
+    accept: list[str]
+    pinned: list[str] | None  # the packages in which its changes need pins; None for all
 
 
 class WheelStep(_Step):
@@ -70,7 +88,7 @@ class WheelStep(_Step):
     sha: str
 
 
-Step = Union[CopyStep, EditStep, AppendStep, DeleteStep, DiffStep, ScriptStep, WheelStep]
+Step = Union[CopyStep, EditStep, AppendStep, DeleteStep, DiffStep, ScriptStep, ShellStep, WheelStep]
 
 
 class Pack(TypedDict):

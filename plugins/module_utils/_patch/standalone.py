@@ -19,7 +19,7 @@ def patch(options: Mapping[str, Any], check_mode: bool, with_diff: bool) -> dict
     with open_session(options, STANDALONE, _environment(options), check_mode) as session:
         survey, store, state = session.survey, session.survey.store, session.survey.state
         warnings = [] if options["packs"] else _unrestorable(survey)
-        plan = Plan(survey, session.blobs, options["packs"])
+        plan = Plan(survey, session.blobs, options["packs"], sharing=session.sharing)
         roots = plan.roots()
         changes = Changes(survey, roots, session.blobs)
         changes.refuse_edits(options["overwrite_edits"])
@@ -28,7 +28,7 @@ def patch(options: Mapping[str, Any], check_mode: bool, with_diff: bool) -> dict
         result.update(
             changed=bool(changes.files) or session.recovered, release=release_id, roots=sorted(roots), kept=[]
         )
-        result["warnings"] = warnings
+        result["warnings"] = warnings + (plan.warnings if changes.files else [])
         if check_mode or not (roots or changes.is_needed):
             return result
 
@@ -48,7 +48,14 @@ def pins(options: Mapping[str, Any]) -> dict[str, Any]:
     """The originals that each pack's steps meet on this node."""
     with open_session(options, SERVICE, _environment(options), read_only=True) as session:
         trusted = options["trust_modified"]
-        plan = Plan(session.survey, session.blobs, options["packs"], check_pins=False, trust_modified=trusted)
+        plan = Plan(
+            session.survey,
+            session.blobs,
+            options["packs"],
+            check_pins=False,
+            trust_modified=trusted,
+            sharing=session.sharing,
+        )
         if not trusted:
             unpinned = {
                 path

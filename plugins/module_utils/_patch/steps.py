@@ -41,10 +41,10 @@ def apply(step: Step, pack: Pack, tree: Tree, scripts: Scripts) -> None:
         _delete(step["path"], tree)
     elif step["kind"] == "diff":
         diffs.apply(json.loads(tree.blobs.read(step["sha"])), tree)
-    elif step["kind"] == "script":
-        scripts.apply(step, {path.split("/")[0] for path in pack["pins"]} | set(pack["packages"]))
-    else:
+    elif step["kind"] == "wheel":
         wheels.apply(step, tree)
+    else:
+        scripts.apply(step, pack)
 
 
 def _existing(path: str, tree: Tree) -> bytes:

@@ -22,15 +22,19 @@ MAX_PARSED_BYTES = 16 << 20  # of METADATA and RECORD, which are read whole
 
 def apply(step: WheelStep, tree: Tree) -> None:
     _check_tags(step["filename"], tree.survey.installs.interpreter)
-    members = _members(step, tree)
+    install(step["filename"], _members(step, tree), tree)
+
+
+def install(filename: str, members: dict[str, tuple[str, int]], tree: Tree) -> None:
+    """`members` maps each target path of a distribution to its hash and mode."""
     tops = sorted({path.split("/")[0] for path in members})
     metadata = [top for top in tops if top.endswith(".dist-info") and f"{top}/METADATA" in members]
     if len(metadata) != 1:
-        raise FleetError(f"{step['filename']} has {len(metadata)} .dist-info folders, and a wheel has one.")
+        raise FleetError(f"{filename} has {len(metadata)} .dist-info folders, and a wheel has one.")
     name = installs_metadata.distribution_of(metadata[0])
     version = installs_metadata.version_in(_text(tree.blobs.read(members[f"{metadata[0]}/METADATA"][0])))
     if version is None:
-        raise FleetError(f"{step['filename']} names no version in its METADATA. Download it again.")
+        raise FleetError(f"{filename} names no version in its METADATA. Download it again.")
 
     packages = [top for top in tops if top not in metadata]
     installed = [tree.base(top).record for top in packages if tree.survey.named(top)]

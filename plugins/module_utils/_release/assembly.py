@@ -34,6 +34,7 @@ class Assembly(NamedTuple):
     kernels: list[Planned]
     unbuilt: list[Planned]
     left_out: list[str]  # optional kernels that failed, each with its reason
+    warnings: list[str]
 
     def store_contents(self) -> None:
         self.changes.store_contents(self.release.blobs + self.session.adopted_blobs, with_views=not self.unbuilt)
@@ -60,7 +61,7 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     if request.is_beside:  # a view comes before every install
         options["roots"] = "active"
     with open_session(options, SERVICE, env, read_only, sources) as session:
-        plan = Plan(session.survey, session.blobs, packs)
+        plan = Plan(session.survey, session.blobs, packs, sharing=session.sharing)
         release = _without_kernels(request, plan, env, kernels)
         release_id = identity.on_node(session.survey.store, release)
         unbuilt, left_out = _add_kernels(plan, session, kernels, release_id)
@@ -74,7 +75,7 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
         if request.is_beside:
             session.survey.leave_as_found()
         changes = Changes(session.survey, release.roots, session.blobs)
-        yield Assembly(session, release, changes, kernels, unbuilt, left_out)
+        yield Assembly(session, release, changes, kernels, unbuilt, left_out, plan.warnings)
 
 
 def _roots(request: Request, plan: Plan) -> dict[str, RootRecord]:
@@ -101,7 +102,7 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
         kernels=[planned["key"] for planned in kernels],
         server=model_view.serving(described, roots) if described else None,
         env=env,
-        imports=list(dict.fromkeys(name for pack in packs for name in pack["imports"])),
+        imports=plan.imports,
         checks=request.checks,
         pack_checks=[check for pack in packs for check in pack["checks"]],
         forbid_log=sorted({*request.forbid_log, *(line for pack in packs for line in pack["forbid_log"])}),

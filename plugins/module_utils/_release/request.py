@@ -57,6 +57,8 @@ class Request:
     def model_folder(self) -> str | None:
         return self.server.model if self.server else self.model
 
+    sharing: Optional[Dict[str, Any]] = None
+
     @property
     def python(self) -> str:
         return str(self.node["python"]["executable"])

@@ -48,6 +48,7 @@ def stage(
         first = [todo.BUILD] * bool(assembly.unbuilt) + [todo.REHEARSE] * (not proven)
         prepared = todo.prepared(slot, release, secret_env, seen, reasons, first)
         result = prepared.result(is_new=True, node=request.node, **report.summary(changes, diff), **_kernels(assembly))
+        result["not_taken"] = assembly.warnings if result["changes"] else []
         if check_mode:
             return result
 
@@ -61,7 +62,7 @@ def stage(
             changes.fingerprint(),
             request.overwrite_edits,
             request.force,
-            request=replace(request, archive=None),
+            request=replace(request, archive=None, sharing=None),
             kernels=assembly.kernels,
             adopted=survey.adopted,
             hand_started=by_hand,

@@ -84,6 +84,12 @@ def _is_anothers(store: Store, name: str, owner: str, state: State) -> bool:
     return record.owner != owner
 
 
+def newest_first(store: Store) -> list[Contents]:
+    """Every sound record."""
+    names = sorted(_records(store), key=lambda name: -os.path.getmtime(store.path("releases", name + ".json")))
+    return list(filter(None, (store.read_disposable(Contents, "releases", name + ".json") for name in names)))
+
+
 def stored(store: Store) -> list[str]:
     """The ids."""
     return sorted(set(map(_id_of, _records(store))))

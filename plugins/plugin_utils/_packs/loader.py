@@ -14,6 +14,7 @@ from .manifest import Manifest
 from .sources import Blobs, Sources
 
 SHIPPED = Path(__file__).resolve().parents[3] / "files" / "packs"
+_FOR_SHELL = ("accept", "needs")
 
 
 class Bundle(NamedTuple):
@@ -47,7 +48,11 @@ def load(
             folder, payload = _folder(fields, find), _payload(fields, find, workspace)
             if folder and (payload or "payload" not in fields):
                 sources = Sources(folder, payload, blobs)
+                sources.for_shell = {key: fields.texts(key) for key in _FOR_SHELL if key in fields}
                 manifests.append(manifest.read(sources, render, problems))
+                if not (problems or any(step["kind"] == "shell" for step in manifests[-1].pack["steps"])):
+                    for key in sources.for_shell:
+                        fields.problem(f"{key!r} is for shell steps, and this pack has none. Remove it.")
                 manifests[-1].pack["commit"] = payloads.commit(sources)
                 warnings.extend(sources.warnings)
                 of_packs.append(sources)
@@ -68,7 +73,7 @@ def _entry(entry: object, where: str, problems: list[str]) -> Fields:
     if isinstance(entry, str):
         entry = {"path" if "/" in entry or entry.startswith((".", "~")) else "name": entry}
     fields = Fields(entry, where, problems)
-    fields.allow("name", "path", "payload")
+    fields.allow("name", "path", "payload", *_FOR_SHELL)
     return fields
 
 

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import re
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...module_utils._base import paths
+from ...module_utils._base import digests, paths
 from ...module_utils._base.errors import FleetError
+from ...module_utils._patch import imports
 from ...module_utils._patch.spec import Pack, Step
-from . import checksums, steps, yaml_file
+from . import checksums, limits, steps, text, yaml_file
 from .fields import Fields, describe
 from .keys import is_dotted
-from .manifest_keys import FORMAT, Top
+from .manifest_keys import FORMAT, Follows, Top
 from .sources import Sources
 from .step_kind import Render
 
 MANIFEST = "pack.yml"
 PINS = "pins.sha256"
-
-_MODULE = re.compile(r"([\w/]+?)(?:/__init__)?(?:\.py|(?:\.[\w-]+)?\.so)")
 
 
 class Manifest(NamedTuple):
@@ -60,6 +58,9 @@ def read(sources: Sources, render: Render, problems: list[str]) -> Manifest:
         pack["steps"] = steps.read(top.steps, fields.where, sources, render)
         pack["imports"] = _imports(top, pack["steps"], complete=len(problems) == known)
         pack["blobs"] = steps.blobs(pack["steps"])
+        if "follows" in fields:
+            with fields.guard():
+                _check_script(top.follows, name, sources)
         if "kernels" in fields:
             from . import kernels
 
@@ -118,18 +119,28 @@ def _pins(file: Path, problems: list[str]) -> dict[str, list[str]]:
 
 
 def _imports(top: Top, found: list[Step], complete: bool) -> list[str]:
-    """An entry with a slash is a glob over the targets that this pack copies, and stands for those modules."""
-    copied = sorted(file["path"] for step in found if step["kind"] == "copy" for file in step["files"])
-    fields, names = top.fields, []
-    for name in top.imports:
-        if "/" in name:
-            matching = (path for path in copied if fnmatchcase(path, name) and path.count("/") == name.count("/"))
-            modules = [match[1].replace("/", ".") for match in map(_MODULE.fullmatch, matching) if match]
-            if not modules and complete:
-                fields.problem(f"{name!r} in 'imports' matches no module that this pack copies. Correct or remove it.")
-            names.extend(modules)
-        elif is_dotted(name):
-            names.append(name)
-        else:
-            fields.problem(f"{name!r} in 'imports' is no module name. Write it like vllm.utils, or vllm/*.so.")
-    return list(dict.fromkeys(names))
+    """Globs are resolved here, unless only the node can know what the pack writes."""
+    fields, entries = top.fields, top.imports
+    for entry in entries:
+        if "/" not in entry and not is_dotted(entry.removeprefix("!")):
+            fields.problem(f"{entry!r} in 'imports' is no module name. Write it like vllm.utils, or vllm/*.so.")
+    if any(step["kind"] == "shell" for step in found):
+        return entries
+    copied = [file["path"] for step in found if step["kind"] == "copy" for file in step["files"]]
+    names, unmatched = imports.expand(entries, copied)
+    for entry in unmatched if complete else ():
+        fields.problem(f"{entry!r} in 'imports' matches no module that this pack copies. Correct or remove it.")
+    return names
+
+
+def _check_script(follows: Follows, name: str, sources: Sources) -> None:
+    """A pack that spells out what a script does cannot know of that script's later changes."""
+    src, known, instead = follows.src, follows.sha256, follows.instead
+    if src and sources.exists(src):
+        script = sources.locate(src)
+        lines = (line.rstrip() for line in text.read(script, limits.APPENDED_BYTES).splitlines())
+        if digests.of_bytes("".join(f"{line}\n" for line in lines if line).encode()) not in known:
+            sources.warnings.append(
+                f"{script} is not the script that the pack {name} follows, so what it has gained is NOT deployed. "
+                f"List the pack {instead} in its place, which runs the script itself."
+            )

@@ -67,15 +67,22 @@ class Requires(Record):
     payload = Text("A few words on the payload that the pack needs. Without one it is refused, with these words.")
 
 
+class Follows(Record):
+    src = Text("The script, in the payload.", required=True)
+    sha256 = Texts("Its hashes, taken without blank lines and trailing white space.", required=True)
+    instead = Text("The pack to use with any other revision.", required=True)
+
+
 class Top(Record):
     format = _Format("The version of this file's format.", required=True)
     name = Text("The pack's name, unique in a list of packs.", required=True, spelling=_PACK_NAME)
     description = Text("One line on what the pack does.")
     requires = Nested(Requires, "What must be there before the pack applies.")
     conflicts = Texts("Packs that must not be listed with this one.")
+    follows = Nested(Follows, "The script that the steps spell out. A run warns if the payload has another revision.")
     steps = Records(steps.Entry, "step", "The changes to make, in order.")
     kernels = _Kernels("Binaries to compile on the node, from sources or with your own command.")
-    imports = Texts("Modules that the rehearsal imports. A glob such as vllm/*.so stands for those the pack copies.")
+    imports = Texts("Modules that the rehearsal imports. vllm/*.so means those the pack writes. ! leaves one out.")
     env = Environment("Variables for the server. vllm_env overrides them.")
     forbid_log = Texts("Literal texts that fail verification if the server logs them.")
     require_log = Texts("Literal texts that fail verification if the server has not logged them.")

@@ -73,6 +73,7 @@ class Sources:
         self.payload = payload.resolve() if payload else None
         self.blobs = blobs
         self.warnings: list[str] = []
+        self.for_shell: dict[str, list[str]] = {}  # what the pack's entry adds to each shell step
         self.named: set[Path] = set()  # the files, folders and globs' starts that were asked for
         self.used: set[Path] = set()  # the files that they stood for
         self.copied: set[Path] = set()  # those of copy steps
@@ -91,9 +92,12 @@ class Sources:
         self.locate(src)
         return self.select(src).files[0]
 
-    def select(self, src: str) -> Selection:
-        """A file, all files below a folder, or the files that a glob matches; in a stable order, and never none."""
-        kind, found = self._find(src)
+    def select(self, src: str, whole: bool = True) -> Selection:
+        """A file, all files below a folder, or the files that a glob matches; in a stable order, and never none.
+
+        Unless it must be `whole`, a folder's links that cannot be followed are left out, with a warning.
+        """
+        kind, found = self._find(src, whole)
         try:
             hashes = self.blobs.add_files([path for __, __, path in found])
         except OSError as error:
@@ -119,14 +123,16 @@ class Sources:
                 "to use files from elsewhere, give their folder as the pack's payload."
             ) from None
 
-    def _find(self, src: str) -> tuple[Literal["file", "folder", "glob"], list[tuple[str, str, Path]]]:
+    def _find(
+        self, src: str, whole: bool = True
+    ) -> tuple[Literal["file", "folder", "glob"], list[tuple[str, str, Path]]]:
         base, name = self._split(src)
         kind: Literal["file", "folder", "glob"]
         try:
             if os.path.lexists(base / name):
                 named = _confined(base, name)
                 kind, start = ("folder", name) if named.is_dir() else ("file", posixpath.dirname(name))
-                names = _walk(base, name, ()) if kind == "folder" else iter([name])
+                names = _walk(base, name, (), whole) if kind == "folder" else iter([name])
             else:
                 kind, start = "glob", posixpath.dirname(_WILDCARD.split(name)[0])
                 named = (base / start).resolve()
@@ -143,7 +149,10 @@ class Sources:
                 found.append((each, each[len(start) :].lstrip("/"), _regular(base, each)))
             except FleetError as error:
                 problems.append(str(error))
-        refuse(f"{src!r} cannot be used.", problems)
+        if whole or kind != "folder":
+            refuse(f"{src!r} cannot be used.", problems)
+        elif problems:
+            self.warnings.append(f"The script does not get {len(problems)} of the files in {src!r}. {problems[0]}")
         if not found:
             raise FleetError(self._nothing(base, name, kind))
         self.named.add(named)
@@ -187,13 +196,14 @@ def _entries(base: Path, folder: str) -> list[tuple[str, os.DirEntry[str]]]:
         return [(posixpath.join(folder, entry.name), entry) for entry in entries if entry.name not in _SKIPPED]
 
 
-def _walk(base: Path, folder: str, above: tuple[Path, ...]) -> Iterator[str]:
+def _walk(base: Path, folder: str, above: tuple[Path, ...], whole: bool) -> Iterator[str]:
     real = _confined(base, folder)
     if real in above:
         raise FleetError(f"{base / folder} is a link to {real}, a folder that holds it. Remove the link.")
     for name, entry in _entries(base, folder):
-        if os.path.isdir(entry):
-            yield from _walk(base, name, (*above, real))
+        leads = Path(os.path.realpath(entry)) if entry.is_symlink() else real / entry.name
+        if os.path.isdir(entry) and (whole or (leads.is_relative_to(base) and not real.is_relative_to(leads))):
+            yield from _walk(base, name, (*above, real), whole)
         else:
             yield name
 

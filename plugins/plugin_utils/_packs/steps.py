@@ -8,16 +8,13 @@ from typing import Iterable, cast
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch.spec import Step
-from . import copies, limits
+from . import copies, limits, scripts
 from .fields import Fields
-from .keys import IDENTIFIER, Count, Key, Packages, Record, Records, Schema, Spelling, Target, Text, Texts, Verbatim
+from .keys import Count, Key, Packages, Record, Records, Schema, Target, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
 from .step_kind import Body, Render, StepKind
 
 _PATH = Target("The file, starting with its package's name: vllm/sequence.py.", required=True)
-_IMPORT_NAME = Spelling(
-    str.isidentifier, IDENTIFIER, "{text!r} in {key!r} is no import name. Name it as `import` does, without dots."
-)
 
 
 class _Pair(Record):
@@ -96,26 +93,6 @@ class _Diff(StepKind):
         return {"sha": sources.blobs.add_bytes(json.dumps(document, sort_keys=True).encode())}
 
 
-class _Script(StepKind):
-    src = Text("The Python script.", required=True)
-    needs = Texts("Further files, folders or globs that it reads, relative to the top or to the script.")
-    packages = Texts("Packages that it changes, beyond vllm and those pinned or required.", spelling=_IMPORT_NAME)
-
-    def body(self, sources: Sources, render: Render) -> Body:
-        src, needs, packages = self.src, self.needs, self.packages
-        main = sources.file(src) if src else None
-        files = {main.name: main.sha} if main else {}
-        for need in needs:
-            with self.fields.guard():
-                places = [need]
-                if not need.startswith((OWN_PREFIX, "/")):
-                    own = OWN_PREFIX if src.startswith(OWN_PREFIX) else ""
-                    beside = own + posixpath.join(posixpath.dirname(main.name) if main else "", need)
-                    places = [place for place in (need, beside) if sources.exists(place)] or places
-                files.update({file.name: file.sha for place in places for file in sources.select(place).files})
-        return {"main": main.name if main else "", "files": files, "packages": packages}
-
-
 class _Wheel(StepKind):
     src = Text("The wheel under its published name, or a glob with one match.", required=True)
 
@@ -163,7 +140,8 @@ class Entry(Record):
     append = _Kind(_Append, "Appends to an existing file, on a new line.")
     delete = _Kind(_Delete, "Deletes an existing file or folder.")
     diff = _Kind(_Diff, "Applies a unified diff.")
-    script = _Kind(_Script, "Runs a Python patch script on a private copy of the packages.")
+    script = _Kind(scripts.Script, "Runs a Python patch script in isolation, and takes what it changed.")
+    shell = _Kind(scripts.Shell, "Runs a shell script in isolation, and takes what it changed.")
     wheel = _Kind(_Wheel, "Replaces one distribution, offline and without its dependencies.")
     when = Packages('The versions that the step is for: {vllm: ">=0.34,<0.36"}. On others it is passed over.')
     why = Text("Why the step exists, and when it can go. Shown when it fails.")
@@ -192,7 +170,7 @@ def blobs(steps: list[Step]) -> list[str]:
     for step in steps:
         if step["kind"] == "copy":
             found.update(file["sha"] for file in step["files"])
-        elif step["kind"] == "script":
+        elif step["kind"] == "script" or step["kind"] == "shell":
             found.update(step["files"].values())
         elif step["kind"] != "edit" and step["kind"] != "delete":
             found.add(step["sha"])

@@ -18,6 +18,7 @@ from ...module_utils._patch import steps, versions
 from ...module_utils._patch.pins import PinCheck
 from ...module_utils._patch.plan import packages_of
 from ...module_utils._patch.scripts import Scripts
+from ...module_utils._patch.sharing import Sharing
 from ...module_utils._patch.spec import Pack, Step
 from ...module_utils._patch.survey import STANDALONE, InterpreterSurvey
 from ...module_utils._patch.tree import Tree
@@ -73,7 +74,7 @@ def review(bundle: Bundle, candidate: Candidate, home: Path) -> Review:
             survey = InterpreterSurvey(store, store.load(), STANDALONE, candidate.installs, every_root=False)
             tree = Tree(survey, blobs, 0, ["vllm", *(top for pack in bundle.packs for top in packages_of(pack))])
             version = str(tree.version("vllm"))
-            return Review(version, _Reviewer(tree, Scripts(tree, work), candidate.locked).run(bundle.packs))
+            return Review(version, _Reviewer(tree, Scripts(tree, Sharing(blobs)), candidate.locked).run(bundle.packs))
 
 
 def _targets(step: Step) -> list[str]:

@@ -120,6 +120,28 @@ def test_what_the_script_passes_over_is_refused(tmp_path, python, checkout, path
     assert files(node) == before
 
 
+def test_another_revision_of_the_script_is_named_but_not_another_line_ending(checkout):
+    script = checkout / "qwen3_6_scripts/patch_ops.sh"
+    script.write_bytes(script.read_bytes().replace(b"\n", b"\r\n"))
+    assert "bi100_script" not in str(load(entry(checkout)).warnings)
+    script.write_bytes(script.read_bytes() + b'cp new.py "$vllm"\n')
+    assert "bi100_script" in str(load(entry(checkout)).warnings)
+
+
+def test_the_script_as_a_step_leaves_what_it_leaves_by_hand(tmp_path, python, checkout):
+    corex = corex_image(tmp_path, ["clang++"])
+    ours, theirs = image(tmp_path / "ours", python), image(tmp_path / "theirs", python)
+    before, env = files(ours), {"PYTHONPATH": str(ours.site), "COREX_HOME": str(corex)}
+    ours.patch(entry(checkout, "bi100_script"), env=env)
+    assert not ours.patch(entry(checkout, "bi100_script"), env=env)["changed"]
+
+    run_script(theirs, checkout, corex)
+
+    assert files(ours) == files(theirs)
+    ours.patch()
+    assert files(ours) == before
+
+
 def test_a_copy_of_the_pack_works_from_inside_the_checkout(checkout):
     own = shutil.copytree(CHECKOUT / "files/packs/bi100_qwen36", checkout / "pack")
     assert load({"path": str(own), "payload": str(checkout)}).packs == load(entry(checkout)).packs
@@ -128,4 +150,4 @@ def test_a_copy_of_the_pack_works_from_inside_the_checkout(checkout):
 def test_the_inventory_needs_only_the_checkouts_path(checkout):
     variables = yaml.safe_load((CHECKOUT / "inventories/bi100/group_vars/gpu-nodes/main.yml").read_text())
     packs = yaml.safe_load(yaml.safe_dump(variables["vllm_packs"]).replace("{{ bi100_checkout }}", str(checkout)))
-    assert [pack["name"] for pack in load(*packs).packs] == ["bi100_qwen36", "honor_host"]
+    assert [pack["name"] for pack in load(*packs).packs] == ["bi100_script", "honor_host"]

@@ -1,4 +1,6 @@
+import ctypes
 import os
+import subprocess
 import venv
 
 import pytest
@@ -28,6 +30,30 @@ def python(tmp_path_factory):
 @pytest.fixture
 def node(tmp_path, python):
     return Node(tmp_path, python, VLLM)
+
+
+@pytest.fixture
+def unprivileged():
+    """Takes CAP_SYS_ADMIN from this thread, and so from what it forks, as a container engine does."""
+    libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, sets) == 0
+    effective = sets[0]
+    sets[0] &= ~(1 << 21)
+    assert libc.capset(header, sets) == 0
+    yield
+    sets[0] = effective
+    assert libc.capset(header, sets) == 0
+
+
+@pytest.fixture(scope="session")
+def privileged():
+    if subprocess.run(["unshare", "--mount", "--net", "true"], capture_output=True, check=False).returncode:
+        pytest.skip("needs the right to mount")
+
+
+@pytest.fixture(params=["privileged", "unprivileged"])
+def either_way(request):
+    request.getfixturevalue(request.param)
 
 
 @pytest.fixture

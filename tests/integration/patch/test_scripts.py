@@ -7,7 +7,7 @@ import pytest
 from tests.support.pack_files import refusal, sha, write_files
 from tests.support.patch_node import edit, install, snapshot
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick", "either_way")]
 
 UTILS = """
 import importlib.util, pathlib
@@ -18,9 +18,11 @@ def change(file, old, new):
 """
 
 
-def script(node, body, *before, **keys):
+def script(node, body, *before, step=None, **keys):
     files = {"s/fix.py": f"import os, subprocess, sys\nfrom utils import *\n{body}", "s/utils.py": UTILS}
-    return node.pack(*before, {"script": {"src": "s/fix.py", "needs": ["utils.py"]}}, files=files, **keys)
+    return node.pack(
+        *before, {"script": {"src": "s/fix.py", "needs": ["utils.py"], **(step or {})}}, files=files, **keys
+    )
 
 
 def test_a_script_sees_earlier_steps_and_its_changes_are_the_result(node):
@@ -39,14 +41,26 @@ def test_what_a_script_changes_needs_a_pin(node):
 
 
 def test_a_result_is_reused_until_an_input_changes(node):
-    runs = node.folder / "runs"
-    body = f"open({str(runs)!r}, 'a').write('x'); r = root('vllm'); (r / 'n').write_text((r / 'b.py').read_text())"
-    pack = script(node, body)
+    pack = script(node, "r = root('vllm'); (r / 'n').write_text((r / 'b.py').read_text() + os.urandom(8).hex())")
     assert node.patch(pack)["changed"] and not node.patch(pack)["changed"]
-    assert runs.read_text() == "x"
     install(node.site, "vllm", "1.0", {**node.files, "vllm/b.py": "B = 2\n"})
     node.patch(pack)
-    assert (runs.read_text(), node.read("vllm/n")) == ("xx", "B = 2\n")
+    assert node.read("vllm/n").startswith("B = 2\n")
+
+
+def test_a_script_gets_its_args_and_env(node):
+    body = "(root('vllm') / 'n').write_text(repr([*sys.argv[1:], os.environ['MODE']]))"
+    node.patch(script(node, body, step={"args": ["a b", 4, "", "$HOME"], "env": {"MODE": "fast"}}))
+    assert node.read("vllm/n") == "['a b', '4', '', '$HOME', 'fast']"
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_write_to_the_models_folder_stays_in_the_private_copy(node, check):
+    model = write_files(node.folder / "model", {"tokenizer_config.json": "{}"})
+    before = snapshot(model)
+    body = f"os.system('echo x >{model}/tokenizer_config.json'); (root('vllm') / 'n').touch()"
+    (warning,) = node.patch(script(node, body), check=check)["warnings"]
+    assert f"not taken: {model}/tokenizer_config.json" in warning and snapshot(model) == before
 
 
 @pytest.mark.parametrize(
@@ -80,14 +94,9 @@ def test_a_script_may_reach_for_a_package_that_the_step_does_not_name(node):
         ("change(root('vllm') / 'a.py', '1', '2'); sys.exit(3)", "exited with 3"),
         ("change(root('vllm') / 'a.py', '1', '2'); os.abort()", "killed by signal"),
         ("def", "SyntaxError"),
-        ("(root('vllm') / 'link').symlink_to('a.py')", "symbolic link"),
+        ("(root('vllm') / 'link').symlink_to('absent.py')", "leads to no file"),
         ("os.mkfifo(root('vllm') / 'pipe')", "vllm/pipe"),
-        ("open(LIVE + '/a.py', 'w')", "fixed path"),
-        ("try: os.remove(LIVE + '/a.py')\nexcept OSError: (root('vllm') / 'n').touch()", "fixed path"),
-        ("os.system(f'echo x >> {LIVE}/a.py; rm -r {LIVE}/core; mkdir {LIVE}/d; touch {LIVE}/d/n')", "fixed path"),
-        ("os.system(f'echo x >> {LIVE}/a.py'); (root('vllm') / 'link').symlink_to('a.py')", "fixed path"),
-        ("os.system(f'rm -r {LIVE}')", "fixed path"),
-        ("os.system(f'rm {LIVE}/a.py; mkdir {LIVE}/a.py; chmod 700 {LIVE}/core')", "fixed path"),
+        ("os.system(f'echo x >> {LIVE}/a.py; rm -r {LIVE}/core; mkdir {LIVE}/d'); sys.exit(1)", "the script"),
     ],
 )
 def test_a_failing_script_leaves_the_live_tree_as_it_was(node, body, expected):
@@ -96,14 +105,6 @@ def test_a_failing_script_leaves_the_live_tree_as_it_was(node, body, expected):
     before = node.snapshot()
     assert expected in refusal(node.patch, script(node, f"LIVE = {str(node.site / 'vllm')!r}\n{body}"))
     assert node.snapshot() == before and not node.state.exists()
-
-
-def test_a_hard_linked_cache_is_repaired_with_the_live_file(node):
-    cache = write_files(node.folder / "cache", {})
-    os.link(node.site / "vllm/a.py", cache / "a.py")
-    before = snapshot(cache)
-    assert "fixed path" in refusal(node.patch, script(node, f"os.system('echo x >> {node.site}/vllm/a.py')"))
-    assert snapshot(cache) == before
 
 
 def test_a_script_may_read_a_vendors_link(node):

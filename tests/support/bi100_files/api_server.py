@@ -7,9 +7,9 @@ from http.server import ThreadingHTTPServer
 from vllm import stand_in
 
 VALUES = """--model --host --served-model-name --max-model-len --tensor-parallel-size --gpu-memory-utilization
-    --max-num-seqs --max-num-batched-tokens --max-seq-len-to-capture --tool-call-parser --reasoning-parser"""
+    --max-num-seqs --max-num-batched-tokens --max-seq-len-to-capture --tool-call-parser --reasoning-parser --dtype"""
 SWITCHES = """--trust-remote-code --disable-log-requests --disable-frontend-multiprocessing --enable-chunked-prefill
-    --enable-prefix-caching --enable-auto-tool-choice"""
+    --enable-prefix-caching --enable-auto-tool-choice --enforce-eager"""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

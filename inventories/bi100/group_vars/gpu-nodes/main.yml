@@ -6,8 +6,8 @@ bi100_checkout: /workspace
 bi100_gpus: 4,5,6,7
 
 vllm_packs:
-  - {name: bi100_qwen36, payload: "{{ bi100_checkout }}"}
-  # - {name: bi100_corex_modules, payload: "{{ bi100_checkout }}"}
+  # Runs the checkout's patch_ops.sh. If that prints a warning that is harmless, add `accept: [TEXT]` here.
+  - {name: bi100_script, payload: "{{ bi100_checkout }}"}
   - honor_host
   # - hot_path
 
@@ -21,19 +21,21 @@ vllm_port: 1111
 # ansible-vault create inventories/bi100/group_vars/gpu-nodes/vault.yml
 vllm_api_key: "{{ vault_vllm_api_key }}"
 
+# The flags in the comment of older patch_ops.sh, with a context of 262,144 tokens, run out of memory in service.
 vllm_args:
   served_model_name: llm
-  max_model_len: 262144
+  max_model_len: 131072
   trust_remote_code: true
   tensor_parallel_size: 4
-  gpu_memory_utilization: 0.90
-  max_num_seqs: 1
+  gpu_memory_utilization: 0.92
+  max_num_seqs: 2
+  dtype: half
+  enforce_eager: true
   disable_log_requests: true
   disable_frontend_multiprocessing: true
-  max_num_batched_tokens: 8192
+  max_num_batched_tokens: 4096
   enable_chunked_prefill: true
   enable_prefix_caching: true
-  max_seq_len_to_capture: 32768
   enable_auto_tool_choice: true
   tool_call_parser: qwen3_coder
   reasoning_parser: qwen3
@@ -47,11 +49,16 @@ vllm_env:
   OMP_NUM_THREADS: "1"
   # expandable_segments:True crashes the loading of the model.
   PYTORCH_CUDA_ALLOC_CONF: max_split_size_mb:512
-  # Two of the prebuilt kernels are unused without these.
-  BI100_MOE_COREX_DIRECT_ROUTED: "1"
+  # The prebuilt corex_moe_direct_routed.so computes wrongly on this card's 64-wide warps. Set "1" only if your
+  # patch_ops.sh builds it anew.
+  BI100_MOE_COREX_DIRECT_ROUTED: "0"
   BI100_GDN_COREX_PACKED_DECODE: "1"
+  BI100_MOE_COREX_TOPK_SOFTMAX: "1"
+  BI100_HYBRID_KV_ACCOUNTING: full_attention
+  BI100_GDN_CACHE_POLICY: admission64
+  BI100_GDN_RESTORE_MODE: hybrid64
 
-# Not two_choices: with max_num_seqs 1 this stack rejects n=2, and with more it reaches the vendor's broken copy_blocks.
+# Not two_choices: a request with n=2 reaches the vendor's broken copy_blocks.
 vllm_checks: [default, chat, long_prompt, cached_prefix, tool_call, reasoning, image, malformed]
 
 # The model thinks before it answers, so a check may ask for 1,536 tokens.

@@ -20,6 +20,7 @@ name: full
 description: Everything.
 requires: {packages: {vllm: "==0.6.3"}, packs: [], platform: [cpu], payload: A checkout.}
 conflicts: [rival]
+follows: {src: a.py, sha256: [abc], instead: other}
 steps:
   - {copy: {src: a.py, dest: vllm/, mode: "0755", optional: false}, why: Because.}
   - copy: {content: "", dest: vllm/b.py}
@@ -31,7 +32,9 @@ steps:
   - append: {path: vllm/a.py, src: a.py}
   - delete: {path: vllm/old}
   - diff: {src: a.diff, exclude: [tests/*], strip: 1, directory: vllm}
-  - script: {src: a.py, needs: [a.h], packages: [torch]}
+  - script: {src: a.py, needs: [a.h], packages: [torch], args: [a, 1], env: {A: b}}
+  - shell: {src: a.py, needs: [a.h], packages: [torch], args: [a], env: {A: b},
+      at: /w, fail_on: [a], accept: [b], pinned: [c]}
   - wheel: {src: a-1-py3-none-any.whl}
 kernels:
   - {name: one, toolchain: [host], uses: [torch], preload: [a.b], self_test: a.c, optional: false, env: {A: b},

@@ -1,0 +1,102 @@
+"""The script and shell steps of a manifest."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import posixpath
+import re
+
+from ...module_utils._base.errors import FleetError
+from . import limits
+from .fields import Fields, describe
+from .keys import IDENTIFIER, Environment, Key, Schema, Spelling, Text, Texts
+from .sources import OWN_PREFIX, Source, Sources
+from .step_kind import Body, Render, StepKind
+
+_IMPORT_NAME = Spelling(
+    str.isidentifier, IDENTIFIER, "{text!r} in {key!r} is no import name. Name it as `import` does, without dots."
+)
+_FOLDER = Spelling(
+    lambda text: text.startswith("/") and posixpath.normpath(text).strip("/") and "\0" not in text,
+    "/.+",
+    "{key!r} is {text!r}. Give the absolute path of a folder, such as /workspace.",
+)
+
+
+class _Words(Key[list[str]]):
+    """A program's arguments. A whole number stands for its digits, and a word may be empty."""
+
+    def read(self, fields: Fields) -> list[str]:
+        words = fields.get(self.name, list) or []
+        for word in words:
+            if isinstance(word, bool) or not isinstance(word, (str, int)) or "\0" in str(word):
+                fields.problem(f"{describe(word)} in {self.name!r} is no argument. Put it in quotes.")
+        return list(map(str, words))
+
+    def shape(self) -> Schema:
+        return {"type": "array", "items": {"type": ["string", "integer"]}}
+
+
+class Script(StepKind):
+    src = Text("The script.", required=True)
+    needs = Texts("Further files, folders or globs that it reads, relative to the top or to the script.")
+    packages = Texts("Packages that it changes, beyond vllm and those pinned or required.", spelling=_IMPORT_NAME)
+    args = _Words("Its arguments, as a list.")
+    env = Environment("Variables for it.")
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        return self._body(self._files(sources, self.needs, whole=True))
+
+    def _files(self, sources: Sources, needs: list[str], whole: bool) -> list[Source]:
+        """The script comes first."""
+        src = self.src
+        files = [sources.file(src)] if src else []
+        own = OWN_PREFIX if src.startswith(OWN_PREFIX) else ""
+        for need in needs if files else ():
+            with self.fields.guard():
+                places = [need]
+                if not need.startswith((OWN_PREFIX, "/")):
+                    beside = own + posixpath.join(posixpath.dirname(files[0].name), need)
+                    places = [place for place in (need, beside) if sources.exists(place)] or places
+                files += [file for place in places for file in sources.select(place, whole).files]
+        return files
+
+    def _body(self, files: list[Source]) -> Body:
+        call = {name: value for name, value in (("args", self.args), ("env", self.env)) if value}
+        shas = {file.name: file.sha for file in files}
+        return {"main": files[0].name if files else "", "files": shas, "packages": self.packages, **call}
+
+
+class Shell(Script):
+    at = Text("The absolute path at which it expects the payload, such as /workspace.", spelling=_FOLDER)
+    fail_on = Texts("Printed texts that fail the step; [] for none. Default: words such as warning and error.")
+    accept = Texts("Printed lines, or parts of them, that are known and harmless.")
+    pinned = Texts("The packages in which its changes need pins. Default: all.", spelling=_IMPORT_NAME)
+
+    def body(self, sources: Sources, render: Render) -> Body:
+        files = self._files(sources, self.needs + sources.for_shell.get("needs", []), whole=False)
+        body, interpreter = self._body(files), []
+        if files:
+            text = _text(files[0])
+            body["files"][files[0].name] = sources.blobs.add_bytes(text)
+            shebang = re.match(rb"#![ \t]*(\S+)[ \t]*(.*)", text)
+            interpreter = [os.fsdecode(word.strip()) for word in shebang.groups() if word] if shebang else ["bash"]
+        return {
+            **body,
+            "interpreter": interpreter,
+            "executables": sorted({file.name for file in files if os.access(file.path, os.X_OK)}),
+            "at": self.at,
+            "fail_on": self.fail_on if "fail_on" in self.fields else None,
+            "accept": self.accept + sources.for_shell.get("accept", []),
+            "pinned": self.pinned if "pinned" in self.fields else None,
+        }
+
+
+def _text(script: Source) -> bytes:
+    """As a shell can run it, whichever editor has saved it."""
+    limits.check_size(str(script.path), script.path.stat().st_size, limits.APPENDED_BYTES)
+    text = script.path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if b"\0" in text[:200]:
+        raise FleetError(f"{script.path} is a binary, or saved as UTF-16. Give a shell script in UTF-8.")
+    return text.replace(b"\r\n", b"\n") if text.partition(b"\n")[0].endswith(b"\r") else text
