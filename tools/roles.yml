@@ -160,6 +160,18 @@ vllm_server:
       description: Seconds between SIGTERM and SIGKILL.
       type: int
       default: 30
+    vllm_hang_timeout:
+      description: >-
+        Seconds after which the node restarts a server that has requests and makes no progress. It must be longer than
+        the longest prefill. C(0) never does.
+      type: int
+      default: 0
+    vllm_load:
+      description: >-
+        The load that a new release must survive. True sends prompts near C(max_model_len). A mapping sets
+        C(prompt_tokens), C(max_tokens), C(concurrency), C(requests) and C(timeout), or a C(file) of your own requests.
+      type: raw
+      default: false
     vllm_drain_timeout:
       description: Seconds to wait for running and waiting requests before the stop.
       type: float
@@ -289,6 +301,17 @@ vllm_health:
         answering, and a deploy restarts it.
       type: float
       default: 120
+    vllm_agreement:
+      description: Compare a new release's log-probabilities with the last good release's, and with its own.
+      type: bool
+      default: true
+    vllm_agreement_limit:
+      description: The largest difference that passes. The default follows the dtype and the last good release's noise.
+      type: float
+    vllm_expect_change:
+      description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
+      type: bool
+      default: false
     vllm_min_tokens_per_second:
       description: Fail a new release that decodes more slowly than this.
       type: float

@@ -31,4 +31,5 @@ class ActionModule(NodeAction):
             findings = ask(findings.pid, limits.ready_timeout)
         findings = verification.wait(findings, ask, self.say, began, limits.ready_timeout)
         passed = verification.conclude(findings, asked, limits)
-        return {"changed": False, "release": findings.release, "passed": passed, "speed": findings.speed}
+        measured = {"speed": findings.speed, "agreement": codec.encode(findings.agreement)}
+        return {"changed": False, "release": findings.release, "passed": passed, **measured}

@@ -8,6 +8,7 @@ from typing import Any, Callable
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
 from ansible.utils.display import Display
 
+from ..module_utils._agreement.probes import Agreement
 from ..module_utils._base.errors import FleetError
 from ..module_utils._slot.revert import Cause
 from ..module_utils._store import codec
@@ -138,6 +139,8 @@ def _note(node: Outcome, args: dict[str, Any]) -> dict[str, Any]:
     elif "passed" in result:
         node.speed = result["speed"]
         summary = f"release {result['release']}: {', '.join(result['passed'])}{report.speed(node.speed)}"
+        node.agreement = codec.decode(Agreement, result["agreement"]) if result["agreement"] is not None else None
+        summary += report.agreement(node.agreement)
         node.note = Note("verified", summary, result["release"])
     elif node.note is None:
         written = ", ".join(result["written"])

@@ -13,6 +13,8 @@ description:
   - Then shows that the same process still answers, on the address that was asked for, that it and each worker run
     this release from the patched root, and that the log has no forbidden line.
   - Measures decode speed and time to first token.
+  - Compares a new release's log-probabilities with the last good one's and with its own, and stores them for its
+    successor. A server that is in service gets only short prompts, and nothing is stored.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
@@ -39,6 +41,17 @@ options:
   max_slowdown:
     description: Fail if the decode speed is lower than the last good release's by more than this percentage.
     type: float
+  agreement:
+    description: Whether to compare log-probabilities.
+    type: bool
+    default: true
+  agreement_limit:
+    description: The largest difference that passes. The default follows the dtype and the last good release's noise.
+    type: float
+  expect_change:
+    description: Report a difference from the last good release, and do not fail on it.
+    type: bool
+    default: false
   step:
     description: Set by the action plugin, which calls the node to learn its checks, and then to ask. Leave it unset.
     type: str
@@ -72,6 +85,10 @@ speed:
   description: C(tokens_per_second) and C(first_token_seconds). Null for a server that was started by hand.
   returned: success
   type: dict
+agreement:
+  description: The C(sizes) of the differences by probe, the C(limit), and C(notes) on what was accepted or left out.
+  returned: success
+  type: dict
 problems:
   description: Every failed expectation and finding.
   returned: when a ready server fails
@@ -95,7 +112,11 @@ LIMITS = ("ready_timeout", "request_timeout", "min_tokens_per_second", "max_slow
 
 
 def examine(options: dict[str, Any]) -> dict[str, Any]:
-    questions = codec.decode(Questions, {**options, "checks": options["checks"] if options["step"] == "ask" else None})
+    wanted = {"expect_change": options["expect_change"], "limit": options["agreement_limit"]}
+    checks = options["checks"] if options["step"] == "ask" else None
+    questions = codec.decode(
+        Questions, {**options, "checks": checks, "agreement": wanted if options["agreement"] else None}
+    )
     todays = secrets.unseal(options["secrets"])
     findings = Examination(Slot(Store(options["state_dir"])), questions, todays, todays.get(API_KEY)).run()
     return {"changed": False, "findings": codec.encode(findings), "limits": {name: options[name] for name in LIMITS}}
@@ -111,6 +132,9 @@ def main() -> None:
         "pid": {"type": "int"},
         "min_tokens_per_second": {"type": "float", "no_log": False},
         "max_slowdown": {"type": "float"},
+        "agreement": {"type": "bool", "default": True},
+        "agreement_limit": {"type": "float"},
+        "expect_change": {"type": "bool", "default": False},
         "step": {"type": "str", "choices": ["wait", "ask"]},
     }
     module = AnsibleModule(spec, supports_check_mode=True)

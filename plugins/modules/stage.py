@@ -105,6 +105,10 @@ options:
       user:
         description: The server's account.
         type: str
+      hang_timeout:
+        description: Seconds after which a server that has requests and makes no progress is restarted. V(0) never is.
+        type: int
+        default: 0
       stop_timeout:
         description: Seconds between SIGTERM and SIGKILL.
         type: int
@@ -255,6 +259,7 @@ SERVER = {
     "name": {"type": "str", "required": True},
     "user": {"type": "str"},
     "stop_timeout": {"type": "int", "required": True},
+    "hang_timeout": {"type": "int", "default": 0},
 }
 KERNELS = {"toolchain": {"type": "str"}, "arch": {"type": "raw"}, "jobs": {"type": "raw"}}
 LEGACY = {"stop": {"type": "str"}, "start": {"type": "str"}, "port": {"type": "int"}}

@@ -21,6 +21,10 @@ class NoAnswer(FleetError):
     """The connection failed, or the deadline passed."""
 
 
+class NoModel(FleetError):
+    """The message holds all that the server said."""
+
+
 class Client:
     def __init__(self, server: Server, key: str | None = None) -> None:
         self.host, self.port, self.key = ports.reachable(server.host), server.port, key
@@ -52,6 +56,18 @@ class Client:
             raise NoAnswer(f"{method} {request['path']} failed: {error!r}") from error
         is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
         return {"status": response.status, "seconds": time.monotonic() - began, **_decode(pieces, is_stream)}
+
+    def model_card(self, timeout: float) -> dict[str, Any]:
+        """What /v1/models says of the first model."""
+        answer = self.send({"path": "/v1/models"}, timeout)
+        if answer["status"] in (401, 403):
+            raise FleetError(
+                f"Authentication failed: the server refuses the key ({answer['status']}). Check vllm_api_key."
+            )
+        try:
+            return {**answer["body"]["data"][0], "id": str(answer["body"]["data"][0]["id"])}
+        except (TypeError, LookupError):
+            raise NoModel(f"/v1/models names no model. It answered {answer['status']}: {answer['body']}") from None
 
     def is_healthy(self, timeout: float) -> bool:
         try:

@@ -29,6 +29,13 @@ _RESULTS = {
 }
 
 
+def about(task: Task, text: str, **more: Any) -> dict[str, Any]:
+    """The least request of its kind, on another text."""
+    least = SMALLEST[task]
+    name = next(name for name in ("prompt", "documents", "input") if name in least["body"])
+    return {**least, "body": {**least["body"], name: [text] if name == "documents" else text, **more}}
+
+
 def detect(client: Client, timeout: float) -> Task:
     """It is held to generate unless it shows another use, so one whose completions are broken fails its checks."""
     for task, (results, field) in _RESULTS.items():

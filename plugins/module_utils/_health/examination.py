@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Mapping, NoReturn, Optional
 
+from .._agreement import verdict
+from .._agreement.probes import Agreement, Wanted
 from .._base import ports, processes
 from .._base.blanking import Blanker
-from .._base.errors import FleetError, tail
+from .._base.errors import FleetError, refuse, tail
 from .._engine import tasks
-from .._engine.client import Client
+from .._engine.client import Client, NoModel
 from .._engine.tasks import Task
 from .._engine.traits import API_KEY
+from .._probe import gpu_memory
 from .._slot import launcher, recheck, secrets
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
 from . import commands, evidence, logs, speed
 from .brief import Brief, brief
+from .load import Load, Trial
 
 SIGN_OF_LIFE = 15
 LOG_LINES = 40
@@ -30,6 +34,9 @@ class Questions:
     checks: Optional[List[Dict[str, Any]]]  # None only waits
     ready_timeout: float
     request_timeout: float
+    agreement: Optional[Wanted] = None
+    min_tokens_per_second: Optional[float] = None
+    max_slowdown: Optional[float] = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Findings:
     problems: List[str] = field(default_factory=list)
     speed: Optional[Dict[str, float]] = None
     last_good_speed: Optional[Dict[str, float]] = None
+    agreement: Optional[Agreement] = None
 
 
 class Examination:
@@ -72,26 +80,53 @@ class Examination:
         pid, start = (self.main.pid, self.main.start) if self.main else (None, None)
         return Findings(self.release.id, ready, pid, start, self._log_tail(), **more)
 
-    def _ask(self, checks: list[dict[str, Any]]) -> dict[str, Any]:
-        self.client.model = self._model()
-        answers, problems, measured, doing = [], [], None, "Asking what the model does"
+    def endure(self, load: Load) -> dict[str, float]:
+        """Returns what was measured, unless the server fails."""
+        trial, figures = Trial(self.client, load, self.server.args, self._model_card()), {}
+        is_cpu = self.release.platform == "cpu"
         try:
-            task = tasks.detect(self.client, self.questions.request_timeout)
+            figures = trial.run(lambda: None if is_cpu else gpu_memory.fullest(self.release.env))
+        except FleetError as error:
+            trial.problems.append(f"{error}.")
+        problems = [each[:500] for each in self.blank([*trial.problems, *self._afterwards()])]
+        try:
+            refuse(f"Release {self.release.id} failed under vllm_load:", problems)
+        except FleetError as error:
+            self._fail(str(error))
+        return figures
+
+    def _ask(self, checks: list[dict[str, Any]]) -> dict[str, Any]:
+        card, timeout, wanted = self._model_card(), self.questions.request_timeout, self.questions.agreement
+        answers, problems, measured, agreement, doing = [], [], None, None, "Asking what the model does"
+        last_good_speed = self.slot.service.speeds.get(self.slot.service.last_good or "")
+        try:
+            task = tasks.detect(self.client, timeout)
             for check in checks:
                 doing = f"Check {check['name']}"
                 answers.append(self._answer(check) if task.value in check["tasks"] else None)
             doing = "Measuring the speed"
             if self.supervisor.runs_launcher and task is Task.GENERATE:
-                measured = speed.measure(self.client, self.questions.request_timeout)
+                measured = speed.measure(self.client, timeout, self._floor(last_good_speed))
+            doing = "Comparing its answers"
+            if self.supervisor.runs_launcher and wanted:
+                agreement = verdict.reach(self.slot, self.release, self.client, card, task, wanted, timeout)
         except FleetError as error:  # what follows would only wait for the same dead engine
             problems.append(f"{doing}: {error}.")
+        if agreement:
+            problems += agreement.problems
         problems += self._afterwards()
         return {
             "answers": self.blank(answers),
             "problems": self.blank(problems),
             "speed": measured,
-            "last_good_speed": self.slot.service.speeds.get(self.slot.service.last_good or ""),
+            "last_good_speed": last_good_speed,
+            "agreement": agreement and replace(agreement, notes=self.blank(agreement.notes), problems=[]),
         }
+
+    def _floor(self, last_good: Mapping[str, float] | None) -> float:
+        """The least speed that the gates allow."""
+        drop, before = self.questions.max_slowdown, (last_good or {}).get("tokens_per_second", 0)
+        return max(self.questions.min_tokens_per_second or 0, 0 if drop is None else before * (1 - drop / 100))
 
     def _is_alive(self) -> bool:
         return self.questions.pid in (None, self.main and self.main.pid) and self.supervisor.still_runs(self.main)
@@ -105,18 +140,13 @@ class Examination:
             ports.refuse_strays(self.server.host, self.server.port, self.supervisor.members())
         return self.client.is_healthy(5)
 
-    def _model(self) -> str:
-        answer = self.client.send({"path": "/v1/models"}, self.questions.request_timeout)
-        if answer["status"] in (401, 403):
-            raise FleetError(
-                f"Authentication failed: the server refuses the key ({answer['status']}). Check vllm_api_key."
-            )
+    def _model_card(self) -> dict[str, Any]:
         try:
-            return str(answer["body"]["data"][0]["id"])
-        except (TypeError, LookupError):
-            self._fail(
-                f"/v1/models names no model. It answered {answer['status']}: {self.blank(str(answer['body']))[:300]}"
-            )
+            card = self.client.model_card(self.questions.request_timeout)
+        except NoModel as error:
+            self._fail(self.blank(str(error))[:350])
+        self.client.model = card["id"]
+        return card
 
     def _answer(self, check: Mapping[str, Any]) -> dict[str, Any]:
         timeout = check.get("timeout", self.questions.request_timeout)
@@ -129,6 +159,7 @@ class Examination:
         return {name: self.client.send(request, timeout) for name, request in check["requests"]}
 
     def _afterwards(self) -> list[str]:
+        """What is wrong with the server, now that it has had requests."""
         alive = self.client.is_healthy(10) and self._is_alive()
         problems = [] if alive else ["The process that was started no longer answers /health after these requests."]
         if not self.supervisor.runs_launcher:

@@ -19,6 +19,7 @@ _SETTINGS = {
     "name": "vllm_service_name",
     "user": "vllm_user",
     "stop_timeout": "vllm_stop_timeout",
+    "hang_timeout": "vllm_hang_timeout",
     "allow_unauthenticated": "vllm_allow_unauthenticated",
     "groups": "the GPUs' groups",
 }

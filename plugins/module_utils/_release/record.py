@@ -26,6 +26,7 @@ class Server:
     stop_timeout: int
     unit: Optional[str]
     commands: Dict[str, str]  # a hand-started server's `start` and `stop`
+    hang_timeout: int = 0
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class ServerRequest:
     name: str
     user: Optional[str]
     stop_timeout: int
+    hang_timeout: int = 0
 
 
 @dataclass(frozen=True)

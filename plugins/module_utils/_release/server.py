@@ -44,6 +44,10 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
             "Add honor_host to vllm_packs."
         )
     flags = argv.normalise(given.args)
+    if given.hang_timeout < 0:
+        raise FleetError(f"vllm_hang_timeout is {given.hang_timeout}. Give a number of seconds, or 0 for none.")
+    if given.hang_timeout and flags.get("disable-log-stats"):
+        raise FleetError("vllm_hang_timeout reads the server's metrics. Take disable_log_stats out of vllm_args.")
     server = Server(
         manager=manager,
         name=given.name,
@@ -60,6 +64,7 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         stop_timeout=given.stop_timeout,
         unit=None,
         commands={},
+        hang_timeout=given.hang_timeout,
     )
     words = [part for word in [*server.argv, *used_paths] for part in word.split(os.pathsep)]
     return replace(server, unit=supervisor(tree.survey.store, server).render(words))
@@ -83,5 +88,6 @@ def hand_started(request: Request, successor: Server | None) -> Server | None:
         model=None,
         model_id=None,
         unit=None,
+        hang_timeout=0,
         commands={"stop": given.stop, "start": given.start},
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, Callable, Dict, Mapping, Optional
+from typing import Any, Callable, Dict, Iterator, Mapping, Optional
 
 from .._base.errors import FleetError, given
 from .._health.examination import Examination, Questions
+from .._health.load import Load
 from .._health.snapshot import Patience
 from .._probe import node
 from .._store import codec
@@ -35,6 +37,7 @@ class Verb(Enum):
     LEAVE = "leave"
     SWITCH = "switch"
     EXAMINE = "examine"
+    ENDURE = "endure"
     RECHECK = "recheck"
     RECHECKED = "rechecked"
     ACCEPT = "accept"
@@ -72,6 +75,7 @@ class Call:
     removal: Optional[Removal] = None
     switch: Optional[Switch] = None
     questions: Optional[Questions] = None
+    load: Optional[Load] = None
     watch: Optional[Watch] = None
     finished: Optional[str] = None
     has_passed: bool = False
@@ -91,6 +95,7 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
         Verb.LEAVE: lambda: leave(store, call.switch, run),
         Verb.SWITCH: lambda: _switch(store, call, secret_env),
         Verb.EXAMINE: lambda: _examine(store, given(call.questions), run, secret_env),
+        Verb.ENDURE: lambda: _endure(store, call, secret_env),
         Verb.RECHECK: lambda: _examine(store, given(call.questions), None, secret_env),
         Verb.RECHECKED: lambda: recheck.conclude(store, str(given(call.questions).release), call.has_passed),
         Verb.ACCEPT: lambda: acceptance.accept(store, given(call.watch), secret_env, patience, run),
@@ -146,8 +151,22 @@ def _switch(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str
 
 
 def _examine(store: Store, questions: Questions, run: Run | None, secret_env: Mapping[str, str]) -> dict[str, Any]:
+    with _examining(store, questions, run, secret_env) as examination:
+        return {"findings": codec.encode(examination.run())}
+
+
+def _endure(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str, Any]:
+    with _examining(store, given(call.questions), call.run, secret_env) as examination:
+        return {"load": examination.endure(given(call.load))}
+
+
+@contextmanager
+def _examining(
+    store: Store, questions: Questions, run: Run | None, secret_env: Mapping[str, str]
+) -> Iterator[Examination]:
+    """What fails in here is the server's fault."""
     with holder.attending(store, run):
         try:
-            return {"findings": codec.encode(Examination(Slot(store), questions, secret_env).run())}
+            yield Examination(Slot(store), questions, secret_env)
         except FleetError as error:
             raise FleetError(str(error), unwell=True) from error

@@ -13,6 +13,7 @@ from typing import Sequence
 
 from .._base import ports
 from .._base.errors import FleetError, refuse
+from .._engine.traits import API_KEY
 from .._patch.base import Base
 from .._release.record import Release, Server
 from .._runtime import views
@@ -22,11 +23,12 @@ from .._store.store import Store
 from .._supervisor import accounts, unit
 from .._supervisor.process_group import INSTANCE
 from .._supervisor.registry import serves, supervisor_of
-from . import secrets
+from . import secrets, watchdog
 from .records import read_service
 
 USAGE = """usage: launcher [serve [FLAG ...]]   become the server; further flags are appended
        launcher start | stop | status   control it through its service manager
+       launcher restart PID             replace that server, if it still runs
        launcher recover                 finish or undo an interrupted commit"""
 STARTED = "started"  # in the run folder. Its time is where the log of this start begins.
 
@@ -85,6 +87,8 @@ def serve(store: Store, extra: Sequence[str]) -> None:
     state, release, server = _current(store)
     for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE):
         resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    if server.hang_timeout:  # while we may still be root, which restarting a plain process needs
+        watchdog.start(supervisor_of(store, server), secrets.load(store).get(API_KEY) or os.environ.get(API_KEY))
     account = accounts.lookup(server)
     if account and os.geteuid() == 0:
         account.assume()
@@ -113,6 +117,16 @@ def _control(store: Store, command: str) -> None:
                 supervisor.start(None)
 
 
+def _restart(store: Store, pid: str) -> None:
+    """A deploy may have replaced that server while we waited for the lock."""
+    with store.locked(create=False):
+        supervisor = supervisor_of(store, _current(store)[2])
+        main = supervisor.main()
+        if main and str(main.pid) == pid:
+            supervisor.stop()
+            supervisor.start(None)
+
+
 def _status(store: Store) -> int:
     """Takes no lock, so that it also answers during a deploy."""
     __, release, server = _current(store)
@@ -133,6 +147,8 @@ def main() -> int:
         elif command in ("start", "stop") and not extra:
             _control(store, command)
             _status(store)
+        elif command == "restart" and len(extra) == 1:
+            _restart(store, extra[0])
         elif command == "status" and not extra:
             return _status(store)
         else:

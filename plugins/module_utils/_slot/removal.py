@@ -7,6 +7,7 @@ import shutil
 from dataclasses import dataclass
 from typing import Any, List
 
+from .._agreement import baseline
 from .._base import detached, durable
 from .._health import snapshot
 from .._health.snapshot import Patience
@@ -24,7 +25,7 @@ from .slot import Slot
 # All that the service keeps in the state folder. Copies of hand-edited files are the user's, and stay.
 FILES = ("launcher", *secrets.FILES, staged.FILE, reserve.FILE, accounts.FILE, process_group.RECORD, holder.FILE)
 RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER)
-FOLDERS = ("witness", "home", "run", "logs", "kernels", "overlays", *RUNTIMES)
+FOLDERS = ("witness", "home", "run", "logs", "kernels", baseline.FOLDER, "overlays", *RUNTIMES)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._agreement import baseline
 from .._patch.survey import SERVICE
 from .._release.assembly import kernel_cache
 from .._runtime import environments, views
@@ -18,6 +19,7 @@ def collect(slot: Slot, count: int) -> None:
     keep = slot.records_to_keep(count).union(each.id for each in waiting)
     kept = releases.collect(slot.store, slot.state, SERVICE, keep, contents)
     keys = [*(each.kernels for each in kept), *(each.kernels for each in waiting)]
+    baseline.collect(slot.store, releases.stored(slot.store))
     kernel_cache(slot.store).collect({key for each in keys for key in each})
     roots = [*(each.roots for each in kept), *(each.roots for each in waiting)]
     views.collect(slot.store, roots)

@@ -6,7 +6,8 @@ import time
 from dataclasses import dataclass
 from typing import Any, Mapping, Optional
 
-from .._base import detached, processes
+from .._agreement import baseline
+from .._base import detached, ports, processes
 from .._base.errors import FleetError, refuse
 from .._engine import draining
 from .._engine.traits import API_KEY
@@ -36,6 +37,7 @@ class Switch:
     drain_timeout: float = 0
     self_test_timeout: float = 600
     token: str = ""
+    baseline_timeout: float = 120  # for asking an old server whose answers are not known. 0 does not ask.
 
 
 def leave(store: Store, asked: Switch | None, run: Run | None) -> dict[str, Any]:
@@ -101,7 +103,8 @@ def _restart(slot: Slot, blobs: Blobs, entry: Staged, asked: Switch, secret_env:
     if entry.intent is Intent.DEPLOY and as_found.is_needed(slot, changes.survey, entry.hand_started):
         as_found.record(slot, changes, release, entry.hand_started)
         changes = _changes(slot, blobs, entry)
-    warnings = drain(slot, asked.drain_timeout)
+    warnings = _ask_old_server(slot, entry, asked.baseline_timeout, secret_env)
+    warnings += drain(slot, asked.drain_timeout)
 
     began = time.monotonic()
     begin(slot, entry, asked)
@@ -148,6 +151,18 @@ def _check(slot: Slot, changes: Changes, entry: Staged, secret_env: Mapping[str,
     if serves(release.server):
         accounts.prepare(slot.store, release.server)
         reserve.set_aside(slot, changes)
+
+
+def _ask_old_server(slot: Slot, entry: Staged, timeout: float, secret_env: Mapping[str, str]) -> list[str]:
+    """Returns warnings."""
+    good, old = slot.service.last_good, slot.supervisor
+    is_new = entry.intent is Intent.DEPLOY and entry.release.id != good and serves(entry.release.server)
+    if not (timeout and is_new and old and good and good == slot.service.release) or baseline.load(slot.store, good):
+        return []
+    if not ports.listeners(old.server.host, old.server.port) or any(map(processes.is_frozen, old.members())):
+        return []
+    key = (secrets.load(slot.store) if old.runs_launcher else secret_env).get(API_KEY)
+    return baseline.ask_old_server(slot.store, slot.release(good), old.server, key, timeout)
 
 
 def drain(slot: Slot, timeout: float) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import uuid
 from dataclasses import dataclass, replace
 from typing import List, Optional
@@ -39,6 +40,11 @@ class ProcessGroup(Logged):
     def stop(self) -> None:
         processes.end(self.members, self.server.stop_timeout)
         durable.remove(self.store.path(RECORD))
+
+    def restart_hung(self, main: Process) -> None:
+        """Nothing restarts a plain process, so the launcher does: without our mark, since stopping ends us too."""
+        launcher = [self.server.argv[0], "-IS", self.store.path("launcher"), "restart", str(main.pid)]
+        subprocess.run(launcher, env={}, cwd="/", start_new_session=True, check=False)
 
     def main(self) -> Process | None:
         record = self.store.read(Instance, RECORD)

@@ -63,6 +63,10 @@ class Supervisor(ABC):
     def log_tail(self, lines: int, since: float) -> list[str]:
         """Its last lines, at a cost that does not grow with the log. Since 0, earlier starts count too."""
 
+    def restart_hung(self, main: Process) -> None:
+        """Called from within the service. Ending the server is enough for a supervisor that restarts it."""
+        processes.end(lambda: [main], 0)
+
     def drop_logs(self) -> None:  # noqa: B027
         """Free the space that logs take in the state folder."""
 

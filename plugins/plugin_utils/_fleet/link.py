@@ -9,9 +9,12 @@ from typing import Any, Callable, Protocol
 from ansible.errors import AnsibleConnectionFailure
 
 from ...module_utils._base.errors import FleetError
+from ...module_utils._health.examination import Questions
+from ...module_utils._health.load import Load
 from ...module_utils._slot.calls import Call, Verb
 from ...module_utils._slot.holder import Run
 from ...module_utils._store import codec
+from .._health import loads
 from . import runs
 from .settings import Settings
 
@@ -26,6 +29,7 @@ class Action(Protocol):
     def build(self, args: dict[str, Any]) -> dict[str, Any]: ...
     def say(self, text: str, color: str | None = None) -> None: ...
     def forget_connection(self) -> None: ...
+    def find(self, name: str, /) -> str: ...
 
 
 class Link:
@@ -39,6 +43,10 @@ class Link:
             return self.action.call({"call": codec.encode(call), "secrets": self.secrets})
 
         return self._taking_over(send)
+
+    def endure(self, load: Load, questions: Questions) -> dict[str, float]:
+        self.action.say(f"under load, for at most {load.timeout:g} s")
+        return dict(self.ask(Verb.ENDURE, load=loads.with_lines(load, self.action.find), questions=questions)["load"])
 
     def stage(self, options: dict[str, Any]) -> dict[str, Any]:
         given = {**options, **vars(self.settings.patience), "secrets": self.secrets}

@@ -48,6 +48,10 @@ class Moving:
     def is_removal(self) -> bool:
         return self.node.intent is Intent.REMOVE and not self.is_reverting
 
+    @property
+    def is_deploy(self) -> bool:
+        return self.node.intent is Intent.DEPLOY and not self.is_reverting
+
     def leave(self) -> dict[str, Any] | None:
         node = self.node
         node.needs_closing = True
@@ -76,6 +80,8 @@ class Moving:
         asks = target.brief and (restarts or not self.is_reverting)
         checks = verification.choose(target.brief) if asks and target.brief else None
         questions = Questions(target.release, None, checks, self.settings.ready_timeout, self.settings.request_timeout)
+        if self.is_deploy:  # an earlier release may be slower, and answer otherwise
+            questions = replace(questions, **self.settings.demands)
         began = time.monotonic()
         answer = self.link.ask(Verb.SWITCH, switch=self._switch(target), questions=questions if asks else None)
         node.seconds = node.seconds or answer.get("seconds", {})
@@ -157,6 +163,7 @@ class Moving:
             drain_timeout=self.settings.drain_timeout,
             self_test_timeout=self.settings.rehearsal_timeout,
             token=uuid.uuid4().hex,
+            baseline_timeout=self.settings.request_timeout * self.settings.agreement,
         )
 
     def _headline(self, target: Prepared) -> str:
@@ -176,16 +183,21 @@ class Moving:
             answer = self.link.ask(Verb.EXAMINE, questions=replace(questions, pid=pid, ready_timeout=timeout))
             return codec.decode(Findings, answer["findings"])
 
-        settings, limits = self.settings, verification.Limits(self.settings.ready_timeout)
-        if self.node.intent is Intent.DEPLOY and not self.is_reverting:  # an earlier release may be slower
-            limits = verification.Limits(settings.ready_timeout, settings.min_tokens_per_second, settings.max_slowdown)
+        settings = self.settings
+        limits = verification.Limits(settings.ready_timeout, questions.min_tokens_per_second, questions.max_slowdown)
         findings = verification.wait(findings, again, self.say, began, settings.ready_timeout)
+        if not self.is_reverting:
+            self.node.agreement = findings.agreement
         try:
             passed = verification.conclude(findings, questions.checks or [], limits)
         except FleetError as error:
             raise FleetError(str(error), unwell=True) from error
         self.say(f"verified: {', '.join(passed) or 'it answers'}")
-        self.node.watch = Watch(findings.release, findings.pid, findings.start, findings.speed)
+        measured = findings.speed
+        if self.is_deploy and settings.load:
+            self.node.load = self.link.endure(settings.load, replace(questions, pid=findings.pid))
+            measured = measured and {**measured, **{f"load_{name}": value for name, value in self.node.load.items()}}
+        self.node.watch = Watch(findings.release, findings.pid, findings.start, measured)
         self.node.speed = None if self.is_reverting else findings.speed
 
     def _watch(self, watch: Watch) -> dict[str, Any]:

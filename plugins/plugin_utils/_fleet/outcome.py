@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Dict, List, Optional
 
+from ...module_utils._agreement.probes import Agreement
 from ...module_utils._health.snapshot import Snapshot
 from ...module_utils._slot.acceptance import Watch
 from ...module_utils._slot.records import Intent
@@ -58,6 +59,8 @@ class Outcome:
     hook: Optional[str] = None  # the task file that is to run now
     watch: Optional[Watch] = None  # the server that this run has verified
     speed: Optional[Dict[str, float]] = None
+    agreement: Optional[Agreement] = None
+    load: Optional[Dict[str, float]] = None
     seconds: Dict[str, float] = field(default_factory=dict)
     needs_closing: bool = False
     # Failure

@@ -16,7 +16,7 @@ from ...module_utils._slot.rollback import Rollback
 from ...module_utils._slot.status import Reading
 from ...module_utils._store import codec
 from .. import libraries
-from .._health import verification
+from .._health import loads, verification
 from . import deploys, wording
 from .link import Link
 from .outcome import Note, Outcome, Progress
@@ -48,6 +48,8 @@ class Preparing:
 
     def stage(self, release: dict[str, Any], check_mode: bool) -> dict[str, Any]:
         self.node.intent = Intent.DEPLOY
+        if self.settings.load:  # a file that cannot be sent is refused before anything stops
+            loads.with_lines(self.settings.load, self.link.action.find)
         result = self.link.stage(release)
         shown: dict[str, Any] = {name: result.pop(name) for name in ("diff", "node") if name in result}
         self.node.left_out = result["left_out"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
+from ...module_utils._agreement.probes import Agreement
 from ...module_utils._health.snapshot import Health
 from ...module_utils._slot.records import Intent
 from ...module_utils._slot.todo import VERIFY, Prepared
@@ -22,6 +23,27 @@ def speed(measured: dict[str, float] | None) -> str:
     if not measured:
         return ""
     return f", {measured['tokens_per_second']:g} tokens/s, first token in {measured['first_token_seconds']:g} s"
+
+
+def agreement(found: Agreement | None) -> str:
+    if found is None:
+        return ""
+    agrees = f". It agrees with {found.agrees_with}" if found.agrees_with else ""
+    return agrees + "".join(f". {note}" for note in found.notes)
+
+
+def _load(figures: dict[str, float] | None) -> str:
+    if not figures:
+        return ""
+    formats = {
+        "prompt_tokens": "prompts of up to {:.0f} tokens",
+        "tokens_per_second": "{:.1f} tokens/s in all",
+        "first_token_seconds": "first token in {:.3g} s",
+        "seconds_per_token": "{:.3g} s a token",
+        "peak_gpu_memory_mib": "at most {:.0f} MiB on a GPU",
+    }
+    known = "".join(f", {text.format(figures[name])}" for name, text in formats.items() if name in figures)
+    return f". It answered {figures['requests']:g} requests, {figures['concurrency']:g} at a time{known}"
 
 
 def _went_wrong(node: Outcome) -> Verdict:
@@ -62,7 +84,7 @@ def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
             tests = "".join(f", the self-test of {name}" for name in node.untested)
             return Verdict("baked", f"{release}. Left out: the checks of the GPUs and the model, verify{tests}")
         result = "deployed" if node.intent is Intent.DEPLOY else "restored"
-        return Verdict(result, f"{release} ({what}){speed(node.speed)}")
+        return Verdict(result, f"{release} ({what}){speed(node.speed)}{agreement(node.agreement)}{_load(node.load)}")
     if prepared.only_checks:
         return Verdict("unchanged", f"{release} would be verified again without a restart ({what})")
     if not plan.prepares:
@@ -108,6 +130,8 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
         "status": codec.encode(node.reading.status) if node.reading and not node.prepared else None,
         "log": node.log,
         **(node.note.data if node.note else {}),
+        "load": node.load,
+        "agreement": node.agreement and {name: getattr(node.agreement, name) for name in ("sizes", "limit", "notes")},
     }
     return {
         "result": result,

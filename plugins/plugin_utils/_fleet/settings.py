@@ -9,8 +9,11 @@ from typing import Any, Callable, Dict, Mapping, Optional, get_type_hints
 
 from ansible.module_utils.common import validation
 
+from ...module_utils._agreement.probes import Wanted
 from ...module_utils._base.errors import FleetError
+from ...module_utils._health.load import Load
 from ...module_utils._health.snapshot import Patience
+from .._health import loads
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Settings:
     rehearsal_timeout: float = 0
     min_tokens_per_second: Optional[float] = None
     max_slowdown: Optional[float] = None
+    agreement: bool = False
+    agreement_limit: Optional[float] = None
+    expect_change: bool = False
+    load: Optional[Load] = None
     soak_seconds: float = 0
     # For the whole run. The first host's count.
     label: Optional[str] = None
@@ -50,6 +57,15 @@ class Settings:
     @property
     def patience(self) -> Patience:
         return Patience(self.ready_timeout, self.request_timeout)
+
+    @property
+    def demands(self) -> dict[str, Any]:
+        """What a new release must meet beyond its checks, as fields of Questions."""
+        return {
+            "agreement": Wanted(self.expect_change, self.agreement_limit) if self.agreement else None,
+            "min_tokens_per_second": self.min_tokens_per_second,
+            "max_slowdown": self.max_slowdown,
+        }
 
 
 def _amount(value: object) -> float:
@@ -65,7 +81,8 @@ _READERS: dict[object, Callable[[Any], object]] = {
     bool: validation.check_type_bool,
     int: validation.check_type_int,
     float: _amount,
-    Optional[float]: lambda value: None if value is None else _amount(value),
+    Optional[float]: lambda value: None if value in (None, "") else _amount(value),
+    Optional[Load]: loads.settings,
     Dict[str, Any]: validation.check_type_dict,
 }
 _KINDS = get_type_hints(Settings)

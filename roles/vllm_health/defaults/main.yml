@@ -6,6 +6,9 @@ vllm_require_log: []
 vllm_allow_log: []
 vllm_ready_timeout: 1800
 vllm_request_timeout: 120
+vllm_agreement: true
+vllm_agreement_limit: null
+vllm_expect_change: false
 vllm_min_tokens_per_second: 0
 vllm_max_slowdown: 100
 vllm_state_dir: "/var/lib/vllm-fleet"

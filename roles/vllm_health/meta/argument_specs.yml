@@ -36,6 +36,18 @@ argument_specs:
           as not answering, and a deploy restarts it.
         type: float
         default: 120
+      vllm_agreement:
+        description: Compare a new release's log-probabilities with the last good release's, and with its own.
+        type: bool
+        default: true
+      vllm_agreement_limit:
+        description: The largest difference that passes. The default follows the dtype and the last good release's
+          noise.
+        type: float
+      vllm_expect_change:
+        description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
+        type: bool
+        default: false
       vllm_min_tokens_per_second:
         description: Fail a new release that decodes more slowly than this.
         type: float

@@ -11,6 +11,8 @@ vllm_service_manager: "auto"
 vllm_service_name: "vllm"
 vllm_user: null
 vllm_stop_timeout: 30
+vllm_hang_timeout: 0
+vllm_load: false
 vllm_drain_timeout: 120
 vllm_rehearsal_timeout: 600
 vllm_rehearse_only: false
@@ -56,5 +58,8 @@ vllm_require_log: []
 vllm_allow_log: []
 vllm_ready_timeout: 1800
 vllm_request_timeout: 120
+vllm_agreement: true
+vllm_agreement_limit: null
+vllm_expect_change: false
 vllm_min_tokens_per_second: 0
 vllm_max_slowdown: 100

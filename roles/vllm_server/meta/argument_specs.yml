@@ -56,36 +56,47 @@ argument_specs:
         description: Seconds between SIGTERM and SIGKILL.
         type: int
         default: 30
-      vllm_drain_timeout: &id012
+      vllm_hang_timeout: &id012
+        description: Seconds after which the node restarts a server that has requests and makes no progress. It
+          must be longer than the longest prefill. C(0) never does.
+        type: int
+        default: 0
+      vllm_load: &id013
+        description: The load that a new release must survive. True sends prompts near C(max_model_len). A mapping
+          sets C(prompt_tokens), C(max_tokens), C(concurrency), C(requests) and C(timeout), or a C(file) of your
+          own requests.
+        type: raw
+        default: false
+      vllm_drain_timeout: &id014
         description: Seconds to wait for running and waiting requests before the stop.
         type: float
         default: 120
-      vllm_rehearsal_timeout: &id013
+      vllm_rehearsal_timeout: &id015
         description: Seconds that each child process of a rehearsal, or each self-test, may take.
         type: float
         default: 600
-      vllm_rehearse_only: &id014
+      vllm_rehearse_only: &id016
         description: Stop after the rehearsal.
         type: bool
         default: false
-      vllm_force_restart: &id015
+      vllm_force_restart: &id017
         description: Restart nodes that run the release already, and also stop a server that could not be started
           again.
         type: bool
         default: false
-      vllm_label: &id016
+      vllm_label: &id018
         description: This deploy's name across the fleet. The default is the time in UTC.
         type: raw
-      vllm_batch_size: &id017
+      vllm_batch_size: &id019
         description: How many nodes restart at once after the canaries, or a percentage. The first host's value
           counts.
         type: raw
         default: 1
-      vllm_failure_budget: &id018
+      vllm_failure_budget: &id020
         description: How many nodes may fail before the rollout halts, or a percentage. The first host's value counts.
         type: raw
         default: 0
-      vllm_on_failure: &id019
+      vllm_on_failure: &id021
         description: Once the budget is spent, C(halt) leaves the nodes that took the deploy as they are, and C(undo)
           takes it back on them too. The first host's value counts.
         type: str
@@ -93,101 +104,101 @@ argument_specs:
           - halt
           - undo
         default: halt
-      vllm_min_available: &id020
+      vllm_min_available: &id022
         description: How many of the run's nodes must keep serving, or a percentage, which is rounded up. Batches
           shrink to fit, and a step that cannot is refused. The first host's value counts.
         type: raw
         default: 0
-      vllm_soak_seconds: &id021
+      vllm_soak_seconds: &id023
         description: How long a deploy's canary must stay well in service before the rollout goes on.
         type: float
         default: 0
-      vllm_before_drain_tasks: &id022
+      vllm_before_drain_tasks: &id024
         description: The absolute path of a task file that takes the node out of a load balancer.
         type: str
-      vllm_after_verify_tasks: &id023
+      vllm_after_verify_tasks: &id025
         description: The absolute path of a task file that puts it back, once a release is verified.
         type: str
-      vllm_rollback_to: &id024
+      vllm_rollback_to: &id026
         description: The label of the deploy to which the rollback playbook returns. By default it undoes the latest.
         type: raw
-      vllm_fail_on_drift: &id025
+      vllm_fail_on_drift: &id027
         description: Let the status playbook fail where managed files have drifted. It shows them either way.
         type: bool
         default: true
-      vllm_log_lines: &id026
+      vllm_log_lines: &id028
         description: How many lines the logs playbook shows of each node.
         type: int
         default: 100
-      vllm_export_dir: &id027
+      vllm_export_dir: &id029
         description: The folder on the controller in which the export playbook makes a folder for each host's release.
         type: str
         default: exports
-      vllm_export_release: &id028
+      vllm_export_release: &id030
         description: The label or id of the release to export. The default is the node's last good one.
         type: raw
-      vllm_export_image: &id029
+      vllm_export_image: &id031
         description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
         type: str
-      vllm_upgrade_to: &id030
+      vllm_upgrade_to: &id032
         description: For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
           or a site-packages folder on the controller. A list can add other packages, as C(NAME==VERSION).
         type: raw
-      vllm_write_pins: &id031
+      vllm_write_pins: &id033
         description: Let the upgrade_check playbook add the new pins to your packs.
         type: bool
         default: false
-      vllm_legacy_stop: &id032
+      vllm_legacy_stop: &id034
         description: At first contact, the shell command that stops a hand-started server.
         type: str
-      vllm_legacy_start: &id033
+      vllm_legacy_start: &id035
         description: The shell command that starts that server again, if the first deploy fails or is rolled back.
           It finds C(vllm_api_key) in C($FLEETOPS_VLLM_API_KEY).
         type: str
-      vllm_legacy_port: &id034
+      vllm_legacy_port: &id036
         description: That server's port, if it is not C(vllm_port).
         type: int
-      vllm_python: &id035
+      vllm_python: &id037
         description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
         type: str
-      vllm_runtime: &id036
+      vllm_runtime: &id038
         description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
           The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).'
         type: dict
-      vllm_env: &id037
+      vllm_env: &id039
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
-      vllm_state_dir: &id038
+      vllm_state_dir: &id040
         description: The folder on the node for the store, the releases and the journal.
         type: str
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id039
+      vllm_preflight: &id041
         description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
         type: bool
         default: true
-      vllm_packs: &id040
+      vllm_packs: &id042
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
           or C(path), and C(payload). An empty list stands for the vendor's files.
         type: list
         elements: raw
         required: true
-      vllm_payload_ref: &id041
+      vllm_payload_ref: &id043
         description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
         type: str
-      vllm_payload_commits: &id042
+      vllm_payload_commits: &id044
         description: For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed
           there, and is taken at that commit wherever its ref has moved.
         type: list
         elements: dict
-      vllm_roots: &id043
+      vllm_roots: &id045
         description: C(all) changes every distinct install, C(active) only the one that the service imports.
         type: str
         choices:
           - all
           - active
         default: all
-      vllm_install: &id044
+      vllm_install: &id046
         description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
           state folder, and the vendor's install is only read.
         type: str
@@ -195,68 +206,80 @@ argument_specs:
           - in_place
           - beside
         default: in_place
-      vllm_overwrite_edits: &id045
+      vllm_overwrite_edits: &id047
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
         type: bool
         default: false
-      vllm_keep_releases: &id046
+      vllm_keep_releases: &id048
         description: How many releases the node keeps for rollbacks. The one before the latest always stays.
         type: int
         default: 5
-      vllm_originals: &id047
+      vllm_originals: &id049
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id048
+      vllm_trust_modified: &id050
         description: Let the pin playbook pin files that were changed after they were installed.
         type: bool
         default: false
-      vllm_toolchain: &id049
+      vllm_toolchain: &id051
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id050
+      vllm_kernel_arch: &id052
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id051
+      vllm_build_jobs: &id053
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_checks: &id052
+      vllm_checks: &id054
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
           model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
         type: list
         elements: raw
         default:
           - default
-      vllm_forbid_log: &id053
+      vllm_forbid_log: &id055
         description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
         type: list
         elements: str
         default: []
-      vllm_require_log: &id054
+      vllm_require_log: &id056
         description: Texts that must be in the server's log, beyond the packs' own.
         type: list
         elements: str
         default: []
-      vllm_allow_log: &id055
+      vllm_allow_log: &id057
         description: A line of the log that has one of these texts is never forbidden.
         type: list
         elements: str
         default: []
-      vllm_ready_timeout: &id056
+      vllm_ready_timeout: &id058
         description: Seconds that the server may take to load. A process that dies fails at once.
         type: float
         default: 1800
-      vllm_request_timeout: &id057
+      vllm_request_timeout: &id059
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
           as not answering, and a deploy restarts it.
         type: float
         default: 120
-      vllm_min_tokens_per_second: &id058
+      vllm_agreement: &id060
+        description: Compare a new release's log-probabilities with the last good release's, and with its own.
+        type: bool
+        default: true
+      vllm_agreement_limit: &id061
+        description: The largest difference that passes. The default follows the dtype and the last good release's
+          noise.
+        type: float
+      vllm_expect_change: &id062
+        description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
+        type: bool
+        default: false
+      vllm_min_tokens_per_second: &id063
         description: Fail a new release that decodes more slowly than this.
         type: float
         default: 0
-      vllm_max_slowdown: &id059
+      vllm_max_slowdown: &id064
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
         type: float
         default: 100
@@ -274,54 +297,59 @@ argument_specs:
       vllm_service_name: *id009
       vllm_user: *id010
       vllm_stop_timeout: *id011
-      vllm_drain_timeout: *id012
-      vllm_rehearsal_timeout: *id013
-      vllm_rehearse_only: *id014
-      vllm_force_restart: *id015
-      vllm_label: *id016
-      vllm_batch_size: *id017
-      vllm_failure_budget: *id018
-      vllm_on_failure: *id019
-      vllm_min_available: *id020
-      vllm_soak_seconds: *id021
-      vllm_before_drain_tasks: *id022
-      vllm_after_verify_tasks: *id023
-      vllm_rollback_to: *id024
-      vllm_fail_on_drift: *id025
-      vllm_log_lines: *id026
-      vllm_export_dir: *id027
-      vllm_export_release: *id028
-      vllm_export_image: *id029
-      vllm_upgrade_to: *id030
-      vllm_write_pins: *id031
-      vllm_legacy_stop: *id032
-      vllm_legacy_start: *id033
-      vllm_legacy_port: *id034
-      vllm_python: *id035
-      vllm_runtime: *id036
-      vllm_env: *id037
-      vllm_state_dir: *id038
-      vllm_preflight: *id039
-      vllm_packs: *id040
-      vllm_payload_ref: *id041
-      vllm_payload_commits: *id042
-      vllm_roots: *id043
-      vllm_install: *id044
-      vllm_overwrite_edits: *id045
-      vllm_keep_releases: *id046
-      vllm_originals: *id047
-      vllm_trust_modified: *id048
-      vllm_toolchain: *id049
-      vllm_kernel_arch: *id050
-      vllm_build_jobs: *id051
-      vllm_checks: *id052
-      vllm_forbid_log: *id053
-      vllm_require_log: *id054
-      vllm_allow_log: *id055
-      vllm_ready_timeout: *id056
-      vllm_request_timeout: *id057
-      vllm_min_tokens_per_second: *id058
-      vllm_max_slowdown: *id059
+      vllm_hang_timeout: *id012
+      vllm_load: *id013
+      vllm_drain_timeout: *id014
+      vllm_rehearsal_timeout: *id015
+      vllm_rehearse_only: *id016
+      vllm_force_restart: *id017
+      vllm_label: *id018
+      vllm_batch_size: *id019
+      vllm_failure_budget: *id020
+      vllm_on_failure: *id021
+      vllm_min_available: *id022
+      vllm_soak_seconds: *id023
+      vllm_before_drain_tasks: *id024
+      vllm_after_verify_tasks: *id025
+      vllm_rollback_to: *id026
+      vllm_fail_on_drift: *id027
+      vllm_log_lines: *id028
+      vllm_export_dir: *id029
+      vllm_export_release: *id030
+      vllm_export_image: *id031
+      vllm_upgrade_to: *id032
+      vllm_write_pins: *id033
+      vllm_legacy_stop: *id034
+      vllm_legacy_start: *id035
+      vllm_legacy_port: *id036
+      vllm_python: *id037
+      vllm_runtime: *id038
+      vllm_env: *id039
+      vllm_state_dir: *id040
+      vllm_preflight: *id041
+      vllm_packs: *id042
+      vllm_payload_ref: *id043
+      vllm_payload_commits: *id044
+      vllm_roots: *id045
+      vllm_install: *id046
+      vllm_overwrite_edits: *id047
+      vllm_keep_releases: *id048
+      vllm_originals: *id049
+      vllm_trust_modified: *id050
+      vllm_toolchain: *id051
+      vllm_kernel_arch: *id052
+      vllm_build_jobs: *id053
+      vllm_checks: *id054
+      vllm_forbid_log: *id055
+      vllm_require_log: *id056
+      vllm_allow_log: *id057
+      vllm_ready_timeout: *id058
+      vllm_request_timeout: *id059
+      vllm_agreement: *id060
+      vllm_agreement_limit: *id061
+      vllm_expect_change: *id062
+      vllm_min_tokens_per_second: *id063
+      vllm_max_slowdown: *id064
   stage_earlier:
     short_description: The rollback playbook's first step
     options:
@@ -336,26 +364,28 @@ argument_specs:
       vllm_service_name: *id009
       vllm_user: *id010
       vllm_stop_timeout: *id011
-      vllm_drain_timeout: *id012
-      vllm_rehearsal_timeout: *id013
-      vllm_rehearse_only: *id014
-      vllm_force_restart: *id015
-      vllm_label: *id016
-      vllm_batch_size: *id017
-      vllm_failure_budget: *id018
-      vllm_on_failure: *id019
-      vllm_min_available: *id020
-      vllm_soak_seconds: *id021
-      vllm_before_drain_tasks: *id022
-      vllm_after_verify_tasks: *id023
-      vllm_rollback_to: *id024
-      vllm_fail_on_drift: *id025
-      vllm_log_lines: *id026
-      vllm_export_dir: *id027
-      vllm_export_release: *id028
-      vllm_export_image: *id029
-      vllm_upgrade_to: *id030
-      vllm_write_pins: *id031
-      vllm_legacy_stop: *id032
-      vllm_legacy_start: *id033
-      vllm_legacy_port: *id034
+      vllm_hang_timeout: *id012
+      vllm_load: *id013
+      vllm_drain_timeout: *id014
+      vllm_rehearsal_timeout: *id015
+      vllm_rehearse_only: *id016
+      vllm_force_restart: *id017
+      vllm_label: *id018
+      vllm_batch_size: *id019
+      vllm_failure_budget: *id020
+      vllm_on_failure: *id021
+      vllm_min_available: *id022
+      vllm_soak_seconds: *id023
+      vllm_before_drain_tasks: *id024
+      vllm_after_verify_tasks: *id025
+      vllm_rollback_to: *id026
+      vllm_fail_on_drift: *id027
+      vllm_log_lines: *id028
+      vllm_export_dir: *id029
+      vllm_export_release: *id030
+      vllm_export_image: *id031
+      vllm_upgrade_to: *id032
+      vllm_write_pins: *id033
+      vllm_legacy_stop: *id034
+      vllm_legacy_start: *id035
+      vllm_legacy_port: *id036

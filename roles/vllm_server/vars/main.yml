@@ -33,6 +33,7 @@ vllm_server_release:
     name: "{{ vllm_service_name }}"
     user: "{{ vllm_user }}"
     stop_timeout: "{{ vllm_stop_timeout }}"
+    hang_timeout: "{{ vllm_hang_timeout }}"
   legacy:
     stop: "{{ vllm_legacy_stop }}"
     start: "{{ vllm_legacy_start }}"
@@ -63,6 +64,10 @@ vllm_server_rolling:
   rehearsal_timeout: "{{ vllm_rehearsal_timeout }}"
   min_tokens_per_second: "{{ vllm_min_tokens_per_second }}"
   max_slowdown: "{{ vllm_max_slowdown }}"
+  agreement: "{{ vllm_agreement }}"
+  agreement_limit: "{{ vllm_agreement_limit }}"
+  expect_change: "{{ vllm_expect_change }}"
+  load: "{{ vllm_load }}"
   soak_seconds: "{{ vllm_soak_seconds }}"
   label: "{{ vllm_label }}"
   rollback_to: "{{ vllm_rollback_to }}"

@@ -10,7 +10,8 @@ pack's file). `name=value` gives it a number.
     ignore_host        listens on 127.0.0.2 instead      no_auth         does not enforce its key
     no_done            streams end without [DONE]        log_key         logs its key
     log_secrets        logs $SECRET_* in four ways       flood=M         logs M MiB while it loads
-    embeds             only embeds
+    embeds             only embeds                       memory=N        fails past N prompt tokens at once
+    thinks             gives log-probabilities, from toy.py, which has faults of its own
     fill_disk          fills the disk of its working folder
     uncounted          /metrics does not show requests, as during a first prefill
     stubborn_worker    a worker leaves the session, and ignores SIGTERM

@@ -1,4 +1,4 @@
-"""The stand-in's server. GET /debug shows how it was started, and POST /debug/busy makes /health slow."""
+"""The stand-in's server. GET /debug shows how it was started, and POST /debug/busy makes it slow, or stuck."""
 
 import argparse
 import json
@@ -12,12 +12,12 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import vllm
-from vllm import FAULTS
+from vllm import FAULTS, toy
 
 PROSE = "it carries food to every cell , keeps the body cool and takes waste away while we sleep or work".split()  # noqa: SIM905
 KEY = os.environ.get("VLLM_API_KEY")
 running = set()
-busy = {"seconds": 0}
+busy = {"seconds": 0, "stuck": 0, "tokens": 0}
 
 
 def tokens(request):
@@ -63,8 +63,11 @@ class Handler(BaseHTTPRequestHandler):
         if not self.refused():
             pages = {
                 "/health": "",
-                "/v1/models": {"data": [{"id": "fake"}]},
-                "/metrics": f'vllm:num_requests_running{{model_name="fake"}} {len(running)}\n',
+                "/v1/models": {
+                    "data": [{"id": "fake", "root": args.model, "max_model_len": args.max_model_len or 2048}]
+                },
+                "/metrics": f'vllm:num_requests_running{{model_name="fake"}} {len(running)}\n'
+                f"vllm:generation_tokens_total {busy['tokens']}\n",
                 "/debug": {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid(), "worker": worker.pid},
             }
             self.reply(200 if self.path in pages else 404, pages.get(self.path, ""))
@@ -74,12 +77,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.refused():
             return
         request = json.loads(data)
+        self.prompt = toy.split(str(request.get("prompt", request.get("input", ""))))
         if self.path == "/debug/busy":
             busy.update(request)
             self.reply(200, "")
             return
         if self.path == "/v1/embeddings" and "embeds" in FAULTS:
-            self.reply(200, {"data": [{"embedding": [0.6, 0.8]}]})
+            self.reply(200, {"data": [{"embedding": [0.6, 0.8]}], "usage": {"prompt_tokens": len(self.prompt)}})
             return
         if not self.path.endswith("/completions") or "embeds" in FAULTS:
             self.reply(404, {"detail": "Not Found"})
@@ -91,15 +95,27 @@ class Handler(BaseHTTPRequestHandler):
             threading.Event().wait(600)
         if "fallback" in FAULTS:
             print("ERROR Error in calling custom op topk_softmax")
+        if "thinks" in FAULTS and request.get("logprobs"):
+            try:
+                self.reply(200, toy.answer(request))
+            except RuntimeError:
+                os._exit(0)
+            return
         if "uncounted" not in FAULTS:
             running.add(self)
         try:
+            while busy["stuck"]:
+                time.sleep(0.05)
+            if sum(len(each.prompt) for each in list(running)) > FAULTS.get("memory", 1e9):
+                print("ERROR CUDA out of memory")
+                self.reply(500, {"error": "out of memory"})
+                return
             self.complete(request, tokens(request))
         finally:
             running.discard(self)
 
     def complete(self, request, pieces):
-        usage = {"prompt_tokens": 5, "completion_tokens": len(pieces)}
+        usage = {"prompt_tokens": len(self.prompt), "completion_tokens": len(pieces)}
         pause = request.get("seconds_per_token", FAULTS.get("slow", 0.001))
         if not request.get("stream"):
             time.sleep(pause * len(pieces))
@@ -112,6 +128,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         for number, piece in enumerate(pieces, 1):
             time.sleep(pause)
+            busy["tokens"] += 1
             choice = {"index": 0, "text": piece, "finish_reason": "length" if number == len(pieces) else None}
             self.event(json.dumps({"choices": [choice]}))
         self.event(json.dumps({"choices": [], "usage": usage}))
@@ -145,9 +162,17 @@ def start_worker():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for flag in ("--model", "--host", "--served-model-name", "--chat-template", "--rope-scaling", "--device"):
+    for flag in (
+        "--model",
+        "--host",
+        "--served-model-name",
+        "--chat-template",
+        "--rope-scaling",
+        "--dtype",
+        "--device",
+    ):
         parser.add_argument(flag)
-    for flag in ("--port", "--max-model-len", "--tensor-parallel-size"):
+    for flag in ("--port", "--max-model-len", "--max-num-seqs", "--tensor-parallel-size"):
         parser.add_argument(flag, type=int)
     parser.add_argument("--lora-modules", nargs="+")
     parser.add_argument("--enforce-eager", action="store_true")

@@ -1,0 +1,76 @@
+"""What decides how closely two servers' numbers can agree, and whether they should."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from typing import Any, Mapping, Optional
+
+# In the unit of samples.distance. docs/agreement.md has the measurements.
+LIMITS = {"float32": 0.001, "float16": 0.002, "bfloat16": 0.006}
+QUANTISED, EXPERTS = 0.05, 3
+NOISE_FACTOR, MOST = 4, 0.1
+_DTYPES = {"half": "float16", "float": "float32"}
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+_NAMING_FLAGS = ("revision", "tokenizer", "tokenizer-revision", "tokenizer-mode")
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """None is unknown, as for much of a server that was started by hand."""
+
+    model: Optional[str]  # its real path, or its name
+    content: Optional[str]  # of the model
+    dtype: Optional[str]
+    quantisation: Optional[str]
+    template: Optional[str]  # the flag
+    has_experts: bool = False
+
+    def changes_since(self, old: Numerics) -> list[str]:
+        """Those that are meant to change every answer."""
+        names = [each.name for each in fields(self) if each.name not in ("template", "has_experts")]
+        known = [name for name in names if None not in (getattr(old, name), getattr(self, name))]
+        changed = {name for name in known if getattr(old, name) != getattr(self, name)}
+        if "content" in known:  # which counts, wherever it lies
+            changed.discard("model")
+        return sorted({"model" if name == "content" else name for name in changed})
+
+    def limit(self, noise: float) -> float:
+        own = QUANTISED if self.quantisation else LIMITS.get(self.dtype or "", max(LIMITS.values()))
+        is_routed = self.has_experts and self.dtype != "float32"
+        return min(max(own * (EXPERTS if is_routed else 1), NOISE_FACTOR * noise), MOST)
+
+
+def of(model: str | None, content: str | None, flags: Mapping[str, Any], platform: str) -> Numerics:
+    config = _config(model)
+    text = {**config, **(config.get("text_config") or {})}
+    dtype = str(flags.get("dtype") or "auto")
+    dtype = _DTYPES.get(dtype, dtype)
+    if dtype == "auto":  # vLLM never chooses 32 bits by itself
+        stored = text.get("dtype") or text.get("torch_dtype")
+        dtype = "float16" if stored == "float16" else "bfloat16"
+    if platform == "cpu" and dtype == "float16":
+        dtype = "bfloat16"
+    cache = flags.get("kv-cache-dtype")
+    method = flags.get("quantization") or (text.get("quantization_config") or {}).get("quant_method")
+    quantisation = " ".join(str(each) for each in (method, cache) if each not in (None, "auto"))
+    named = "".join(f" {flags[name]}" for name in _NAMING_FLAGS if name in flags)
+    return Numerics(
+        model and (os.path.realpath(model) if os.path.isabs(model) else model) + named,
+        content and content + named,
+        dtype,
+        quantisation,
+        str(flags.get("chat-template") or ""),
+        any(text.get(key) for key in _EXPERT_KEYS),
+    )
+
+
+def _config(model: str | None) -> dict[str, Any]:
+    """A model on a hub shows none, and gets the limit of the coarsest dtype."""
+    with suppress(FileNotFoundError, NotADirectoryError), open(
+        os.path.join(model or "/-", "config.json"), "rb"
+    ) as file:
+        return dict(json.load(file))
+    return {}

@@ -1,0 +1,187 @@
+"""Compares a server's answers with those of the last good release, and with its own."""
+
+from __future__ import annotations
+
+import math
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Dict, Iterator, List, Optional, Sequence
+
+from .._base.errors import FleetError
+from . import baseline, samples, sampling, texts
+from .asking import Asker, Declined
+from .baseline import Baseline, key
+from .numerics import Numerics
+from .samples import Gap, Sample
+
+LONG_TOKENS = 16
+PATIENCE = 5  # a long prompt may take so many times a request's timeout
+FEW = 2  # the limit of a probe with a few dozen tokens is so many times the usual one,
+ONE = 5  # and that of a single token this many
+
+
+@dataclass(frozen=True)
+class Wanted:
+    expect_change: bool = False
+    limit: Optional[float] = None
+    is_gentle: bool = False  # for a server in service, which gets no long prompt and no cached prefix
+
+
+@dataclass
+class Agreement:
+    sizes: Dict[str, float] = field(default_factory=dict)  # by probe
+    limit: Optional[float] = None
+    agrees_with: str = ""
+    notes: List[str] = field(default_factory=list)  # what differs and is accepted, and what was not compared
+    problems: List[str] = field(default_factory=list)
+
+
+class Probes:
+    def __init__(self, asker: Asker, known: Numerics, old: Baseline | None, wanted: Wanted) -> None:
+        self.asker, self.known, self.old, self.wanted = asker, known, old, wanted
+        self.changes = known.changes_since(old.numerics) if old else []
+        self.limit = wanted.limit or known.limit(old.noise if old and not self.changes else 0)
+        self.found = Agreement(limit=self.limit)
+        self.own: Baseline | None = None
+
+    def run(self, longest: int) -> Agreement:
+        """`longest` is the number of tokens that the long context may have."""
+        with self._probing("any answers"):
+            self.asker.begin()
+            own, batch = baseline.take(self.asker, self.known)
+            self.own = own
+            self._against_itself("alone and in a batch", batch, ("alone, it", "in a batch, it"))
+            self._greedy(list(own.fixed.values()))
+        if self.own and not self.wanted.is_gentle:
+            with self._probing("decoding and prefill"):
+                self._short_context(self.own)
+            with self._probing("a cached prefix"):
+                cold, cached = (self.asker.complete([texts.STORY], baseline.TOKENS)[0] for __ in range(2))
+                self._against_itself("a cached prefix", list(samples.gaps(cold, cached)), ("cold, it", "cached, it"))
+            with self._probing("sampling"):
+                self.found.problems += sampling.problems(self.asker)
+            with self._probing("a long context"):
+                self.own = replace(self.own, long=self._long_context(longest))
+        if self.own:
+            self.found.agrees_with = "itself"
+        if self.own and self.old:
+            self._against_old(self.old, self.own)
+        return self.found
+
+    @contextmanager
+    def _probing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Declined as error:
+            self.found.notes.append(f"Not compared: {what}, since {error}")
+        except FleetError as error:
+            raise FleetError(f"the probe of {what} got no answer: {error}") from error
+
+    def _greedy(self, found: Sequence[Sample]) -> None:
+        steps = [(sample, token, top) for sample in found for token, top in zip(sample.tokens, sample.tops)]
+        for sample, token, top in steps:
+            best = max(top, key=top.__getitem__)
+            if samples.is_plain(token) and top.get(token, math.inf) < top[best] - sampling.SLACK:
+                self.found.problems.append(
+                    f"The probe 'sampling at temperature 0' failed: continuing {sample.prompt[-70:]!r}, the server "
+                    f"chose {token!r} ({math.exp(top[token]):.1%}) over {best!r} ({math.exp(top[best]):.1%})."
+                )
+                return
+
+    def _short_context(self, own: Baseline) -> None:
+        gaps: list[Gap] = []
+        for window in texts.ENGLISH[:: baseline.GOING_ON]:
+            decoded = own.fixed[key(window.prompt)]
+            gaps += self._as_prefill(window.prompt, decoded, _rereadable(decoded)[-1:])
+        if not gaps:
+            raise Declined("its answers cannot be sent back as the same tokens")
+        self._against_itself("decoding and prefill at a short context", gaps, ("prefill", "decoding"))
+
+    def _long_context(self, longest: int) -> dict[str, Sample]:
+        lines = texts.ledger_lines(self.asker.count, longest - LONG_TOKENS)
+        if lines is None:
+            raise Declined("it does not count tokens, or takes too few")
+        prompt = texts.ledger(lines)
+        (decoded,) = self.asker.complete([prompt], LONG_TOKENS, PATIENCE)
+        length = self.asker.prompt_tokens
+        # Each token costs a prefill. Those of which decoding was least sure go first, and only a suspect needs more.
+        places = sorted(range(1, LONG_TOKENS), key=lambda at: max(decoded.tops[at].values()))[:5]
+        gaps: list[Gap] = []
+        for at in places:
+            gaps += self._as_prefill(prompt, decoded, [at], length)
+            if gaps and (len(gaps) == 3 or gaps[0].size <= self.limit):
+                break
+        if not gaps:
+            raise Declined("its answers cannot be sent back as the same tokens")
+        name = "decoding and prefill at a long context"
+        self._against_itself(name, gaps, ("prefill", "decoding"), FEW if len(gaps) > 1 else ONE)
+        return {key(prompt): decoded}
+
+    def _as_prefill(self, prompt: str, decoded: Sample, places: Sequence[int], length: int = 0) -> Iterator[Gap]:
+        """What prefill says where `decoded` has what decoding said. `length` is the prompt's, in tokens."""
+        for at in places:
+            if all(map(samples.is_plain, decoded.tokens[:at])):
+                context = prompt + "".join(decoded.tokens[:at])
+                (again,) = self.asker.complete([context], 1, PATIENCE)
+                if not length or self.asker.prompt_tokens == length + at:
+                    yield from samples.gaps(again, Sample("", decoded.tokens[at:], decoded.tops[at:]))
+
+    def _exceeds(self, name: str, gaps: Sequence[Gap], factor: float) -> str | None:
+        self.found.sizes[name] = size = float(f"{samples.size(gaps):.2g}")
+        limit = self.limit * factor
+        return f"{size:g} over {len(gaps)} tokens, and the limit is {limit:.2g}" if size > limit else None
+
+    def _against_itself(self, name: str, gaps: Sequence[Gap], sides: tuple[str, str], factor: float = FEW) -> None:
+        by = self._exceeds(name, gaps, factor)
+        if by:
+            self.found.problems.append(
+                f"The probe '{name}' failed: the server disagrees with itself by {by}.\n"
+                f"{samples.parting(gaps, sides)}\n"
+                "If it is meant to approximate, raise vllm_agreement_limit, or set vllm_agreement to false."
+            )
+
+    def _against_old(self, old: Baseline, own: Baseline) -> None:
+        excuse, differing = self._excuse(old, own), []
+        for name, before, now, factor in (
+            ("fixed prompts", old.fixed, own.fixed, 1),
+            ("a chat", old.chat, own.chat, FEW),
+            ("a long prompt", old.long, own.long, FEW),
+        ):
+            gaps = [gap for prompt in before if prompt in now for gap in samples.gaps(before[prompt], now[prompt])]
+            if not gaps and before and not (self.wanted.is_gentle and before is old.long):
+                self.found.notes.append(f"Not compared with the last good release: {name}")
+            by = self._exceeds(name, gaps, factor) if gaps else None
+            is_new_template = before is old.chat and old.numerics.template not in (None, own.numerics.template)
+            if by and (excuse or is_new_template):
+                differing.append(f"{self.found.sizes[name]:g} on {name}")
+            elif by:
+                self.found.problems.append(
+                    f"The probe '{name}' failed: the answers differ from the last good release's by {by}.\n"
+                    f"{samples.parting(gaps, ('the last good release', 'this one'))}\n"
+                    "If they are meant to change, deploy with vllm_expect_change=true."
+                )
+        if differing:
+            self.found.notes.append(f"The answers differ by {', '.join(differing)} ({excuse or 'new chat template'})")
+        elif "fixed prompts" in self.found.sizes:
+            self.found.agrees_with = "its baseline" if self.wanted.is_gentle else "the last good release"
+
+    def _excuse(self, old: Baseline, own: Baseline) -> str | None:
+        if self.changes:
+            return f"new {' and '.join(self.changes)}"
+        if self.wanted.expect_change:
+            return "vllm_expect_change"
+        sequels = {key(window.prompt): window.sequel for window in texts.WINDOWS if key(window.prompt) in old.fixed}
+        pairs = [(old.fixed[name].tops[0], own.fixed[name].tops[0], sequel) for name, sequel in sequels.items()]
+        return "it predicts the fixed text better" if samples.is_better(pairs) else None
+
+
+def _rereadable(sample: Sample) -> list[int]:
+    """The places up to which the tokens are whole words and lone marks, which are read back as they were written."""
+    places, before = [], "a"
+    for at, token in enumerate(sample.tokens[:-1], 1):
+        is_word = token[:1] == " " and token[1:].isalpha()
+        if not (token.isascii() and (is_word or (token in (",", ".") and before.strip().isalpha()))):
+            break
+        places.append(at)
+        before = token
+    return places

@@ -1,0 +1,23 @@
+"""How full the GPUs are that a server sees."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from typing import Mapping
+
+from . import gpus
+from .preflight import visible_gpus
+
+
+def fullest(service_env: Mapping[str, str]) -> int | None:
+    """In MiB. None where no tool tells."""
+    env = {**service_env}
+    for name in ("PATH", "LD_LIBRARY_PATH"):  # a container may show the driver only to the shell that Ansible runs in
+        env[name] = os.pathsep.join(filter(None, (service_env.get(name), os.environ.get(name))))
+    for vendor in (gpus.ILUVATAR, gpus.NVIDIA):
+        tool = shutil.which(vendor.tool, path=env["PATH"])
+        if tool:
+            cards = visible_gpus(gpus.observe(vendor, tool, env, gpus.DEADLINE)[0], service_env)
+            return max(filter(None, (card["memory_used_mib"] for card in cards)), default=None)
+    return None

@@ -1,0 +1,83 @@
+"""Agreement in a rollout, on the stand-in's toy model. tests/long/test_agreement.py has real vLLM."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.fleet import wait_for
+from tests.support.played_fleet import PlayedFleet
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def fleet(fleet_of):
+    fleet = fleet_of(1, PlayedFleet)
+    fleet.node = fleet.hosts["node1"]
+    fleet.node.variables["vllm_args"] = {"dtype": "float32"}
+    return fleet
+
+
+def baselines(fleet):
+    return sorted(path.stem for path in (fleet.node.state / "baselines").iterdir())
+
+
+def test_a_release_that_answers_otherwise_reverts_unless_that_is_expected(fleet):
+    first = fleet.deploy(1, "thinks")
+    assert first.summary("node1").endswith("It agrees with itself")
+
+    run = fleet.deploy(2, "thinks drift=0.2")
+    failure = run.data["nodes"]["node1"]["failure"]
+    assert (run.results, fleet.versions()) == ({"node1": "rolled back"}, ["1"])
+    assert "The probe 'fixed prompts' failed" in run.summary("node1") and "vllm_expect_change=true" in failure
+    assert "the last good release expects" in failure and "this one expects" in failure
+    assert baselines(fleet) == [first.data["nodes"]["node1"]["release"]]
+
+    run = fleet.deploy(2, "thinks drift=0.2", vllm_expect_change="true")
+    assert run.results == {"node1": "deployed"} and "on fixed prompts" in run.summary("node1")
+    assert fleet.deploy(3, "thinks drift=0.21").summary("node1").endswith("It agrees with the last good release")
+    assert fleet.play("rollback", vllm_rollback_to=first.data["label"]).results == {"node1": "restored"}
+    assert fleet.play("remove").results == {"node1": "removed"} and not fleet.node.state.exists()
+
+
+def test_an_old_server_without_a_baseline_is_asked_gently_before_it_stops(fleet):
+    fleet.deploy(1, "thinks no_prefixes", vllm_agreement=False)
+    assert not (fleet.node.state / "baselines").exists()
+    assert "'fixed prompts' failed" in fleet.deploy(2, "thinks drift=0.2").summary("node1")
+
+    shutil.rmtree(fleet.node.state / "baselines")
+    fleet.node.stop()
+    assert "whose answers are not known" in fleet.deploy(2, "thinks drift=0.2").summary("node1")
+
+
+def test_a_hand_started_server_is_asked_too_and_its_dtype_is_read_from_its_command(fleet):
+    node = fleet.node
+    start = (
+        f"FAKE_FAULTS='thinks no_prefixes' PYTHONPATH={node.site} {node.python} -B "
+        "-m vllm.entrypoints.openai.api_server "
+        f"--host 127.0.0.1 --port {node.port} --model {node.model} --dtype=float & echo $! > {node.folder}/pid"
+    )
+    node.variables |= {"vllm_legacy_start": start, "vllm_legacy_stop": f"kill $(cat {node.folder}/pid)"}
+    subprocess.run(start, shell=True, check=True, stdout=subprocess.DEVNULL)
+    wait_for(node.listens)
+    try:
+        assert "'fixed prompts' failed" in fleet.deploy(1, "thinks drift=0.2").summary("node1")
+        run = fleet.deploy(1, "thinks drift=0.2", vllm_args={"dtype": "half"})
+        assert run.results == {"node1": "deployed"} and "(new dtype)" in run.summary("node1")
+    finally:
+        fleet.play("remove")
+
+
+def test_a_server_without_log_probabilities_deploys_and_the_summary_says_so(fleet):
+    assert "Not compared: any answers, since it gives no log-probabilities" in fleet.deploy(1).summary("node1")
+    assert "since it does not generate" in fleet.deploy(2, "embeds").summary("node1")
+
+
+def test_a_server_in_service_is_compared_with_its_own_baseline(node):
+    node.deploy(node.pack("thinks"))
+    found = node.verify()["agreement"]
+    assert (found["agrees_with"], set(found["sizes"])) == (
+        "its baseline",
+        {"alone and in a batch", "fixed prompts", "a chat"},
+    )

@@ -1,0 +1,137 @@
+"""The probes against the stand-in's toy model, without HTTP."""
+
+import importlib.util
+import json
+import math
+import random
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._agreement import numerics, samples, sampling, texts
+from ansible_collections.fleetops.vllm.plugins.module_utils._agreement.asking import Asker
+from ansible_collections.fleetops.vllm.plugins.module_utils._agreement.probes import Probes, Wanted
+
+from tests.support.fleet import FAKE_VLLM
+
+FLOAT32 = numerics.of("/m", "one", {"dtype": "float32"}, "cpu")
+USUAL = Wanted()
+
+
+@pytest.fixture
+def probe(monkeypatch):
+    def run(old=None, known=FLOAT32, wanted=USUAL, flags=None, **faults):
+        monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(FAULTS=faults))
+        spec = importlib.util.spec_from_file_location("toy", FAKE_VLLM / "vllm/toy.py")
+        toy, sent = importlib.util.module_from_spec(spec), []
+        spec.loader.exec_module(toy)
+
+        def send(request, timeout):
+            sent.append(request["body"])
+            if not request["path"].endswith("completions"):
+                return {"status": 404, "body": ""}
+            return {"status": 200, "body": toy.answer({"logprobs": 1, **request["body"]})}
+
+        random.seed(0)
+        probes = Probes(Asker(SimpleNamespace(send=send), flags or {}, 1), known, old and old.own, wanted)
+        probes.run(800)
+        probes.sent, probes.failed = sent, [problem.split("'")[1] for problem in probes.found.problems]
+        return probes
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        ("forgets", "decoding and prefill at a long context"),
+        ("bad_decode", "decoding and prefill at a short context"),
+        ("crosses", "alone and in a batch"),
+        ("stale_cache", "a cached prefix"),
+        ("drops_best", "sampling with top-p"),
+        ("second_best", "sampling at temperature 0"),
+    ],
+)
+def test_a_first_deploy_is_compared_with_itself_whatever_change_is_expected(probe, fault, name):
+    assert probe(wanted=Wanted(expect_change=True), **{fault: 1}).failed[0] == name
+
+
+def test_a_right_server_passes_every_probe_and_no_prompt_is_scored(probe):
+    again = probe(probe())
+    assert (again.failed, again.found.notes, len(again.found.sizes)) == ([], [], 7)
+    assert not any({"echo", "prompt_logprobs", "n"} & set(body) for body in again.sent)
+
+
+def test_a_gentle_probe_meets_no_cached_prefix_and_no_long_prompt(probe):
+    gentle = probe(wanted=Wanted(is_gentle=True), no_prefixes=1)
+    assert max(len(json.dumps(body.get("prompt"))) for body in gentle.sent) < 1500
+
+
+def test_limits_follow_the_dtype_and_the_old_releases_noise(probe):
+    coarse = replace(FLOAT32, dtype="bfloat16")
+    assert "fixed prompts" in probe(probe(), drift=0.07).failed
+    assert probe(probe(known=coarse), known=coarse, drift=0.07).failed == []
+    noisy = probe(noisy=0.05)
+    assert noisy.failed and probe(noisy, noisy=0.05).failed == []
+    assert probe(probe(), wanted=Wanted(limit=0.05), drift=0.07).failed == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "said"),
+    [
+        ({"dtype": "half"}, "one", "new dtype"),
+        ({"dtype": "float", "kv-cache-dtype": "fp8"}, "one", "new quantisation"),
+        ({"dtype": "float"}, "two", "new model"),
+    ],
+)
+def test_another_model_dtype_or_quantisation_is_reported(probe, flags, content, said):
+    new = probe(probe(), numerics.of("/m", content, flags, "nvidia"), drift=1)
+    assert new.failed == [] and new.found.notes[0].endswith(f"({said})")
+
+
+def test_a_copy_of_the_model_elsewhere_and_a_rope_flag_excuse_nothing(probe):
+    moved = numerics.of("/other", "one", {"dtype": "float32", "rope-theta": 1}, "cpu")
+    assert "fixed prompts" in probe(probe(), moved, drift=1).failed
+
+
+def test_only_the_flag_excuses_a_chat_that_differs(probe):
+    old = probe()
+    assert probe(old, bad_template=1).failed == ["a chat"]
+    assert probe(old, replace(FLOAT32, template="new.jinja"), bad_template=1).failed == []
+
+
+def test_a_server_is_asked_for_no_more_log_probabilities_than_it_allows(probe):
+    few = probe(flags={"max-logprobs": 5})
+    assert max(body.get("logprobs", 0) for body in few.sent) == 5 and few.failed == []
+    assert "Not compared: any answers" in probe(flags={"max-logprobs": 1}).found.notes[0]
+
+
+def test_a_release_that_foresees_the_text_better_passes_and_the_reverse_fails(probe):
+    worse, better = probe(), probe()
+    for window in texts.WINDOWS:
+        name = next(name for name, each in better.own.fixed.items() if each.prompt == window.prompt[-120:])
+        better.own.fixed[name].tops[0][window.sequel[:3]] = -1
+    assert better._excuse(worse.own, better.own) == "it predicts the fixed text better"
+    assert worse._excuse(better.own, worse.own) is None
+
+
+def test_the_distance_is_the_kl_divergence_and_ignores_what_only_looks_alike():
+    one, other = {"a": math.log(0.5), "b": math.log(0.5)}, {"a": math.log(0.6), "b": math.log(0.4)}
+    assert samples.distance(one, other) == pytest.approx(0.02027, abs=1e-5)
+    assert samples.distance({**one, "": -9}, {**one, "": -5, "\ufffd": -4}) == 0
+
+
+def test_a_right_sampler_raises_no_false_alarm_and_a_greedy_one_is_found():
+    rng, best = random.Random(0), [(str(at), math.log(0.2 / (at + 1))) for at in range(20)]
+    for setting, count in ((sampling.Setting("", 0.25, 5), 5), (sampling.Setting("", top_p=0.333), 3)):
+        for _ in range(300):
+            weights = [math.exp((value + rng.gauss(0, 0.04)) / setting.temperature) for _, value in best[:count]]
+            assert not list(sampling.judge(best, setting, rng.choices("01234"[:count], weights, k=sampling.DRAWS)))
+    assert list(sampling.judge(best, sampling.Setting("", top_k=3), ["0"] * sampling.DRAWS))
+
+
+def test_the_dtype_of_auto_and_experts_come_from_the_models_configuration(tmp_path):
+    (tmp_path / "config.json").write_text('\ufeff{"text_config": {"dtype": "float16", "num_experts": 256}}')
+    assert numerics.of(str(tmp_path), None, {}, "corex").limit(0) == pytest.approx(0.006)
+    assert numerics.of("org/name", None, {}, "nvidia").dtype == "bfloat16"

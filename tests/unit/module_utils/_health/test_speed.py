@@ -1,0 +1,24 @@
+from types import SimpleNamespace
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._health import speed
+
+
+def server(rates, status=200):
+    def send(request, timeout):
+        return {"status": status, "body": None, "events": [{"choices": [{}]}] * 2, "times": [0, 1 / rates.pop(0)]}
+
+    return SimpleNamespace(send=send)
+
+
+@pytest.mark.parametrize(
+    ("rates", "floor", "found"),
+    [([2, 10, 11], 0, 10), ([2, 3, 10, 3, 11], 8, 10), ([5] * 11 + [20], 8, 5)],
+    ids=["three runs", "a busy moment", "one lucky run"],
+)
+def test_a_run_below_the_floor_gets_more_samples(rates, floor, found):
+    assert (speed.measure(server(rates), 1, floor)["tokens_per_second"], rates) == (found, [])
+
+
+def test_a_server_that_declines_the_request_is_not_measured():
+    assert speed.measure(server([1], 400), 1, 0) is None
