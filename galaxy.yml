@@ -26,6 +26,7 @@ build_ignore:
   - Makefile
   - ansible.cfg
   - bake.yml
+  - compare.yml
   - deploy.yml
   - export.yml
   - logs.yml

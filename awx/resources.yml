@@ -73,6 +73,12 @@ shared:
     question_name: Force a restart
     question_description: Also restart nodes that run the release already.
     default: "false"
+  - &expect_change
+    <<: *choice
+    variable: vllm_survey_expect_change
+    question_name: Expect other answers
+    question_description: Report a difference from the last good release's answers, and do not fail on it.
+    default: "false"
 
 credential_types:
   - natural_key: {type: credential_type, name: vLLM API key, kind: cloud}
@@ -126,6 +132,7 @@ job_templates:
           - *batch_size
           - *failure_budget
           - *force_restart
+          - *expect_change
           - <<: *choice
             variable: vllm_survey_rehearse_only
             question_name: Rehearse only
@@ -193,6 +200,24 @@ job_templates:
             question_name: Checks
             question_description: Names of shipped checks, such as "default, chat". Empty takes the inventory's.
 
+  - <<: *job
+    natural_key: {type: job_template, name: vLLM compare, organization: *organization}
+    name: vLLM compare
+    description: Measure the variants in vllm_variants on one node, which is out of service meanwhile. Set the limit to it.
+    playbook: awx/playbooks/compare.yml
+    job_type: run
+    ask_variables_on_launch: true
+    survey_enabled: true
+    related:
+      survey_spec:
+        name: Compare
+        description: ""
+        spec:
+          - <<: *text
+            variable: vllm_survey_compare_rounds
+            question_name: Rounds
+            question_description: How often each variant is started and measured. Empty takes the inventory's.
+
   # The workflow's two jobs. Their answers come from its survey.
   - <<: *job
     natural_key: &check {type: job_template, name: vLLM check, organization: *organization}
@@ -224,7 +249,7 @@ workflow_job_templates:
       survey_spec:
         name: Approved deploy
         description: ""
-        spec: [*payload_ref, *label, *batch_size, *failure_budget, *force_restart]
+        spec: [*payload_ref, *label, *batch_size, *failure_budget, *force_restart, *expect_change]
       workflow_nodes:
         - natural_key: &deploy_node {type: workflow_job_template_node, identifier: deploy, workflow_job_template: *workflow}
           identifier: deploy

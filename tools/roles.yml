@@ -110,6 +110,7 @@ vllm_server:
   also: [vllm_probe, vllm_patch, vllm_kernels, vllm_health]
   entry_points:
     stage: The deploy playbook's first step
+    stage_variants: The compare playbook's first step
     stage_earlier: The rollback playbook's first step
   options:
     vllm_model:
@@ -252,6 +253,24 @@ vllm_server:
       description: Let the upgrade_check playbook add the new pins to your packs.
       type: bool
       default: false
+    vllm_variants:
+      description: >-
+        For the compare playbook, names mapped to what each changes in the inventory's release. C(args) and C(env) are
+        merged, C(packs) replaces the list, and C(add_packs) extends it.
+      type: dict
+      default: {}
+    vllm_compare_rounds:
+      description: How often the compare playbook starts and measures each variant, from 2 to 20.
+      type: int
+      default: 3
+    vllm_compare_silence:
+      description: Seconds without a call from the compare playbook, after which the node returns to its release by itself.
+      type: float
+      default: 60
+    vllm_compare_dir:
+      description: The folder on the controller for the compare playbook's JSON and HTML.
+      type: str
+      default: comparisons
     vllm_legacy_stop:
       description: At first contact, the shell command that stops a hand-started server.
       type: str

@@ -13,6 +13,7 @@ from ..module_utils._base.errors import FleetError
 from ..module_utils._slot.revert import Cause
 from ..module_utils._store import codec
 from ..plugin_utils._fleet import report, runs, settings, wording
+from ..plugin_utils._fleet.comparing import Comparing
 from ..plugin_utils._fleet.fleet import Fleet
 from ..plugin_utils._fleet.ledger import Ledger
 from ..plugin_utils._fleet.link import Link
@@ -83,13 +84,14 @@ class ActionModule(StageAction, BuildAction):
         sealed = self.sealed(args.get("secrets"))
         link = Link(self, runs.this_run(self.task_vars), node.settings, sealed, reconnects="settings" not in args)
         preparing, moving = Preparing(node, plan, link), Moving(node, plan, link)
+        comparing, check_mode = Comparing(node, plan, link), bool(self._task.check_mode)
         hook_failure = ledger.pop_unreachable(self.host) or args.get("failure")
         if hook_failure and node.hook:
             moving.hook_failed(str(hook_failure))
         steps: dict[str, Callable[[], dict[str, Any] | None]] = {
             "status": preparing.status,
             "logs": preparing.logs,
-            "stage": lambda: preparing.stage(args["release"], bool(self._task.check_mode)),
+            "stage": lambda: preparing.stage(args["release"], check_mode),
             "read_history": preparing.read_history,
             "stage_rollback": preparing.stage_rollback,
             "stage_removal": preparing.stage_removal,
@@ -100,6 +102,12 @@ class ActionModule(StageAction, BuildAction):
             "hook_failed": lambda: {},  # noted above, like one that could not connect
             "switch": moving.switch,
             "settle": moving.settle,
+            "stage_variants": lambda: comparing.prepare(
+                args, len(self.task_vars["ansible_play_hosts_all"]), check_mode
+            ),
+            "borrow": lambda: comparing.borrow(ledger),
+            "compare": lambda: comparing.run(args),
+            "write_comparison": comparing.conclude,
             "watch": moving.watch,
             "close": lambda: moving.close(bool(args["is_complete"])),
         }

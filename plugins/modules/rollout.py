@@ -26,6 +26,9 @@ options:
   release:
     description: For O(step=stage), the options of M(fleetops.vllm.stage).
     type: dict
+  variants:
+    description: For a comparison, what each variant changes in O(release).
+    type: raw
   at_once:
     description: For O(step=plan), whether all hosts move together, without canaries.
     type: bool
@@ -76,6 +79,7 @@ def main() -> None:
         "step": {"type": "str"},
         "settings": {"type": "dict"},
         "release": {"type": "dict"},
+        "variants": {"type": "raw"},
         "at_once": {"type": "bool"},
         "failure": {"type": "str"},
         "result": {"type": "dict"},

@@ -15,6 +15,8 @@
       vllm_rehearse_only: "{{ vllm_survey_rehearse_only | default(none) }}"
       vllm_force_restart: "{{ vllm_survey_force_restart | default(none) }}"
       vllm_fail_on_drift: "{{ vllm_survey_fail_on_drift | default(none) }}"
+      vllm_expect_change: "{{ vllm_survey_expect_change | default(none) }}"
+      vllm_compare_rounds: "{{ vllm_survey_compare_rounds | default(none) }}"
       vllm_checks: "{{ vllm_survey_checks | default(none) }}"
   tasks:
     - name: Refuse a name that has lost its spelling

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,10 +15,10 @@ from .baseline import Baseline, key
 from .numerics import Numerics
 from .samples import Gap, Sample
 
-LONG_TOKENS = 16
+LONG_TOKENS = 28
+NAMES = 16  # about so many of them repeat the ledger's names
 PATIENCE = 5  # a long prompt may take so many times a request's timeout
-FEW = 2  # the limit of a probe with a few dozen tokens is so many times the usual one,
-ONE = 5  # and that of a single token this many
+FEW, FEWEST = 2, 3  # a probe of a few dozen tokens, or of two or three, has so many times the usual limit
 
 
 @dataclass(frozen=True)
@@ -104,17 +105,17 @@ class Probes:
         prompt = texts.ledger(lines)
         (decoded,) = self.asker.complete([prompt], LONG_TOKENS, PATIENCE)
         length = self.asker.prompt_tokens
-        # Each token costs a prefill. Those of which decoding was least sure go first, and only a suspect needs more.
-        places = sorted(range(1, LONG_TOKENS), key=lambda at: max(decoded.tops[at].values()))[:5]
+        if len(decoded.tokens) < LONG_TOKENS:
+            raise Declined("it ends its answer early")
         gaps: list[Gap] = []
-        for at in places:
-            gaps += self._as_prefill(prompt, decoded, [at], length)
-            if gaps and (len(gaps) == 3 or gaps[0].size <= self.limit):
-                break
+        # Each token costs a prefill. So take the one of which decoding was least sure: in the names, and after them.
+        for part in (range(1, NAMES), range(NAMES, LONG_TOKENS)):
+            places = sorted(part, key=lambda at: max(decoded.tops[at].values()))[:3]
+            gaps += itertools.islice(self._as_prefill(prompt, decoded, places, length), 1)
         if not gaps:
             raise Declined("its answers cannot be sent back as the same tokens")
         name = "decoding and prefill at a long context"
-        self._against_itself(name, gaps, ("prefill", "decoding"), FEW if len(gaps) > 1 else ONE)
+        self._against_itself(name, gaps, ("prefill", "decoding"), FEWEST)
         return {key(prompt): decoded}
 
     def _as_prefill(self, prompt: str, decoded: Sample, places: Sequence[int], length: int = 0) -> Iterator[Gap]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
+import sys
 import traceback
 from typing import Any, Callable
 
@@ -34,6 +36,22 @@ def run(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     if "error" in outcome:
         raise FleetError(outcome["error"], **outcome["details"])
     return dict(outcome["result"])
+
+
+def leave_running(work: Callable[[], None]) -> None:
+    """Start `work` in a session of its own, to go on after this module has ended."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(__name__.rsplit(".", 2)[0] + ".") and not hasattr(module, "__path__"):
+            inspect.getsource(module)  # which remembers it: Ansible deletes our files, and a start needs some
+    child = os.fork()
+    if child == 0:
+        try:
+            _detach()
+            os.chdir("/")
+            work()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
 
 
 def _detach() -> None:

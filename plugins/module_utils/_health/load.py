@@ -108,7 +108,7 @@ class Trial:
 
         def make(number: int) -> tuple[str, dict[str, Any]]:
             # Each begins differently, or all but the first would come from the prefix cache.
-            return f"Request {number + 1}", tasks.about(task, texts.ledger(lines, f"{number} {id(self) % 997}"), **more)
+            return f"Request {number + 1}", tasks.about(task, texts.ledger(lines, str(number)), **more)
 
         return make
 

@@ -17,6 +17,7 @@ from .._store import codec
 from .._store.store import Store
 from . import acceptance, holder, preparation, recheck, status
 from .acceptance import Watch
+from .guard import Guard, hold
 from .holder import Run
 from .removal import Removal, predict, remove
 from .revert import Revert, stage_revert
@@ -34,6 +35,7 @@ class Verb(Enum):
     STAGE_ROLLBACK = "stage rollback"
     STAGE_REVERT = "stage revert"
     STAGE_REMOVAL = "stage removal"
+    HOLD = "hold"
     LEAVE = "leave"
     SWITCH = "switch"
     EXAMINE = "examine"
@@ -76,6 +78,7 @@ class Call:
     switch: Optional[Switch] = None
     questions: Optional[Questions] = None
     load: Optional[Load] = None
+    guard: Optional[Guard] = None
     watch: Optional[Watch] = None
     finished: Optional[str] = None
     has_passed: bool = False
@@ -92,6 +95,7 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
         Verb.STAGE_ROLLBACK: lambda: stage_rollback(store, given(call.rollback), secret_env, patience, run, check_mode),
         Verb.STAGE_REVERT: lambda: stage_revert(store, given(call.revert), secret_env, patience, run),
         Verb.STAGE_REMOVAL: lambda: predict(store, _removal(store, call), patience, run, check_mode),
+        Verb.HOLD: lambda: hold(store, call.guard, secret_env, patience, run),
         Verb.LEAVE: lambda: leave(store, call.switch, run),
         Verb.SWITCH: lambda: _switch(store, call, secret_env),
         Verb.EXAMINE: lambda: _examine(store, given(call.questions), run, secret_env),

@@ -60,7 +60,7 @@ def refuse_if_held(store: Store, run: Run | None) -> None:
         raise FleetError(
             f"The run of {holder.run.who} holds this node, so it was not touched. Run again when that has ended.",
             held_by=codec.encode(holder.run),
-            idle=_idle(store),
+            idle=idle(store),
         )
 
 
@@ -103,7 +103,7 @@ def attending(store: Store, run: Run | None) -> Iterator[None]:
             os.utime(stream.fileno())
 
 
-def _idle(store: Store) -> float:
+def idle(store: Store) -> float:
     """Seconds since the holder's last call ended."""
     with open(store.path(FILE), "rb") as stream:
         try:

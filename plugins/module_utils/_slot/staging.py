@@ -75,7 +75,8 @@ def stage(
         if earlier and earlier.rehearsed and (earlier.release, earlier.fingerprint) == (release, entry.fingerprint):
             entry = replace(entry, rehearsed=True, self_tested=earlier.self_tested)  # another run may rely on it
         staged.save(slot, entry)
-        retention.collect(slot, request.keep_releases)
+        if not (run and holder.is_held_by(slot.store, run)):  # as when it compares several releases
+            retention.collect(slot, request.keep_releases)
         return {**result, "changed": earlier is None}
 
 

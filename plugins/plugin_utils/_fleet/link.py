@@ -9,12 +9,12 @@ from typing import Any, Callable, Protocol
 from ansible.errors import AnsibleConnectionFailure
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._health.examination import Questions
+from ...module_utils._health.examination import SIGN_OF_LIFE, Findings, Questions
 from ...module_utils._health.load import Load
 from ...module_utils._slot.calls import Call, Verb
 from ...module_utils._slot.holder import Run
 from ...module_utils._store import codec
-from .._health import loads
+from .._health import loads, verification
 from . import runs
 from .settings import Settings
 
@@ -43,6 +43,17 @@ class Link:
             return self.action.call({"call": codec.encode(call), "secrets": self.secrets})
 
         return self._taking_over(send)
+
+    def wait(self, switched: dict[str, Any], questions: Questions, began: float) -> Findings:
+        """From the answer of a switch that `began` then, to the findings of its server once that is ready."""
+
+        def again(pid: int | None, timeout: float) -> Findings:
+            answer = self.ask(Verb.EXAMINE, questions=replace(questions, pid=pid, ready_timeout=timeout))
+            return codec.decode(Findings, answer["findings"])
+
+        loading_since = max(began, time.monotonic() - SIGN_OF_LIFE)  # the drain and the stop do not count
+        first = codec.decode(Findings, switched["findings"])
+        return verification.wait(first, again, self.action.say, loading_since, self.settings.ready_timeout)
 
     def endure(self, load: Load, questions: Questions) -> dict[str, float]:
         self.action.say(f"under load, for at most {load.timeout:g} s")

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-import uuid
 from dataclasses import replace
 from typing import Any
 
-from ...module_utils._base.errors import FleetError, given
+from ...module_utils._base.errors import given
 from ...module_utils._health.examination import SIGN_OF_LIFE, Findings, Questions
 from ...module_utils._health.snapshot import Snapshot
 from ...module_utils._slot.acceptance import Watch
@@ -86,8 +85,7 @@ class Moving:
         answer = self.link.ask(Verb.SWITCH, switch=self._switch(target), questions=questions if asks else None)
         node.seconds = node.seconds or answer.get("seconds", {})
         if asks:
-            loading_since = max(began, time.monotonic() - SIGN_OF_LIFE)  # the drain and the stop do not count
-            self._verify(codec.decode(Findings, answer["findings"]), questions, loading_since)
+            self._verify(self.link.wait(answer, questions, began), questions)
         elif VERIFY in target.todo:
             node.watch = Watch(str(target.release), target.snapshot.pid, target.snapshot.start)
         if self.is_reverting and restarts:
@@ -160,10 +158,7 @@ class Moving:
             given(self.plan.act),
             Intent.REVERT if self.is_reverting else self.node.intent,
             restarts=START in target.todo,
-            drain_timeout=self.settings.drain_timeout,
-            self_test_timeout=self.settings.rehearsal_timeout,
-            token=uuid.uuid4().hex,
-            baseline_timeout=self.settings.request_timeout * self.settings.agreement,
+            **self.settings.switching,
         )
 
     def _headline(self, target: Prepared) -> str:
@@ -178,20 +173,12 @@ class Moving:
         self.node.progress, self.node.snapshot, self.node.needs_closing = Progress.DONE, None, False
         return {"changed": True}
 
-    def _verify(self, findings: Findings, questions: Questions, began: float) -> None:
-        def again(pid: int | None, timeout: float) -> Findings:
-            answer = self.link.ask(Verb.EXAMINE, questions=replace(questions, pid=pid, ready_timeout=timeout))
-            return codec.decode(Findings, answer["findings"])
-
+    def _verify(self, findings: Findings, questions: Questions) -> None:
         settings = self.settings
-        limits = verification.Limits(settings.ready_timeout, questions.min_tokens_per_second, questions.max_slowdown)
-        findings = verification.wait(findings, again, self.say, began, settings.ready_timeout)
         if not self.is_reverting:
             self.node.agreement = findings.agreement
-        try:
-            passed = verification.conclude(findings, questions.checks or [], limits)
-        except FleetError as error:
-            raise FleetError(str(error), unwell=True) from error
+        limits = verification.Limits(settings.ready_timeout, questions.min_tokens_per_second, questions.max_slowdown)
+        passed = verification.conclude(findings, questions.checks or [], limits)
         self.say(f"verified: {', '.join(passed) or 'it answers'}")
         measured = findings.speed
         if self.is_deploy and settings.load:

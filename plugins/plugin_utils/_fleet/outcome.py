@@ -13,6 +13,7 @@ from ...module_utils._slot.records import Intent
 from ...module_utils._slot.revert import Cause
 from ...module_utils._slot.status import Reading
 from ...module_utils._slot.todo import Prepared
+from .._compare.records import Comparison
 from .settings import Settings
 
 
@@ -62,6 +63,7 @@ class Outcome:
     agreement: Optional[Agreement] = None
     load: Optional[Dict[str, float]] = None
     seconds: Dict[str, float] = field(default_factory=dict)
+    comparison: Optional[Comparison] = None
     needs_closing: bool = False
     # Failure
     failure: Optional[str] = None

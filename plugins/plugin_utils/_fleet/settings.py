@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import uuid
 from dataclasses import dataclass
 from typing import Any, Callable, Dict, Mapping, Optional, get_type_hints
 
@@ -45,6 +46,10 @@ class Settings:
     expect_change: bool = False
     load: Optional[Load] = None
     soak_seconds: float = 0
+    # For a comparison
+    compare_rounds: int = 0
+    compare_silence: float = 0
+    compare_dir: str = ""
     # For the whole run. The first host's count.
     label: Optional[str] = None
     rollback_to: Optional[str] = None
@@ -57,6 +62,16 @@ class Settings:
     @property
     def patience(self) -> Patience:
         return Patience(self.ready_timeout, self.request_timeout)
+
+    @property
+    def switching(self) -> dict[str, Any]:
+        """Fields of a new Switch."""
+        return {
+            "drain_timeout": self.drain_timeout,
+            "self_test_timeout": self.rehearsal_timeout,
+            "baseline_timeout": self.request_timeout * self.agreement,
+            "token": uuid.uuid4().hex,
+        }
 
     @property
     def demands(self) -> dict[str, Any]:

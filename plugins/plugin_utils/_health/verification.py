@@ -42,7 +42,8 @@ def wait(
         if waited >= limit:
             raise FleetError(
                 f"The server was not ready after {waited:.0f} s. If it was still loading, raise "
-                f"vllm_ready_timeout.\nThe end of its log:\n{findings.log}"
+                f"vllm_ready_timeout.\nThe end of its log:\n{findings.log}",
+                unwell=True,
             )
         last_line = findings.log.rpartition("\n")[2][:160]
         say(f"loading, {waited:.0f} s: {last_line}")
@@ -60,5 +61,5 @@ def conclude(findings: Findings, asked: Sequence[Check], limits: Limits) -> list
     try:
         refuse(f"Release {findings.release} failed verification, although /health answered 200:", problems)
     except FleetError as error:
-        raise FleetError(f"{error}\nThe end of its log:\n{findings.log}", **error.details) from None
+        raise FleetError(f"{error}\nThe end of its log:\n{findings.log}", unwell=True, **error.details) from None
     return [check["name"] for check, __ in answered]

@@ -33,6 +33,10 @@ vllm_export_release: null
 vllm_export_image: null
 vllm_upgrade_to: null
 vllm_write_pins: false
+vllm_variants: {}
+vllm_compare_rounds: 3
+vllm_compare_silence: 60
+vllm_compare_dir: "comparisons"
 vllm_legacy_stop: null
 vllm_legacy_start: null
 vllm_legacy_port: null

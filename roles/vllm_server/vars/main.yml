@@ -76,3 +76,8 @@ vllm_server_rolling:
   failure_budget: "{{ vllm_failure_budget }}"
   min_available: "{{ vllm_min_available }}"
   on_failure: "{{ vllm_on_failure }}"
+
+vllm_server_comparing:
+  compare_rounds: "{{ vllm_compare_rounds }}"
+  compare_silence: "{{ vllm_compare_silence }}"
+  compare_dir: "{{ vllm_compare_dir }}"

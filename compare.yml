@@ -1,0 +1,3 @@
+---
+- name: Run the compare playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/compare.yml

@@ -1,0 +1,13 @@
+---
+- name: Run the hook that takes the node out of service
+  ansible.builtin.import_tasks: hook.yml
+
+- name: Start and measure each variant, in rounds
+  fleetops.vllm.rollout:
+    step: compare
+    release: "{{ vllm_server_release }}"
+    variants: "{{ vllm_variants }}"
+    secrets: "{{ vllm_server_secrets }}"
+
+- name: Return to the release that the node had
+  ansible.builtin.import_tasks: move.yml
