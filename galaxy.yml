@@ -18,6 +18,7 @@ build_ignore:
   - "*/.*"
   - "*.tar.gz"
   - venv*
+  - comparisons
   - exports
   # Links back to the checkout.
   - collections

@@ -29,6 +29,10 @@ releases:
         - The ``export`` playbook writes a release as a plain archive with a Dockerfile.
         - The ``upgrade_check`` playbook says of each step whether it applies to another vLLM, and can write the new pins.
         - A diff may have 32 MiB, and a template 1 MiB. A plain process's log is rotated.
+        - >-
+          A new release's log-probabilities are compared with the last good one's and with its own, and it reverts if they
+          differ. A deploy that is meant to change the answers needs ``vllm_expect_change``. ``vllm_agreement`` turns it off.
+        - New variables ``vllm_load`` and ``vllm_hang_timeout``, and the ``compare`` playbook.
         - Checks can be commands. New variables ``vllm_require_log`` and ``vllm_allow_log``, and the pack key ``require_log``.
       bugfixes:
         - When ``PYTHONPATH`` moves to another install, the old one is restored and forgotten.

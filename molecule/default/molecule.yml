@@ -6,6 +6,7 @@ ansible:
     args:
       ansible_playbook:
         - --inventory=${MOLECULE_PROJECT_DIRECTORY}/inventories/lab
+        - --extra-vars=vllm_agreement=false  # the demo's test covers it, and it takes most of a minute on each node
   cfg:
     defaults:
       collections_path: ${MOLECULE_PROJECT_DIRECTORY}/collections

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from tests.support.altered import Demo
 from tools.layout import CHECKOUT
 
 
@@ -33,7 +34,7 @@ def make(tmp_path, port):
 
 
 @pytest.mark.slow
-def test_the_demo_answers_and_a_second_run_changes_nothing(make, tmp_path, port):
+def test_the_demo_answers_changes_nothing_twice_and_tells_a_wrong_release_from_a_harmless_one(make, tmp_path, port):
     def status():
         return subprocess.run(
             [sys.executable, tmp_path / "state" / "launcher", "status"], capture_output=True, text=True, check=False
@@ -50,6 +51,10 @@ def test_the_demo_answers_and_a_second_run_changes_nothing(make, tmp_path, port)
 
     assert re.search(r"^demo +: ok=\d+ +changed=0 ", make("demo"), re.MULTILINE)
     assert status() == running
+
+    demo = Demo(tmp_path, port)  # tests/long has all the others
+    demo.expect_revert("attention_scale")
+    demo.expect_agreement("reference_ops")
 
     make("demo-stop")
     assert "stopped" in status()

@@ -25,7 +25,8 @@ def test_a_kernel_that_makes_the_model_talk_nonsense_is_rolled_back():
     canary, other = map(Node, PAIR)
     release, files, other_pid = canary.release(), canary.checksums(ROOT), other.pid()
 
-    run = lab.run_playbook("deploy.yml", PAIR, vllm_packs=[*PACKS, SCENARIO / "packs" / "wrapping_silu"])
+    packs = [*PACKS, SCENARIO / "packs" / "wrapping_silu"]
+    run = lab.run_playbook("deploy.yml", PAIR, vllm_packs=packs, vllm_agreement=False)
 
     run.expect(succeeded=False, node1="rolled back", node2="held")
     assert "known_answer" in run.nodes["node1"]["failure"]
@@ -61,6 +62,7 @@ def test_a_rolling_upgrade_behind_haproxy_loses_no_request():
     lab.run_playbook(SCENARIO / "haproxy.yml", [balancer.name]).expect(succeeded=True)
     upgrade = {"vllm_packs": [*PACKS, SCENARIO / "packs" / "greeting"], "haproxy_host": balancer.name}
     upgrade.update(vllm_before_drain_tasks=hooks / "take_out.yml", vllm_after_verify_tasks=hooks / "put_back.yml")
+    upgrade.update(vllm_agreement=False)
     client = balancer.client(port=8080)
 
     with steady_requests(client) as outcomes:

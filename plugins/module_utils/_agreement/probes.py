@@ -18,6 +18,7 @@ from .samples import Gap, Sample
 LONG_TOKENS = 28
 NAMES = 16  # about so many of them repeat the ledger's names
 PATIENCE = 5  # a long prompt may take so many times a request's timeout
+BETTER = 5  # nats: the fixed text is 150 times as likely, which chance alone gives less than once in 150
 FEW, FEWEST = 2, 3  # a probe of a few dozen tokens, or of two or three, has so many times the usual limit
 
 
@@ -171,9 +172,11 @@ class Probes:
             return f"new {' and '.join(self.changes)}"
         if self.wanted.expect_change:
             return "vllm_expect_change"
-        sequels = {key(window.prompt): window.sequel for window in texts.WINDOWS if key(window.prompt) in old.fixed}
-        pairs = [(old.fixed[name].tops[0], own.fixed[name].tops[0], sequel) for name, sequel in sequels.items()]
-        return "it predicts the fixed text better" if samples.is_better(pairs) else None
+        sequels = {key(window.prompt): window.sequel for window in texts.WINDOWS}
+        sequels.update(dict.fromkeys(own.long, texts.LEDGER_SEQUEL))
+        before, now = {**old.fixed, **old.long}, {**own.fixed, **own.long}
+        gain = sum(samples.gain(before[name], now[name], sequels[name]) for name in sequels if name in before)
+        return "it predicts the fixed text better" if gain > BETTER else None
 
 
 def _rereadable(sample: Sample) -> list[int]:

@@ -65,18 +65,19 @@ def foresight(top: Top, sequel: str) -> float | None:
     return math.log(right) if right else None
 
 
-def is_better(pairs: Sequence[tuple[Top, Top, str]]) -> bool:
-    """Whether the second of each pair foresees the real texts better than the first, by three standard errors."""
-    gains = []
-    for old, new, sequel in pairs:
-        before, after = foresight(old, sequel), foresight(new, sequel)
-        if before is not None or after is not None:
-            unlisted = min(*old.values(), *new.values())
-            gains.append((unlisted if after is None else after) - (unlisted if before is None else before))
-    if len(gains) < 30:
-        return False
-    mean = sum(gains) / len(gains)
-    return mean > 3 * math.sqrt(sum((gain - mean) ** 2 for gain in gains) / (len(gains) - 1) / len(gains))
+def gain(old: Sample, new: Sample, sequel: str) -> float:
+    """How much likelier the real text is to the new server, in nats, for as long as both generate it."""
+    total = 0.0
+    for at, (one, other) in enumerate(zip(old.tops, new.tops)):
+        before, after = foresight(one, sequel), foresight(other, sequel)
+        if before is not None or after is not None:  # what a list lacks is guessed in favour of the old server
+            total += min(other.values()) - 1 if after is None else after
+            total -= min(one.values()) if before is None else before
+        token = new.tokens[at]
+        if not (token == old.tokens[at] and is_plain(token) and sequel.startswith(token)):
+            break
+        sequel = sequel[len(token) :]
+    return total
 
 
 def parting(found: Sequence[Gap], names: tuple[str, str]) -> str:

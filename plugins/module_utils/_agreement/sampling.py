@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence, Tuple
 
 from . import texts
 from .asking import Asker, Declined
 from .samples import Sample, is_plain
 
-DRAWS = 48
-CHANCE = 1e-6  # that a right sampler fails one test
+DRAWS, MOST_DRAWS = 32, 320
+CHANCE = 1e-7  # that a right sampler fails one test
+SUSPECT = 0.05  # draws that are less likely than this are followed by more
 SLACK = 0.15  # how far a log-probability may move between two batches, in 16 bits
+Ranked = Sequence[Tuple[str, float]]
 
 
 class Setting(NamedTuple):
@@ -22,15 +24,17 @@ class Setting(NamedTuple):
     top_p: float = 1
 
 
-def ranked(sample: Sample) -> list[tuple[str, float]]:
+def ranked(sample: Sample) -> Ranked:
     return sorted(sample.tops[0].items(), key=lambda pair: -pair[1])
 
 
 def _suitability(sample: Sample) -> float:
-    """Best where the first token has about twice the odds of the second: each fault then moves its share far."""
+    """Best where the first token has about twice the odds of the second, and the third ends a clear nucleus."""
     best = ranked(sample)
     is_usable = len(best) >= 10 and all(is_plain(token) for token, __ in best[:6])
-    return -abs(best[0][1] - best[1][1] - 0.7) if is_usable and best[-1][1] < best[4][1] - 2 * SLACK else -math.inf
+    if not (is_usable and best[-1][1] < best[4][1] - 2 * SLACK):
+        return -math.inf
+    return min(best[2][1] - best[3][1], 0.5) - abs(best[0][1] - best[1][1] - 0.7)
 
 
 def problems(asker: Asker) -> Iterator[str]:
@@ -45,13 +49,19 @@ def problems(asker: Asker) -> Iterator[str]:
         Setting("top-p", top_p=round(odds[0] + odds[1] + odds[2] / 2, 4)),
     ):
         options = {"temperature": setting.temperature, "top_k": setting.top_k, "top_p": setting.top_p, "logprobs": 1}
-        drawn = [sample.tokens[0] for sample in asker.complete([prompt] * DRAWS, 1, **options)]
+        drawn: list[str] = []
+        while not drawn or (len(drawn) < MOST_DRAWS and _is_undecided(best, setting, drawn)):
+            drawn += [sample.tokens[0] for sample in asker.complete([prompt] * DRAWS, 1, **options)]
         for finding in itertools.islice(judge(best, setting, drawn), 1):
             given = ", ".join(f"{name} {value:g}" for name, value in options.items() if name != "logprobs")
             yield f"The probe 'sampling with {setting.name}' failed: after {prompt!r}, with {given}, {finding}."
 
 
-def judge(best: Sequence[tuple[str, float]], setting: Setting, drawn: Sequence[str]) -> Iterator[str]:
+def _is_undecided(best: Ranked, setting: Setting, drawn: Sequence[str]) -> bool:
+    return any(judge(best, setting, drawn, SUSPECT)) and not any(judge(best, setting, drawn))
+
+
+def judge(best: Ranked, setting: Setting, drawn: Sequence[str], chance: float = CHANCE) -> Iterator[str]:
     """A token near the edge of what the setting allows may be on either side of it."""
     fewest = most = setting.top_k
     if setting.top_p < 1:
@@ -69,8 +79,8 @@ def judge(best: Sequence[tuple[str, float]], setting: Setting, drawn: Sequence[s
             for rest, way in zip(others, (1, -1))
         )
         count, total = drawn.count(token), len(drawn)
-        is_rare = at < fewest and most < len(best) and _at_most(count, total, low) < CHANCE
-        if is_rare or (fewest > 1 and _at_most(total - count, total, 1 - high) < CHANCE):
+        is_rare = at < fewest and most < len(best) and _at_most(count, total, low) < chance
+        if is_rare or (fewest > 1 and _at_most(total - count, total, 1 - high) < chance):
             yield f"{token!r} was drawn {count} times in {total}, and its probability is {low:.0%} to {high:.0%}"
 
 

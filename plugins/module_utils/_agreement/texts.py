@@ -52,7 +52,16 @@ SHORT = (
     "Dear Anna, thank you for the",
     "To make a good soup, first",
 )
-OPEN_ENDED = ("She opened the", "My favourite", "They went to the", "It was a", "He said that")
+OPEN_ENDED = (
+    "She opened the",
+    "My favourite",
+    "They went to the",
+    "It was a",
+    "He said that",
+    "We sat on the",
+    "I need to",
+    "Once",
+)
 
 
 class Window(NamedTuple):
@@ -82,6 +91,7 @@ _WHO = ("miller", "captain", "weaver", "doctor", "farmer", "priest", "tailor")
 _DID = ("bought", "sold", "lost", "stored", "borrowed")
 _WHAT = ("salt", "wool", "rope", "tea", "nails", "paper", "honey", "coal", "glass", "rice", "soap")
 _GUESTS = ("Odrun Velmaquist of Tarnwick", "Ysolde Brakkenhurst of Quillmere", "Fenwald Okonkwe of Zarrowby")
+LEDGER_SEQUEL = " Brakkenhurst of Quillmere"
 
 
 def ledger(lines: int, title: str = "Ledger of the harbour") -> str:

@@ -75,8 +75,8 @@ def test_the_node_returns_by_itself_when_the_controller_is_killed(fleet_of, tmp_
         "compare", vllm_variants=variants, vllm_compare_dir=str(tmp_path), vllm_compare_silence=3, **packs
     )
     with subprocess.Popen(command, start_new_session=True, **fleet.options()) as controller:
-        wait_for(lambda: node.service()["release"] != found or controller.poll() is not None)
+        wait_for(lambda: node.service()["release"] != found or controller.poll() is not None, 600)
         os.killpg(controller.pid, signal.SIGKILL)
-    wait_for((node.state / "logs/guard.log").exists)
+    wait_for((node.state / "logs/guard.log").exists, 600)
     assert "back on the release" in (node.state / "logs/guard.log").read_text()
     assert (node.service()["release"], node.service()["phase"], node.listens()) == (found, "in service", True)

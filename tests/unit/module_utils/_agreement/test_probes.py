@@ -128,7 +128,7 @@ def test_a_right_sampler_raises_no_false_alarm_and_a_greedy_one_is_found():
         for _ in range(300):
             weights = [math.exp((value + rng.gauss(0, 0.04)) / setting.temperature) for _, value in best[:count]]
             assert not list(sampling.judge(best, setting, rng.choices("01234"[:count], weights, k=sampling.DRAWS)))
-    assert list(sampling.judge(best, sampling.Setting("", top_k=3), ["0"] * sampling.DRAWS))
+    assert list(sampling.judge(best, sampling.Setting("", top_k=3), ["0"] * 64))
 
 
 def test_the_dtype_of_auto_and_experts_come_from_the_models_configuration(tmp_path):
