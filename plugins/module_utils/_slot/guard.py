@@ -44,7 +44,7 @@ def hold(store: Store, asked: Guard | None, todays: Mapping[str, str], patience:
 def _guard(store: Store, asked: Guard, todays: Mapping[str, str], patience: Patience, run: Run) -> None:
     if not _falls_silent(store, run, asked.seconds):
         return
-    own = replace(run, id=f"{run.id}-guard", who=f"{run.who}, which the node is ending,", machine="", replaces=run.id)
+    own = replace(run, id=f"{run.id}-guard", who=f"the guard of {run.who}", machine="", replaces=run.id)
     with Slot.locked(store) as slot:
         is_back = slot.service.release == slot.service.last_good and slot.phase is Phase.VERIFIED
         if is_back or not holder.is_held_by(store, run):

@@ -56,6 +56,8 @@ def last_name(store: Store) -> str:
 
 def refuse_if_held(store: Store, run: Run | None) -> None:
     holder = read(store)
+    if holder and run and holder.run.replaces == run.id:
+        refuse_if_overtaken(store, run)
     if holder and holder.active and holder.run.id not in ((run.id, run.replaces) if run else ()):
         raise FleetError(
             f"The run of {holder.run.who} holds this node, so it was not touched. Run again when that has ended.",

@@ -62,6 +62,13 @@ def test_what_can_be_refused_is_refused_while_the_node_serves(single, tmp_path):
     assert single.node.service()["phase"] == "in service"
 
 
+def test_a_run_that_was_taken_for_dead_starts_no_further_variant(single, tmp_path):
+    single.once("after", "node1", "endure", lambda: wait_for((single.node.state / "logs/guard.log").exists))
+    given = {"vllm_packs": [single.pack(1)], "vllm_compare_dir": str(tmp_path), "vllm_compare_silence": 3, **QUICK}
+    run = single.play("compare", vllm_variants={"a": {"packs": [single.pack(2)]}}, **given)
+    assert "has taken this node over" in run.summary("node1") and single.versions() == ["1"]
+
+
 def test_it_takes_one_node(trio):
     assert "Add -l NODE" in trio.play("compare", vllm_packs=[], vllm_variants={"a": {}}).summary("node1")
 
@@ -72,7 +79,7 @@ def test_the_node_returns_by_itself_when_the_controller_is_killed(fleet_of, tmp_
     found = fleet.run("deploy", **packs).data["nodes"]["node1"]["release"]
     variants = {"slow": {"packs": [release_pack(tmp_path / "two", "slow=0.02")]}}
     command = fleet.command(
-        "compare", vllm_variants=variants, vllm_compare_dir=str(tmp_path), vllm_compare_silence=3, **packs
+        "compare", vllm_variants=variants, vllm_compare_dir=str(tmp_path), vllm_compare_silence=10, **packs
     )
     with subprocess.Popen(command, start_new_session=True, **fleet.options()) as controller:
         wait_for(lambda: node.service()["release"] != found or controller.poll() is not None, 600)
