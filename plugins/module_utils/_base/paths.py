@@ -10,6 +10,8 @@ from .errors import FleetError
 RESERVED_PREFIX = ".fleetops-vllm"
 # The model's folder is a root like a package, with this for its name. Users write `model:FILE`, without the slash.
 MODEL = "model:"
+# At the top of each virtual environment that the collection has made.
+ENVIRONMENT_RECORD = "fleetops.json"
 
 
 def relative(path: str) -> str:

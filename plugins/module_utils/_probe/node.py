@@ -7,7 +7,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Mapping
 
-from .._base import digests
+from .._base import digests, paths
 from .._base.children import SYSTEM_PATH
 from .._base.errors import FleetError, refuse
 from . import abi, compilers, gpus, platforms, preflight
@@ -56,6 +56,8 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
     corex = platforms.find_corex(wanted)
     defaults = platforms.default_environment(corex, wanted)
     executable = _interpreter(python, wanted.get("PATH", defaults["PATH"]))
+    if os.path.exists(os.path.join(os.path.dirname(os.path.dirname(executable)), paths.ENVIRONMENT_RECORD)):
+        defaults.pop("PYTHONPATH", None)  # the vendor's packages would hide the lock's
     # A virtual environment's programs, ninja among them, lie beside its interpreter.
     defaults["PATH"] = platforms.search_path([os.path.dirname(executable)], defaults["PATH"])
     service_env = service_environment(defaults, wanted)

@@ -95,7 +95,8 @@ def problems(
     """Every reason to refuse. Without a model nothing is served here, as in an image build, and GPUs do not count."""
     found = [*_software(facts), *_disk(state_dir, STATE_DIR_MIB)]
     for root in facts["roots"]["vllm"]:
-        found += _disk(root["path"], ROOT_MIB)
+        if os.access(root["path"], os.W_OK):  # otherwise it is served beside, or refused as read-only
+            found += _disk(root["path"], ROOT_MIB)
     if model is not None:
         found += _gpus(facts, args, {name: str(value) for name, value in env.items()})
         found += model_folder.problems(model, args)

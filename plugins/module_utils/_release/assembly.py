@@ -61,6 +61,7 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     if request.is_beside:  # a view comes before every install
         options["roots"] = "active"
     with open_session(options, SERVICE, env, read_only, sources) as session:
+        locked = environments.locked(session.survey.store, request.environment, session.survey.installs)
         plan = Plan(session.survey, session.blobs, packs, sharing=session.sharing)
         release = _without_kernels(request, plan, env, kernels)
         release_id = identity.on_node(session.survey.store, release)
@@ -69,6 +70,7 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
             release,
             id=release_id,
             left_out=left_out,
+            locked=locked,
             roots=_roots(request, plan),
             blobs=sorted({*plan.kept(), *sources, *(session.adopted_blobs if request.is_beside else ())}),
         )
@@ -112,7 +114,6 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
             PackUsed(pack["name"], pack["commit"], digests.of_value({**pack, "commit": None})[:ID_LENGTH])
             for pack in packs
         ],
-        locked=environments.locked(survey.store, request.environment, active[0].path),
         root=active[0].path,
         kind=request.node["kind"],
         platform=request.node["platform"],

@@ -16,11 +16,12 @@ from typing import Any, Dict, Iterable, Iterator, List, Mapping
 from .._base import digests, durable, locks, paths
 from .._base.errors import FleetError, refuse
 from .._probe import node
+from .._probe.installs import Installs
 from .._store.store import Store
 from .wheel_cache import WheelCache
 
 FOLDER = "runtimes"
-RECORD = "fleetops.json"
+RECORD = paths.ENVIRONMENT_RECORD
 TIMEOUT = 3 * 3600
 
 
@@ -73,18 +74,19 @@ def base_python(python: str | None, env: Mapping[str, Any]) -> str:
     return os.path.realpath(node.interpreter(python, env))
 
 
-def locked(store: Store, name: str | None, vllm: str) -> dict[str, str]:
-    """The versions in the environment `name`, if there is one. `vllm` is the root that its interpreter imports."""
+def locked(store: Store, name: str | None, installs: Installs) -> dict[str, str]:
+    """The versions in the environment `name`, if there is one. `installs` is what its interpreter sees."""
     if name is None:
         return {}
     environment = Environment(store, name)
     record = environment.record()
     if record is None:
         raise FleetError(f"Another run has deleted {environment.folder}, and nothing was stopped. Run again.")
-    if not paths.is_within(vllm, environment.folder):
-        raise FleetError(
-            f'The server would import {vllm}, and not the vLLM of vllm_runtime. Set PYTHONPATH to "" in vllm_env.'
-        )
+    found = (root.path for top in node.PACKAGES for root in installs.find(top)[:1] if top in record.packages)
+    refuse(
+        "The server would import these, and not those of vllm_runtime. Take them out of PYTHONPATH in vllm_env:",
+        (path for path in found if not paths.is_within(path, environment.folder)),
+    )
     return record.packages
 
 

@@ -113,6 +113,9 @@ def _unwritable(changes: Changes) -> Iterator[str]:
             sizes[operation["near"]] += os.path.getsize(changes.blobs.path(operation["after"]["sha"]))
     for folder in sorted(changes.folders_written()):
         if not os.access(folder, os.W_OK | os.X_OK):
-            yield f"{folder} is read-only, or not this user's. Make it writable, or run with `become`."
+            yield (
+                f"{folder} is read-only, or not this user's. Make it writable, run with `become`, or leave the "
+                "vendor's install alone with `vllm_install: beside`."
+            )
         elif sizes[folder] > shutil.disk_usage(folder).free:
             yield f"The disk of {folder} lacks room for {sizes[folder] >> 20} MiB of new files. Free some space."

@@ -15,6 +15,7 @@ from ansible_collections.fleetops.vllm.plugins.plugin_utils import runtime_actio
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._runtime import downloads
 
 from tests.support.fleet import release_pack
+from tests.support.nodes import corex_image
 from tests.support.pack_files import refusal, sha, write_files, write_pack
 from tests.support.patch_node import edit, put, snapshot
 from tests.support.played_fleet import PlayedFleet
@@ -138,8 +139,11 @@ def test_an_install_that_is_killed_is_never_used(bare, house, monkeypatch):
     next(bare.state.glob("wheels/*/vllm*")).write_text("cut off by a power cut")
     assert stage(bare, runtime, release_pack(bare.folder / "release"))["todo"] == ["rehearse", "start"]
 
+    # The platform's PYTHONPATH does not hide the environment, and the user's own may not.
+    bare.env["COREX_HOME"] = str(corex_image(bare.folder, tools=()))
+    assert stage(bare, runtime)["node"]["packages"]["vllm"] == "0.6.3"
     bare.env.update(type(bare)(bare.folder / "vendor").env)
-    assert "not the vLLM of vllm_runtime" in refusal(stage, bare, runtime)
+    assert "not those of vllm_runtime" in refusal(stage, bare, runtime)
 
 
 @pytest.mark.parametrize(
