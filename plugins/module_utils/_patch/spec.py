@@ -76,6 +76,7 @@ class ShellStep(_Scripted):
     kind: Literal["shell"]
     interpreter: list[str]
     executables: list[str]  # keys of `files`
+    links: dict[str, str]  # among `files`: relative path to where it leads
     at: str  # where it expects `files`, or ""
     fail_on: list[str] | None  # None for the usual words
     accept: list[str]

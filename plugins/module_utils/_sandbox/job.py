@@ -67,6 +67,10 @@ class Job:
             with open(file, "wb") as stream:
                 self.tree.blobs.copy_into(sha, stream)
             os.chmod(file, 0o755 if name in executables else 0o644)
+        for name, leads in self.step["links"].items() if self.step["kind"] == "shell" else ():
+            link = os.path.join(source, paths.relative(name))
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            os.symlink(leads, link)
         for name in ("bin", "home"):
             os.makedirs(os.path.join(private, name))
         for name, words in (("python", ""), ("python3", ""), ("pip", "-m pip "), ("pip3", "-m pip ")):

@@ -6,8 +6,10 @@ import codecs
 import os
 import posixpath
 import re
+from pathlib import Path
 
 from ...module_utils._base.errors import FleetError
+from ...module_utils._store import entries
 from . import limits
 from .fields import Fields, describe
 from .keys import IDENTIFIER, Environment, Key, Schema, Spelling, Text, Texts
@@ -76,21 +78,53 @@ class Shell(Script):
 
     def body(self, sources: Sources, render: Render) -> Body:
         files = self._files(sources, self.needs + sources.for_shell.get("needs", []), whole=False)
-        body, interpreter = self._body(files), []
+        links = _links(files, sources.payload or sources.folder)
+        files = [file for file in files if links.keys().isdisjoint([file.name, *entries.parents(file.name)])]
+        body, interpreter, at = self._body(files), [], self.at
         if files:
             text = _text(files[0])
             body["files"][files[0].name] = sources.blobs.add_bytes(text)
+            unsent = _unsent(text, files[0].name, at, {*body["files"], *links}, sources.payload or sources.folder)
+            if unsent:
+                sources.warnings.append(
+                    f"{files[0].path} names {', '.join(unsent)}, which it does not get. If it reads that, list it "
+                    "under `needs`, in the step or in the pack's entry in vllm_packs."
+                )
             shebang = re.match(rb"#![ \t]*(\S+)[ \t]*(.*)", text)
             interpreter = [os.fsdecode(word.strip()) for word in shebang.groups() if word] if shebang else ["bash"]
         return {
             **body,
             "interpreter": interpreter,
             "executables": sorted({file.name for file in files if os.access(file.path, os.X_OK)}),
-            "at": self.at,
+            "links": links,
+            "at": at,
             "fail_on": self.fail_on if "fail_on" in self.fields else None,
             "accept": self.accept + sources.for_shell.get("accept", []),
             "pinned": self.pinned if "pinned" in self.fields else None,
         }
+
+
+def _links(files: list[Source], top: Path) -> dict[str, str]:
+    """The links that stay links, since the script gets what they lead to. It may build in one, and read the other."""
+    names, links, copied = {file.name for file in files}, {}, set()
+    for file in (file for file in files if top / file.name != file.path == (top / file.name).resolve()):
+        link = next(name for name in [file.name, *entries.parents(file.name)][::-1] if (top / name).is_symlink())
+        leads = (top / link).resolve().relative_to(top).as_posix()
+        links[link] = posixpath.relpath(f"/{leads}", f"/{posixpath.dirname(link)}")
+        if file is files[0] or leads + file.name[len(link) :] not in names:
+            copied.add(link)
+    return {link: leads for link, leads in links.items() if link not in copied}
+
+
+def _unsent(text: bytes, main: str, at: str, sent: set[str], top: Path) -> list[str]:
+    """What the script spells out and the payload has, but `needs` lacks. `[ -d ../new ] && ...` would say nothing."""
+    code = re.sub(r"(?m)^\s*#.*", "", text.decode(errors="replace"))
+    own = posixpath.dirname(main)
+    named = [posixpath.join(own, name) for name in re.findall(r"(?<![\w.])\.\.?/[\w.+-]*\w", code)]
+    named += re.findall(re.escape(at.rstrip("/")) + r"/([\w.+-]*\w)", code) if at else []
+    known = sent.union(*map(entries.parents, sent))
+    lacking = {name for name in map(posixpath.normpath, named) if not name.startswith("..")} - known
+    return sorted(name for name in lacking if os.path.exists(top / name))
 
 
 def _text(script: Source) -> bytes:

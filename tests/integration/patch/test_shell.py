@@ -290,6 +290,22 @@ def test_imports_follow_what_the_script_wrote_and_can_leave_a_name_out(node):
     assert load(copies).packs[0]["imports"] == ["vllm.y"]
 
 
+def test_a_link_between_two_folders_of_the_payload_stays_one(node, either_way):
+    body = 'echo built >../engine/out; cat engine/out other/o >"$V/n"'
+    pack = shell(node, body, files={"engine/e": "", "other/o": "copied"}, needs=["s", "engine"])
+    for name in ("engine", "other"):
+        (pack / "s" / name).symlink_to(f"../{name}")
+    node.patch(pack)
+    assert node.read("vllm/n") == "built\ncopied"
+
+
+def test_what_the_script_names_and_does_not_get_is_said(node):
+    body = "# ../noted\n[ -d ../new ] && cp ./a.py /w/more/m.py ../sent/s.py ../absent ."
+    files = dict.fromkeys(("noted/n.py", "new/n.py", "s/a.py", "more/m.py", "sent/s.py"), "")
+    (warning,) = load(shell(node, body, files=files, needs="sent", at="/w")).warnings
+    assert "names more, new, s/a.py, which" in warning
+
+
 def test_links_that_lead_nowhere_are_left_out_of_a_folder(node):
     pack = shell(node, "", needs="s")
     for name, target in (("dangling", "absent"), ("outside", sys.prefix), ("loop", ".")):
