@@ -28,6 +28,7 @@ releases:
         - A ``copy`` takes several ``dest``. A diff that was made inside a package applies, and ``directory`` names its folder.
         - The ``export`` playbook writes a release as a plain archive with a Dockerfile.
         - The ``upgrade_check`` playbook says of each step whether it applies to another vLLM, and can write the new pins.
+        - With ``vllm_prometheus_file``, runs list the servers for Prometheus. ``examples/prometheus`` has alert rules.
         - A diff may have 32 MiB, and a template 1 MiB. A plain process's log is rotated.
         - >-
           A new release's log-probabilities are compared with the last good one's and with its own, and it reverts if they

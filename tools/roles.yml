@@ -234,6 +234,16 @@ vllm_server:
       description: How many lines the logs playbook shows of each node.
       type: int
       default: 100
+    vllm_prometheus_file:
+      description: A C(.json) file on the controller, in which the playbooks list the servers for Prometheus's file discovery.
+      type: str
+    vllm_prometheus_address:
+      description: Where Prometheus reaches the node, as C(HOST) or C(HOST:PORT). The default is the server's own address.
+      type: str
+    vllm_prometheus_labels:
+      description: Further labels for the server's metrics.
+      type: dict
+      default: {}
     vllm_export_dir:
       description: The folder on the controller in which the export playbook makes a folder for each host's release.
       type: str

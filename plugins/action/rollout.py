@@ -10,6 +10,7 @@ from ansible.utils.display import Display
 
 from ..module_utils._agreement.probes import Agreement
 from ..module_utils._base.errors import FleetError
+from ..module_utils._slot.records import Intent
 from ..module_utils._slot.revert import Cause
 from ..module_utils._store import codec
 from ..plugin_utils._fleet import report, runs, settings, wording
@@ -18,14 +19,15 @@ from ..plugin_utils._fleet.fleet import Fleet
 from ..plugin_utils._fleet.ledger import Ledger
 from ..plugin_utils._fleet.link import Link
 from ..plugin_utils._fleet.moving import Moving
-from ..plugin_utils._fleet.outcome import Note, Outcome
+from ..plugin_utils._fleet.outcome import Note, Outcome, Progress
 from ..plugin_utils._fleet.plan import Plan
 from ..plugin_utils._fleet.preparing import Preparing
 from ..plugin_utils.build_action import BuildAction
+from ..plugin_utils.scrape_action import ScrapeAction
 from ..plugin_utils.stage_action import StageAction
 
 
-class ActionModule(StageAction, BuildAction):
+class ActionModule(StageAction, BuildAction, ScrapeAction):
     """Runs one step. A host's failure is noted in its outcome, and only the last step fails."""
 
     module = "rollout"
@@ -47,7 +49,8 @@ class ActionModule(StageAction, BuildAction):
         begins = "settings" in args or step == "note"
         node, plan = (None if begins else ledger.outcome(self.host)) or Outcome(self.host), ledger.plan()
         if step == "outcome":
-            failure = "\n\nThen: ".join(filter(None, (node.failure, node.second_failure)))
+            unlisted = self._list_for_prometheus(node, args.get("prometheus") or {})
+            failure = "\n\nThen: ".join(filter(None, (node.failure, node.second_failure, unlisted)))
             return {"failed": True, "msg": failure} if failure else report.variable(node, plan)
         failures = node.failure, node.second_failure
         result = self._guarded(node, lambda: self._step(node, plan, ledger, args))
@@ -59,6 +62,16 @@ class ActionModule(StageAction, BuildAction):
             return result or {}
         hook = {"hook": node.hook, "hooks_are_heard": ledger.listens_for_hooks}
         return {**report.variable(node, plan), **hook, **({"skipped": True} if result is None else result)}
+
+    def _list_for_prometheus(self, node: Outcome, options: dict[str, Any]) -> str | None:
+        """Only after a run that has looked at the server, or removed it. Returns why that failed."""
+        has_news = node.progress is not Progress.UNREACHABLE and (node.snapshot or node.intent is Intent.REMOVE)
+        if options.get("path") and node.settings and has_news:
+            try:
+                self.list_server({**options, "state_dir": node.settings.state_dir})
+            except FleetError as error:
+                return f"The list for Prometheus was not updated. {error}"
+        return None
 
     def _guarded(self, node: Outcome, step: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
         try:

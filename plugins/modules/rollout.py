@@ -41,6 +41,9 @@ options:
   is_complete:
     description: For O(step=close), whether the run has reached every node.
     type: bool
+  prometheus:
+    description: For O(step=outcome), the options of M(fleetops.vllm.scrape_target). Without C(path), nothing is listed.
+    type: dict
   call:
     description: Set by the action plugin, to what it asks of the node. Leave it unset.
     type: dict
@@ -84,6 +87,7 @@ def main() -> None:
         "failure": {"type": "str"},
         "result": {"type": "dict"},
         "is_complete": {"type": "bool"},
+        "prometheus": {"type": "dict"},
         "call": {"type": "dict"},
     }
     module = AnsibleModule(spec, supports_check_mode=True)

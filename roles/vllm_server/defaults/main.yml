@@ -28,6 +28,9 @@ vllm_after_verify_tasks: null
 vllm_rollback_to: null
 vllm_fail_on_drift: true
 vllm_log_lines: 100
+vllm_prometheus_file: null
+vllm_prometheus_address: null
+vllm_prometheus_labels: {}
 vllm_export_dir: "exports"
 vllm_export_release: null
 vllm_export_image: null

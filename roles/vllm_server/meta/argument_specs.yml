@@ -130,93 +130,105 @@ argument_specs:
         description: How many lines the logs playbook shows of each node.
         type: int
         default: 100
-      vllm_export_dir: &id029
+      vllm_prometheus_file: &id029
+        description: A C(.json) file on the controller, in which the playbooks list the servers for Prometheus's
+          file discovery.
+        type: str
+      vllm_prometheus_address: &id030
+        description: Where Prometheus reaches the node, as C(HOST) or C(HOST:PORT). The default is the server's
+          own address.
+        type: str
+      vllm_prometheus_labels: &id031
+        description: Further labels for the server's metrics.
+        type: dict
+        default: {}
+      vllm_export_dir: &id032
         description: The folder on the controller in which the export playbook makes a folder for each host's release.
         type: str
         default: exports
-      vllm_export_release: &id030
+      vllm_export_release: &id033
         description: The label or id of the release to export. The default is the node's last good one.
         type: raw
-      vllm_export_image: &id031
+      vllm_export_image: &id034
         description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
         type: str
-      vllm_upgrade_to: &id032
+      vllm_upgrade_to: &id035
         description: For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
           or a site-packages folder on the controller. A list can add other packages, as C(NAME==VERSION).
         type: raw
-      vllm_write_pins: &id033
+      vllm_write_pins: &id036
         description: Let the upgrade_check playbook add the new pins to your packs.
         type: bool
         default: false
-      vllm_variants: &id034
+      vllm_variants: &id037
         description: For the compare playbook, names mapped to what each changes in the inventory's release. C(args)
           and C(env) are merged, C(packs) replaces the list, and C(add_packs) extends it.
         type: dict
         default: {}
-      vllm_compare_rounds: &id035
+      vllm_compare_rounds: &id038
         description: How often the compare playbook starts and measures each variant, from 2 to 20.
         type: int
         default: 3
-      vllm_compare_silence: &id036
+      vllm_compare_silence: &id039
         description: Seconds without a call from the compare playbook, after which the node returns to its release
           by itself.
         type: float
         default: 60
-      vllm_compare_dir: &id037
+      vllm_compare_dir: &id040
         description: The folder on the controller for the compare playbook's JSON and HTML.
         type: str
         default: comparisons
-      vllm_legacy_stop: &id038
+      vllm_legacy_stop: &id041
         description: At first contact, the shell command that stops a hand-started server.
         type: str
-      vllm_legacy_start: &id039
+      vllm_legacy_start: &id042
         description: The shell command that starts that server again, if the first deploy fails or is rolled back.
           It finds C(vllm_api_key) in C($FLEETOPS_VLLM_API_KEY).
         type: str
-      vllm_legacy_port: &id040
+      vllm_legacy_port: &id043
         description: That server's port, if it is not C(vllm_port).
         type: int
-      vllm_python: &id041
+      vllm_python: &id044
         description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
         type: str
-      vllm_runtime: &id042
+      vllm_runtime: &id045
         description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
           The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).'
         type: dict
-      vllm_env: &id043
+      vllm_env: &id046
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
-      vllm_state_dir: &id044
+      vllm_state_dir: &id047
         description: The folder on the node for the store, the releases and the journal.
         type: str
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id045
+      vllm_preflight: &id048
         description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
         type: bool
         default: true
-      vllm_packs: &id046
+      vllm_packs: &id049
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
           or C(path), and C(payload). An empty list stands for the vendor's files.
         type: list
         elements: raw
         required: true
-      vllm_payload_ref: &id047
+      vllm_payload_ref: &id050
         description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
         type: str
-      vllm_payload_commits: &id048
+      vllm_payload_commits: &id051
         description: For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed
           there, and is taken at that commit wherever its ref has moved.
         type: list
         elements: dict
-      vllm_roots: &id049
+      vllm_roots: &id052
         description: C(all) changes every distinct install, C(active) only the one that the service imports.
         type: str
         choices:
           - all
           - active
         default: all
-      vllm_install: &id050
+      vllm_install: &id053
         description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
           state folder, and the vendor's install is only read.
         type: str
@@ -224,80 +236,80 @@ argument_specs:
           - in_place
           - beside
         default: in_place
-      vllm_overwrite_edits: &id051
+      vllm_overwrite_edits: &id054
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
         type: bool
         default: false
-      vllm_keep_releases: &id052
+      vllm_keep_releases: &id055
         description: How many releases the node keeps for rollbacks. The one before the latest always stays.
         type: int
         default: 5
-      vllm_originals: &id053
+      vllm_originals: &id056
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id054
+      vllm_trust_modified: &id057
         description: Let the pin playbook pin files that were changed after they were installed.
         type: bool
         default: false
-      vllm_toolchain: &id055
+      vllm_toolchain: &id058
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id056
+      vllm_kernel_arch: &id059
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id057
+      vllm_build_jobs: &id060
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_checks: &id058
+      vllm_checks: &id061
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
           model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
         type: list
         elements: raw
         default:
           - default
-      vllm_forbid_log: &id059
+      vllm_forbid_log: &id062
         description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
         type: list
         elements: str
         default: []
-      vllm_require_log: &id060
+      vllm_require_log: &id063
         description: Texts that must be in the server's log, beyond the packs' own.
         type: list
         elements: str
         default: []
-      vllm_allow_log: &id061
+      vllm_allow_log: &id064
         description: A line of the log that has one of these texts is never forbidden.
         type: list
         elements: str
         default: []
-      vllm_ready_timeout: &id062
+      vllm_ready_timeout: &id065
         description: Seconds that the server may take to load. A process that dies fails at once.
         type: float
         default: 1800
-      vllm_request_timeout: &id063
+      vllm_request_timeout: &id066
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
           as not answering, and a deploy restarts it.
         type: float
         default: 120
-      vllm_agreement: &id064
+      vllm_agreement: &id067
         description: Compare a new release's log-probabilities with the last good release's, and with its own.
         type: bool
         default: true
-      vllm_agreement_limit: &id065
+      vllm_agreement_limit: &id068
         description: The largest difference that passes. The default follows the dtype and the last good release's
           noise.
         type: float
-      vllm_expect_change: &id066
+      vllm_expect_change: &id069
         description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
         type: bool
         default: false
-      vllm_min_tokens_per_second: &id067
+      vllm_min_tokens_per_second: &id070
         description: Fail a new release that decodes more slowly than this.
         type: float
         default: 0
-      vllm_max_slowdown: &id068
+      vllm_max_slowdown: &id071
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
         type: float
         default: 100
@@ -332,46 +344,49 @@ argument_specs:
       vllm_rollback_to: *id026
       vllm_fail_on_drift: *id027
       vllm_log_lines: *id028
-      vllm_export_dir: *id029
-      vllm_export_release: *id030
-      vllm_export_image: *id031
-      vllm_upgrade_to: *id032
-      vllm_write_pins: *id033
-      vllm_variants: *id034
-      vllm_compare_rounds: *id035
-      vllm_compare_silence: *id036
-      vllm_compare_dir: *id037
-      vllm_legacy_stop: *id038
-      vllm_legacy_start: *id039
-      vllm_legacy_port: *id040
-      vllm_python: *id041
-      vllm_runtime: *id042
-      vllm_env: *id043
-      vllm_state_dir: *id044
-      vllm_preflight: *id045
-      vllm_packs: *id046
-      vllm_payload_ref: *id047
-      vllm_payload_commits: *id048
-      vllm_roots: *id049
-      vllm_install: *id050
-      vllm_overwrite_edits: *id051
-      vllm_keep_releases: *id052
-      vllm_originals: *id053
-      vllm_trust_modified: *id054
-      vllm_toolchain: *id055
-      vllm_kernel_arch: *id056
-      vllm_build_jobs: *id057
-      vllm_checks: *id058
-      vllm_forbid_log: *id059
-      vllm_require_log: *id060
-      vllm_allow_log: *id061
-      vllm_ready_timeout: *id062
-      vllm_request_timeout: *id063
-      vllm_agreement: *id064
-      vllm_agreement_limit: *id065
-      vllm_expect_change: *id066
-      vllm_min_tokens_per_second: *id067
-      vllm_max_slowdown: *id068
+      vllm_prometheus_file: *id029
+      vllm_prometheus_address: *id030
+      vllm_prometheus_labels: *id031
+      vllm_export_dir: *id032
+      vllm_export_release: *id033
+      vllm_export_image: *id034
+      vllm_upgrade_to: *id035
+      vllm_write_pins: *id036
+      vllm_variants: *id037
+      vllm_compare_rounds: *id038
+      vllm_compare_silence: *id039
+      vllm_compare_dir: *id040
+      vllm_legacy_stop: *id041
+      vllm_legacy_start: *id042
+      vllm_legacy_port: *id043
+      vllm_python: *id044
+      vllm_runtime: *id045
+      vllm_env: *id046
+      vllm_state_dir: *id047
+      vllm_preflight: *id048
+      vllm_packs: *id049
+      vllm_payload_ref: *id050
+      vllm_payload_commits: *id051
+      vllm_roots: *id052
+      vllm_install: *id053
+      vllm_overwrite_edits: *id054
+      vllm_keep_releases: *id055
+      vllm_originals: *id056
+      vllm_trust_modified: *id057
+      vllm_toolchain: *id058
+      vllm_kernel_arch: *id059
+      vllm_build_jobs: *id060
+      vllm_checks: *id061
+      vllm_forbid_log: *id062
+      vllm_require_log: *id063
+      vllm_allow_log: *id064
+      vllm_ready_timeout: *id065
+      vllm_request_timeout: *id066
+      vllm_agreement: *id067
+      vllm_agreement_limit: *id068
+      vllm_expect_change: *id069
+      vllm_min_tokens_per_second: *id070
+      vllm_max_slowdown: *id071
   stage_variants:
     short_description: The compare playbook's first step
     options:
@@ -403,46 +418,49 @@ argument_specs:
       vllm_rollback_to: *id026
       vllm_fail_on_drift: *id027
       vllm_log_lines: *id028
-      vllm_export_dir: *id029
-      vllm_export_release: *id030
-      vllm_export_image: *id031
-      vllm_upgrade_to: *id032
-      vllm_write_pins: *id033
-      vllm_variants: *id034
-      vllm_compare_rounds: *id035
-      vllm_compare_silence: *id036
-      vllm_compare_dir: *id037
-      vllm_legacy_stop: *id038
-      vllm_legacy_start: *id039
-      vllm_legacy_port: *id040
-      vllm_python: *id041
-      vllm_runtime: *id042
-      vllm_env: *id043
-      vllm_state_dir: *id044
-      vllm_preflight: *id045
-      vllm_packs: *id046
-      vllm_payload_ref: *id047
-      vllm_payload_commits: *id048
-      vllm_roots: *id049
-      vllm_install: *id050
-      vllm_overwrite_edits: *id051
-      vllm_keep_releases: *id052
-      vllm_originals: *id053
-      vllm_trust_modified: *id054
-      vllm_toolchain: *id055
-      vllm_kernel_arch: *id056
-      vllm_build_jobs: *id057
-      vllm_checks: *id058
-      vllm_forbid_log: *id059
-      vllm_require_log: *id060
-      vllm_allow_log: *id061
-      vllm_ready_timeout: *id062
-      vllm_request_timeout: *id063
-      vllm_agreement: *id064
-      vllm_agreement_limit: *id065
-      vllm_expect_change: *id066
-      vllm_min_tokens_per_second: *id067
-      vllm_max_slowdown: *id068
+      vllm_prometheus_file: *id029
+      vllm_prometheus_address: *id030
+      vllm_prometheus_labels: *id031
+      vllm_export_dir: *id032
+      vllm_export_release: *id033
+      vllm_export_image: *id034
+      vllm_upgrade_to: *id035
+      vllm_write_pins: *id036
+      vllm_variants: *id037
+      vllm_compare_rounds: *id038
+      vllm_compare_silence: *id039
+      vllm_compare_dir: *id040
+      vllm_legacy_stop: *id041
+      vllm_legacy_start: *id042
+      vllm_legacy_port: *id043
+      vllm_python: *id044
+      vllm_runtime: *id045
+      vllm_env: *id046
+      vllm_state_dir: *id047
+      vllm_preflight: *id048
+      vllm_packs: *id049
+      vllm_payload_ref: *id050
+      vllm_payload_commits: *id051
+      vllm_roots: *id052
+      vllm_install: *id053
+      vllm_overwrite_edits: *id054
+      vllm_keep_releases: *id055
+      vllm_originals: *id056
+      vllm_trust_modified: *id057
+      vllm_toolchain: *id058
+      vllm_kernel_arch: *id059
+      vllm_build_jobs: *id060
+      vllm_checks: *id061
+      vllm_forbid_log: *id062
+      vllm_require_log: *id063
+      vllm_allow_log: *id064
+      vllm_ready_timeout: *id065
+      vllm_request_timeout: *id066
+      vllm_agreement: *id067
+      vllm_agreement_limit: *id068
+      vllm_expect_change: *id069
+      vllm_min_tokens_per_second: *id070
+      vllm_max_slowdown: *id071
   stage_earlier:
     short_description: The rollback playbook's first step
     options:
@@ -474,15 +492,18 @@ argument_specs:
       vllm_rollback_to: *id026
       vllm_fail_on_drift: *id027
       vllm_log_lines: *id028
-      vllm_export_dir: *id029
-      vllm_export_release: *id030
-      vllm_export_image: *id031
-      vllm_upgrade_to: *id032
-      vllm_write_pins: *id033
-      vllm_variants: *id034
-      vllm_compare_rounds: *id035
-      vllm_compare_silence: *id036
-      vllm_compare_dir: *id037
-      vllm_legacy_stop: *id038
-      vllm_legacy_start: *id039
-      vllm_legacy_port: *id040
+      vllm_prometheus_file: *id029
+      vllm_prometheus_address: *id030
+      vllm_prometheus_labels: *id031
+      vllm_export_dir: *id032
+      vllm_export_release: *id033
+      vllm_export_image: *id034
+      vllm_upgrade_to: *id035
+      vllm_write_pins: *id036
+      vllm_variants: *id037
+      vllm_compare_rounds: *id038
+      vllm_compare_silence: *id039
+      vllm_compare_dir: *id040
+      vllm_legacy_stop: *id041
+      vllm_legacy_start: *id042
+      vllm_legacy_port: *id043
