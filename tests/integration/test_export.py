@@ -3,8 +3,10 @@
 import compileall
 import gzip
 import json
+import os
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from tests.support import exports
 from tests.support.fleet import release_pack, wait_for
 from tests.support.pack_files import sha, write_files
 from tests.support.played_fleet import PlayedFleet
+from tests.support.wheelhouse import Wheelhouse
 
 pytestmark = pytest.mark.slow
 
@@ -141,6 +144,25 @@ def test_a_release_beside_a_scripts_changes_does_not_go_over_the_vendors_image(f
     write_files(fleet.node.site, {"vllm/m.py": "BY_HAND = 1\n"})
     fleet.deploy(1, vllm_install="beside")
     assert "vllm/m.py" in exports.apply(export(fleet), image).stderr
+
+
+def test_an_image_makes_the_environment_of_a_lock_again(fleet, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    house = Wheelhouse(fleet.folder)
+    wheels = [house.vllm("0.6.3"), house.wheel("Other_Name", "2.0")]
+    fleet.node.env.clear()
+    assert fleet.deploy(1, vllm_runtime=house.lock(*wheels)).results == {"node1": "deployed"}
+    folder = export(fleet)
+    fleet.play("remove")
+    assert f"other-name==2.0 --hash=sha256:{sha(wheels[1].read_bytes())}" in (folder / "requirements.txt").read_text()
+
+    for wheel in wheels:
+        shutil.copy(wheel, folder)
+    exports.make_environment(folder)
+    assert exports.apply(folder).returncode == 0
+    command, env = exports.container(folder)
+    code = "import vllm, Other_Name; print(vllm.RELEASE, Other_Name.VERSION)"
+    assert subprocess.check_output([command[0], "-c", code], env=env, cwd=folder, text=True).endswith("1 2.0\n")
 
 
 def test_an_image_for_the_network_does_not_start_without_a_key(fleet):

@@ -8,7 +8,7 @@ import os
 import re
 import zlib
 from dataclasses import dataclass
-from typing import Dict, Iterator, List, Mapping
+from typing import Dict, Iterator, List, Mapping, Optional
 
 from .._base import digests, paths, ports
 from .._base.blanking import spellings
@@ -18,6 +18,8 @@ from .._patch.base import Drift, walk
 from .._patch.survey import SERVICE, Survey
 from .._release.record import PackUsed, Release
 from .._runtime import views
+from .._runtime.environments import Environment
+from .._runtime.wheel_cache import WheelCache
 from .._store import entries, releases
 from .._store.blobs import Blobs
 from .._store.records import Managed, RootRecord
@@ -41,6 +43,15 @@ class File:
 
 
 @dataclass(frozen=True)
+class Runtime:
+    """An environment of the collection's own, which an image has to make again."""
+
+    folder: str
+    python: str  # the name of an interpreter of the same series
+    requirements: List[str]
+
+
+@dataclass(frozen=True)
 class Export:
     release: str
     label: str
@@ -56,6 +67,7 @@ class Export:
     secrets: List[str]  # the names of the variables that the platform must supply
     port: int
     needs_key: bool
+    runtime: Optional[Runtime]
 
 
 def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple[Export, list[str]]:
@@ -65,11 +77,6 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
     server = release.server
     if not (server and server.argv):
         raise FleetError(f"{deploy.label} is the node as it was found, and has nothing to export. Deploy first.")
-    if release.locked:
-        raise FleetError(
-            f"Release {release.id} runs on an environment of vllm_runtime, and an export goes over a vendor's image. "
-            "Bake it instead, which installs the lock into the image."
-        )
     survey, supplied = Survey(slot.store, slot.state, SERVICE), secrets.load(slot.store)
     known = [pair for env in (todays, *secrets.known(slot.store)) for pair in env.items()]
     hidden = sorted(name for name, value in release.env.items() if _is_secret(name, value, known))
@@ -110,6 +117,7 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
         secrets=sorted({*supplied, *hidden, *[API_KEY] * needs_key}),
         port=server.port,
         needs_key=needs_key,
+        runtime=_runtime(slot.store, release, server.argv[0]) if release.locked else None,
     )
     return export, list(
         _warnings(hidden, sorted(foreign), survey.drift() if release.id == slot.service.release else [])
@@ -143,6 +151,20 @@ def _deploy(slot: Slot, chosen: str | None) -> Deploy:
         raise FleetError(f"{slot.store.folder} has no verified release. Deploy or bake, or correct vllm_state_dir.")
     choices = ", ".join(f"{deploy.label} ({deploy.release})" for deploy in deploys if deploy.time)
     raise FleetError(f"This node keeps no release {chosen}. Set vllm_export_release to a label or an id of: {choices}.")
+
+
+def _runtime(store: Store, release: Release, python: str) -> Runtime:
+    """A node that has installed from an index has no wheels, and so no hashes."""
+    environment = Environment(store, os.path.basename(os.path.dirname(os.path.dirname(python))))
+    record, hashes = environment.record(), {}
+    for sha in record.wheels if record else ():
+        wheel = os.path.basename(WheelCache(store).find(sha) or "")
+        hashes[re.sub(r"[_.]+", "-", wheel.partition("-")[0]).lower()] = f" --hash=sha256:{sha}"
+    if not hashes.keys() >= release.locked.keys():
+        hashes = {}
+    lines = [f"{name}=={version}{hashes.get(name, '')}" for name, version in sorted(release.locked.items())]
+    site = release.roots[given(release.root)]["site"]
+    return Runtime(environment.folder, os.path.basename(os.path.dirname(site)), lines)
 
 
 def _managed(roots: Mapping[str, RootRecord]) -> dict[str, Managed]:

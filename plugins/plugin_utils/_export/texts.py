@@ -12,7 +12,7 @@ import yaml
 
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._engine.traits import API_KEY
-from ...module_utils._slot.export import Export
+from ...module_utils._slot.export import Export, Runtime
 from ...module_utils._store import codec
 
 _SCRIPT = Path(__file__).parents[3] / "files" / "export" / "apply.sh"
@@ -36,6 +36,7 @@ def all_of(export: Export, image: str) -> dict[str, str]:
         "release.json": json.dumps(about, indent=2) + "\n",
         "apply.sh": _SCRIPT.read_text(encoding="utf-8"),
         "Dockerfile": _dockerfile(export, image),
+        **({"requirements.txt": "\n".join(export.runtime.requirements) + "\n"} if export.runtime else {}),
     }
 
 
@@ -59,6 +60,7 @@ def _dockerfile(export: Export, image: str) -> str:
         "FROM ${BASE}",
         "",
         f"COPY . {_HOME}/",
+        *(_making(export.runtime) if export.runtime else ()),
         f"RUN sh {_HOME}/apply.sh",
         "",
         *(f'ENV {name}="{_escaped(value)}"' for name, value in sorted(plain.items())),
@@ -70,6 +72,17 @@ def _dockerfile(export: Export, image: str) -> str:
         f"CMD {json.dumps(command)}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _making(runtime: Runtime) -> list[str]:
+    options = ["--no-deps", "--no-cache-dir", "--only-binary=:all:", "--find-links", _HOME]
+    install = [f"{runtime.folder}/bin/python", "-m", "pip", "install", *options, "-r", f"{_HOME}/requirements.txt"]
+    return [
+        "ARG PIP_INDEX_URL",
+        "ARG PIP_EXTRA_INDEX_URL",
+        f"RUN {json.dumps([runtime.python, '-m', 'venv', runtime.folder])}",
+        f"RUN {json.dumps(install)}",
+    ]
 
 
 def _escaped(value: str) -> str:

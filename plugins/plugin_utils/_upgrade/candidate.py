@@ -112,7 +112,8 @@ def _download(lines: list[str], start: str, folder: Path) -> list[Path]:
     (folder / "wanted.txt").write_text("\n".join(lines), encoding="utf-8")
     argv = [sys.executable, "-m", "pip", "download", "--quiet", "--no-input", "--no-deps", "--only-binary=:all:"]
     argv += ["--ignore-requires-python", *(f"--platform={name}_x86_64" for name in _PLATFORMS)]
-    finished = children.run([*argv, f"--dest={folder}", "-r", f"{folder}/wanted.txt"], DOWNLOAD_TIMEOUT, cwd=start)
+    env = {**os.environ, "PIP_CONSTRAINT": os.devnull, "TMPDIR": str(folder)}
+    finished = children.run([*argv, f"--dest={folder}", "-r", f"{folder}/wanted.txt"], DOWNLOAD_TIMEOUT, env, start)
     if not finished.ok:
         raise FleetError(
             f"Cannot download {', '.join(names)}. Correct it, or set vllm_upgrade_to to a wheel's path.\n"

@@ -85,8 +85,6 @@ def test_an_upgrade_sends_what_differs_and_a_rollback_installs_nothing(fleet_of,
     assert (sent, served(second)) == (["vllm-0.6.4-py3-none-any.whl"] * 2, "helper=1 vllm=0.6.4")
     assert "0.6.4" in "\n".join(fleet.play("status").report)
 
-    assert "Bake it instead" in fleet.play("export", vllm_export_dir=str(house.folder / "out")).summary("node1")
-
     shutil.rmtree(house.folder / "wheels")
     assert set(fleet.play("rollback").results.values()) == {"restored"}
     assert (served(first), snapshot(environment), len(sent)) == ("helper=1 vllm=0.6.3", made, 2)
