@@ -22,6 +22,8 @@ releases:
         - A ``script`` takes ``args`` and ``env``, ``imports`` can leave a name out, and ``when`` limits a step to some versions.
         - >-
           ``inventories/bi100`` uses ``bi100_script`` and a shorter context, and leaves ``corex_moe_direct_routed.so`` off.
+        - The default checks ``embedding`` and ``reranking``. Verify warns of other ports that the server holds.
+        - The rehearsal runs under the unit's sandbox, finds the validators of any vLLM, and needs no GPU for an image.
         - Reports say what differs. ``status`` says whether each server answers, and lists the deploys.
         - The callback ``fleetops.vllm.progress`` shows a run without its plumbing.
         - AWX's project and image can have a credential. The controller no longer needs unidiff.
@@ -41,6 +43,13 @@ releases:
         - New checks verify the running server again, and restart nothing. A server that only embeds can be deployed.
         - A client's text in the log is no evidence. ``is_garbage`` finds a loop anywhere, and accepts tables.
         - A server that dies or restarts during a rollout reverts. ``status`` fails for one that does not answer.
+        - >-
+          From its next start, a server with a key asks for it on ``/invocations``, ``/tokenize`` and every other route but
+          those that only report. Verify fails for a server that can run its model without the key.
+        - >-
+          ``false`` in ``vllm_args`` turns off a switch that vLLM would turn on, and dotted and short flags arrive whole.
+          Ray and ``nnodes`` no longer get a loopback address. A server that had such a setting ignored gets a new release.
+        - Data parallelism and ``nnodes`` count towards the GPUs that a node needs.
         - Each configuration has its own canary, and nodes that are down go first.
         - A rollback depends on no label, controller's clock or release id, and repeating one that failed finishes it.
         - An optional kernel that does not load replaces no file. Reports and ``status`` keep saying why it was left out.

@@ -1,16 +1,17 @@
 ---
 # The checks that ship. docs/verify.md describes the format.
 
-default: [models, known_answer, no_garbage, streaming, api_key]
+default: [models, known_answer, no_garbage, streaming, embedding, reranking, api_key]
 
 forbid_log:
-  - AsyncEngineDeadError
+  - EngineDeadError
   - AsyncLLMEngine is already dead
   - CUDA out of memory
   - "unrecognized arguments:"
   - "undefined symbol:"
   - Error in calling custom op
   - Failed to load general plugin
+  - Failed to load plugin
   - falling back to pure PyTorch
 
 checks:
@@ -65,6 +66,39 @@ checks:
       - streamed.events[-1].usage.prompt_tokens == plain.body.usage.prompt_tokens
       - streamed.events[-1].usage.completion_tokens == plain.body.usage.completion_tokens
 
+  - name: embedding
+    description: Sentences that mean the same lie closer than others, and a sentence gets the same vector in a batch.
+    when: task == 'embed'
+    requests:
+      batch:
+        path: /v1/embeddings
+        body:
+          input:
+            - &cat A cat is sleeping on the sofa.
+            - A kitten takes a nap on the couch.
+            - The central bank is raising interest rates again, to bring inflation down before the end of the year.
+      alone: {path: /v1/embeddings, body: {input: *cat}}
+    expect:
+      - batch.status == `200` && alone.status == `200`
+      - length(batch.body.data) == `3`
+      - >-
+        batch.body.data[].embedding | cosine([0], [1]) > cosine([0], [2]) && cosine([0], [1]) > cosine([1], [2])
+      - cosine(alone.body.data[0].embedding, batch.body.data[0].embedding) > `0.98`
+
+  - name: reranking
+    description: Of three documents, the one that answers the question gets the highest score.
+    when: task == 'rerank'
+    request:
+      path: /v1/rerank
+      body:
+        query: What is the capital of France?
+        documents: [Bananas are rich in potassium., The capital of France is Paris., The train leaves at seven.]
+    expect:
+      - status == `200`
+      - length(body.results) == `3`
+      - body.results[0].index == `1`
+      - body.results[0].relevance_score > body.results[1].relevance_score
+
   - name: api_key
     description: Where there is a key, a request without it is refused.
     when: has_key && !is_legacy
@@ -108,7 +142,9 @@ checks:
       - contains(text, 'capital')
 
   - name: cached_prefix
-    description: A repeated prefix is served from the cache, and is reported as cached tokens.
+    description: >-
+      A repeated prefix is served from the cache, and is reported as cached tokens. That needs enable_prefix_caching in
+      vllm_args, and enable_prompt_tokens_details where vLLM has that flag. 0.6.3 needs the pack engine_fixes instead.
     requests:
       first: &repeated
         path: /v1/chat/completions

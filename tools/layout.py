@@ -9,6 +9,7 @@ LOCKS = CHECKOUT / "locks"
 RUNTIME_LOCKS = LOCKS / "runtimes"
 RUNTIME_PYTHON = "3.11"  # the one whose wheels they name
 LOCAL = CHECKOUT / ".local"
+RUNTIMES = LOCAL / "runtimes"
 LOGS = LOCAL / "logs"
 
 CONTROLLER = LOCAL / "venv"

@@ -118,8 +118,8 @@ vllm_server:
       type: str
     vllm_args:
       description: >-
-        The server's flags, with dashes or underscores. True is a bare flag, false and null are left out, a list is
-        several values, and a mapping is JSON.
+        The server's flags, with dashes or underscores. True turns a switch on and false turns it off, null is left
+        out, a list is several values, and a mapping is JSON.
       type: dict
       default: {}
     vllm_host:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import environments, install
 from .commands import ToolError, exclusive, long_step, run_tool
-from .layout import LOCAL, RUNTIME_LOCKS, RUNTIME_PYTHON
+from .layout import RUNTIME_LOCKS, RUNTIME_PYTHON, RUNTIMES
 
 CURRENT = "0.35"
 SERIES = sorted(source.stem.split("-")[1] for source in RUNTIME_LOCKS.glob("*.in"))
@@ -23,7 +23,7 @@ def lock(series: str) -> Path:
 
 
 def site(series: str) -> Path:
-    return LOCAL / "runtimes" / series / "lib" / f"python{RUNTIME_PYTHON}" / "site-packages"
+    return RUNTIMES / series / "lib" / f"python{RUNTIME_PYTHON}" / "site-packages"
 
 
 def _write_bytecode(series: str, interpreter: Path) -> None:
@@ -39,7 +39,7 @@ def _write_bytecode(series: str, interpreter: Path) -> None:
 
 def python(series: str) -> Path:
     """The environment's interpreter. It is installed on first use."""
-    folder, title = LOCAL / "runtimes" / series, f"vLLM {series} on a CPU"
+    folder, title = RUNTIMES / series, f"vLLM {series} on a CPU"
     if platform.machine() != "x86_64":
         raise ToolError(f"{lock(series)} names wheels for x86_64, and this machine is {platform.machine()}.")
     is_suitable = platform.python_version().startswith(f"{RUNTIME_PYTHON}.")

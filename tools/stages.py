@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Callable, Iterator, Sequence, Union
 
-from . import install, prerequisites
+from . import install, prerequisites, runtimes
 from .commands import ToolError, succeeds
 from .lab import control, host
 from .layout import CHECKOUT, CONTROLLER, LOCAL, VENDOR_PYTHON, VENDOR_SITE
@@ -76,6 +76,8 @@ def _molecule(scenario: str) -> Callable[[], Commands]:
         except ToolError as error:
             raise Skipped(str(error)) from error
         install.controller()
+        if scenario == "current":
+            runtimes.python(runtimes.CURRENT)
         try:
             yield [BIN / "molecule", "test", "--scenario-name", scenario]
         finally:  # Molecule leaves the lab up when it is interrupted
@@ -100,6 +102,7 @@ def _gpu() -> Commands:
 
 
 SCENARIOS = sorted(path.parent.name for path in CHECKOUT.glob("molecule/*/molecule.yml"))
+LONG_SCENARIOS = ["current"]
 
 EVERYTHING: dict[str, Callable[[], Commands]] = {
     "ruff": _ruff,
@@ -110,11 +113,12 @@ EVERYTHING: dict[str, Callable[[], Commands]] = {
     "integration": _pytest(BIN / "python", *PARALLEL, "tests/integration"),
     "sanity": _pytest(BIN / "python", "tests/sanity"),
     "packs": _pytest(VENDOR_PYTHON, "tests/packs"),
-    **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS},
+    **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS if scenario not in LONG_SCENARIOS},
 }
 ON_REQUEST: dict[str, Callable[[], Commands]] = {
     "quick": _quick,
     "long": _pytest(BIN / "python", "tests/long"),
+    **{f"molecule-{scenario}": _molecule(scenario) for scenario in LONG_SCENARIOS},
     "gpu": _gpu,
     "sanity-full": _sanity_full,
 }

@@ -22,9 +22,11 @@ class ActionModule(NodeAction):
         began, first = time.monotonic(), self.call({**args, "step": "wait", "checks": None})
         findings, limits = codec.decode(Findings, first["findings"]), codec.decode(verification.Limits, first["limits"])
         asked = verification.choose(given(findings.brief), chosen)
+        warnings: list[object] = []
 
         def ask(pid: int | None, timeout: float) -> Findings:
             answer = self.call({**args, "step": "ask", "checks": asked, "pid": pid, "ready_timeout": timeout})
+            warnings.extend(answer.get("warnings", []))
             return codec.decode(Findings, answer["findings"])
 
         if findings.ready:
@@ -32,4 +34,4 @@ class ActionModule(NodeAction):
         findings = verification.wait(findings, ask, self.say, began, limits.ready_timeout)
         passed = verification.conclude(findings, asked, limits)
         measured = {"speed": findings.speed, "agreement": codec.encode(findings.agreement)}
-        return {"changed": False, "release": findings.release, "passed": passed, **measured}
+        return {"changed": False, "release": findings.release, "passed": passed, "warnings": warnings, **measured}

@@ -118,8 +118,9 @@ def examine(options: dict[str, Any]) -> dict[str, Any]:
         Questions, {**options, "checks": checks, "agreement": wanted if options["agreement"] else None}
     )
     todays = secrets.unseal(options["secrets"])
-    findings = Examination(Slot(Store(options["state_dir"])), questions, todays, todays.get(API_KEY)).run()
-    return {"changed": False, "findings": codec.encode(findings), "limits": {name: options[name] for name in LIMITS}}
+    examination = Examination(Slot(Store(options["state_dir"])), questions, todays, todays.get(API_KEY))
+    findings, limits = codec.encode(examination.run()), {name: options[name] for name in LIMITS}
+    return {"changed": False, "findings": findings, "limits": limits, "warnings": examination.warnings}
 
 
 def main() -> None:

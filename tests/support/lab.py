@@ -85,6 +85,11 @@ class Node:
             http_client=openai.DefaultHttpxClient(trust_env=False),  # no proxy
         )
 
+    def status(self, path, body=None):
+        """Of a request without the key."""
+        with openai.DefaultHttpxClient(trust_env=False) as http:
+            return http.request("GET" if body is None else "POST", self.url() + path, json=body).status_code
+
     def unit(self, name):
         """A property of the server's unit."""
         return self.host.check_output("systemctl show --value --property %s vllm.service", name)

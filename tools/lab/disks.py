@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from ..install import copy_vllm
-from ..layout import MODEL
+from ..layout import MODEL, RUNTIMES
 from . import access
 from .interpreter import Interpreter
 from .names import DISKS, SYSTEM, VENDOR_LAYER, Node
@@ -19,6 +19,7 @@ SERVICE_PYTHON = "/usr/local/bin/python3"
 COREX = "/usr/local/corex-3.2.3"
 SHARED_PYTHON = "/opt/python"
 SHARED_PACKAGES = "/opt/vendor-packages"
+SHARED_RUNTIMES = "/opt/runtimes"
 SHARED_MODEL = "/models/SmolLM2-135M-Instruct"
 
 NODE_WITH_TWO_INSTALLS = Node(2)
@@ -50,7 +51,8 @@ def _site_packages(python: Interpreter) -> str:
 def shared_folders(python: Interpreter) -> dict[str, Path]:
     """What every node sees of the host, read-only, by its path on the node."""
     interpreter = {} if python.from_distribution else {SHARED_PYTHON: python.prefix}
-    return {SHARED_PACKAGES: python.packages, SHARED_MODEL: MODEL, **interpreter}
+    runtimes = {SHARED_RUNTIMES: RUNTIMES} if RUNTIMES.exists() else {}
+    return {SHARED_PACKAGES: python.packages, SHARED_MODEL: MODEL, **runtimes, **interpreter}
 
 
 def _add_service_python(python: Interpreter) -> None:

@@ -80,3 +80,9 @@ def test_greedy_output_equals_that_of_transformers():
     assert [answer.choices[0].text for answer in answers] == expected
     assert all(expected)
     assert answers[-1].usage.prompt_tokens > 512
+
+
+def test_the_key_also_guards_what_vllm_leaves_open():
+    node = Node("node1")
+    assert node.status("/tokenize", {"prompt": "Hi", "model": "smollm2"}) == 401
+    assert [node.status(path) for path in ("/health", "/metrics")] == [200, 200]

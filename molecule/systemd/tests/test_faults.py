@@ -196,6 +196,23 @@ def test_a_read_only_site_folder_is_found_before_the_stop(node, tmp_path):
     assert node.pid() == pid
 
 
+def test_an_interpreter_that_the_sandbox_hides_is_found_before_the_stop(node):
+    pid = node.pid()
+    node.host.check_output("cp -L /usr/bin/python3 /var/tmp/python3 && ln -sf /var/tmp/python3 /opt/python3")
+    node.host.check_output("runuser -u vllm -- /opt/python3 -c pass")
+    run = deploy([node.name], vllm_python="/opt/python3").expect(succeeded=False, node1="failed")
+    assert "a /tmp and /var/tmp of its own" in run.output
+    assert node.pid() == pid
+    assert "rehearsal" not in node.host.check_output("systemctl list-units --all")
+
+
+def test_another_port_that_the_server_holds_is_reported(node):
+    run = deploy([node.name], vllm_env={"PYTHONPATH": "/opt/stand-in", "FAKE_FAULTS": "second_port"})
+    assert "The server also listens on 0.0.0.0 port" in run.expect(succeeded=True, node1="deployed").output
+    run = lab.run_playbook("verify.yml", [node.name], [SCENARIO / "inventory"])
+    assert (run.status, "The server also listens on 0.0.0.0 port" in run.output) == (0, True), run.output
+
+
 def test_a_release_that_fills_the_state_disk_is_reverted():
     node, small = Node("node2"), {"vllm_state_dir": "/srv/small", "vllm_service_manager": "process"}
     lab.run_playbook("remove.yml", [node.name], [SCENARIO / "inventory"]).expect(succeeded=True, node2="removed")

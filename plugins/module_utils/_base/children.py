@@ -11,7 +11,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from types import ModuleType
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Optional, Sequence
 
 from .errors import FleetError, tail
 
@@ -48,6 +48,9 @@ class Finished(NamedTuple):
         else:
             ending = f"exited with {self.status}"
         return f"{ending}:\n{tail(self.output)}" if self.output.strip() else f"{ending}, and printed nothing."
+
+
+Runner = Callable[[Sequence[str], float, Mapping[str, str], str, Optional[Account]], Finished]
 
 
 def run(
@@ -101,13 +104,15 @@ def run_helper(
     env: Mapping[str, str],
     timeout: float,
     account: Account | None = None,
+    runner: Runner = run,
+    below: str | None = None,
 ) -> tuple[Finished, Any]:
     """Run one of our modules as a program under another interpreter. Returns how it ended, and its last answer.
 
     The helper imports nothing of ours. It reads JSON from the file argv[1] and writes JSON to the file argv[2],
-    since vLLM logs to stdout. Its sys.path[0] is an otherwise empty folder.
+    since vLLM logs to stdout. Its sys.path[0] is an otherwise empty folder, made in `below` or else in /tmp.
     """
-    with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as folder:
+    with tempfile.TemporaryDirectory(prefix="fleetops-vllm-", dir=below) as folder:
         program, question, answer = (os.path.join(folder, name) for name in ("_helper.py", "request", "answer"))
         for path, text in ((program, inspect.getsource(helper)), (question, json.dumps(request))):
             with open(path, "w", encoding="utf-8") as stream:
@@ -115,7 +120,7 @@ def run_helper(
         if account and account.uid != os.geteuid():
             for path in (folder, program, question):
                 os.chown(path, account.uid, account.gid)
-        finished = run([python, "-B", program, question, answer], timeout, env, folder, account)
+        finished = runner([python, "-B", program, question, answer], timeout, env, folder, account)
         try:
             with open(answer, encoding="utf-8") as stream:
                 return finished, json.load(stream)

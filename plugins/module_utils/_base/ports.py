@@ -47,12 +47,22 @@ def listeners(host: str, port: int) -> list[Listener]:
     return [each for each in found if wanted.is_unspecified or each.address.is_unspecified or each.address == wanted]
 
 
-def _sockets(port: int) -> list[list[str]]:
-    """The rows of the kernel's TCP tables whose near end is `port`."""
+def every_listener() -> list[tuple[int, Listener]]:
+    """Each with its port."""
+    ends = [(*row[1].split(":"), row[9]) for row in _sockets(None) if row[3] == LISTENING]
+    return [(int(port, 16), Listener(_address(address), inode)) for address, port, inode in ends]
+
+
+def is_loopback(address: Address) -> bool:
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _sockets(port: int | None) -> list[list[str]]:
+    """The rows of the kernel's TCP tables whose near end is `port`, or all of them."""
     rows = []
     for table in ("tcp", "tcp6"):
         with suppress(FileNotFoundError), open(f"/proc/net/{table}", encoding="ascii") as stream:
-            rows += [row for row in map(str.split, stream) if row[1].endswith(f":{port:04X}")]
+            rows += [row for row in map(str.split, stream) if port is None or row[1].endswith(f":{port:04X}")]
     return rows
 
 

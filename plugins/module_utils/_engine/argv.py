@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from .._base.errors import refuse
 
@@ -17,22 +17,52 @@ RESERVED = {
     "hf-token": "Set HF_TOKEN in vllm_secret_env: a flag would show in `ps` and in the log.",
     "config": "Put its content in vllm_args, so that it is part of the release.",
 }
-SERVE_COMMAND = "vllm/entrypoints/cli/main.py"
+# Short flags go under their long names, so that everything that reads a flag finds it.
+SHORT = {
+    "ac": "attention-config",
+    "asc": "api-server-count",
+    "cc": "compilation-config",
+    "dcp": "decode-context-parallel-size",
+    "dp": "data-parallel-size",
+    "dpa": "data-parallel-address",
+    "dpb": "data-parallel-backend",
+    "dpe": "data-parallel-external-lb",
+    "dph": "data-parallel-hybrid-lb",
+    "dpl": "data-parallel-size-local",
+    "dpn": "data-parallel-rank",
+    "dpp": "data-parallel-rpc-port",
+    "dpr": "data-parallel-start-rank",
+    "ep": "enable-expert-parallel",
+    "n": "nnodes",
+    "pcp": "prefill-context-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "q": "quantization",
+    "r": "node-rank",
+    "sc": "speculative-config",
+    "tp": "tensor-parallel-size",
+}
+
+
+def long_name(given: str) -> str:
+    """With dashes between its words. A short flag that is not in SHORT, such as -O3, keeps its one dash."""
+    head, dot, rest = given.lstrip("-").partition(".")  # newer versions take --flag.json_key
+    if head in SHORT and not given.startswith("--"):
+        return SHORT[head] + dot + rest
+    return given if re.match(r"-[A-Za-z]\w{0,2}(\.|$)", given) else head.replace("_", "-") + dot + rest
 
 
 def normalise(args: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags under their dashed names."""
+    """The flags under their long names."""
     flags: dict[str, Any] = {}
     problems = []
     for given, value in args.items():
-        head, dot, rest = str(given).lstrip("-").partition(".")  # newer versions take --flag.json_key
-        name = head.replace("_", "-") + dot + rest
-        if not re.fullmatch(r"[A-Za-z][\w.-]*", name):
+        name = long_name(str(given))
+        if not re.fullmatch(r"-?[A-Za-z][\w.-]*", name):
             problems.append(f"{given!r} is not a flag's name. Write `name: value`.")
         elif name in RESERVED:
             problems.append(f"{given} does not belong there. {RESERVED[name]}")
         elif name in flags:
-            problems.append(f"{name} is given twice, with dashes and with underscores. Keep one.")
+            problems.append(f"{name} is given twice, in two spellings. Keep one.")
         elif any("\0" in word for word in _words(name, value)):
             problems.append(f"{given} has a NUL character, which no argument can hold. Remove it.")
         flags[name] = value
@@ -45,20 +75,37 @@ def _text(value: object) -> str:
 
 
 def _words(name: str, value: object) -> Iterator[str]:
-    if value is True:
-        yield f"--{name}"
-    elif isinstance(value, list):
-        yield from [f"--{name}", *map(_text, value)] if value else []
-    elif value is not False and value is not None:
+    flag = name if name.startswith("-") else f"--{name}"
+    is_plain = "." not in name  # a dotted flag always takes one word, as JSON
+    if value is None or (is_plain and value is False):
+        return
+    if is_plain and value is True:
+        yield flag
+    elif is_plain and isinstance(value, list):
+        yield from [flag, *map(_text, value)] if value else []
+    else:
         # argparse takes a separate word that starts with a dash for a flag.
-        yield from [f"--{name}={_text(value)}"] if _text(value).startswith("-") else [f"--{name}", _text(value)]
+        yield from [f"{flag}={_text(value)}"] if _text(value).startswith("-") else [flag, _text(value)]
 
 
-def build(python: str, has_serve: bool, model: str | None, host: str, port: int, flags: Mapping[str, Any]) -> list[str]:
-    """`has_serve` says whether this vLLM has SERVE_COMMAND, which deprecates the API server's module."""
+def switched_off(flags: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in flags.items() if value is False and "." not in name and name[0] != "-"]
+
+
+def build(
+    python: str,
+    has_serve: bool,
+    model: str | None,
+    host: str,
+    port: int,
+    flags: Mapping[str, Any],
+    off: Callable[[str], list[str]] = lambda name: [],
+) -> list[str]:
+    """`has_serve` and `off` are those of this vLLM's Dialect."""
     if has_serve:
         command = ["vllm.entrypoints.cli.main", "serve", *([model] if model else [])]
     else:
         command = ["vllm.entrypoints.openai.api_server", *(["--model", model] if model else [])]
-    words = [word for name in sorted(flags) for word in _words(name, flags[name])]
+    offs = switched_off(flags)
+    words = [word for name in sorted(flags) for word in (off(name) if name in offs else _words(name, flags[name]))]
     return [python, "-m", *command, "--host", host, "--port", str(port), *words]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
-from .._base.errors import FleetError
+from . import parallelism
 
 API_KEY = "VLLM_API_KEY"
 # Without the first three, vLLM contacts outside hosts while it starts.
@@ -15,26 +15,12 @@ _CLIENTS_TEXT = re.compile(
 )
 
 
-def binds_everywhere(read: Callable[[str], bytes | None]) -> bool:
-    """vLLM 0.6.3's habit. `read` gives a file of the release."""
-    return b'sock.bind(("", args.port))' in (read("vllm/entrypoints/openai/api_server.py") or b"")
+def default_env(flags: Mapping[str, Any]) -> dict[str, str]:
+    """A server that spans nodes must be found by them, so vLLM chooses its address, as Ray does."""
+    spans = parallelism.may_span_nodes(flags)
+    return {name: value for name, value in DEFAULT_ENV.items() if not (spans and name == "VLLM_HOST_IP")}
 
 
 def quotes_a_client(line: str) -> bool:
     """Whether this line of the log holds a prompt, an answer, a path or a model's name, which may say anything."""
     return _CLIENTS_TEXT.search(line) is not None
-
-
-def ranks(flags: Mapping[str, Any]) -> int:
-    """How many workers the server has. Each takes a GPU."""
-    count = 1
-    for name in ("tensor-parallel-size", "pipeline-parallel-size"):
-        size = "1" if flags.get(name) is None else str(flags[name])
-        if not size.isdecimal() or int(size) < 1:
-            raise FleetError(f"{name} in vllm_args is {size!r}. Give a whole number of 1 or more.")
-        count *= int(size)
-    return count
-
-
-def may_span_nodes(flags: Mapping[str, Any]) -> bool:
-    return flags.get("distributed-executor-backend") == "ray"

@@ -19,7 +19,7 @@ from .._probe import gpu_memory
 from .._slot import launcher, recheck, secrets
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
-from . import commands, evidence, logs, speed
+from . import commands, evidence, exposure, logs, speed
 from .brief import Brief, brief
 from .load import Load, Trial
 
@@ -69,6 +69,7 @@ class Examination:
         self.client = Client(self.server, key or self.held_key)
         self.main = supervisor.main()
         self.since = slot.service.started_at
+        self.warnings: list[str] = []
 
     def run(self) -> Findings:
         """Returns with the answers, or when it is time for a sign of life. Fails at once if the server dies."""
@@ -170,6 +171,9 @@ class Examination:
                 *evidence.identity_problems(self.release, self.main, seen),
                 *evidence.address_problems(self.server),
             ]
+            if self.held_key:
+                problems += exposure.route_problems(self.store, self.client, self.questions.request_timeout)
+            self.warnings += exposure.port_warnings(self.server, self.supervisor.members())
             # Its supervisor may have restarted it since the deploy, and an earlier process's log is not its own.
             self.since = max(self.since, os.path.getmtime(self.store.path("run", launcher.STARTED)))
         try:

@@ -10,6 +10,7 @@ from typing import Any, Mapping
 from .._base import digests, paths
 from .._base.children import SYSTEM_PATH
 from .._base.errors import FleetError, refuse
+from .._engine import argv
 from . import abi, compilers, gpus, platforms, preflight
 from .environment import service_environment
 from .installs import Installs, Root
@@ -110,6 +111,6 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
 def refuse_unready(
     facts: Mapping[str, Any], model: str | None, args: Mapping[str, Any], env: Mapping[str, Any], state_dir: str
 ) -> None:
-    flags = {name.lstrip("-").replace("_", "-"): value for name, value in args.items()}
+    flags = {argv.long_name(name): value for name, value in args.items()}
     problems = preflight.problems(facts, model or None, flags, env, state_dir)
     refuse("This node is not ready. Nothing was changed.", problems, node=facts)

@@ -7,7 +7,7 @@ import shutil
 from typing import Any, Iterator, Mapping, Sequence
 
 from .._base.errors import FleetError
-from .._engine import traits
+from .._engine import parallelism
 from .._model import folder as model_folder
 from .gpus import Gpu
 
@@ -48,10 +48,10 @@ def _software(facts: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> Iterator[str]:
-    if args.get("device") == "cpu":
+    if args.get("device") == "cpu" or env.get("VLLM_TARGET_DEVICE") == "cpu":
         return
     try:
-        needed = traits.ranks(args)
+        needed = parallelism.local_gpus(args)
     except FleetError as error:
         yield str(error)
         return
@@ -63,14 +63,12 @@ def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, s
     if "MIG-" in env.get("CUDA_VISIBLE_DEVICES", ""):  # the tool lists whole cards only
         return
     visible = visible_gpus(facts["gpus"], env)
-    if traits.may_span_nodes(args):
-        needed = 1
     if len(visible) < needed:
         chosen = env.get("CUDA_VISIBLE_DEVICES")
         limit = "" if chosen is None else f", of which CUDA_VISIBLE_DEVICES={chosen} leaves {len(visible)}"
         yield (
             f"The server needs {needed} GPU{'s' * (needed > 1)}, but the node has {len(facts['gpus'])}{limit}. "
-            "Lower tensor-parallel-size in vllm_args, or make more GPUs visible."
+            "Lower tensor-parallel-size or another parallel size in vllm_args, or make more GPUs visible."
         )
     for gpu in visible[:needed]:
         if gpu["fault"]:

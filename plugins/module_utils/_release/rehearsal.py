@@ -9,6 +9,7 @@ from typing import Iterator
 from .._base import children, durable
 from .._base.children import Account
 from .._base.errors import FleetError, refuse
+from .._engine import argv
 from .._kernels import loading
 from .._kernels.spec import Planned
 from .._kernels.trials import Trials
@@ -17,7 +18,7 @@ from .._probe.installs import Installs
 from .._probe.preflight import visible_gpus
 from .._runtime import overlay
 from .._store.store import Store
-from .._supervisor import accounts
+from .._supervisor import accounts, registry
 from . import rehearsal_helper
 from .assembly import kernel_cache
 from .record import Release
@@ -29,22 +30,28 @@ SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
 class Rehearsal:
     def __init__(self, store: Store, python: str, release: Release, view: overlay.Overlay, timeout: float) -> None:
         self.store, self.python, self.release, self.view, self.timeout = store, python, release, view, timeout
+        self.warnings: list[str] = []
         self.account: Account | None = accounts.prepare(store, release.server)
         if self.account and "HOME" not in release.env:
             durable.set_owner(view.env["HOME"], self.account.uid, self.account.gid)
 
     def try_python(self) -> None:
         server = self.release.server
+        runner = registry.supervisor_of(self.store, server).run_like_the_server if server else children.run
         request = {
             "compile": [path for path in self.view.changed if path.endswith(".py")],
             "removed": [top.split(".")[0] for top in self.view.removed],
             "models": [server.model] if server and server.model_id else [],
             "imports": self.release.imports,
             "argv": server.argv[2:] if server else None,
+            "off": argv.switched_off(server.args) if server else [],
+            "for_another_machine": not registry.serves(server),
         }
+        below = self.store.path("overlays")  # a unit has a /tmp of its own
         finished, answer = children.run_helper(
-            rehearsal_helper, request, self.python, self.view.env, self.timeout, self.account
+            rehearsal_helper, request, self.python, self.view.env, self.timeout, self.account, runner, below
         )
+        self.warnings += answer["warnings"] if answer else []
         problems = list(answer["problems"]) if answer else []
         if not answer or answer["doing"]:
             problems.append(f"{answer['doing'] if answer else 'starting'}: {self.python} {finished.explain()}")

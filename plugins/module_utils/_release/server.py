@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from .._base.errors import FleetError, refuse
 from .._engine import argv, traits
+from .._engine.dialect import Dialect
 from .._model.identity import model_id
 from .._patch.tree import Tree
 from .._probe.environment import service_environment
@@ -17,7 +18,8 @@ from .request import Request, ServerRequest
 
 
 def environment(request: Request) -> dict[str, str]:
-    layers = (traits.DEFAULT_ENV, request.node["env"], *(pack["env"] for pack in request.packs), request.env)
+    defaults = traits.default_env(argv.normalise(request.server.args) if request.server else {})
+    layers = (defaults, request.node["env"], *(pack["env"] for pack in request.packs), request.env)
     env = service_environment(*layers)
     problems = [f"{name!r} is no variable." for name, value in env.items() if "=" in name or "\0" in name + value]
     if traits.API_KEY in env:
@@ -36,8 +38,9 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
     for variable, value in (("vllm_service_name", given.name), ("vllm_user", given.user or "unset")):
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", value):
             raise FleetError(f"{variable} is {value!r}. Use letters, digits, dots, dashes and underscores.")
+    dialect = Dialect(tree.read)
     # Verify would find it too, but only after the server had been open to all.
-    binds_everywhere = traits.binds_everywhere(tree.read)
+    binds_everywhere = dialect.binds_everywhere
     if binds_everywhere and given.host != "0.0.0.0":
         raise FleetError(
             f"This vLLM ignores --host, and would listen on every interface instead of {given.host}. "
@@ -48,12 +51,14 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         raise FleetError(f"vllm_hang_timeout is {given.hang_timeout}. Give a number of seconds, or 0 for none.")
     if given.hang_timeout and flags.get("disable-log-stats"):
         raise FleetError("vllm_hang_timeout reads the server's metrics. Take disable_log_stats out of vllm_args.")
+    if request.node["platform"] != "cpu" and flags.get("device") != "cpu":
+        _refuse_gpu_names(dialect, environment(request).get("CUDA_VISIBLE_DEVICES", ""))
     server = Server(
         manager=manager,
         name=given.name,
         user=given.user or supervisor.default_user,
         groups=sorted(request.node["gpu_groups"]),
-        argv=argv.build(request.python, tree.exists(argv.SERVE_COMMAND), model, given.host, given.port, flags),
+        argv=argv.build(request.python, dialect.has_serve, model, given.host, given.port, flags, dialect.off),
         args=flags,
         host=given.host,
         port=given.port,
@@ -68,6 +73,15 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
     )
     words = [part for word in [*server.argv, *used_paths] for part in word.split(os.pathsep)]
     return replace(server, unit=supervisor(tree.survey.store, server).render(words))
+
+
+def _refuse_gpu_names(dialect: Dialect, visible: str) -> None:
+    named = re.search(r"(?:GPU|MIG)-[^,]*", visible)
+    if named and dialect.needs_gpu_numbers:
+        raise FleetError(
+            f"CUDA_VISIBLE_DEVICES names {named[0]}, and this vLLM reads only numbers there: it would crash as it "
+            "starts. Give the GPUs' numbers in vllm_env, with CUDA_DEVICE_ORDER: PCI_BUS_ID."
+        )
 
 
 def hand_started(request: Request, successor: Server | None) -> Server | None:

@@ -156,7 +156,7 @@ def _switch(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str
 
 def _examine(store: Store, questions: Questions, run: Run | None, secret_env: Mapping[str, str]) -> dict[str, Any]:
     with _examining(store, questions, run, secret_env) as examination:
-        return {"findings": codec.encode(examination.run())}
+        return {"findings": codec.encode(examination.run()), "warnings": examination.warnings}
 
 
 def _endure(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import zipfile
 from types import ModuleType
 
 from .._base import durable
+from .._engine import guard
 from .._store.store import Store
 from . import launcher, witness
 
@@ -46,5 +47,6 @@ def archive(python: str) -> bytes:
 
 def install(store: Store, python: str) -> None:
     durable.make_folder(store.path("witness"))
+    durable.write(store.path("witness", f"{witness.GUARD}.py"), inspect.getsource(guard).encode())
     durable.write(store.path("witness", "sitecustomize.py"), inspect.getsource(witness).encode())
     durable.write(store.path("launcher"), archive(python), 0o755)

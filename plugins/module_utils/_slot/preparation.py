@@ -100,4 +100,5 @@ def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float
         )
         staged.save(slot, entry)
     untested = [planned["name"] for planned in entry.kernels if planned["kernel"]["self_test"] and not self_test]
-    return {"changed": True, "left_out": assembly.left_out, "untested": untested, "warnings": assembly.left_out}
+    warnings = assembly.left_out + trial.warnings
+    return {"changed": True, "left_out": assembly.left_out, "untested": untested, "warnings": warnings}

@@ -1,6 +1,6 @@
 """Installed as the service's `sitecustomize`: each process notes which vLLM it imports, and for which release.
 
-Verify reads the notes. It imports nothing of ours, and runs the `sitecustomize` that it hides.
+Verify reads the notes. It also puts the key's guard in place, and runs the `sitecustomize` that it hides.
 """
 
 from __future__ import annotations
@@ -12,14 +12,20 @@ import os
 import sys
 from typing import Any
 
+GUARD = "fleetops_vllm_guard"  # _engine/guard.py, which lies beside this file
+
 
 class Witness:
     """An import hook that finds nothing itself."""
 
     def __init__(self) -> None:
         self.root: str | None = None
+        self.guards = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name == "uvicorn.main" and not self.guards:  # uvicorn has just imported its Config
+            self.guards = True
+            importlib.import_module(GUARD).install()
         if name == "vllm" and self.root is None:
             specs = (
                 hook.find_spec(name, path) for hook in sys.meta_path if hook is not self and hasattr(hook, "find_spec")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Iterator, Sequence
+from typing import ClassVar, Iterator, Mapping, Sequence
 
-from .._base import processes
+from .._base import children, processes
+from .._base.children import Account, Finished
 from .._base.processes import Process
 from .._release.record import Server
 from .._store.store import Store
@@ -28,6 +29,12 @@ class Supervisor(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Refuse, before anything is stopped, if this supervisor cannot be used here."""
+
+    def run_like_the_server(
+        self, argv: Sequence[str], timeout: float, env: Mapping[str, str], folder: str, account: Account | None
+    ) -> Finished:
+        """Run an interpreter in `folder`, confined as the server will be."""
+        return children.run(argv, timeout, env, folder, account)
 
     def is_installed(self) -> bool:
         return True

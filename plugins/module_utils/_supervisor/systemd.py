@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import subprocess
 from contextlib import suppress
-from typing import Iterator, Sequence
+from typing import Iterator, Mapping, Sequence
 
 from .._base import children, digests, durable, processes
+from .._base.children import Account, Finished
 from .._base.errors import FleetError
 from .._base.processes import Process
-from . import unit
+from . import transient, unit
 from .supervisor import Supervisor
 
 UNITS = "/etc/systemd/system"
@@ -47,6 +48,12 @@ class Systemd(Supervisor):
                 f"{found} exists, and does not belong to the state folder {self.store.folder}. "
                 "Choose another vllm_service_name, or remove that unit."
             )
+
+    def run_like_the_server(
+        self, argv: Sequence[str], timeout: float, env: Mapping[str, str], folder: str, account: Account | None
+    ) -> Finished:
+        confines = transient.properties(self.server.unit or "", transient.drop_ins(self.name))
+        return transient.run(f"fleetops-vllm-rehearsal-{self.name}", confines, argv, timeout, env, folder)
 
     def is_installed(self) -> bool:
         return _text(self.file) == self.server.unit and self._show("UnitFileState") == "enabled"

@@ -7,6 +7,7 @@ from typing import Iterable
 
 from .._base import paths
 from .._base.errors import FleetError
+from .._engine import parallelism
 from .._release.record import Server
 from .._store.store import Store
 
@@ -39,6 +40,7 @@ def render(server: Server, store: Store, used_paths: Iterable[str]) -> str:
     """This text is part of a release's id: any change, even to a comment, restarts every fleet. Use a drop-in."""
     launcher = f"{_word(server.argv[0])} -IS {_word(store.path('launcher'))}"
     needs_tmp = any(paths.is_within(path, tmp) for path in (store.folder, *used_paths) for tmp in ("/tmp", "/var/tmp"))
+    needs_tmp |= parallelism.uses_ray(server.args)  # its cluster's sockets are in /tmp/ray
     mounts = [store.folder, *(path for path in [server.model] if path and path.startswith("/"))]
     return f"""{HEADER}
 [Unit]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import operator
 import re
 import zlib
 from functools import lru_cache
@@ -31,6 +33,12 @@ def is_garbage(text: str) -> bool:
     return len(zlib.compress(data)) < len(data) / 4
 
 
+def cosine(first: list[float], second: list[float]) -> float:
+    """NaN, which fails every comparison, for vectors that have no direction or differ in length."""
+    scale = math.hypot(*first) * math.hypot(*second)
+    return sum(map(operator.mul, first, second)) / scale if scale and len(first) == len(second) else math.nan
+
+
 @lru_cache(maxsize=None)
 def _options() -> Any:
     libraries.require("jmespath")
@@ -52,6 +60,10 @@ def _options() -> Any:
         @functions.signature({"types": ["string"]})
         def _func_is_garbage(self, text: str) -> bool:
             return is_garbage(text)
+
+        @functions.signature({"types": ["array-number"]}, {"types": ["array-number"]})
+        def _func_cosine(self, first: list[float], second: list[float]) -> float:
+            return cosine(first, second)
 
     return Options(custom_functions=Functions())
 

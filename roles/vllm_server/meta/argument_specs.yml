@@ -11,8 +11,8 @@ argument_specs:
         description: The model's folder on the node, or its name on a hub. Only an image can do without.
         type: str
       vllm_args: &id002
-        description: The server's flags, with dashes or underscores. True is a bare flag, false and null are left
-          out, a list is several values, and a mapping is JSON.
+        description: The server's flags, with dashes or underscores. True turns a switch on and false turns it off,
+          null is left out, a list is several values, and a mapping is JSON.
         type: dict
         default: {}
       vllm_host: &id003

@@ -12,6 +12,9 @@ pack's file). `name=value` gives it a number.
     log_secrets        logs $SECRET_* in four ways       flood=M         logs M MiB while it loads
     embeds             only embeds                       memory=N        fails past N prompt tokens at once
     thinks             gives log-probabilities, from toy.py, which has faults of its own
+    reranks            only reranks
+    open_route         lists a route that needs no key   log_text        logs $FAKE_LOG
+    second_port        also listens on another port of its host
     fill_disk          fills the disk of its working folder
     uncounted          /metrics does not show requests, as during a first prefill
     stubborn_worker    a worker leaves the session, and ignores SIGTERM

@@ -1,6 +1,8 @@
+from dataclasses import replace
+
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
-from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import unit
+from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import transient, unit
 
 from tests.support.pack_files import refusal
 from tests.support.records import server
@@ -29,3 +31,16 @@ def test_the_unit_waits_for_where_links_lead_and_no_path_becomes_a_setting(tmp_p
     assert set(lines) == {
         f"RequiresMountsFor={path}" for path in ('"/mnt/n f s/%%h/m"', "/srv", f"{tmp_path}/models/m")
     }
+
+
+def test_ray_shares_the_nodes_tmp():
+    ray = replace(SERVER, args={"distributed-executor-backend": "ray"})
+    assert "PrivateTmp=no\n" in unit.render(ray, Store("/srv/state"), [])
+
+
+def test_a_rehearsal_gets_the_units_sandbox_and_the_users_changes_but_no_command():
+    theirs = "[Service]\r\n ProtectHome = no\r\n#PrivateTmp=no\r\nExecStartPre=+x\r\nReadOnlyPaths=/a \\\r\n/b\r\n"
+    found = transient.properties(unit.render(SERVER, Store("/srv/state"), []), [theirs])
+    assert {f"User={SERVER.user}", "PrivateTmp=yes", "NoNewPrivileges=yes", "ProtectSystem=full"} <= set(found)
+    assert found[-2:] == ["ProtectHome=no", "ReadOnlyPaths=/a  /b"]
+    assert [each for each in found if each.startswith(("Exec", "Restart", "ReadWritePaths"))] == []

@@ -3,7 +3,9 @@
 import argparse
 import json
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -26,6 +28,10 @@ def tokens(request):
         return ["!"] * count
     words = [vllm.CAPITAL] * ("France" in json.dumps(request)) + PROSE * (count // len(PROSE) + 1)
     return [" " + word for word in words[:count]]
+
+
+def embed(text):
+    return [1, *(int("nonsense" not in FAULTS and bool(re.search(topic, text))) for topic in ("cat|kitten", "France"))]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -70,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
                 f"vllm:generation_tokens_total {busy['tokens']}\n",
                 "/debug": {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid(), "worker": worker.pid},
             }
+            if "open_route" in FAULTS:
+                pages["/openapi.json"] = {"paths": {"/v1/completions": {"post": {}}, "/my/completions": {"post": {}}}}
             self.reply(200 if self.path in pages else 404, pages.get(self.path, ""))
 
     def do_POST(self):
@@ -83,9 +91,16 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, "")
             return
         if self.path == "/v1/embeddings" and "embeds" in FAULTS:
-            self.reply(200, {"data": [{"embedding": [0.6, 0.8]}], "usage": {"prompt_tokens": len(self.prompt)}})
+            texts = request["input"] if isinstance(request.get("input"), list) else [request.get("input", "")]
+            data = [{"embedding": embed(str(text))} for text in texts]
+            self.reply(200, {"data": data, "usage": {"prompt_tokens": len(self.prompt)}})
             return
-        if not self.path.endswith("/completions") or "embeds" in FAULTS:
+        if self.path == "/v1/rerank" and "reranks" in FAULTS:
+            scores = [embed(text)[2] for text in request["documents"]]
+            results = [{"index": index, "relevance_score": score} for index, score in enumerate(scores)]
+            self.reply(200, {"results": sorted(results, key=lambda result: -result["relevance_score"])})
+            return
+        if not self.path.endswith("/completions") or FAULTS.keys() & {"embeds", "reranks"}:
             self.reply(404, {"detail": "Not Found"})
             return
         if "die_on_request" in FAULTS or ("die_on_n" in FAULTS and request.get("n", 1) > 1):
@@ -188,4 +203,7 @@ if __name__ == "__main__":
     if "crash" in FAULTS:
         sys.exit("RuntimeError: the weights do not fit")
     worker = start_worker()
+    second = socket.create_server((args.host, 0)) if "second_port" in FAULTS else None
+    if "log_text" in FAULTS:
+        print("ERROR", os.environ["FAKE_LOG"])
     ThreadingHTTPServer(("127.0.0.2" if "ignore_host" in FAULTS else args.host, args.port), Handler).serve_forever()

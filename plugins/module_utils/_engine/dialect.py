@@ -1,0 +1,69 @@
+"""What differs between versions of vLLM. It is read from a release's own sources, since forks keep the number.
+
+Importing vLLM takes up to half a minute, and a deploy with nothing to do must not. The rehearsal does import it, and
+puts the command line that follows from these readings to the real parser.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Callable
+
+API_SERVER = "vllm/entrypoints/openai/api_server.py"
+SERVE_COMMAND = "vllm/entrypoints/cli/main.py"
+PARSERS = ("vllm/engine/arg_utils.py", "vllm/entrypoints/openai/cli_args.py", "vllm/entrypoints/common/cli_args.py")
+
+
+class Dialect:
+    def __init__(self, read: Callable[[str], bytes | None]) -> None:
+        """`read` gives a file of the release."""
+        self._read = read
+
+    def _text(self, *paths: str) -> str:
+        return "\n".join((self._read(path) or b"").decode(errors="replace") for path in paths)
+
+    @property
+    def has_serve(self) -> bool:
+        """Whether it has the command that deprecates the API server's module."""
+        return self._read(SERVE_COMMAND) is not None
+
+    @property
+    def binds_everywhere(self) -> bool:
+        """0.6.3 ignores --host."""
+        return 'sock.bind(("", args.port))' in self._text(API_SERVER)
+
+    @property
+    def needs_gpu_numbers(self) -> bool:
+        """Whether it calls int() on the entries of CUDA_VISIBLE_DEVICES, and so fails on a UUID."""
+        text = self._text("vllm/platforms/cuda.py", "vllm/platforms/interface.py")
+        return "int(physical_device_id)" in text and "HandleByUUID" not in text
+
+    def off(self, name: str) -> list[str]:
+        """The words that turn a switch off. There are none if it is off unless it is given."""
+        parsers = self._text(*PARSERS)
+        added = re.search(rf"""["']--{re.escape(name)}["'],(?:(?!add_argument\().)*""", parsers, re.DOTALL)
+        options = added[0].partition("help=")[0][:300] if added else ""
+        is_on = re.search(r"default=(True|not )", options) or self._may_be_on(name.replace("-", "_"), parsers)
+        if not is_on or re.search(r"store_(true|false)", options):
+            return []
+        if "StoreBoolean" in options:
+            return [f"--{name}", "false"]
+        return [f"--no-{name}"] if "BooleanOptionalAction" in parsers else []
+
+    def _may_be_on(self, field: str, source: str) -> bool:
+        """Whether `source` declares a boolean whose default is True, or None, which leaves the choice to vLLM."""
+        declared = re.search(rf"^    {re.escape(field)}: ([^=:]*)=[\s(\\]*(.*\n?.*)", source, re.MULTILINE)
+        if not declared or "bool" not in declared[1] or "str" in declared[1]:
+            return False
+        borrowed = re.match(r"""(?:get_field\(\s*)?([A-Z]\w*Config)(?:\.|,\s*["'])(\w+)""", declared[2])
+        if borrowed:
+            return self._may_be_on(borrowed[2], self._config_class(borrowed[1]))
+        return bool(re.match(r"(?:[Ff]ield\(\s*default=)?(?:True|None)\b", declared[2]))
+
+    def _config_class(self, name: str) -> str:
+        """Its source, and what follows it."""
+        index = "vllm/config/__init__.py"
+        modules = sorted(set(re.findall(r"^from vllm\.config\.(\w+) import", self._text(index), re.MULTILINE)))
+        text = self._text("vllm/config.py", index, *(f"vllm/config/{module}.py" for module in modules))
+        start = re.search(rf"^class {name}\b", text, re.MULTILINE)
+        return text[start.start() :] if start else ""

@@ -1,0 +1,44 @@
+"""How many GPUs a server takes on this node, and whether it reaches beyond the node."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from .._base.errors import FleetError
+
+_PER_REPLICA = ("tensor-parallel-size", "pipeline-parallel-size", "prefill-context-parallel-size")
+
+
+def _size(flags: Mapping[str, Any], name: str, least: int = 1) -> int:
+    size = "1" if flags.get(name) is None else str(flags[name])
+    if not size.isdecimal() or int(size) < least:
+        raise FleetError(f"{name} in vllm_args is {size!r}. Give a whole number of {least} or more.")
+    return int(size)
+
+
+def uses_ray(flags: Mapping[str, Any]) -> bool:
+    return "ray" in (flags.get("distributed-executor-backend"), flags.get("data-parallel-backend"))
+
+
+def may_span_nodes(flags: Mapping[str, Any]) -> bool:
+    return uses_ray(flags) or _size(flags, "nnodes") > 1 or bool(flags.get("data-parallel-address"))
+
+
+def local_gpus(flags: Mapping[str, Any]) -> int:
+    """Each worker takes one. Ray places the workers itself, and may put all but the first on other nodes."""
+    workers, replicas, nodes = 1, _size(flags, "data-parallel-size"), _size(flags, "nnodes")
+    for name in _PER_REPLICA:
+        workers *= _size(flags, name)
+    if uses_ray(flags):
+        return 1
+    if nodes > 1:
+        if workers * replicas % nodes:
+            raise FleetError(
+                f"The server's {workers * replicas} workers cannot be shared evenly among {nodes} nodes. "
+                "Correct nnodes or the parallel sizes in vllm_args."
+            )
+        return workers * replicas // nodes
+    if flags.get("data-parallel-size-local") is not None:
+        return workers * _size(flags, "data-parallel-size-local", least=0)
+    is_one_of_several = flags.get("data-parallel-rank") is not None or flags.get("data-parallel-external-lb")
+    return workers if is_one_of_several else workers * replicas

@@ -1,0 +1,70 @@
+"""What the server offers to someone without its key: routes that answer, and other ports that its processes hold."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterable, Iterator
+from urllib.parse import quote
+
+from .._base import durable, ports, processes
+from .._base.processes import Process
+from .._engine import guard
+from .._engine.client import Client
+from .._release.record import Server
+from .._store.store import Store
+
+REFUSED = (401, 403)
+# Tried too, for a server that does not list its routes.
+KNOWN = (
+    "/invocations",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/rerank",
+    "/sleep",
+    "/reset_prefix_cache",
+    "/start_profile",
+)
+# The guard closes these. A server that was started before there was a guard has them open, and they run no model.
+HARMLESS = ("/tokenize", "/detokenize")
+
+
+def _listed(store: Store, client: Client, timeout: float) -> set[tuple[str, str]]:
+    noted = {(method, path) for method, path in durable.read_json(store.path("run", guard.ROUTES)) or []}
+    body = None if noted else client.send({"path": "/openapi.json"}, timeout)["body"]
+    described = body.get("paths", {}) if isinstance(body, dict) else {}
+    return noted | {(method.upper(), path) for path, methods in described.items() for method in methods}
+
+
+def route_problems(store: Store, client: Client, timeout: float) -> Iterator[str]:
+    """A route's own method is sent only where a GET was refused. An open /sleep must not put the server to sleep."""
+
+    def status(method: str, path: str) -> int:
+        request = {"method": method, "path": quote(re.sub(r"\{.*?\}", "0", path)), "auth": False}
+        return int(client.send(request if method == "GET" else {**request, "raw": "{"}, timeout)["status"])
+
+    listed, found = _listed(store, client, timeout), []
+    for method, path in sorted(listed | {("POST", path) for path in KNOWN}):
+        if guard.is_open(method, path) or path in HARMLESS or method == "HEAD":
+            continue
+        first = status("GET", path)
+        is_absent = first == 404 and (method, path) not in listed
+        if not is_absent and (first not in REFUSED or status(method, path) not in REFUSED):
+            found.append(f"{method} {path}")
+    if found:
+        yield (
+            f"The server has a key, and these routes do not ask for it: {', '.join(found)}. If an earlier version of "
+            "this collection started it, deploy with vllm_force_restart. If not, use vLLM's Python front end."
+        )
+
+
+def port_warnings(server: Server, members: Iterable[Process]) -> list[str]:
+    """vLLM's workers talk through ports of their own, which no key guards."""
+    beyond = {
+        listener.inode: f"{listener.address} port {port}"
+        for port, listener in ports.every_listener()
+        if port != server.port and not ports.is_loopback(listener.address)
+    }
+    held = {beyond[inode]: each.pid for each in members for inode in processes.sockets(each.pid).intersection(beyond)}
+    named = ", ".join(f"{place} (pid {pid})" for place, pid in sorted(held.items()))
+    return [f"The server also listens on {named}. No key guards that: close it with a firewall."] if held else []

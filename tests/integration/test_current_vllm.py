@@ -1,0 +1,38 @@
+"""One start of the current vLLM. tests/long and molecule/current have the rest."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support.current_vllm import CurrentVllm
+from tools.layout import CHECKOUT, MODEL, VENDOR_PYTHON
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = ["The three primary colours are", "".join(f"Room {n} is on floor {n // 4}. " for n in range(20))]
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    node = CurrentVllm(tmp_path_factory.mktemp("node"))
+    try:
+        assert "known_answer" in node.started(MODEL, enable_prefix_caching=False)
+        yield node
+    finally:
+        node.stop()
+
+
+def test_invocations_needs_the_key(node):
+    request = {"model": "model", "prompt": "Hello", "max_tokens": 1}
+    assert [node.post("/invocations", request, auth)[0] for auth in (False, True)] == [401, 200]
+
+
+def test_false_turns_prefix_caching_off(node):
+    assert 'enable_prefix_caching="False"' in node.http("/metrics")
+
+
+def test_greedy_output_equals_that_of_transformers(node):
+    __, answer = node.post("/v1/completions", {"model": "model", "prompt": PROMPTS, "max_tokens": 8, "temperature": 0})
+    reference = [VENDOR_PYTHON, CHECKOUT / "molecule" / "default" / "greedy_reference.py", MODEL, "8", *PROMPTS]
+    assert [choice["text"] for choice in answer["choices"]] == json.loads(subprocess.check_output(reference))

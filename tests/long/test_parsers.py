@@ -1,0 +1,46 @@
+"""The command line and its rehearsal, against the real parser of each version that has a lock, and of 0.6.3."""
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine.dialect import Dialect
+
+from tests.support.real_parsers import RealParser
+from tools import install, runtimes
+
+OLD = install.VLLM_VERSION
+
+
+@pytest.fixture(scope="module", params=[OLD, *runtimes.SERIES])
+def vllm(request, tmp_path_factory):
+    return RealParser(tmp_path_factory.mktemp("node"), request.param)
+
+
+def test_false_turns_off_every_switch_and_short_flags_are_vllms_own(vllm, capfd):
+    (switches, short), dialect = vllm.survey(), Dialect(vllm.read)
+    given = {name for name in switches if dialect.off(name)}
+    assert {name for name, default in switches.items() if default} - given == set()
+    assert {name for name in given if switches[name] is False} == set()  # such a server keeps its command line
+    assert "enable-chunked-prefill" in given
+    assert ("enable-prefix-caching" in given) == (vllm.series != OLD)
+    assert {name for name in short.keys() & argv.SHORT if f"--{argv.SHORT[name]}" not in short[name]} == set()
+    assert dialect.needs_gpu_numbers == (vllm.series in (OLD, "0.10", "0.19"))
+
+    args = {**dict.fromkeys(switches, False), "disable_log_stats": False, "-tp": 4}
+    args.update({"enable-auto-tool-choice": True, "tool-call-parser": "hermes"})
+    if vllm.series != OLD:
+        args.update({"compilation-config.cudagraph_copy_inputs": True, "trust-remote-code": True})
+        args.update({"reasoning-parser": "qwen3"})
+    assert vllm.rehearse(args)["changed"]
+    assert "[WARNING]" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        ({"enable_auto_tool_choice": True, "tool_call_parser": "hermez"}, "hermez"),
+        ({"reasoning_parser": "qwen33"}, "qwen33"),
+        ({"chat_template": "/no/such/template.jinja"}, "/no/such/template.jinja"),
+    ],
+)
+def test_a_mistake_that_the_parser_accepts_is_refused(vllm, args, named):
+    assert named in vllm.refusal(args)
