@@ -29,11 +29,12 @@ class ActionModule(NodeAction):
         for note in answer["notes"]:
             Display().warning(f"[{self.host}] {note}")
         export = codec.decode(Export, answer["export"])
-        beside = texts.all_of(export, str(args.get("image", "")))
         dest = os.path.abspath(os.path.expanduser(str(args.get("dest", "exports"))))
         path = Path(dest, f"{quote(self.host, safe='')}-{export.release}")
         fetched = run_folder() / "exported"
         contents.fetch(export.files, fetched, lambda pieces: self.call({**args, "pieces": pieces})["content"])
+        export = contents.with_guard(export, fetched)
+        beside = texts.all_of(export, str(args.get("image", "")))
         changed = folder.write(path, export, beside, fetched, bool(self._task.check_mode))
         result = "unchanged" if not changed else "would change" if self._task.check_mode else "exported"
         summary = f"release {export.release}, {len(export.files)} files and {len(export.deleted)} deletions: {path}"

@@ -19,6 +19,7 @@ from tests.support.fleet import release_pack, wait_for
 from tests.support.pack_files import sha, write_files
 from tests.support.played_fleet import PlayedFleet
 from tests.support.wheelhouse import Wheelhouse
+from tools.layout import VENDOR_PYTHON
 
 pytestmark = pytest.mark.slow
 
@@ -115,6 +116,8 @@ def test_the_command_serves_with_the_same_variables_and_without_the_secrets(flee
     fleet.play("remove")
     assert exports.apply(folder).returncode == 0
     command, env = exports.container(folder)
+    code = "import uvicorn; print(uvicorn.Config.load.__module__)"
+    assert subprocess.check_output([VENDOR_PYTHON, "-c", code], env=env, text=True) == "fleetops_vllm_guard\n"
     with subprocess.Popen(command, env=env, cwd=folder) as server:
         try:
             wait_for(fleet.node.listens)

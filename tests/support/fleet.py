@@ -76,11 +76,13 @@ class Host:
             **self.variables,
         }
 
-    def http(self, path, body=None):
+    def http(self, path, body=None, key=None):
         data = body and json.dumps(body).encode()
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
         )
+        if key:
+            request.add_header("Authorization", f"Bearer {key}")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(request, timeout=60) as answer:
             return answer.read().decode()

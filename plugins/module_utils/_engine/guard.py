@@ -70,6 +70,7 @@ def protect(config: Any) -> None:
     keys = [os.environ.get("VLLM_API_KEY"), *([flagged] if isinstance(flagged, str) else flagged or [])]
     if any(keys):
         config.loaded_app = Guard(config.loaded_app, [key for key in keys if key], config.app.root_path or "")
+    if any(keys) and "FLEETOPS_VLLM_RUN_DIR" in os.environ:  # an export has none
         path = os.path.join(os.environ["FLEETOPS_VLLM_RUN_DIR"], ROUTES)
         with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as stream:
             json.dump(found, stream)

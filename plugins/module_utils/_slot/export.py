@@ -67,6 +67,7 @@ class Export:
     secrets: List[str]  # the names of the variables that the platform must supply
     port: int
     needs_key: bool
+    witness: str  # the folder
     runtime: Optional[Runtime]
 
 
@@ -117,6 +118,7 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
         secrets=sorted({*supplied, *hidden, *[API_KEY] * needs_key}),
         port=server.port,
         needs_key=needs_key,
+        witness=slot.store.path("witness"),
         runtime=_runtime(slot.store, release, server.argv[0]) if release.locked else None,
     )
     return export, list(

@@ -45,8 +45,14 @@ def archive(python: str) -> bytes:
     return content.getvalue()
 
 
+def witness_files() -> dict[str, bytes]:
+    """The guard comes first, since the other imports it."""
+    modules = {f"{witness.GUARD}.py": guard, "sitecustomize.py": witness}
+    return {name: inspect.getsource(module).encode() for name, module in modules.items()}
+
+
 def install(store: Store, python: str) -> None:
     durable.make_folder(store.path("witness"))
-    durable.write(store.path("witness", f"{witness.GUARD}.py"), inspect.getsource(guard).encode())
-    durable.write(store.path("witness", "sitecustomize.py"), inspect.getsource(witness).encode())
+    for name, content in witness_files().items():
+        durable.write(store.path("witness", name), content)
     durable.write(store.path("launcher"), archive(python), 0o755)

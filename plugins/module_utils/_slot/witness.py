@@ -26,7 +26,7 @@ class Witness:
         if name == "uvicorn.main" and not self.guards:  # uvicorn has just imported its Config
             self.guards = True
             importlib.import_module(GUARD).install()
-        if name == "vllm" and self.root is None:
+        if name == "vllm" and self.root is None and "FLEETOPS_VLLM_RUN_DIR" in os.environ:  # an export has none
             specs = (
                 hook.find_spec(name, path) for hook in sys.meta_path if hook is not self and hasattr(hook, "find_spec")
             )
@@ -51,6 +51,5 @@ def run_hidden() -> None:
 
 
 if __name__ == "sitecustomize":
-    if "FLEETOPS_VLLM_RUN_DIR" in os.environ:
-        sys.meta_path.insert(0, Witness())
+    sys.meta_path.insert(0, Witness())
     run_hidden()

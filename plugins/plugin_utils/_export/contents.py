@@ -5,12 +5,15 @@ from __future__ import annotations
 import base64
 import io
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
-from ...module_utils._base import digests, locks
+from ...module_utils._base import digests, durable, locks
 from ...module_utils._base.errors import FleetError
-from ...module_utils._slot.export import File
+from ...module_utils._engine.traits import API_KEY
+from ...module_utils._slot.export import Export, File
+from ...module_utils._slot.launcher_files import witness_files
 
 CALL_BYTES = 16 << 20
 LOCK_TIMEOUT = 3600
@@ -37,6 +40,19 @@ def fetch(files: Sequence[File], into: Path, ask: Callable[[list[Piece]], str]) 
                     "and deploy again. Or export from another node."
                 )
             (into / f"{sha}.part").rename(into / sha)
+
+
+def with_guard(export: Export, into: Path) -> Export:
+    """vLLM alone asks for its key on only some routes, so a server with one takes the launcher's guard along."""
+    if API_KEY not in export.secrets:
+        return export
+    files = list(export.files)
+    with locks.locked(str(into), LOCK_TIMEOUT):
+        for name, content in witness_files().items():
+            files.append(File(f"{export.witness}/{name}", digests.of_bytes(content), 0o644, len(content)))
+            durable.write(str(into / files[-1].sha), content)
+    search = ":".join(filter(None, (export.witness, export.env.get("PYTHONPATH"))))
+    return replace(export, files=files, env={**export.env, "PYTHONPATH": search})
 
 
 def _calls(files: list[File]) -> Iterator[list[Piece]]:
