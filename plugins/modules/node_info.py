@@ -48,6 +48,12 @@ options:
     description: For the preflight, the server's flags. Their names may have dashes or underscores.
     type: dict
     default: {}
+  command:
+    description:
+      - A server's command line, as text or a list of words. It adds to O(python), O(env), O(model) and O(args).
+      - With an empty text as O(model), the preflight passes over its model and flags.
+    type: raw
+    version_added: 0.2.0
   state_dir:
     description: For the preflight, the folder whose disk must have room for releases. It need not exist.
     type: path
@@ -75,6 +81,10 @@ EXAMPLES = r"""
 """
 
 RETURN = r"""
+command:
+  description: The C(env) and the C(model) that O(command) gives.
+  returned: success
+  type: dict
 node:
   description: The facts.
   returned: when the interpreter works, also if the preflight fails
@@ -166,6 +176,7 @@ def main() -> None:
             "preflight": {"type": "bool", "default": False},
             "model": {"type": "str"},
             "args": {"type": "dict", "default": {}},
+            "command": {"type": "raw"},
             "state_dir": {"type": "path", "default": "/var/lib/vllm-fleet"},
         },
         supports_check_mode=True,

@@ -50,6 +50,10 @@ options:
   run:
     description: Set by M(fleetops.vllm.rollout), which is refused while another run holds the node. Leave it unset.
     type: dict
+  command:
+    description: A server's command line, as text or a list of words. It adds to O(python), O(env) and O(server).
+    type: raw
+    version_added: 0.2.0
   payload_ref:
     description: Replaces the C(ref) of the git payloads, which must then come from one repository.
     type: str
@@ -303,6 +307,7 @@ def main() -> None:
         "runtime": {"type": "dict"},
         "preflight": {"type": "bool", "default": True},
         "run": {"type": "dict"},
+        "command": {"type": "raw"},
         "payload_ref": {"type": "str"},
         "payload_commits": {"type": "list", "elements": "dict"},
         "kernels": {"type": "dict", "options": KERNELS},

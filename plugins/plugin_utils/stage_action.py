@@ -9,6 +9,7 @@ from ansible.utils.display import Display
 
 from ..module_utils._base.errors import FleetError
 from . import libraries
+from ._command import options as command_options
 from ._health import checks
 from ._packs import refs
 from .action import ModuleFailed
@@ -19,7 +20,8 @@ class StageAction(RuntimeAction):
     def stage(self, args: dict[str, Any]) -> dict[str, Any]:
         if args.get("server"):  # verify needs it, and by then the old server has stopped
             libraries.require("jmespath")
-        args = dict(args)
+        inventory = self.task_vars["hostvars"][self.host] if args.get("command") else ()  # it has no role's defaults
+        args = command_options.for_stage(args, inventory)
         for name in ("forbid_log", "require_log", "allow_log"):
             texts = args[name] = args.get(name) or []
             if not isinstance(texts, list) or not all(str(text).strip() and "\n" not in str(text) for text in texts):

@@ -102,6 +102,7 @@ class Player:
         self.execute, self.hook, self.check_mode = execute, hook, check_mode
         hosts, role = list(inventory), ({**load(ROLE / "defaults/main.yml"), **load(ROLE / "vars/main.yml")})
         play = dict.fromkeys(("ansible_play_hosts_all", "ansible_play_hosts", "ansible_play_batch"), hosts)
+        play["hostvars"] = inventory
         self.variables = {host: ChainMap({"inventory_hostname": host}, play, inventory[host], role) for host in hosts}
         self.lines, self.data = [], None
 

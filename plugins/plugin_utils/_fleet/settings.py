@@ -14,6 +14,7 @@ from ...module_utils._agreement.probes import Wanted
 from ...module_utils._base.errors import FleetError
 from ...module_utils._health.load import Load
 from ...module_utils._health.snapshot import Patience
+from .._command import options
 from .._health import loads
 
 
@@ -106,7 +107,7 @@ _KINDS = get_type_hints(Settings)
 def read(given: Mapping[str, Any]) -> Settings:
     """A survey or `-e` gives every value as text."""
     values: dict[str, Any] = {}
-    for name, value in given.items():
+    for name, value in options.for_interpreter(given).items():
         try:
             values[name] = _READERS[_KINDS[name]](value)
         except TypeError as error:

@@ -61,25 +61,29 @@ argument_specs:
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
-      vllm_state_dir: &id013
+      vllm_command: &id013
+        description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
+          It is parsed, and never given to a shell.
+        type: raw
+      vllm_state_dir: &id014
         description: The folder on the node for the store, the releases and the journal.
         type: str
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id014
+      vllm_preflight: &id015
         description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
         type: bool
         default: true
-      vllm_toolchain: &id015
+      vllm_toolchain: &id016
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id016
+      vllm_kernel_arch: &id017
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id017
+      vllm_build_jobs: &id018
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_model: &id018
+      vllm_model: &id019
         description: The model's folder on the node, or its name on a hub. Only an image can do without.
         type: str
   stage:
@@ -97,12 +101,13 @@ argument_specs:
       vllm_python: *id010
       vllm_runtime: *id011
       vllm_env: *id012
-      vllm_state_dir: *id013
-      vllm_preflight: *id014
-      vllm_toolchain: *id015
-      vllm_kernel_arch: *id016
-      vllm_build_jobs: *id017
-      vllm_model: *id018
+      vllm_command: *id013
+      vllm_state_dir: *id014
+      vllm_preflight: *id015
+      vllm_toolchain: *id016
+      vllm_kernel_arch: *id017
+      vllm_build_jobs: *id018
+      vllm_model: *id019
   pin:
     short_description: Write packs' pins from the node's original files
     options:
@@ -118,9 +123,10 @@ argument_specs:
       vllm_python: *id010
       vllm_runtime: *id011
       vllm_env: *id012
-      vllm_state_dir: *id013
-      vllm_preflight: *id014
-      vllm_toolchain: *id015
-      vllm_kernel_arch: *id016
-      vllm_build_jobs: *id017
-      vllm_model: *id018
+      vllm_command: *id013
+      vllm_state_dir: *id014
+      vllm_preflight: *id015
+      vllm_toolchain: *id016
+      vllm_kernel_arch: *id017
+      vllm_build_jobs: *id018
+      vllm_model: *id019

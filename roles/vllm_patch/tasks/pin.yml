@@ -3,9 +3,9 @@
   fleetops.vllm.pin:
     packs: "{{ vllm_packs }}"
     python: "{{ vllm_probe.node.python.executable }}"
-    env: "{{ vllm_probe.node.env | combine(vllm_env) }}"
+    env: "{{ vllm_probe.node.env | combine(vllm_env, vllm_probe.command.env | default({})) }}"
     roots: "{{ vllm_roots }}"
-    model: "{{ vllm_model }}"
+    model: "{{ vllm_model or vllm_probe.command.model | default(none) }}"
     originals: "{{ vllm_originals }}"
     trust_modified: "{{ vllm_trust_modified }}"
     state_dir: "{{ vllm_state_dir }}"

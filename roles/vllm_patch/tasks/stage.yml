@@ -3,6 +3,7 @@
   fleetops.vllm.stage:
     node: "{{ vllm_probe.node }}"
     env: "{{ vllm_env }}"
+    command: "{{ vllm_command }}"
     state_dir: "{{ vllm_state_dir }}"
     packs: "{{ vllm_packs }}"
     payload_ref: "{{ vllm_payload_ref }}"

@@ -3,5 +3,6 @@
 vllm_python: null
 vllm_runtime: null
 vllm_env: {}
+vllm_command: null
 vllm_state_dir: "/var/lib/vllm-fleet"
 vllm_preflight: true

@@ -17,6 +17,10 @@ argument_specs:
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
+      vllm_command:
+        description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
+          It is parsed, and never given to a shell.
+        type: raw
       vllm_state_dir:
         description: The folder on the node for the store, the releases and the journal.
         type: str

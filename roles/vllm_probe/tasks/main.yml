@@ -12,8 +12,9 @@
   fleetops.vllm.node_info:
     python: "{{ vllm_probe_runtime.python | default(vllm_python) | default(omit, true) }}"
     env: "{{ vllm_env }}"
+    command: "{{ vllm_command }}"
     state_dir: "{{ vllm_state_dir }}"
     preflight: "{{ vllm_preflight }}"
-    model: "{{ omit if vllm_service_manager | default('') == 'baked' else vllm_model | default(omit, true) }}"
+    model: "{{ '' if vllm_service_manager | default('') == 'baked' else vllm_model | default(omit, true) }}"
     args: "{{ vllm_args | default(omit) }}"
   register: vllm_probe

@@ -46,6 +46,7 @@ vllm_legacy_port: null
 vllm_python: null
 vllm_runtime: null
 vllm_env: {}
+vllm_command: null
 vllm_state_dir: "/var/lib/vllm-fleet"
 vllm_preflight: true
 vllm_payload_ref: null

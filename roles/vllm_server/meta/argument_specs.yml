@@ -199,36 +199,40 @@ argument_specs:
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
-      vllm_state_dir: &id047
+      vllm_command: &id047
+        description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
+          It is parsed, and never given to a shell.
+        type: raw
+      vllm_state_dir: &id048
         description: The folder on the node for the store, the releases and the journal.
         type: str
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id048
+      vllm_preflight: &id049
         description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
         type: bool
         default: true
-      vllm_packs: &id049
+      vllm_packs: &id050
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
           or C(path), and C(payload). An empty list stands for the vendor's files.
         type: list
         elements: raw
         required: true
-      vllm_payload_ref: &id050
+      vllm_payload_ref: &id051
         description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
         type: str
-      vllm_payload_commits: &id051
+      vllm_payload_commits: &id052
         description: For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed
           there, and is taken at that commit wherever its ref has moved.
         type: list
         elements: dict
-      vllm_roots: &id052
+      vllm_roots: &id053
         description: C(all) changes every distinct install, C(active) only the one that the service imports.
         type: str
         choices:
           - all
           - active
         default: all
-      vllm_install: &id053
+      vllm_install: &id054
         description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
           state folder, and the vendor's install is only read.
         type: str
@@ -236,80 +240,80 @@ argument_specs:
           - in_place
           - beside
         default: in_place
-      vllm_overwrite_edits: &id054
+      vllm_overwrite_edits: &id055
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
         type: bool
         default: false
-      vllm_keep_releases: &id055
+      vllm_keep_releases: &id056
         description: How many releases the node keeps for rollbacks. The one before the latest always stays.
         type: int
         default: 5
-      vllm_originals: &id056
+      vllm_originals: &id057
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id057
+      vllm_trust_modified: &id058
         description: Let the pin playbook pin files that were changed after they were installed.
         type: bool
         default: false
-      vllm_toolchain: &id058
+      vllm_toolchain: &id059
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id059
+      vllm_kernel_arch: &id060
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id060
+      vllm_build_jobs: &id061
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_checks: &id061
+      vllm_checks: &id062
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
           model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
         type: list
         elements: raw
         default:
           - default
-      vllm_forbid_log: &id062
+      vllm_forbid_log: &id063
         description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
         type: list
         elements: str
         default: []
-      vllm_require_log: &id063
+      vllm_require_log: &id064
         description: Texts that must be in the server's log, beyond the packs' own.
         type: list
         elements: str
         default: []
-      vllm_allow_log: &id064
+      vllm_allow_log: &id065
         description: A line of the log that has one of these texts is never forbidden.
         type: list
         elements: str
         default: []
-      vllm_ready_timeout: &id065
+      vllm_ready_timeout: &id066
         description: Seconds that the server may take to load. A process that dies fails at once.
         type: float
         default: 1800
-      vllm_request_timeout: &id066
+      vllm_request_timeout: &id067
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
           as not answering, and a deploy restarts it.
         type: float
         default: 120
-      vllm_agreement: &id067
+      vllm_agreement: &id068
         description: Compare a new release's log-probabilities with the last good release's, and with its own.
         type: bool
         default: true
-      vllm_agreement_limit: &id068
+      vllm_agreement_limit: &id069
         description: The largest difference that passes. The default follows the dtype and the last good release's
           noise.
         type: float
-      vllm_expect_change: &id069
+      vllm_expect_change: &id070
         description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
         type: bool
         default: false
-      vllm_min_tokens_per_second: &id070
+      vllm_min_tokens_per_second: &id071
         description: Fail a new release that decodes more slowly than this.
         type: float
         default: 0
-      vllm_max_slowdown: &id071
+      vllm_max_slowdown: &id072
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
         type: float
         default: 100
@@ -362,31 +366,32 @@ argument_specs:
       vllm_python: *id044
       vllm_runtime: *id045
       vllm_env: *id046
-      vllm_state_dir: *id047
-      vllm_preflight: *id048
-      vllm_packs: *id049
-      vllm_payload_ref: *id050
-      vllm_payload_commits: *id051
-      vllm_roots: *id052
-      vllm_install: *id053
-      vllm_overwrite_edits: *id054
-      vllm_keep_releases: *id055
-      vllm_originals: *id056
-      vllm_trust_modified: *id057
-      vllm_toolchain: *id058
-      vllm_kernel_arch: *id059
-      vllm_build_jobs: *id060
-      vllm_checks: *id061
-      vllm_forbid_log: *id062
-      vllm_require_log: *id063
-      vllm_allow_log: *id064
-      vllm_ready_timeout: *id065
-      vllm_request_timeout: *id066
-      vllm_agreement: *id067
-      vllm_agreement_limit: *id068
-      vllm_expect_change: *id069
-      vllm_min_tokens_per_second: *id070
-      vllm_max_slowdown: *id071
+      vllm_command: *id047
+      vllm_state_dir: *id048
+      vllm_preflight: *id049
+      vllm_packs: *id050
+      vllm_payload_ref: *id051
+      vllm_payload_commits: *id052
+      vllm_roots: *id053
+      vllm_install: *id054
+      vllm_overwrite_edits: *id055
+      vllm_keep_releases: *id056
+      vllm_originals: *id057
+      vllm_trust_modified: *id058
+      vllm_toolchain: *id059
+      vllm_kernel_arch: *id060
+      vllm_build_jobs: *id061
+      vllm_checks: *id062
+      vllm_forbid_log: *id063
+      vllm_require_log: *id064
+      vllm_allow_log: *id065
+      vllm_ready_timeout: *id066
+      vllm_request_timeout: *id067
+      vllm_agreement: *id068
+      vllm_agreement_limit: *id069
+      vllm_expect_change: *id070
+      vllm_min_tokens_per_second: *id071
+      vllm_max_slowdown: *id072
   stage_variants:
     short_description: The compare playbook's first step
     options:
@@ -436,31 +441,32 @@ argument_specs:
       vllm_python: *id044
       vllm_runtime: *id045
       vllm_env: *id046
-      vllm_state_dir: *id047
-      vllm_preflight: *id048
-      vllm_packs: *id049
-      vllm_payload_ref: *id050
-      vllm_payload_commits: *id051
-      vllm_roots: *id052
-      vllm_install: *id053
-      vllm_overwrite_edits: *id054
-      vllm_keep_releases: *id055
-      vllm_originals: *id056
-      vllm_trust_modified: *id057
-      vllm_toolchain: *id058
-      vllm_kernel_arch: *id059
-      vllm_build_jobs: *id060
-      vllm_checks: *id061
-      vllm_forbid_log: *id062
-      vllm_require_log: *id063
-      vllm_allow_log: *id064
-      vllm_ready_timeout: *id065
-      vllm_request_timeout: *id066
-      vllm_agreement: *id067
-      vllm_agreement_limit: *id068
-      vllm_expect_change: *id069
-      vllm_min_tokens_per_second: *id070
-      vllm_max_slowdown: *id071
+      vllm_command: *id047
+      vllm_state_dir: *id048
+      vllm_preflight: *id049
+      vllm_packs: *id050
+      vllm_payload_ref: *id051
+      vllm_payload_commits: *id052
+      vllm_roots: *id053
+      vllm_install: *id054
+      vllm_overwrite_edits: *id055
+      vllm_keep_releases: *id056
+      vllm_originals: *id057
+      vllm_trust_modified: *id058
+      vllm_toolchain: *id059
+      vllm_kernel_arch: *id060
+      vllm_build_jobs: *id061
+      vllm_checks: *id062
+      vllm_forbid_log: *id063
+      vllm_require_log: *id064
+      vllm_allow_log: *id065
+      vllm_ready_timeout: *id066
+      vllm_request_timeout: *id067
+      vllm_agreement: *id068
+      vllm_agreement_limit: *id069
+      vllm_expect_change: *id070
+      vllm_min_tokens_per_second: *id071
+      vllm_max_slowdown: *id072
   stage_earlier:
     short_description: The rollback playbook's first step
     options:
