@@ -62,6 +62,7 @@ releases:
         - A node reverts with the secrets that it was verified with, also on a full disk.
         - A node whose hook fails is reported as ``failed``, with the release that it serves.
         - A vendor's unit, a damaged store, a read-only folder and a missing interpreter are found before the stop.
+        - A node is judged by the GPUs that its server uses, also with NVIDIA's driver 470. AMD GPUs are found.
         - Secrets that have several lines, or that a log quotes, are blanked.
       removed_features:
         - >-

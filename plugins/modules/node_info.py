@@ -32,7 +32,7 @@ options:
     type: dict
     default: {}
   gpu_timeout:
-    description: Seconds that C(ixsmi) or C(nvidia-smi) may take.
+    description: Seconds that the GPUs' tool, such as C(ixsmi) or C(nvidia-smi), may take.
     type: float
     default: 20
   preflight:
@@ -94,6 +94,7 @@ node:
       description:
         - V(corex) with C(ixsmi) or CoreX's compiler.
         - V(nvidia) with C(nvidia-smi), unless torch is a build for CPUs only.
+        - V(amd) with C(rocm-smi) or C(amd-smi), on the same condition.
         - Otherwise V(cpu).
       type: str
     kind:

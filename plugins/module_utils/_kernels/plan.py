@@ -8,6 +8,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from .._base import digests
 from .._base.errors import FleetError, refuse
+from .._probe.gpus import identified
 from . import toolchains
 from .spec import Kernel, Planned, module_name
 from .toolchains import Toolchain
@@ -22,7 +23,7 @@ def _architectures(toolchain: Toolchain, wanted: object) -> list[str]:
     if not toolchain.example_arch:
         return []
     if not wanted:
-        found = [toolchain.read_arch(gpu["arch"] or "") for gpu in toolchain.facts["gpus"]]
+        found = [toolchain.read_arch(gpu["arch"] or "") for gpu in identified(toolchain.facts["gpus"])]
         return sorted(set(filter(None, found))) if all(found) else []
     listed = wanted if isinstance(wanted, (list, tuple)) else [wanted]
     chosen = set()

@@ -15,6 +15,7 @@ _NO_INSTRUCTIONS = re.compile(
 )
 # c10::Error's constructor takes a std::string, whose mangled name tells the two C++ ABIs apart.
 _ERROR_CONSTRUCTOR = re.compile(rb"_ZN3c105ErrorC[12]ENS_14SourceLocationE(Ss|NSt7__cxx11)")
+_ROCM_BUILD = re.compile(r"^hip\b.*= ['\"]", re.MULTILINE)
 
 
 class Machine(TypedDict):
@@ -66,5 +67,5 @@ def observe_torch(path: str, version: str | None) -> Torch:
         path=path,
         version=version if version and "+" in version else own_version[1] if own_version else version,
         cxx11_abi=cxx11_abi(_read(os.path.join(path, "lib", "libc10.so"))),
-        cpu_only=bool(re.search(r"^cuda\b.*= None", about, re.MULTILINE)),
+        cpu_only=bool(re.search(r"^cuda\b.*= None", about, re.MULTILINE)) and not _ROCM_BUILD.search(about),
     )

@@ -33,6 +33,16 @@ def interpreter(python: str | None, env: Mapping[str, Any]) -> str:
     return str(Installs(_interpreter(python, service_env["PATH"]), service_env).interpreter["executable"])
 
 
+def _gpu_tool(path: str) -> tuple[gpus.Vendor, str | None]:
+    tools = ((vendor, shutil.which(vendor.tool, path=path)) for vendor in gpus.VENDORS)
+    return next((found for found in tools if found[1]), (gpus.NVIDIA, None))
+
+
+def _is_idle(vendor: gpus.Vendor, platform: str) -> bool:
+    """Many CPUs have AMD graphics. The groups are part of a release, which those must not change."""
+    return vendor.platform == "amd" and platform != "amd"
+
+
 def _describe(top: str, root: Root, active: bool) -> dict[str, Any]:
     described = {**root._asdict(), "active": active}
     if top == "vllm":
@@ -48,7 +58,8 @@ def kind(facts: Mapping[str, Any]) -> str:
     versions = {name: compiler["version"] for name, compiler in facts["toolchains"].items()}
     corex = facts["corex"] and facts["corex"]["version"]
     digest = digests.of_value([facts["machine"], facts["python"]["abi"], torch, versions, corex])
-    return "-".join([facts["platform"], *sorted({gpu["arch"] or "unknown" for gpu in facts["gpus"]}), digest[:8]])
+    architectures = {gpu["arch"] or "unknown" for gpu in gpus.identified(facts["gpus"])}
+    return "-".join([facts["platform"], *sorted(architectures), digest[:8]])
 
 
 def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gpus.DEADLINE) -> dict[str, Any]:
@@ -63,9 +74,7 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
     defaults["PATH"] = platforms.search_path([os.path.dirname(executable)], defaults["PATH"])
     service_env = service_environment(defaults, wanted)
     tool_path = os.pathsep.join([service_env["PATH"], defaults["PATH"], os.environ.get("PATH", SYSTEM_PATH)])
-    ixsmi = shutil.which(gpus.ILUVATAR.tool, path=tool_path)
-    nvidia_smi = shutil.which(gpus.NVIDIA.tool, path=tool_path)
-    vendor, tool = (gpus.ILUVATAR, ixsmi) if ixsmi else (gpus.NVIDIA, nvidia_smi)
+    vendor, tool = _gpu_tool(os.pathsep.join([tool_path, platforms.rocm_programs(wanted)]))
     # A container may show the driver's libraries only to the shell that Ansible runs in.
     libraries = filter(None, (each.get("LD_LIBRARY_PATH") for each in (service_env, os.environ)))
     tool_env = {**service_env, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
@@ -79,11 +88,7 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
         torch = abi.observe_torch(roots["torch"][0].path, roots["torch"][0].version) if roots["torch"] else None
     cards, gpu_error = asking_gpus.result() if asking_gpus else ([], None)
 
-    platform = platforms.choose(
-        corex_tools=bool(ixsmi or "corex" in programs),
-        nvidia_smi=bool(nvidia_smi),
-        cpu_only_torch=bool(torch and torch["cpu_only"]),
-    )
+    platform = platforms.choose(vendor.platform if tool else None, "corex" in programs, torch)
     about = {
         name: installs.interpreter[name] for name in ("executable", "version", "path", "abi", "include", "ext_suffix")
     }
@@ -94,8 +99,8 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
         "machine": abi.observe_machine(),
         "gpus": cards,
         "gpu_error": gpu_error,
-        "gpu_groups": gpus.device_groups(vendor) if tool else [],
-        "driver": cards[0]["driver"] if cards else None,
+        "gpu_groups": gpus.device_groups(vendor) if tool and not _is_idle(vendor, platform) else [],
+        "driver": next((card["driver"] for card in cards if card["driver"]), None),
         "corex": corex,
         "packages": {top: found[0].version if found else None for top, found in roots.items()},
         "roots": {top: [_describe(top, root, root is found[0]) for root in found] for top, found in roots.items()},

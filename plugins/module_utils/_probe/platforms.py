@@ -8,11 +8,13 @@ import re
 from typing import Mapping, Sequence, TypedDict
 
 from .._base.children import SYSTEM_PATH
+from .abi import Torch
 
 COREX_HOME = "/usr/local/corex"
 CUDA_HOME = "/usr/local/cuda"
+ROCM_HOME = "/opt/rocm"
 _MOUNTED_DRIVER = "/usr/local/nvidia"  # where container platforms put NVIDIA's driver
-TOOLCHAINS = {"corex": "corex", "nvidia": "nvcc", "cpu": "host"}  # each platform's default
+TOOLCHAINS = {"corex": "corex", "nvidia": "nvcc", "amd": "host", "cpu": "host"}  # each platform's default
 
 
 class Corex(TypedDict):
@@ -75,8 +77,15 @@ def default_environment(corex: Corex | None, env: Mapping[str, str]) -> dict[str
     return defaults
 
 
-def choose(corex_tools: bool, nvidia_smi: bool, cpu_only_torch: bool) -> str:
-    """A CoreX folder alone makes no CoreX node, and a GPU that the installed torch cannot use makes no NVIDIA one."""
-    if corex_tools:
+def rocm_programs(env: Mapping[str, str]) -> str:
+    return os.path.join(env.get("ROCM_PATH", ROCM_HOME), "bin")
+
+
+def choose(of_tool: str | None, corex_compiler: bool, torch: Torch | None) -> str:
+    """`of_tool` is the platform whose GPU tool the node has.
+
+    A CoreX folder alone makes no CoreX node, and a GPU that the installed torch cannot use does not count.
+    """
+    if corex_compiler or of_tool == "corex":
         return "corex"
-    return "nvidia" if nvidia_smi and not cpu_only_torch else "cpu"
+    return of_tool if of_tool and not (torch and torch["cpu_only"]) else "cpu"

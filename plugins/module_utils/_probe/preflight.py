@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import os
 import shutil
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping
 
 from .._base.errors import FleetError
 from .._engine import parallelism
 from .._model import folder as model_folder
-from .gpus import Gpu
+from .gpus import CUDA, HIP, ROCR, Gpu
 
 STATE_DIR_MIB = 256
 ROOT_MIB = 64
 
 
-def visible_gpus(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
-    """The GPUs that the server would see. As in CUDA, the list ends at the first entry that names none."""
-    if "CUDA_VISIBLE_DEVICES" not in env:
-        return list(gpus)
+def _selectors(platform: str, env: Mapping[str, str]) -> list[str]:
+    """The variables that choose GPUs. Each chooses among those that the one before has left."""
+    names = (ROCR, HIP if HIP in env else CUDA) if platform == "amd" else (CUDA,)
+    return [name for name in names if name in env]
+
+
+def visible_gpus(facts: Mapping[str, Any], env: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs that the server would see."""
+    numbered = {str(gpu["index"]): gpu for gpu in facts["gpus"]}
+    for name in _selectors(facts["platform"], env):
+        numbered = {str(number): gpu for number, gpu in enumerate(_chosen(numbered, env[name]))}
+    return list(numbered.values())
+
+
+def _chosen(numbered: Mapping[str, Gpu], entries: str) -> list[Gpu]:
+    """As in CUDA, the list ends at the first entry that names none."""
     visible: list[Gpu] = []
-    for entry in (entry.strip() for entry in env["CUDA_VISIBLE_DEVICES"].split(",")):
-        named = [gpu for gpu in gpus if entry == str(gpu["index"]) or _is_uuid_of(entry, gpu)]
+    for entry in (entry.strip() for entry in entries.split(",")):
+        named = [gpu for number, gpu in numbered.items() if entry == number or _is_uuid_of(entry, gpu)]
         if len(named) != 1 or named[0] in visible:
             break
         visible += named
@@ -62,10 +74,10 @@ def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, s
         return
     if "MIG-" in env.get("CUDA_VISIBLE_DEVICES", ""):  # the tool lists whole cards only
         return
-    visible = visible_gpus(facts["gpus"], env)
+    visible = visible_gpus(facts, env)
     if len(visible) < needed:
-        chosen = env.get("CUDA_VISIBLE_DEVICES")
-        limit = "" if chosen is None else f", of which CUDA_VISIBLE_DEVICES={chosen} leaves {len(visible)}"
+        chosen = " with ".join(f"{name}={env[name]}" for name in _selectors(facts["platform"], env))
+        limit = f", of which {chosen} leaves {len(visible)}" if chosen else ""
         yield (
             f"The server needs {needed} GPU{'s' * (needed > 1)}, but the node has {len(facts['gpus'])}{limit}. "
             "Lower tensor-parallel-size or another parallel size in vllm_args, or make more GPUs visible."

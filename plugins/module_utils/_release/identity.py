@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._base import digests
+from .._probe.gpus import SELECTORS
 from .._store import codec, releases
 from .._store.releases import ID_LENGTH
 from .._store.store import Store
@@ -15,7 +16,7 @@ _HASHED = ("owner", "roots", "kernels", "server", "env", "root", "platform")
 _ONCE_HASHED = ("checks", "pack_checks", "forbid_log")
 _BLANK = {"id": "", "blobs": [], "imports": [], "packs": [], "kind": ""}
 # These say where on a node something is, and not what it is.
-_PLACES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "VLLM_HOST_IP")
+_PLACES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VLLM_HOST_IP", *SELECTORS)
 
 
 def release_id(release: Release, checked_like: Release | None = None) -> str:

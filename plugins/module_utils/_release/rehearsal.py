@@ -101,7 +101,7 @@ def can_self_test(kernels: list[Planned], request: Request, release: Release, fi
     """An untried kernel can hang a card, so it meets one GPU first. Others wait for their own stop."""
     if all(planned["toolchain"] == "host" or not planned["kernel"]["self_test"] for planned in kernels):
         return True
-    gpus = visible_gpus(request.node["gpus"], release.env)
+    gpus = visible_gpus(request.node, release.env)
     if not (first_of_kind and gpus):
         return False
     return (gpus[0]["memory_total_mib"] or 0) - (gpus[0]["memory_used_mib"] or 0) >= SELF_TEST_MIB

@@ -13,7 +13,7 @@ from .fields import Fields, describe
 from .keys import LETTER, Environment, Key, Nested, Packages, Record, Records, Schema, Spelling, Text, Texts
 
 FORMAT = 1
-PLATFORMS = ("corex", "nvidia", "cpu")
+PLATFORMS = ("corex", "nvidia", "amd", "cpu")
 
 _PACK_NAME = Spelling(
     re.compile(r"\w[\w.+-]*").fullmatch,

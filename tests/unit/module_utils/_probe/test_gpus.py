@@ -69,4 +69,4 @@ def test_device_groups_leave_out_root_and_unnamed_ones(tmp_path):
     for number, gid in enumerate((0, 1, 54321)):
         (tmp_path / f"card{number}").touch()
         os.chown(tmp_path / f"card{number}", 0, gid)
-    assert gpus.device_groups(gpus.NVIDIA._replace(devices=f"{tmp_path}/card*")) == [(tmp_path / "card1").group()]
+    assert gpus.device_groups(gpus.NVIDIA._replace(devices=[f"{tmp_path}/card*"])) == [(tmp_path / "card1").group()]
