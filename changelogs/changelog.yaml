@@ -63,6 +63,8 @@ releases:
         - A node whose hook fails is reported as ``failed``, with the release that it serves.
         - A vendor's unit, a damaged store, a read-only folder and a missing interpreter are found before the stop.
         - A node is judged by the GPUs that its server uses, also with NVIDIA's driver 470. AMD GPUs are found.
+        - A model is known by its content, so a fine-tune, tokenizer, template or LoRA adapter at the same path is a new release.
+        - The preflight judges only the weights that vLLM's loader would open, and also LoRA adapters.
         - Secrets that have several lines, or that a log quotes, are blanked.
       removed_features:
         - >-

@@ -54,6 +54,13 @@ options:
     description: A server's command line, as text or a list of words. It adds to O(python), O(env) and O(server).
     type: raw
     version_added: 0.2.0
+  hash_files:
+    description: Set by the action plugin, to have these files of a model read and nothing staged. Leave it unset.
+    type: list
+    elements: str
+  model_hashes:
+    description: Set by the action plugin, from the node that has read those files. Leave it unset.
+    type: dict
   payload_ref:
     description: Replaces the C(ref) of the git payloads, which must then come from one repository.
     type: str
@@ -244,6 +251,7 @@ from ansible.module_utils.basic import AnsibleModule
 from ..module_utils._base.errors import FleetError
 from ..module_utils._base.module import EDITS, PACKS, PATIENCE, RETENTION, SECRETS, conclude
 from ..module_utils._health.snapshot import Patience
+from ..module_utils._model import hashes
 from ..module_utils._probe import node
 from ..module_utils._release.request import Request
 from ..module_utils._runtime import environments
@@ -279,6 +287,8 @@ def probe(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
+    if options["hash_files"]:
+        return {"model_hashes": hashes.learn(Store(options["state_dir"]), options["hash_files"], check_mode)}
     if options["runtime"]:
         base = environments.base_python(options["python"], options["env"])
         environment = environments.of_lock(Store(options["state_dir"]), options["runtime"]["digest"], base)
@@ -308,6 +318,8 @@ def main() -> None:
         "preflight": {"type": "bool", "default": True},
         "run": {"type": "dict"},
         "command": {"type": "raw"},
+        "hash_files": {"type": "list", "elements": "str"},
+        "model_hashes": {"type": "dict"},
         "payload_ref": {"type": "str"},
         "payload_commits": {"type": "list", "elements": "dict"},
         "kernels": {"type": "dict", "options": KERNELS},

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
 from ansible.utils.display import Display
 
+from ..module_utils._base import digests, locks
 from ..module_utils._base.errors import FleetError
 from . import libraries
 from ._command import options as command_options
 from ._health import checks
 from ._packs import refs
+from ._packs.loader import run_folder
 from .action import ModuleFailed
 from .runtime_action import RuntimeAction
+
+HASHING_SECONDS = 24 * 3600
 
 
 class StageAction(RuntimeAction):
@@ -36,15 +41,35 @@ class StageAction(RuntimeAction):
         args["runtime"] = runtime and {"digest": runtime.lock.digest}
         self._args, self._runtime = args, runtime
         try:
-            result = self.send_packs(args, "stage")
+            result = self._stage_with_hashes(args)
         except ModuleFailed as error:
             if not (runtime and error.details.get("lacks_environment")):
                 raise
             self.provide(runtime, args)
-            result = self.send_packs(args, "stage")
+            result = self._stage_with_hashes(args)
         for line in result["not_taken"]:
             Display().warning(f"[{self.host}] {line}")
         return {**result, "payloads": refs.seen(payloads, self.bundle.packs)}
+
+    def _stage_with_hashes(self, args: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self.send_packs(args, "stage")
+        except ModuleFailed as error:
+            if "unhashed" not in error.details:
+                raise
+            hashes = self._hash_once(args, error.details["unhashed"], error.details["unhashed_bytes"])
+        return self.send_packs({**args, "model_hashes": hashes}, "stage")
+
+    def _hash_once(self, args: dict[str, Any], files: dict[str, str], size: int) -> Any:
+        """Nodes that share their storage find the same stamps. The first reads the files, and the others wait."""
+        shared = run_folder() / f"model-{digests.of_value(sorted(files))}"
+        with locks.locked(f"{shared}.lock", HASHING_SECONDS):
+            if not shared.exists():
+                self.say(f"reading {size / 2**30:.1f} GiB of the model, to know it by its content")
+                place = {name: args[name] for name in ("state_dir",) if name in args}
+                answer = self.call({**place, "packs": [], "hash_files": list(files.values())}, "stage")
+                shared.write_text(json.dumps(answer["model_hashes"]))
+            return json.loads(shared.read_text())
 
     def render(self, path: str) -> str:
         """Staging probes the node itself. A template that reads the facts needs them one call earlier."""

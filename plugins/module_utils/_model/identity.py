@@ -1,4 +1,4 @@
-"""What tells one model from another at the same path."""
+"""A model's shape. Every release's id hashes it, so it is frozen. contents.py tells a fine-tune apart too."""
 
 from __future__ import annotations
 

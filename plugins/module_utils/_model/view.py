@@ -34,8 +34,8 @@ def problems(release: Release) -> Iterator[str]:
     """What the packs have broken."""
     args = release.server.args if release.server else {}
     for path, view, record in _viewed(release.roots):
-        if not folder.problems(path, args):
-            yield from (f"with the packs' changes, in the model {gap}" for gap in folder.gaps(view, args))
+        if not folder.problems(path, args, release.root):
+            yield from (f"with the packs' changes, in the model {gap}" for gap in folder.gaps(view, args, release.root))
         for name in (name for name, file in record["files"].items() if file["current"] and name.endswith(".json")):
             with open(os.path.join(view, name), encoding="utf-8") as stream:
                 try:

@@ -109,5 +109,5 @@ def problems(
             found += _disk(root["path"], ROOT_MIB)
     if model is not None:
         found += _gpus(facts, args, {name: str(value) for name, value in env.items()})
-        found += model_folder.problems(model, args)
+        found += model_folder.problems(model, args, next((root["path"] for root in facts["roots"]["vllm"]), None))
     return found

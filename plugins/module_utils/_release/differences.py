@@ -7,6 +7,7 @@ import os
 from typing import Any, Iterator, Mapping, NamedTuple
 
 from .._base import digests, paths
+from .._model.contents import MODEL
 from .._store import entries
 from .._store.releases import ID_LENGTH
 from .record import Release, Server
@@ -34,6 +35,7 @@ def between(old: Release, new: Release) -> list[Difference]:
     """The most telling come first."""
     found = [*_locked(old.locked, new.locked), *_packs(old, new)]
     if old.server and new.server:
+        found += _contents(old, new, old.server, new.server)
         found += _servers(old.server, new.server)
     # A variable's value is not shown: people do put tokens there.
     found += named("variable", old.env, new.env)
@@ -98,9 +100,17 @@ def _changed(what: str, old: object, new: object) -> Iterator[Difference]:
         yield Difference(f"{what} {_shown(old)} -> {_shown(new)}", new)
 
 
+def _contents(old: Release, new: Release, before: Server, after: Server) -> Iterator[Difference]:
+    """What has changed behind the same name."""
+    changed = {part for part, digest in new.contents.items() if old.contents.get(part, digest) != digest}
+    if before.model == after.model and (before.model_id != after.model_id or MODEL in changed):
+        yield Difference(f"model {_shown(after.model)} has other files", new.contents.get(MODEL, after.model_id))
+    for flag in sorted(changed - {MODEL}):
+        if before.args.get(flag) == after.args.get(flag):
+            yield Difference(f"--{flag} has other files", new.contents[flag])
+
+
 def _servers(old: Server, new: Server) -> Iterator[Difference]:
-    if old.model == new.model and old.model_id != new.model_id:
-        yield Difference(f"model {_shown(new.model)} has other files", new.model_id)
     yield from _changed("model", old.model, new.model)
     for name in sorted({*old.args, *new.args}):
         yield from _changed(f"flag --{name}", old.args.get(name), new.args.get(name))

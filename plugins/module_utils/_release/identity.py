@@ -45,5 +45,6 @@ def configuration(release: Release) -> str:
         {name: value for name, value in release.env.items() if name not in _PLACES},
         server and [server.args, server.model_id or server.model, server.manager, server.user],
         *([release.locked] if release.locked else []),
+        release.contents,
     ]
     return digests.of_value(parts)[:ID_LENGTH]

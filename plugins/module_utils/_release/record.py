@@ -57,6 +57,7 @@ class Release:
     require_log: List[str] = field(default_factory=list)
     allow_log: List[str] = field(default_factory=list)
     locked: Dict[str, str] = field(default_factory=dict)  # the versions in its lock, by package
+    contents: Dict[str, str] = field(default_factory=dict)  # a digest of the model, and of what each flag names
 
     @property
     def imported(self) -> str | None:

@@ -49,6 +49,7 @@ class Request:
     model: Optional[str] = None  # for `model:` targets, where there is no server
     install: str = "in_place"
     environment: Optional[str] = None  # the name of the one that the collection has made of a lock
+    model_hashes: Optional[Dict[str, str]] = None  # by stamp, from whichever node has read the files
 
     @property
     def is_beside(self) -> bool:

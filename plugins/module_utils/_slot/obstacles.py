@@ -9,15 +9,14 @@ from typing import Iterable, Iterator, Mapping
 
 from .._base import ports
 from .._base.errors import FleetError, refuse
-from .._model import view as model_view
-from .._model.identity import model_id
+from .._model.hashes import Hashes
 from .._patch import markers
 from .._patch.changes import Changes, base_changes
 from .._probe.installs import Installs
 from .._release.record import Release, Server
 from .._store import releases
 from .._supervisor.registry import supervisor_of
-from . import secrets
+from . import models, secrets
 from .slot import Slot
 
 
@@ -34,12 +33,12 @@ def refuse_server(slot: Slot, server: Server | None, secret_env: Mapping[str, st
         ports.refuse_strays(server.host, server.port, previous.members() if previous else [])
 
 
-def refuse_release(changes: Changes, release: Release) -> None:
+def refuse_release(changes: Changes, release: Release, read_only: bool = False) -> None:
     """For a release that was put together earlier."""
     problems = base_changes(changes.survey, release.roots) or list(_missing(release))
     store = changes.survey.store
     problems += [f"Another store has patched {path}." for path in changes.views if markers.is_foreign(path, store)]
-    if has_other_model(release):
+    if models.has_other_model(release, Hashes(store, read_only)):
         problems.append(f"The model {release.server and release.server.model} has changed or is gone.")
     refuse(f"Release {release.id} cannot be served any more, so nothing was stopped. Deploy its packs anew:", problems)
 
@@ -66,11 +65,6 @@ def refuse_switch(slot: Slot, changes: Changes, force: bool) -> set[str]:
             _missing(last_good) if last_good else [f"{slot.store.folder} no longer holds its record."],
         )
     return needed
-
-
-def has_other_model(release: Release) -> bool:
-    is_other = release.server and release.server.model_id not in (None, model_id(release.server.model))
-    return bool(is_other) or model_view.has_other_originals(release)
 
 
 def _missing(release: Release) -> Iterator[str]:

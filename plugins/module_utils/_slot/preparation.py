@@ -14,10 +14,11 @@ from .._kernels.build import build
 from .._kernels.trials import Trials
 from .._model import view as model_view
 from .._release import rehearsal
-from .._release.assembly import assemble, kernel_cache
+from .._release.assembly import kernel_cache
 from .._release.request import Request
 from .._store.store import Store
 from . import staged
+from .assembling import assembled
 from .records import Intent
 from .slot import Slot
 from .staged import Staged
@@ -78,9 +79,8 @@ def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float)
 
 def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> dict[str, Any] | None:
     """None if one more optional kernel has to be left out."""
-    with assemble(_deploy(Slot(store), release_id)[1], read_only=False) as assembly:
+    with assembled(_deploy(Slot(store), release_id)[1], read_only=False) as (slot, assembly, __):
         release, changes = assembly.release, assembly.changes
-        slot = Slot(store, changes.survey.state)
         entry, request = _deploy(slot, release_id)
         if release.id != release_id:
             raise FleetError("The node has changed since this release was staged. Run the deploy again.")

@@ -85,6 +85,7 @@ class Service:
     records: Dict[str, str] = field(default_factory=dict)  # the verified record of a release, unless its id names it
     checkpoint: Optional[Checkpoint] = None
     rollback: Optional[Act] = None  # the latest
+    on_other_model: bool = False  # a revert started it, when its model had been changed in place
 
 
 EMPTY = Service(None, Phase.NEW, None, None, 0, [], None, {})

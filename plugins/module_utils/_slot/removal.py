@@ -11,6 +11,7 @@ from .._agreement import baseline
 from .._base import detached, durable
 from .._health import snapshot
 from .._health.snapshot import Patience
+from .._model import hashes
 from .._patch import report
 from .._patch.changes import Changes
 from .._patch.survey import SERVICE, Survey
@@ -23,7 +24,16 @@ from .holder import Run
 from .slot import Slot
 
 # All that the service keeps in the state folder. Copies of hand-edited files are the user's, and stay.
-FILES = ("launcher", *secrets.FILES, staged.FILE, reserve.FILE, accounts.FILE, process_group.RECORD, holder.FILE)
+FILES = (
+    "launcher",
+    *secrets.FILES,
+    staged.FILE,
+    reserve.FILE,
+    accounts.FILE,
+    process_group.RECORD,
+    holder.FILE,
+    hashes.FILE,
+)
 RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER)
 FOLDERS = ("witness", "home", "run", "logs", "kernels", baseline.FOLDER, "overlays", *RUNTIMES)
 

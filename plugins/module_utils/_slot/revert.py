@@ -15,7 +15,7 @@ from .._release.record import Release
 from .._store.blobs import Blobs
 from .._store.store import Store
 from .._supervisor.registry import supervisor_of
-from . import as_found, holder, obstacles, reserve, secrets, staged, status, todo
+from . import as_found, holder, models, reserve, secrets, staged, status, todo
 from .holder import Run
 from .phases import Phase
 from .records import Intent
@@ -117,7 +117,7 @@ def _prepared(
     slot: Slot, release: Release, secret_env: Mapping[str, str], seen: Snapshot, stays: bool
 ) -> todo.Prepared:
     prepared = todo.prepared(slot, release, secret_env, seen, [] if stays else ["failed"], [])
-    if stays or not obstacles.has_other_model(release):
+    if stays or not models.reverts_to_other_model(slot, release):
         return prepared
     model = release.server and release.server.model
     return replace(prepared, notes=[f"The model {model} has changed since that release, and is served as it is now."])

@@ -41,7 +41,11 @@ def stage_rollback(
         release = slot.release(history.release_as_of(slot.service.history, asked.as_of))
         seen = snapshot.take(slot, patience)
         is_at_rest = slot.phase is Phase.STOPPED or (slot.phase is Phase.IN_SERVICE and seen.health is Health.ANSWERS)
-        if release.id == slot.service.release and is_at_rest and not slot.service.attempt:
+        if (
+            release.id == slot.service.release
+            and is_at_rest
+            and not (slot.service.attempt or slot.service.on_other_model)
+        ):
             if not (check_mode or asked.rehearse_only):
                 slot.roll_back_in_place(asked.as_of, asked.act)
             return todo.nothing(slot, seen).result(kind=release.kind, changes=[])
@@ -49,7 +53,7 @@ def stage_rollback(
             raise FleetError("This node served nothing before that deploy. Leave it out with --limit, or run remove.")
 
         changes = Changes(Survey(store, slot.state, SERVICE), release.roots, blobs)
-        obstacles.refuse_release(changes, release)
+        obstacles.refuse_release(changes, release, check_mode)
         changes.refuse_edits(asked.overwrite_edits)
         obstacles.refuse_server(slot, release.server, secret_env, slot.service.installed)
         reasons = todo.restart_reasons(slot, changes, release, secret_env, seen)

@@ -139,8 +139,9 @@ class Slot:
         self._save(installed=server)
         return supervisor_of(self.store, server)
 
-    def commit(self, release: Release, serves: bool, commit: Commit) -> list[str]:
+    def commit(self, release: Release, serves: bool, commit: Commit, on_other_model: bool = False) -> list[str]:
         self._set(Move.COMMIT if release.server else Move.COMMIT_FILES, release=release.id, started_at=time.time())
+        self._set(on_other_model=on_other_model)
         if not serves:  # nothing will verify it
             self._set(attempt=None)
         return commit()

@@ -11,14 +11,15 @@ from .._health import snapshot
 from .._health.snapshot import Patience
 from .._patch import report
 from .._release import server as servers
-from .._release.assembly import Assembly, assemble, kernel_cache
+from .._release.assembly import Assembly, kernel_cache
 from .._release.record import Server
 from .._release.request import Request
 from .._store import releases
 from .._store.store import Store
 from .._supervisor.hand_started import KEY
 from .._supervisor.registry import supervisor_of
-from . import as_found, holder, obstacles, retention, staged, todo
+from . import as_found, holder, models, obstacles, retention, staged, todo
+from .assembling import assembled
 from .holder import Run
 from .records import Intent
 from .slot import Slot
@@ -28,9 +29,8 @@ from .staged import Staged
 def stage(
     request: Request, secret_env: Mapping[str, str], patience: Patience, run: Run | None, check_mode: bool, diff: bool
 ) -> dict[str, Any]:
-    with assemble(request, check_mode) as assembly:
+    with assembled(request, check_mode) as (slot, assembly, hashes):
         release, changes, survey = assembly.release, assembly.changes, assembly.session.survey
-        slot = Slot(survey.store, survey.state)
         if run and not check_mode:
             holder.refuse_if_held(slot.store, run)
         changes.refuse_edits(request.overwrite_edits)
@@ -53,6 +53,8 @@ def stage(
             return result
 
         assembly.store_contents()
+        hashes.save()
+        models.complete_record(slot, release)
         if not prepared.todo:
             return {**result, "changed": _refresh(slot, assembly)}
         entry = Staged(

@@ -20,7 +20,7 @@ from .._store.blobs import Blobs
 from .._store.store import Store
 from .._supervisor import accounts
 from .._supervisor.registry import serves
-from . import as_found, holder, launcher_files, obstacles, reserve, retention, revert, secrets, staged
+from . import as_found, holder, launcher_files, models, obstacles, reserve, retention, revert, secrets, staged
 from .holder import Run
 from .phases import Phase
 from .records import Act, Attempt, Intent
@@ -119,7 +119,8 @@ def _restart(slot: Slot, blobs: Blobs, entry: Staged, asked: Switch, secret_env:
         _install(slot, release, server, secret_env)
     committing = time.monotonic()
     result = {"changed": True, "pid": None, "warnings": warnings}
-    result["kept"] = slot.commit(release, serves(server), changes.commit)
+    on_other_model = entry.intent is Intent.REVERT and models.reverts_to_other_model(slot, release)
+    result["kept"] = slot.commit(release, serves(server), changes.commit, on_other_model)
     seconds = {"stop": stopped - began, "commit": time.monotonic() - committing}
     if not serves(server):
         staged.drop(slot, release.id)

@@ -76,6 +76,7 @@ def restart_reasons(
         supervisor = supervisor_of(slot.store, server)
         reasons["secrets changed"] = supervisor.runs_launcher and secrets.load(slot.store) != secret_env
         reasons["unit changed"] = slot.service.installed != server or not supervisor.is_installed()
+        reasons["started on other files of the model"] = slot.service.on_other_model
         reasons["not running"] = seen.health in (Health.DOWN, Health.NO_SERVER)
         reasons["not answering"] = seen.health in (Health.SILENT, Health.FROZEN)
     elif server is None:

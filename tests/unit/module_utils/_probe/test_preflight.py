@@ -92,11 +92,12 @@ def model(tmp_path):
         ({INDEX: b"{"}, {}, "index of its weights is damaged"),
         ({INDEX: b'{"weight_map": [1]}'}, {}, "index of its weights is damaged"),
         (dict.fromkeys((*SHARDS, INDEX)), {}, "there are no weights"),
+        (dict.fromkeys(SHARDS), {}, f"{SHARDS[0]} is missing"),
         (dict.fromkeys((*SHARDS, INDEX)), {"load-format": "dummy"}, None),
         ({"config.json": None}, {}, "config.json is missing"),
         ({"config.json": b"[]"}, {}, "config.json is damaged"),
         ({"tokenizer.json": None}, {}, "no tokenizer file"),
-        ({"tokenizer.json": None}, {"tokenizer": "/elsewhere"}, None),
+        ({"tokenizer.json": None}, {"tokenizer": "org/other"}, None),
     ],
 )
 def test_model_folders(model, changes, args, problem):

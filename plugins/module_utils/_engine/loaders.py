@@ -1,0 +1,83 @@
+"""Which files of a model's folder vLLM's loaders open."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import Any, Mapping, NamedTuple
+
+INDEX = "model.safetensors.index.json"
+NOT_WEIGHTS = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
+DUMMY = "dummy"
+
+
+class Layout(NamedTuple):
+    pattern: str
+    index_file: str | None = None  # if the folder has it, it lists the files
+
+
+_SAFETENSORS, _PICKLED = Layout("*.safetensors", INDEX), Layout("*.bin", "pytorch_model.bin.index.json")
+_MISTRAL = Layout("consolidated*.safetensors", "consolidated.safetensors.index.json")
+USUAL = [_SAFETENSORS, _PICKLED, Layout("*.pt")]
+_FORMATS = {
+    **dict.fromkeys(("auto", "hf", "bitsandbytes"), USUAL),
+    **{name: [_SAFETENSORS] for name in ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer")},
+    "mistral": [_MISTRAL],
+    "pt": [Layout("*.pt")],
+    "npcache": [_PICKLED],
+    "gguf": [Layout("*.gguf")],
+}
+
+
+def mapping(value: object) -> Mapping[str, Any]:
+    """A flag's JSON object, which may be given as text. The rehearsal refuses one that is neither."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def layouts(flags: Mapping[str, Any], vllm: str | None) -> list[Layout] | None:
+    """The first that has a file is loaded. None for a loader whose weights may lie elsewhere, or nowhere.
+
+    `vllm` is the package's folder.
+    """
+    chosen = str(flags.get("load-format") or "auto").lower()
+    extra = mapping(flags.get("model-loader-extra-config"))
+    if chosen in ("sharded_state", "runai_streamer_sharded"):
+        return [Layout(re.sub(r"\{\w*\}", "*", str(extra.get("pattern") or "model-*-part-*.safetensors")))]
+    if chosen == "tensorizer" and not extra:
+        return [Layout("*.tensors")]
+    if chosen == "auto" and vllm and _prefers_mistral(vllm):
+        return [_MISTRAL, *USUAL]
+    return _FORMATS.get(chosen)
+
+
+def _prefers_mistral(vllm: str) -> bool:
+    """Versions that do so have the format `hf`, with which to ask for the other files."""
+    try:
+        with open(os.path.join(vllm, "model_executor", "model_loader", "default_loader.py"), "rb") as stream:
+            return b'load_format == "hf"' in stream.read()
+    except FileNotFoundError:
+        return False
+
+
+def adapters(flags: Mapping[str, Any]) -> list[str]:
+    """The LoRA folders on the node. Each is given as NAME=PATH, or as JSON."""
+    given = flags.get("lora-modules") or []
+    each = given if isinstance(given, list) else [given]
+    return [path for one in each if _is_path(path := str(mapping(one).get("path") or str(one).partition("=")[2]))]
+
+
+def draft_model(flags: Mapping[str, Any]) -> str | None:
+    """The folder of a model for speculative decoding."""
+    named = flags.get("speculative-model") or flags.get("speculative-config.model")
+    path = str(named or mapping(flags.get("speculative-config")).get("model"))
+    return path if _is_path(path) else None
+
+
+def _is_path(name: str) -> bool:
+    """Anything else is a name on a hub."""
+    return name.startswith(("/", "."))

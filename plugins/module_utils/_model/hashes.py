@@ -1,0 +1,77 @@
+"""The SHA-256 of a model's files. Each is read once, and from then on known by its stat."""
+
+from __future__ import annotations
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Iterable, List, Mapping
+
+from .._base import digests
+from .._base.errors import FleetError
+from .._store.store import Store
+
+FILE = "model-hashes.json"
+ROOM = 5000  # files; the oldest are forgotten
+MOST_READERS = 8
+
+
+@dataclass(frozen=True)
+class _File:
+    hashes: List[List[str]]  # a stamp and its file's hash, oldest first
+
+
+def stamp(path: str) -> str:
+    """Any write changes the ctime. Nodes that share a file differ in its device and folder, so those are left out."""
+    found = os.stat(path)
+    name = os.path.basename(os.path.realpath(path))
+    return digests.of_value([name, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns])[:32]
+
+
+class Hashes:
+    """`known` comes from other nodes. With `read_only`, nothing is remembered beyond this object."""
+
+    def __init__(self, store: Store, read_only: bool, known: Mapping[str, str] | None = None) -> None:
+        file = store.read_disposable(_File, FILE)
+        self._store, self._read_only = store, read_only
+        self._saved = {each[0]: each[1] for each in file.hashes if len(each) == 2} if file else {}
+        self._known = {**self._saved, **(known or {})}
+
+    def unknown(self, paths: Iterable[str]) -> dict[str, str]:
+        """The paths that would have to be read, by their stamps."""
+        return {name: path for path in paths if (name := stamp(path)) not in self._known}
+
+    def of(self, paths: Iterable[str], keeps_each: bool = False) -> dict[str, str]:
+        """By path. With `keeps_each`, a call that is cut off has not read in vain."""
+        stamps = {path: stamp(path) for path in paths}
+        unread = {name: path for path, name in stamps.items() if name not in self._known}
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_READERS)) as pool:
+            reading = {pool.submit(_read, path, name): name for name, path in unread.items()}
+            for done in as_completed(reading):
+                self._known[reading[done]] = done.result()
+                if keeps_each:
+                    self.save()
+        return {path: self._known[name] for path, name in stamps.items()}
+
+    def save(self) -> None:
+        if self._known != self._saved and not self._read_only:
+            self._store.write(_File(list(map(list, self._known.items()))[-ROOM:]), FILE)
+            self._saved = dict(self._known)
+
+
+def _read(path: str, before: str) -> str:
+    # A second write within one tick of the file system's clock would leave the stamp as it is, so that tick must pass.
+    changed = os.stat(path).st_ctime_ns
+    tick = 0.02 if changed % 10**9 else 2.0
+    time.sleep(min(max(changed / 1e9 + tick - time.time(), 0), tick))
+    sha = digests.of_file(path)
+    if stamp(path) != before:
+        raise FleetError(f"{path} changed while it was read. Wait until the model is complete, then run again.")
+    return sha
+
+
+def learn(store: Store, paths: Iterable[str], read_only: bool) -> dict[str, str]:
+    """By stamp, for other nodes. It may take minutes, and so holds no lock."""
+    stamps = {path: stamp(path) for path in paths}
+    return {stamps[path]: sha for path, sha in Hashes(store, read_only).of(stamps, keeps_each=True).items()}
