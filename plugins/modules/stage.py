@@ -288,7 +288,7 @@ def probe(options: dict[str, Any]) -> dict[str, Any]:
 
 def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
     if options["hash_files"]:
-        return {"model_hashes": hashes.learn(Store(options["state_dir"]), options["hash_files"], check_mode)}
+        return {"model_hashes": hashes.for_others(Store(options["state_dir"]), options["hash_files"], check_mode)}
     if options["runtime"]:
         base = environments.base_python(options["python"], options["env"])
         environment = environments.of_lock(Store(options["state_dir"]), options["runtime"]["digest"], base)

@@ -43,18 +43,20 @@ class Hashes:
         return {name: path for path in paths if (name := stamp(path)) not in self._known}
 
     def of(self, paths: Iterable[str], keeps_each: bool = False) -> dict[str, str]:
-        """By path. With `keeps_each`, a call that is cut off has not read in vain."""
+        """By path. With `keeps_each`, a call that is cut off has not read in vain. That takes the store's lock."""
         stamps = {path: stamp(path) for path in paths}
         unread = {name: path for path, name in stamps.items() if name not in self._known}
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_READERS)) as pool:
             reading = {pool.submit(_read, path, name): name for name, path in unread.items()}
             for done in as_completed(reading):
                 self._known[reading[done]] = done.result()
-                if keeps_each:
-                    self.save()
+                if keeps_each and not self._read_only:
+                    with self._store.locked(create=True):
+                        self.save()
         return {path: self._known[name] for path, name in stamps.items()}
 
     def save(self) -> None:
+        """The caller holds the store's lock."""
         if self._known != self._saved and not self._read_only:
             self._store.write(_File(list(map(list, self._known.items()))[-ROOM:]), FILE)
             self._saved = dict(self._known)
@@ -72,6 +74,11 @@ def _read(path: str, before: str) -> str:
 
 
 def learn(store: Store, paths: Iterable[str], read_only: bool) -> dict[str, str]:
-    """By stamp, for other nodes. It may take minutes, and so holds no lock."""
+    """By path. It may take minutes, and so reads without a lock."""
+    return Hashes(store, read_only).of(paths, keeps_each=True)
+
+
+def for_others(store: Store, paths: Iterable[str], read_only: bool) -> dict[str, str]:
+    """By stamp."""
     stamps = {path: stamp(path) for path in paths}
-    return {stamps[path]: sha for path, sha in Hashes(store, read_only).of(stamps, keeps_each=True).items()}
+    return {stamps[path]: sha for path, sha in learn(store, stamps, read_only).items()}
