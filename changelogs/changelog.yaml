@@ -24,6 +24,7 @@ releases:
           ``inventories/bi100`` uses ``bi100_script`` and a shorter context, and leaves ``corex_moe_direct_routed.so`` off.
         - The default checks ``embedding`` and ``reranking``. Verify warns of other ports that the server holds.
         - The rehearsal runs under the unit's sandbox, finds the validators of any vLLM, and needs no GPU for an image.
+        - The variable ``vllm_model_source`` brings a model from a hub, the controller or one host, also from node to node.
         - The variable ``vllm_command`` takes a server's command line as it is pasted.
         - Reports say what differs. ``status`` says whether each server answers, and lists the deploys.
         - The callback ``fleetops.vllm.progress`` shows a run without its plumbing.

@@ -121,6 +121,26 @@ vllm_server:
     vllm_model:
       description: The model's folder on the node, or its name on a hub. Only an image can do without.
       type: str
+    vllm_model_source:
+      description: >-
+        Where the deploy gets the model, in place of C(vllm_model): C({hub: NAME, revision: R}), C({controller: PATH}) or
+        C({host: NAME, path: PATH}).
+      type: dict
+    vllm_model_bandwidth:
+      description: The most MiB a second that the source host, the controller and each node send of it. 0 is no limit.
+      type: float
+      default: 0
+    vllm_model_peers:
+      description: Let nodes pass the model on to each other with rsync, over a connection that is not encrypted.
+      type: bool
+      default: false
+    vllm_model_peer_address:
+      description: The node's address for that. The default is C(ansible_host).
+      type: str
+    vllm_model_peer_port:
+      description: The node's port for that. 0 is any free one.
+      type: int
+      default: 0
     vllm_args:
       description: >-
         The server's flags, with dashes or underscores. True turns a switch on and false turns it off, null is left

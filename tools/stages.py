@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Callable, Iterator, Sequence, Union
@@ -63,6 +64,12 @@ def _pytest(python: Path, *arguments: str) -> Callable[[], Commands]:
     return stage
 
 
+def _integration() -> Commands:
+    if os.geteuid() == 0 and shutil.which("apt-get"):  # elsewhere, its tests are skipped if it is missing
+        host.install_programs({"rsync": "rsync"})
+    yield from _pytest(BIN / "python", *PARALLEL, "tests/integration")()
+
+
 def _sanity_full() -> Commands:
     """On request, because ansible-test takes minutes to install an environment for each of its tests."""
     install.controller()
@@ -110,7 +117,7 @@ EVERYTHING: dict[str, Callable[[], Commands]] = {
     "mypy-packs": _mypy_packs,
     "ansible-lint": _ansible_lint,
     "unit": _pytest(BIN / "python", *PARALLEL, "tests/unit"),
-    "integration": _pytest(BIN / "python", *PARALLEL, "tests/integration"),
+    "integration": _integration,
     "sanity": _pytest(BIN / "python", "tests/sanity"),
     "packs": _pytest(VENDOR_PYTHON, "tests/packs"),
     **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS if scenario not in LONG_SCENARIOS},

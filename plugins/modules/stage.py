@@ -58,6 +58,10 @@ options:
     description: Set by the action plugin, to have these files of a model read and nothing staged. Leave it unset.
     type: list
     elements: str
+  model_copy:
+    description: The C(path) and C(name) from M(fleetops.vllm.model), in place of O(server.model).
+    type: dict
+    version_added: 0.2.0
   model_hashes:
     description: Set by the action plugin, from the node that has read those files. Leave it unset.
     type: dict
@@ -319,6 +323,7 @@ def main() -> None:
         "run": {"type": "dict"},
         "command": {"type": "raw"},
         "hash_files": {"type": "list", "elements": "str"},
+        "model_copy": {"type": "dict"},
         "model_hashes": {"type": "dict"},
         "payload_ref": {"type": "str"},
         "payload_commits": {"type": "list", "elements": "dict"},

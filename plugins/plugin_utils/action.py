@@ -82,12 +82,15 @@ class NodeAction(ActionBase):
         """After it has failed. Otherwise Ansible would connect again, to clean up."""
         self._connection._shell.tmpdir = None
 
+    def scratch(self, name: str) -> str:
+        """A path in the task's temporary folder on the node."""
+        shell = self._connection._shell
+        return str(shell.join_path(shell.tmpdir or self._make_tmp_path(), name))
+
     def upload(self, local: str, name: str = "upload") -> str:
         """Copy a file into the task's temporary folder on the node, and return its path there."""
-        shell = self._connection._shell
-        folder = shell.tmpdir or self._make_tmp_path()
-        remote: str = shell.join_path(folder, name)
+        remote = self.scratch(name)
         self._transfer_file(local, remote)
         if self._is_become_unprivileged():
-            self._fixup_perms2((folder, remote), execute=False)
+            self._fixup_perms2((self._connection._shell.tmpdir, remote), execute=False)
         return remote

@@ -8,12 +8,12 @@ from importlib.util import find_spec
 
 from ..module_utils._base.errors import FleetError
 
-PURPOSES = {"jmespath": "to judge a server's answers"}
+PURPOSES = {"jmespath": "to judge a server's answers", "huggingface_hub": "to get a model from a hub"}
 
 
 def require(name: str) -> None:
     if find_spec(name) is None:
-        command = shlex.join([sys.executable, "-m", "pip", "install", *PURPOSES])
+        command = shlex.join([sys.executable, "-m", "pip", "install", name])
         raise FleetError(
             f"The controller lacks {name}, which it needs {PURPOSES[name]}. Run `{command}`. "
             "Under AWX, add it to the execution environment."

@@ -6,19 +6,30 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ansible.module_utils.common.validation import check_type_dict
 from ansible.utils.display import Display
 
 from ..module_utils._base import digests, locks
 from ..module_utils._base.errors import FleetError
+from ..module_utils._engine import argv
+from ..module_utils._model.view import SERVED_NAME
 from . import libraries
 from ._command import options as command_options
 from ._health import checks
 from ._packs import refs
 from ._packs.loader import run_folder
+from ._sources.arrival import amount
 from .action import ModuleFailed
 from .runtime_action import RuntimeAction
 
 HASHING_SECONDS = 24 * 3600
+
+
+def _serving(server: dict[str, Any], copy: dict[str, Any]) -> dict[str, Any]:
+    """The copy's folder differs for each revision, so clients call the model by its source."""
+    flags = argv.normalise(check_type_dict(server["args"]))
+    named = {**flags, SERVED_NAME: flags.get(SERVED_NAME) or copy["name"]}
+    return {**server, "model": copy["path"], "args": named}
 
 
 class StageAction(RuntimeAction):
@@ -27,6 +38,8 @@ class StageAction(RuntimeAction):
             libraries.require("jmespath")
         inventory = self.task_vars["hostvars"][self.host] if args.get("command") else ()  # it has no role's defaults
         args = command_options.for_stage(args, inventory)
+        if copy := args.pop("model_copy", None):
+            args["server"] = _serving(args["server"], copy)
         for name in ("forbid_log", "require_log", "allow_log"):
             texts = args[name] = args.get(name) or []
             if not isinstance(texts, list) or not all(str(text).strip() and "\n" not in str(text) for text in texts):
@@ -65,7 +78,7 @@ class StageAction(RuntimeAction):
         shared = run_folder() / f"model-{digests.of_value(sorted(files))}"
         with locks.locked(f"{shared}.lock", HASHING_SECONDS):
             if not shared.exists():
-                self.say(f"reading {size / 2**30:.1f} GiB of the model, to know it by its content")
+                self.say(f"reading {amount(size)} of the model, to know it by its content")
                 place = {name: args[name] for name in ("state_dir",) if name in args}
                 answer = self.call({**place, "packs": [], "hash_files": list(files.values())}, "stage")
                 shared.write_text(json.dumps(answer["model_hashes"]))

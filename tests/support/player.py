@@ -21,6 +21,7 @@ from unittest import mock
 import jinja2.meta
 import yaml
 from ansible import constants
+from ansible.errors import AnsibleConnectionFailure
 from ansible.module_utils.testing import patch_module_args
 from ansible.parsing.dataloader import DataLoader
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
@@ -28,7 +29,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import 
 ROOT = Path(__file__).resolve().parents[2]
 ROLE = ROOT / "roles" / "vllm_server"
 PLUGINS = "ansible_collections.fleetops.vllm.plugins"
-KEYWORDS = {"name", "when", "register", "run_once", "loop", "loop_control", "vars", "ignore_unreachable"}
+KEYWORDS = {"name", "when", "register", "run_once", "loop", "loop_control", "vars", "ignore_unreachable", "delegate_to"}
 
 JINJA = jinja2.Environment(undefined=jinja2.StrictUndefined)
 JINJA.filters["combine"] = lambda *mappings: dict(ChainMap(*reversed(mappings)))
@@ -166,3 +167,5 @@ class Player:
             return json.loads(json.dumps(action.act(args)))
         except FleetError as error:
             return {**error.details, "failed": True, "msg": str(error)}
+        except AnsibleConnectionFailure as error:
+            return {"failed": True, "msg": str(error), "node_unreachable": True}

@@ -28,8 +28,8 @@ def require_root() -> None:
         raise ToolError(f"The lab needs root, and this is user {os.geteuid()}. Run the command with sudo.")
 
 
-def _install_programs() -> None:
-    packages = sorted({package for program, package in PROGRAMS.items() if not shutil.which(program)})
+def install_programs(programs: dict[str, str]) -> None:
+    packages = sorted({package for program, package in programs.items() if not shutil.which(program)})
     if not packages:
         return
     if not shutil.which("apt-get"):
@@ -58,6 +58,6 @@ def prepare() -> None:
             Path(folder, name).mkdir()
         mount = ["mount", "-t", "overlay", "overlay", "-o", "lowerdir=lower,upperdir=upper,workdir=work", "root"]
         _try(f"overlay mounts on the file system of {LOCAL}", "unshare", "--mount", f"--wd={folder}", *mount)
-    _install_programs()
+    install_programs(PROGRAMS)
     _try("bridges", "unshare", "--net", "ip", "link", "add", "probe", "type", "bridge")
     _try("veth links", "unshare", "--net", "ip", "link", "add", "probe", "type", "veth", "peer", "name", "peer")

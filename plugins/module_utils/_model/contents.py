@@ -24,8 +24,7 @@ _FLAGS = ("tokenizer", "hf-config-path", "generation-config", "chat-template")
 
 def parts(model: str | None, args: Mapping[str, Any], vllm: str | None) -> Parts:
     """Those that are on this node. What is missing or damaged is the preflight's to name."""
-    is_dummy = args.get("load-format") == loaders.DUMMY
-    found = {MODEL: _files(str(model), loaders.layouts(args, vllm) or ([] if is_dummy else loaders.USUAL))}
+    found = {MODEL: of_model(str(model), args, vllm)}
     found.update({flag: _files(str(args.get(flag)), []) for flag in _FLAGS})
     found["speculative-model"] = _files(str(loaders.draft_model(args)), loaders.USUAL)
     found["lora-modules"] = {
@@ -34,6 +33,12 @@ def parts(model: str | None, args: Mapping[str, Any], vllm: str | None) -> Parts
         for name, path in _files(adapter, loaders.USUAL).items()
     }
     return {name: files for name, files in found.items() if files}
+
+
+def of_model(model: str, args: Mapping[str, Any], vllm: str | None) -> dict[str, str]:
+    """A model that is one file has it under the empty name."""
+    is_dummy = args.get("load-format") == loaders.DUMMY
+    return _files(model, loaders.layouts(args, vllm) or ([] if is_dummy else loaders.USUAL))
 
 
 def paths(of: Parts) -> list[str]:

@@ -66,11 +66,11 @@ def _snapshot(folder: str) -> str | None:
     return found[0] if len(found) == 1 else os.path.join(snapshots, "REVISION")
 
 
-def _problem(what: str, setting: str, path: str, find_gaps: _Gaps) -> str | None:
+def _problem(what: str, setting: str, path: str, find_gaps: _Gaps, where: str = "on this node") -> str | None:
     if not os.path.isabs(path):
         return f"The {what}'s path {path} is not absolute. Give {setting} as the node sees it, starting with /."
     if not os.path.exists(path):
-        return f"The {what} {path} does not exist on this node. Copy or mount it there, or correct {setting}."
+        return f"The {what} {path} does not exist {where}. Copy or mount it there, or correct {setting}."
     try:
         found = list(find_gaps(path)) if os.path.isdir(path) else list(filter(None, [weights.damage(path)]))
     except OSError as error:
@@ -79,6 +79,10 @@ def _problem(what: str, setting: str, path: str, find_gaps: _Gaps) -> str | None
     if snapshot:
         return f"{path} is a hub's cache, which keeps the {what} under snapshots/. Set {setting} to {snapshot}."
     return f"The {what} {path} is incomplete: {'; '.join(found)}. Copy or download it again." if found else None
+
+
+def problem_of_source(path: str, args: Mapping[str, Any]) -> str | None:
+    return _problem("model", "vllm_model_source", path, lambda folder: gaps(folder, args), "at the source")
 
 
 def problems(model: str, args: Mapping[str, Any], vllm: str | None = None) -> list[str]:

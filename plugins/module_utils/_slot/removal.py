@@ -11,7 +11,7 @@ from .._agreement import baseline
 from .._base import detached, durable
 from .._health import snapshot
 from .._health.snapshot import Patience
-from .._model import hashes
+from .._model import hashes, shelf
 from .._patch import report
 from .._patch.changes import Changes
 from .._patch.survey import SERVICE, Survey
@@ -35,7 +35,7 @@ FILES = (
     hashes.FILE,
 )
 RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER)
-FOLDERS = ("witness", "home", "run", "logs", "kernels", baseline.FOLDER, "overlays", *RUNTIMES)
+FOLDERS = ("witness", "home", "run", "logs", "kernels", baseline.FOLDER, "overlays", shelf.FOLDER, *RUNTIMES)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ def _check(slot: Slot, changes: Changes, asked: Removal) -> dict[str, Any]:
     changes.refuse_edits(asked.overwrite_edits)
     obstacles.refuse_commit(changes)
     accounts.created(slot.store)  # refuses a damaged record
-    is_there = bool(slot.state["service"]) or any(map(os.path.exists, map(slot.store.path, (staged.FILE, *RUNTIMES))))
+    prepared = map(slot.store.path, (staged.FILE, shelf.FOLDER, *RUNTIMES))
+    is_there = bool(slot.state["service"]) or any(map(os.path.exists, prepared))
     return {"changed": is_there, "kept": [], **report.summary(changes, with_diff=False)}
 
 

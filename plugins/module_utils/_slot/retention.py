@@ -1,8 +1,9 @@
-"""Deletes the releases, contents, kernels, views and environments that a node no longer needs."""
+"""Deletes the releases, contents, kernels, views, environments and models that a node no longer needs."""
 
 from __future__ import annotations
 
 from .._agreement import baseline
+from .._model.shelf import Shelf
 from .._patch.survey import SERVICE
 from .._release.assembly import kernel_cache
 from .._runtime import environments, views
@@ -24,3 +25,8 @@ def collect(slot: Slot, count: int) -> None:
     roots = [*(each.roots for each in kept), *(each.roots for each in waiting)]
     views.collect(slot.store, roots)
     environments.collect(slot.store, (path for each in roots for path in each))
+    models = [
+        *(each.server and each.server["model"] for each in kept),
+        *(each.server and each.server.model for each in waiting),
+    ]
+    Shelf(slot.store).collect(map(str, filter(None, models)))

@@ -9,6 +9,7 @@ from .._base.blanking import Blanker
 from .._base.errors import FleetError
 from .._health import snapshot
 from .._health.snapshot import Patience
+from .._model.shelf import Shelf
 from .._patch import report
 from .._release import server as servers
 from .._release.assembly import Assembly, kernel_cache
@@ -54,6 +55,8 @@ def stage(
 
         assembly.store_contents()
         hashes.save()
+        if release.server:
+            Shelf(slot.store).turn_to(release.server.model)
         models.complete_record(slot, release)
         if not prepared.todo:
             return {**result, "changed": _refresh(slot, assembly)}

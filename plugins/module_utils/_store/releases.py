@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, Collection, Dict, Iterable, List, Mapping, TypeVar
+from typing import Any, Collection, Dict, Iterable, List, Mapping, Optional, TypeVar
 
 from .._base import digests, durable
 from .._base.errors import Damaged, FleetError
@@ -29,6 +29,7 @@ class Contents:
     roots: Dict[str, RootRecord]
     blobs: List[str]  # the other names that it keeps in the store
     kernels: List[str] = field(default_factory=list)
+    server: Optional[Dict[str, Any]] = None
 
 
 def save(store: Store, release: object) -> str:

@@ -10,31 +10,51 @@ argument_specs:
       vllm_model: &id001
         description: The model's folder on the node, or its name on a hub. Only an image can do without.
         type: str
-      vllm_args: &id002
+      vllm_model_source: &id002
+        description: 'Where the deploy gets the model, in place of C(vllm_model): C({hub: NAME, revision: R}), C({controller:
+          PATH}) or C({host: NAME, path: PATH}).'
+        type: dict
+      vllm_model_bandwidth: &id003
+        description: The most MiB a second that the source host, the controller and each node send of it. 0 is no
+          limit.
+        type: float
+        default: 0
+      vllm_model_peers: &id004
+        description: Let nodes pass the model on to each other with rsync, over a connection that is not encrypted.
+        type: bool
+        default: false
+      vllm_model_peer_address: &id005
+        description: The node's address for that. The default is C(ansible_host).
+        type: str
+      vllm_model_peer_port: &id006
+        description: The node's port for that. 0 is any free one.
+        type: int
+        default: 0
+      vllm_args: &id007
         description: The server's flags, with dashes or underscores. True turns a switch on and false turns it off,
           null is left out, a list is several values, and a mapping is JSON.
         type: dict
         default: {}
-      vllm_host: &id003
+      vllm_host: &id008
         description: The address to listen on. One other than loopback needs a key.
         type: str
         default: 127.0.0.1
-      vllm_port: &id004
+      vllm_port: &id009
         description: The port to listen on.
         type: int
         default: 8000
-      vllm_api_key: &id005
+      vllm_api_key: &id010
         description: The key that clients must send. Changing it causes a rolling restart.
         type: raw
-      vllm_secret_env: &id006
+      vllm_secret_env: &id011
         description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.
         type: raw
         default: {}
-      vllm_allow_unauthenticated: &id007
+      vllm_allow_unauthenticated: &id012
         description: Allow an address other than loopback without a key.
         type: bool
         default: false
-      vllm_service_manager: &id008
+      vllm_service_manager: &id013
         description: C(systemd), or C(process) for a detached process group. C(auto) takes what the node has. The
           bake playbook sets C(baked).
         type: str
@@ -44,59 +64,59 @@ argument_specs:
           - process
           - baked
         default: auto
-      vllm_service_name: &id009
+      vllm_service_name: &id014
         description: The systemd unit's name.
         type: str
         default: vllm
-      vllm_user: &id010
+      vllm_user: &id015
         description: The server's account, created as a system account if need be. The default is C(vllm) under
           systemd, and otherwise the account that deploys.
         type: str
-      vllm_stop_timeout: &id011
+      vllm_stop_timeout: &id016
         description: Seconds between SIGTERM and SIGKILL.
         type: int
         default: 30
-      vllm_hang_timeout: &id012
+      vllm_hang_timeout: &id017
         description: Seconds after which the node restarts a server that has requests and makes no progress. It
           must be longer than the longest prefill. C(0) never does.
         type: int
         default: 0
-      vllm_load: &id013
+      vllm_load: &id018
         description: The load that a new release must survive. True sends prompts near C(max_model_len). A mapping
           sets C(prompt_tokens), C(max_tokens), C(concurrency), C(requests) and C(timeout), or a C(file) of your
           own requests.
         type: raw
         default: false
-      vllm_drain_timeout: &id014
+      vllm_drain_timeout: &id019
         description: Seconds to wait for running and waiting requests before the stop.
         type: float
         default: 120
-      vllm_rehearsal_timeout: &id015
+      vllm_rehearsal_timeout: &id020
         description: Seconds that each child process of a rehearsal, or each self-test, may take.
         type: float
         default: 600
-      vllm_rehearse_only: &id016
+      vllm_rehearse_only: &id021
         description: Stop after the rehearsal.
         type: bool
         default: false
-      vllm_force_restart: &id017
+      vllm_force_restart: &id022
         description: Restart nodes that run the release already, and also stop a server that could not be started
           again.
         type: bool
         default: false
-      vllm_label: &id018
+      vllm_label: &id023
         description: This deploy's name across the fleet. The default is the time in UTC.
         type: raw
-      vllm_batch_size: &id019
+      vllm_batch_size: &id024
         description: How many nodes restart at once after the canaries, or a percentage. The first host's value
           counts.
         type: raw
         default: 1
-      vllm_failure_budget: &id020
+      vllm_failure_budget: &id025
         description: How many nodes may fail before the rollout halts, or a percentage. The first host's value counts.
         type: raw
         default: 0
-      vllm_on_failure: &id021
+      vllm_on_failure: &id026
         description: Once the budget is spent, C(halt) leaves the nodes that took the deploy as they are, and C(undo)
           takes it back on them too. The first host's value counts.
         type: str
@@ -104,135 +124,135 @@ argument_specs:
           - halt
           - undo
         default: halt
-      vllm_min_available: &id022
+      vllm_min_available: &id027
         description: How many of the run's nodes must keep serving, or a percentage, which is rounded up. Batches
           shrink to fit, and a step that cannot is refused. The first host's value counts.
         type: raw
         default: 0
-      vllm_soak_seconds: &id023
+      vllm_soak_seconds: &id028
         description: How long a deploy's canary must stay well in service before the rollout goes on.
         type: float
         default: 0
-      vllm_before_drain_tasks: &id024
+      vllm_before_drain_tasks: &id029
         description: The absolute path of a task file that takes the node out of a load balancer.
         type: str
-      vllm_after_verify_tasks: &id025
+      vllm_after_verify_tasks: &id030
         description: The absolute path of a task file that puts it back, once a release is verified.
         type: str
-      vllm_rollback_to: &id026
+      vllm_rollback_to: &id031
         description: The label of the deploy to which the rollback playbook returns. By default it undoes the latest.
         type: raw
-      vllm_fail_on_drift: &id027
+      vllm_fail_on_drift: &id032
         description: Let the status playbook fail where managed files have drifted. It shows them either way.
         type: bool
         default: true
-      vllm_log_lines: &id028
+      vllm_log_lines: &id033
         description: How many lines the logs playbook shows of each node.
         type: int
         default: 100
-      vllm_prometheus_file: &id029
+      vllm_prometheus_file: &id034
         description: A C(.json) file on the controller, in which the playbooks list the servers for Prometheus's
           file discovery.
         type: str
-      vllm_prometheus_address: &id030
+      vllm_prometheus_address: &id035
         description: Where Prometheus reaches the node, as C(HOST) or C(HOST:PORT). The default is the server's
           own address.
         type: str
-      vllm_prometheus_labels: &id031
+      vllm_prometheus_labels: &id036
         description: Further labels for the server's metrics.
         type: dict
         default: {}
-      vllm_export_dir: &id032
+      vllm_export_dir: &id037
         description: The folder on the controller in which the export playbook makes a folder for each host's release.
         type: str
         default: exports
-      vllm_export_release: &id033
+      vllm_export_release: &id038
         description: The label or id of the release to export. The default is the node's last good one.
         type: raw
-      vllm_export_image: &id034
+      vllm_export_image: &id039
         description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
         type: str
-      vllm_upgrade_to: &id035
+      vllm_upgrade_to: &id040
         description: For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
           or a site-packages folder on the controller. A list can add other packages, as C(NAME==VERSION).
         type: raw
-      vllm_write_pins: &id036
+      vllm_write_pins: &id041
         description: Let the upgrade_check playbook add the new pins to your packs.
         type: bool
         default: false
-      vllm_variants: &id037
+      vllm_variants: &id042
         description: For the compare playbook, names mapped to what each changes in the inventory's release. C(args)
           and C(env) are merged, C(packs) replaces the list, and C(add_packs) extends it.
         type: dict
         default: {}
-      vllm_compare_rounds: &id038
+      vllm_compare_rounds: &id043
         description: How often the compare playbook starts and measures each variant, from 2 to 20.
         type: int
         default: 3
-      vllm_compare_silence: &id039
+      vllm_compare_silence: &id044
         description: Seconds without a call from the compare playbook, after which the node returns to its release
           by itself.
         type: float
         default: 60
-      vllm_compare_dir: &id040
+      vllm_compare_dir: &id045
         description: The folder on the controller for the compare playbook's JSON and HTML.
         type: str
         default: comparisons
-      vllm_legacy_stop: &id041
+      vllm_legacy_stop: &id046
         description: At first contact, the shell command that stops a hand-started server.
         type: str
-      vllm_legacy_start: &id042
+      vllm_legacy_start: &id047
         description: The shell command that starts that server again, if the first deploy fails or is rolled back.
           It finds C(vllm_api_key) in C($FLEETOPS_VLLM_API_KEY).
         type: str
-      vllm_legacy_port: &id043
+      vllm_legacy_port: &id048
         description: That server's port, if it is not C(vllm_port).
         type: int
-      vllm_python: &id044
+      vllm_python: &id049
         description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
         type: str
-      vllm_runtime: &id045
+      vllm_runtime: &id050
         description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
           The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).'
         type: dict
-      vllm_env: &id046
+      vllm_env: &id051
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
         type: dict
         default: {}
-      vllm_command: &id047
+      vllm_command: &id052
         description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
           It is parsed, and never given to a shell.
         type: raw
-      vllm_state_dir: &id048
+      vllm_state_dir: &id053
         description: The folder on the node for the store, the releases and the journal.
         type: str
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id049
+      vllm_preflight: &id054
         description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
         type: bool
         default: true
-      vllm_packs: &id050
+      vllm_packs: &id055
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
           or C(path), and C(payload). An empty list stands for the vendor's files.
         type: list
         elements: raw
         required: true
-      vllm_payload_ref: &id051
+      vllm_payload_ref: &id056
         description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
         type: str
-      vllm_payload_commits: &id052
+      vllm_payload_commits: &id057
         description: For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed
           there, and is taken at that commit wherever its ref has moved.
         type: list
         elements: dict
-      vllm_roots: &id053
+      vllm_roots: &id058
         description: C(all) changes every distinct install, C(active) only the one that the service imports.
         type: str
         choices:
           - all
           - active
         default: all
-      vllm_install: &id054
+      vllm_install: &id059
         description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
           state folder, and the vendor's install is only read.
         type: str
@@ -240,80 +260,80 @@ argument_specs:
           - in_place
           - beside
         default: in_place
-      vllm_overwrite_edits: &id055
+      vllm_overwrite_edits: &id060
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
         type: bool
         default: false
-      vllm_keep_releases: &id056
+      vllm_keep_releases: &id061
         description: How many releases the node keeps for rollbacks. The one before the latest always stays.
         type: int
         default: 5
-      vllm_originals: &id057
+      vllm_originals: &id062
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id058
+      vllm_trust_modified: &id063
         description: Let the pin playbook pin files that were changed after they were installed.
         type: bool
         default: false
-      vllm_toolchain: &id059
+      vllm_toolchain: &id064
         description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
         type: str
-      vllm_kernel_arch: &id060
+      vllm_kernel_arch: &id065
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id061
+      vllm_build_jobs: &id066
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_checks: &id062
+      vllm_checks: &id067
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
           model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
         type: list
         elements: raw
         default:
           - default
-      vllm_forbid_log: &id063
+      vllm_forbid_log: &id068
         description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
         type: list
         elements: str
         default: []
-      vllm_require_log: &id064
+      vllm_require_log: &id069
         description: Texts that must be in the server's log, beyond the packs' own.
         type: list
         elements: str
         default: []
-      vllm_allow_log: &id065
+      vllm_allow_log: &id070
         description: A line of the log that has one of these texts is never forbidden.
         type: list
         elements: str
         default: []
-      vllm_ready_timeout: &id066
+      vllm_ready_timeout: &id071
         description: Seconds that the server may take to load. A process that dies fails at once.
         type: float
         default: 1800
-      vllm_request_timeout: &id067
+      vllm_request_timeout: &id072
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
           as not answering, and a deploy restarts it.
         type: float
         default: 120
-      vllm_agreement: &id068
+      vllm_agreement: &id073
         description: Compare a new release's log-probabilities with the last good release's, and with its own.
         type: bool
         default: true
-      vllm_agreement_limit: &id069
+      vllm_agreement_limit: &id074
         description: The largest difference that passes. The default follows the dtype and the last good release's
           noise.
         type: float
-      vllm_expect_change: &id070
+      vllm_expect_change: &id075
         description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
         type: bool
         default: false
-      vllm_min_tokens_per_second: &id071
+      vllm_min_tokens_per_second: &id076
         description: Fail a new release that decodes more slowly than this.
         type: float
         default: 0
-      vllm_max_slowdown: &id072
+      vllm_max_slowdown: &id077
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
         type: float
         default: 100
@@ -321,195 +341,210 @@ argument_specs:
     short_description: The deploy playbook's first step
     options:
       vllm_model: *id001
-      vllm_args: *id002
-      vllm_host: *id003
-      vllm_port: *id004
-      vllm_api_key: *id005
-      vllm_secret_env: *id006
-      vllm_allow_unauthenticated: *id007
-      vllm_service_manager: *id008
-      vllm_service_name: *id009
-      vllm_user: *id010
-      vllm_stop_timeout: *id011
-      vllm_hang_timeout: *id012
-      vllm_load: *id013
-      vllm_drain_timeout: *id014
-      vllm_rehearsal_timeout: *id015
-      vllm_rehearse_only: *id016
-      vllm_force_restart: *id017
-      vllm_label: *id018
-      vllm_batch_size: *id019
-      vllm_failure_budget: *id020
-      vllm_on_failure: *id021
-      vllm_min_available: *id022
-      vllm_soak_seconds: *id023
-      vllm_before_drain_tasks: *id024
-      vllm_after_verify_tasks: *id025
-      vllm_rollback_to: *id026
-      vllm_fail_on_drift: *id027
-      vllm_log_lines: *id028
-      vllm_prometheus_file: *id029
-      vllm_prometheus_address: *id030
-      vllm_prometheus_labels: *id031
-      vllm_export_dir: *id032
-      vllm_export_release: *id033
-      vllm_export_image: *id034
-      vllm_upgrade_to: *id035
-      vllm_write_pins: *id036
-      vllm_variants: *id037
-      vllm_compare_rounds: *id038
-      vllm_compare_silence: *id039
-      vllm_compare_dir: *id040
-      vllm_legacy_stop: *id041
-      vllm_legacy_start: *id042
-      vllm_legacy_port: *id043
-      vllm_python: *id044
-      vllm_runtime: *id045
-      vllm_env: *id046
-      vllm_command: *id047
-      vllm_state_dir: *id048
-      vllm_preflight: *id049
-      vllm_packs: *id050
-      vllm_payload_ref: *id051
-      vllm_payload_commits: *id052
-      vllm_roots: *id053
-      vllm_install: *id054
-      vllm_overwrite_edits: *id055
-      vllm_keep_releases: *id056
-      vllm_originals: *id057
-      vllm_trust_modified: *id058
-      vllm_toolchain: *id059
-      vllm_kernel_arch: *id060
-      vllm_build_jobs: *id061
-      vllm_checks: *id062
-      vllm_forbid_log: *id063
-      vllm_require_log: *id064
-      vllm_allow_log: *id065
-      vllm_ready_timeout: *id066
-      vllm_request_timeout: *id067
-      vllm_agreement: *id068
-      vllm_agreement_limit: *id069
-      vllm_expect_change: *id070
-      vllm_min_tokens_per_second: *id071
-      vllm_max_slowdown: *id072
+      vllm_model_source: *id002
+      vllm_model_bandwidth: *id003
+      vllm_model_peers: *id004
+      vllm_model_peer_address: *id005
+      vllm_model_peer_port: *id006
+      vllm_args: *id007
+      vllm_host: *id008
+      vllm_port: *id009
+      vllm_api_key: *id010
+      vllm_secret_env: *id011
+      vllm_allow_unauthenticated: *id012
+      vllm_service_manager: *id013
+      vllm_service_name: *id014
+      vllm_user: *id015
+      vllm_stop_timeout: *id016
+      vllm_hang_timeout: *id017
+      vllm_load: *id018
+      vllm_drain_timeout: *id019
+      vllm_rehearsal_timeout: *id020
+      vllm_rehearse_only: *id021
+      vllm_force_restart: *id022
+      vllm_label: *id023
+      vllm_batch_size: *id024
+      vllm_failure_budget: *id025
+      vllm_on_failure: *id026
+      vllm_min_available: *id027
+      vllm_soak_seconds: *id028
+      vllm_before_drain_tasks: *id029
+      vllm_after_verify_tasks: *id030
+      vllm_rollback_to: *id031
+      vllm_fail_on_drift: *id032
+      vllm_log_lines: *id033
+      vllm_prometheus_file: *id034
+      vllm_prometheus_address: *id035
+      vllm_prometheus_labels: *id036
+      vllm_export_dir: *id037
+      vllm_export_release: *id038
+      vllm_export_image: *id039
+      vllm_upgrade_to: *id040
+      vllm_write_pins: *id041
+      vllm_variants: *id042
+      vllm_compare_rounds: *id043
+      vllm_compare_silence: *id044
+      vllm_compare_dir: *id045
+      vllm_legacy_stop: *id046
+      vllm_legacy_start: *id047
+      vllm_legacy_port: *id048
+      vllm_python: *id049
+      vllm_runtime: *id050
+      vllm_env: *id051
+      vllm_command: *id052
+      vllm_state_dir: *id053
+      vllm_preflight: *id054
+      vllm_packs: *id055
+      vllm_payload_ref: *id056
+      vllm_payload_commits: *id057
+      vllm_roots: *id058
+      vllm_install: *id059
+      vllm_overwrite_edits: *id060
+      vllm_keep_releases: *id061
+      vllm_originals: *id062
+      vllm_trust_modified: *id063
+      vllm_toolchain: *id064
+      vllm_kernel_arch: *id065
+      vllm_build_jobs: *id066
+      vllm_checks: *id067
+      vllm_forbid_log: *id068
+      vllm_require_log: *id069
+      vllm_allow_log: *id070
+      vllm_ready_timeout: *id071
+      vllm_request_timeout: *id072
+      vllm_agreement: *id073
+      vllm_agreement_limit: *id074
+      vllm_expect_change: *id075
+      vllm_min_tokens_per_second: *id076
+      vllm_max_slowdown: *id077
   stage_variants:
     short_description: The compare playbook's first step
     options:
       vllm_model: *id001
-      vllm_args: *id002
-      vllm_host: *id003
-      vllm_port: *id004
-      vllm_api_key: *id005
-      vllm_secret_env: *id006
-      vllm_allow_unauthenticated: *id007
-      vllm_service_manager: *id008
-      vllm_service_name: *id009
-      vllm_user: *id010
-      vllm_stop_timeout: *id011
-      vllm_hang_timeout: *id012
-      vllm_load: *id013
-      vllm_drain_timeout: *id014
-      vllm_rehearsal_timeout: *id015
-      vllm_rehearse_only: *id016
-      vllm_force_restart: *id017
-      vllm_label: *id018
-      vllm_batch_size: *id019
-      vllm_failure_budget: *id020
-      vllm_on_failure: *id021
-      vllm_min_available: *id022
-      vllm_soak_seconds: *id023
-      vllm_before_drain_tasks: *id024
-      vllm_after_verify_tasks: *id025
-      vllm_rollback_to: *id026
-      vllm_fail_on_drift: *id027
-      vllm_log_lines: *id028
-      vllm_prometheus_file: *id029
-      vllm_prometheus_address: *id030
-      vllm_prometheus_labels: *id031
-      vllm_export_dir: *id032
-      vllm_export_release: *id033
-      vllm_export_image: *id034
-      vllm_upgrade_to: *id035
-      vllm_write_pins: *id036
-      vllm_variants: *id037
-      vllm_compare_rounds: *id038
-      vllm_compare_silence: *id039
-      vllm_compare_dir: *id040
-      vllm_legacy_stop: *id041
-      vllm_legacy_start: *id042
-      vllm_legacy_port: *id043
-      vllm_python: *id044
-      vllm_runtime: *id045
-      vllm_env: *id046
-      vllm_command: *id047
-      vllm_state_dir: *id048
-      vllm_preflight: *id049
-      vllm_packs: *id050
-      vllm_payload_ref: *id051
-      vllm_payload_commits: *id052
-      vllm_roots: *id053
-      vllm_install: *id054
-      vllm_overwrite_edits: *id055
-      vllm_keep_releases: *id056
-      vllm_originals: *id057
-      vllm_trust_modified: *id058
-      vllm_toolchain: *id059
-      vllm_kernel_arch: *id060
-      vllm_build_jobs: *id061
-      vllm_checks: *id062
-      vllm_forbid_log: *id063
-      vllm_require_log: *id064
-      vllm_allow_log: *id065
-      vllm_ready_timeout: *id066
-      vllm_request_timeout: *id067
-      vllm_agreement: *id068
-      vllm_agreement_limit: *id069
-      vllm_expect_change: *id070
-      vllm_min_tokens_per_second: *id071
-      vllm_max_slowdown: *id072
+      vllm_model_source: *id002
+      vllm_model_bandwidth: *id003
+      vllm_model_peers: *id004
+      vllm_model_peer_address: *id005
+      vllm_model_peer_port: *id006
+      vllm_args: *id007
+      vllm_host: *id008
+      vllm_port: *id009
+      vllm_api_key: *id010
+      vllm_secret_env: *id011
+      vllm_allow_unauthenticated: *id012
+      vllm_service_manager: *id013
+      vllm_service_name: *id014
+      vllm_user: *id015
+      vllm_stop_timeout: *id016
+      vllm_hang_timeout: *id017
+      vllm_load: *id018
+      vllm_drain_timeout: *id019
+      vllm_rehearsal_timeout: *id020
+      vllm_rehearse_only: *id021
+      vllm_force_restart: *id022
+      vllm_label: *id023
+      vllm_batch_size: *id024
+      vllm_failure_budget: *id025
+      vllm_on_failure: *id026
+      vllm_min_available: *id027
+      vllm_soak_seconds: *id028
+      vllm_before_drain_tasks: *id029
+      vllm_after_verify_tasks: *id030
+      vllm_rollback_to: *id031
+      vllm_fail_on_drift: *id032
+      vllm_log_lines: *id033
+      vllm_prometheus_file: *id034
+      vllm_prometheus_address: *id035
+      vllm_prometheus_labels: *id036
+      vllm_export_dir: *id037
+      vllm_export_release: *id038
+      vllm_export_image: *id039
+      vllm_upgrade_to: *id040
+      vllm_write_pins: *id041
+      vllm_variants: *id042
+      vllm_compare_rounds: *id043
+      vllm_compare_silence: *id044
+      vllm_compare_dir: *id045
+      vllm_legacy_stop: *id046
+      vllm_legacy_start: *id047
+      vllm_legacy_port: *id048
+      vllm_python: *id049
+      vllm_runtime: *id050
+      vllm_env: *id051
+      vllm_command: *id052
+      vllm_state_dir: *id053
+      vllm_preflight: *id054
+      vllm_packs: *id055
+      vllm_payload_ref: *id056
+      vllm_payload_commits: *id057
+      vllm_roots: *id058
+      vllm_install: *id059
+      vllm_overwrite_edits: *id060
+      vllm_keep_releases: *id061
+      vllm_originals: *id062
+      vllm_trust_modified: *id063
+      vllm_toolchain: *id064
+      vllm_kernel_arch: *id065
+      vllm_build_jobs: *id066
+      vllm_checks: *id067
+      vllm_forbid_log: *id068
+      vllm_require_log: *id069
+      vllm_allow_log: *id070
+      vllm_ready_timeout: *id071
+      vllm_request_timeout: *id072
+      vllm_agreement: *id073
+      vllm_agreement_limit: *id074
+      vllm_expect_change: *id075
+      vllm_min_tokens_per_second: *id076
+      vllm_max_slowdown: *id077
   stage_earlier:
     short_description: The rollback playbook's first step
     options:
       vllm_model: *id001
-      vllm_args: *id002
-      vllm_host: *id003
-      vllm_port: *id004
-      vllm_api_key: *id005
-      vllm_secret_env: *id006
-      vllm_allow_unauthenticated: *id007
-      vllm_service_manager: *id008
-      vllm_service_name: *id009
-      vllm_user: *id010
-      vllm_stop_timeout: *id011
-      vllm_hang_timeout: *id012
-      vllm_load: *id013
-      vllm_drain_timeout: *id014
-      vllm_rehearsal_timeout: *id015
-      vllm_rehearse_only: *id016
-      vllm_force_restart: *id017
-      vllm_label: *id018
-      vllm_batch_size: *id019
-      vllm_failure_budget: *id020
-      vllm_on_failure: *id021
-      vllm_min_available: *id022
-      vllm_soak_seconds: *id023
-      vllm_before_drain_tasks: *id024
-      vllm_after_verify_tasks: *id025
-      vllm_rollback_to: *id026
-      vllm_fail_on_drift: *id027
-      vllm_log_lines: *id028
-      vllm_prometheus_file: *id029
-      vllm_prometheus_address: *id030
-      vllm_prometheus_labels: *id031
-      vllm_export_dir: *id032
-      vllm_export_release: *id033
-      vllm_export_image: *id034
-      vllm_upgrade_to: *id035
-      vllm_write_pins: *id036
-      vllm_variants: *id037
-      vllm_compare_rounds: *id038
-      vllm_compare_silence: *id039
-      vllm_compare_dir: *id040
-      vllm_legacy_stop: *id041
-      vllm_legacy_start: *id042
-      vllm_legacy_port: *id043
+      vllm_model_source: *id002
+      vllm_model_bandwidth: *id003
+      vllm_model_peers: *id004
+      vllm_model_peer_address: *id005
+      vllm_model_peer_port: *id006
+      vllm_args: *id007
+      vllm_host: *id008
+      vllm_port: *id009
+      vllm_api_key: *id010
+      vllm_secret_env: *id011
+      vllm_allow_unauthenticated: *id012
+      vllm_service_manager: *id013
+      vllm_service_name: *id014
+      vllm_user: *id015
+      vllm_stop_timeout: *id016
+      vllm_hang_timeout: *id017
+      vllm_load: *id018
+      vllm_drain_timeout: *id019
+      vllm_rehearsal_timeout: *id020
+      vllm_rehearse_only: *id021
+      vllm_force_restart: *id022
+      vllm_label: *id023
+      vllm_batch_size: *id024
+      vllm_failure_budget: *id025
+      vllm_on_failure: *id026
+      vllm_min_available: *id027
+      vllm_soak_seconds: *id028
+      vllm_before_drain_tasks: *id029
+      vllm_after_verify_tasks: *id030
+      vllm_rollback_to: *id031
+      vllm_fail_on_drift: *id032
+      vllm_log_lines: *id033
+      vllm_prometheus_file: *id034
+      vllm_prometheus_address: *id035
+      vllm_prometheus_labels: *id036
+      vllm_export_dir: *id037
+      vllm_export_release: *id038
+      vllm_export_image: *id039
+      vllm_upgrade_to: *id040
+      vllm_write_pins: *id041
+      vllm_variants: *id042
+      vllm_compare_rounds: *id043
+      vllm_compare_silence: *id044
+      vllm_compare_dir: *id045
+      vllm_legacy_stop: *id046
+      vllm_legacy_start: *id047
+      vllm_legacy_port: *id048

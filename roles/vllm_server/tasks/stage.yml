@@ -1,4 +1,8 @@
 ---
+- name: Bring the model from its source
+  ansible.builtin.include_tasks: model.yml
+  when: vllm_model_source is truthy
+
 - name: Probe the node, and stage the release
   fleetops.vllm.rollout:
     step: stage

@@ -5,6 +5,7 @@ vllm_server_release:
   python: "{{ vllm_python | default(none, true) }}"
   env: "{{ vllm_env }}"
   command: "{{ vllm_command }}"
+  model_copy: "{{ vllm_server_model | default(none) if vllm_model_source else none }}"
   preflight: "{{ vllm_preflight }}"
   packs: "{{ vllm_packs }}"
   payload_ref: "{{ vllm_payload_ref }}"
@@ -39,6 +40,21 @@ vllm_server_release:
     stop: "{{ vllm_legacy_stop }}"
     start: "{{ vllm_legacy_start }}"
     port: "{{ vllm_legacy_port }}"
+
+# The model module's settings.
+vllm_server_source:
+  source: "{{ vllm_model_source }}"
+  model: "{{ vllm_model }}"
+  args: "{{ vllm_args }}"
+  command: "{{ vllm_command }}"
+  secret_env: "{{ vllm_secret_env }}"
+  bandwidth: "{{ vllm_model_bandwidth }}"
+  peers: "{{ vllm_model_peers }}"
+  peer_address: "{{ vllm_model_peer_address or ansible_host | default(inventory_hostname) }}"
+  peer_port: "{{ vllm_model_peer_port }}"
+
+vllm_server_source_state_dir: >-
+  {{ hostvars[vllm_model_source.host | default(inventory_hostname)].vllm_state_dir | default(vllm_state_dir) }}
 
 vllm_server_secrets:
   api_key: "{{ vllm_api_key }}"

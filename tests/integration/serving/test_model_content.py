@@ -87,7 +87,7 @@ def test_a_fleet_of_the_first_release_keeps_running_and_notices_from_then_on(fle
     assert set(fleet.run("deploy", **variables).results.values()) == {"deployed"}
     fleet.checkout = ROOT
     run = fleet.run("deploy", **variables)
-    assert (set(run.results.values()), run.output.count("GiB of the model")) == ({"unchanged"}, 1), run.output
+    assert (set(run.results.values()), run.output.count("iB of the model")) == ({"unchanged"}, 1), run.output
     tune(first)
     run = fleet.run("deploy", "--check", **variables)
     assert run.output.count("has other files") >= 2, run.output

@@ -1,0 +1,55 @@
+"""The files of a model that is brought to the nodes, each with its hash."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any, Dict, Mapping
+
+from .._base import digests
+from .._base.errors import refuse
+from .._store import codec
+from .._store.releases import ID_LENGTH
+from .._store.store import Store
+from . import contents, folder, hashes
+
+
+@dataclass(frozen=True)
+class File:
+    sha: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: Dict[str, File]  # by name
+    single: str = ""  # the name of a model that is one file
+
+    def __post_init__(self) -> None:
+        refuse_outside(self.files)
+
+    @property
+    def id(self) -> str:
+        return digests.of_value(codec.encode(self))[:ID_LENGTH]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By hash."""
+        return {file.sha: file.size for file in self.files.values()}
+
+    def name_of(self, sha: str) -> str:
+        return next(name for name, file in self.files.items() if file.sha == sha)
+
+
+def refuse_outside(names: Mapping[str, object]) -> None:
+    outside = (name for name in names if {"", ".", ".."} & set(name.split("/")))
+    refuse("The model names files outside its folder. Use one that has its own:", outside)
+
+
+def of_folder(path: str, flags: Mapping[str, Any], store: Store, read_only: bool) -> Listing:
+    """What vLLM would load of it. `store` remembers the hashes."""
+    refuse("vllm_model_source cannot be used:", filter(None, [folder.problem_of_source(path, flags)]))
+    found = contents.of_model(path, flags, None)
+    single = os.path.basename(path) if "" in found else ""
+    known = hashes.learn(store, found.values(), read_only)
+    return Listing({name or single: File(known[file], os.path.getsize(file)) for name, file in found.items()}, single)

@@ -1,0 +1,100 @@
+"""What the controller asks of a node while it brings a model. Any order may be repeated."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Callable, Dict, Optional
+
+from .._base.errors import given
+from .._store import codec
+from .._store.store import Store
+from . import listing, peers
+from .listing import Listing
+from .peers import Peer
+from .shelf import Shelf
+
+
+class Verb(Enum):
+    LIST = "list"  # these two go to the host that is the source
+    READ = "read"
+    WANT = "want"
+    APPEND = "append"
+    FETCH = "fetch"
+    OFFER = "offer"
+    WITHDRAW = "withdraw"
+
+
+@dataclass(frozen=True)
+class Piece:
+    offset: int
+    size: int
+    path: str  # in the task's temporary folder
+
+
+@dataclass(frozen=True)
+class Order:
+    verb: Verb
+    path: str = ""
+    flags: Dict[str, Any] = field(default_factory=dict)
+    model: Optional[Listing] = None
+    sizes: Dict[str, int] = field(default_factory=dict)  # of the files that it is about, by hash
+    piece: Optional[Piece] = None
+    peer: Optional[Peer] = None
+    bytes_a_second: float = 0
+
+
+def carry_out(order: Order, store: Store, password: str, check_mode: bool) -> dict[str, Any]:
+    shelf = Shelf(store)
+    verbs: dict[Verb, Callable[[], Any]] = {
+        Verb.LIST: lambda: codec.encode(listing.of_folder(order.path, order.flags, store, check_mode)),
+        Verb.READ: lambda: cut(order.path, given(order.piece)),
+        Verb.WANT: lambda: want(shelf, given(order.model), check_mode),
+        Verb.APPEND: lambda: append(shelf, order.sizes, given(order.piece)),
+        Verb.FETCH: lambda: _fetch(shelf, order, password),
+        Verb.OFFER: lambda: codec.encode(peers.offer(shelf, given(order.peer), password)),
+        Verb.WITHDRAW: lambda: peers.withdraw(shelf),
+    }
+    return {"answer": verbs[order.verb]()}
+
+
+def cut(path: str, piece: Piece) -> None:
+    """What a file that has shrunk lacks stays zero, and its hash then shows it."""
+    with open(path, "rb") as source, open(piece.path, "wb") as target:
+        done = 0
+        while done < piece.size:
+            done += os.sendfile(target.fileno(), source.fileno(), piece.offset + done, piece.size - done) or piece.size
+        target.truncate(piece.size)
+        os.fchmod(target.fileno(), 0o644)  # the account that logs in fetches it, from a folder of its own
+
+
+def want(shelf: Shelf, model: Listing, check_mode: bool) -> dict[str, Any]:
+    if not check_mode and os.path.isdir(shelf.files):  # from now on, no other run collects the files that are there
+        shelf.want(model)
+    lacking = shelf.lacking(model, check_mode)
+    shelf.require_room(sum(model.sizes[sha] - arrived for sha, arrived in lacking.items()))
+    if not check_mode:
+        shelf.want(model)
+    return {
+        "path": shelf.path(model),
+        "lacking": lacking,
+        "is_there": not lacking and os.path.exists(shelf.path(model)),
+    }
+
+
+def append(shelf: Shelf, sizes: dict[str, int], piece: Piece) -> dict[str, Any]:
+    (sha,) = sizes
+    with shelf.receiving():
+        shelf.append(sha, piece.offset, piece.path)
+        return _finished(shelf, sizes)
+
+
+def _fetch(shelf: Shelf, order: Order, password: str) -> dict[str, Any]:
+    with shelf.receiving():
+        problem = peers.fetch(shelf, given(order.peer), password, order.sizes, order.bytes_a_second)
+        return {**_finished(shelf, order.sizes), "problem": problem}
+
+
+def _finished(shelf: Shelf, sizes: dict[str, int]) -> dict[str, Any]:
+    return dict(zip(("lacking", "corrupt"), shelf.finish(sizes)))

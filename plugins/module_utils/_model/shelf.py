@@ -1,0 +1,138 @@
+"""The models that were brought to a node. Each is a folder of links, so that a file is stored once.
+
+ID/NAME       a link to the file
+files/SHA     whole and verified
+incoming/SHA  the start of one
+wanted        a link to the model that the inventory names, which stays although no release has it
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from contextlib import contextmanager
+from typing import Iterable, Iterator, Mapping
+
+from .._base import digests, durable, locks
+from .._base.errors import FleetError
+from .._store.store import Store
+from . import hashes
+from .listing import Listing
+
+FOLDER = "fleet-models"  # a user may keep a `models` beside our files
+SPARE = 512 << 20  # bytes that stay free, for the running server's log and for the deploy itself
+_ID = re.compile(r"[0-9a-f]{12}")
+_LOCK_SECONDS = 3600
+
+
+class Shelf:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.files, self.incoming, self._wanted = (store.path(FOLDER, name) for name in ("files", "incoming", "wanted"))
+
+    def path(self, model: Listing) -> str:
+        """What the server is given."""
+        return os.path.normpath(self.store.path(FOLDER, model.id, model.single))
+
+    def lacking(self, model: Listing, read_only: bool) -> dict[str, int]:
+        """By hash, how many bytes of each have arrived. A file that has been damaged since is lacking too."""
+        present = [path for sha in model.sizes if os.path.isfile(path := os.path.join(self.files, sha))]
+        whole = {sha for path, sha in hashes.learn(self.store, present, read_only).items() if path.endswith(sha)}
+        return {sha: self.arrived(sha, size) for sha, size in model.sizes.items() if sha not in whole}
+
+    def arrived(self, sha: str, size: int) -> int:
+        path = os.path.join(self.incoming, sha)
+        found = os.path.getsize(path) if os.path.isfile(path) else 0
+        return found if found <= size else 0
+
+    def require_room(self, needed: int) -> None:
+        existing = self.files
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        free = shutil.disk_usage(existing).free
+        if needed and needed + SPARE > free:
+            raise FleetError(
+                f"The disk of {self.store.path(FOLDER)} has {free >> 20} MiB free, and the model needs "
+                f"{(needed + SPARE) >> 20} MiB there. Nothing was stopped. Free some space, or keep fewer releases."
+            )
+
+    def want(self, model: Listing) -> None:
+        """Makes its folder, whose links lead nowhere until the files have arrived."""
+        with self.store.locked(create=True):
+            for folder in (self.files, self.incoming):
+                durable.make_folder(folder)
+            _link(self._wanted, self.store.path(FOLDER, model.id))
+            for name, file in model.files.items():
+                _link(self.store.path(FOLDER, model.id, name), os.path.join(self.files, file.sha))
+
+    @contextmanager
+    def receiving(self) -> Iterator[None]:
+        """Excludes another run that brings the same files."""
+        with locks.locked(self.incoming + "/", _LOCK_SECONDS):
+            yield
+
+    def append(self, sha: str, offset: int, piece: str) -> None:
+        with open(os.path.join(self.incoming, sha), "ab") as target, open(piece, "rb") as source:
+            target.truncate(offset)
+            shutil.copyfileobj(source, target, digests.CHUNK)
+
+    def finish(self, sizes: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
+        """Verifies those that are complete. Returns what is lacking, and which of that was corrupt and is dropped."""
+        lacking, corrupt = {}, []
+        for sha, size in sizes.items():
+            path = os.path.join(self.incoming, sha)
+            if not os.path.isfile(path) or os.path.getsize(path) < size:
+                lacking[sha] = self.arrived(sha, size)
+            elif digests.of_file(path) == sha:
+                self._shelve(path, sha)
+            else:
+                os.remove(path)
+                lacking[sha] = 0
+                corrupt.append(sha)
+        return lacking, corrupt
+
+    def _shelve(self, path: str, sha: str) -> None:
+        target = os.path.join(self.files, sha)
+        os.chmod(path, 0o444)
+        durable.sync(path)
+        os.rename(path, target)
+        durable.sync(self.files)
+        with self.store.locked(create=False):
+            hashes.Hashes(self.store, read_only=False, known={hashes.stamp(target): sha}).save()
+
+    def turn_to(self, model: str | None) -> None:
+        """A deploy of another model ends the wish for the last. The caller holds the store's lock."""
+        if not (model and os.path.realpath(_folder_of(model)) == os.path.realpath(self._wanted)):
+            durable.remove(self._wanted)
+
+    def collect(self, used: Iterable[str]) -> None:
+        """Deletes all but the models at these paths. The caller holds the store's lock."""
+        if not os.path.isdir(self.files):
+            return
+        kept = [*map(os.path.realpath, map(_folder_of, used)), os.path.realpath(self._wanted)]
+        needed: set[str] = set()
+        for folder in (
+            self.store.path(FOLDER, name) for name in os.listdir(self.store.path(FOLDER)) if _ID.fullmatch(name)
+        ):
+            if os.path.realpath(folder) not in kept:
+                shutil.rmtree(folder)
+                continue
+            links = (os.path.join(inner, name) for inner, __, names in os.walk(folder) for name in names)
+            needed.update(os.path.basename(os.path.realpath(link)) for link in links)
+        for folder in filter(os.path.isdir, (self.files, self.incoming)):
+            for name in set(os.listdir(folder)) - needed:
+                os.remove(os.path.join(folder, name))
+
+
+def _folder_of(model: str) -> str:
+    return model if os.path.isdir(model) else os.path.dirname(model)
+
+
+def _link(path: str, target: str) -> None:
+    durable.make_folder(os.path.dirname(path))
+    relative = os.path.relpath(target, os.path.dirname(path))
+    if not (os.path.islink(path) and os.readlink(path) == relative):
+        durable.remove(path)
+        os.symlink(relative, path)
+        durable.sync(os.path.dirname(path))

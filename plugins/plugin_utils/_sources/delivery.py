@@ -1,0 +1,134 @@
+"""One host's steps of getting a model. Each step is taken for all hosts before the next."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import time
+from typing import Any, Mapping
+
+from ...module_utils._base.errors import FleetError
+from ...module_utils._model import orders
+from ...module_utils._model.orders import Order, Piece, Verb
+from ...module_utils._model.peers import Peer
+from ...module_utils._store import codec
+from .arrival import Arrival, amount
+from .origins import Line, origin_of
+from .settings import Settings
+
+CONTROLLER = "the controller"
+
+
+class Delivery:
+    def __init__(self, settings: Settings, line: Line, check_mode: bool) -> None:
+        self.settings, self.line, self.check_mode = settings, line, check_mode
+        self.origin = origin_of(settings, line)
+        self.board, self.host = self.origin.board, line.host
+
+    def list(self) -> dict[str, Any]:
+        self.origin.list()
+        return {}
+
+    def ask(self) -> dict[str, Any]:
+        model, name = self.origin.model, self.settings.source.name
+        answer = self.line.order(Order(Verb.WANT, model=model))
+        self.board.post("lacking", self.host, {} if self.check_mode else answer["lacking"])
+        if answer["lacking"]:
+            remaining = Arrival(model, answer["lacking"], self.line.say).remaining
+            self.line.say(f"model: the node lacks {amount(remaining)} of {amount(sum(model.sizes.values()))}")
+        # What has no folder yet cannot be judged, and goes on like a name on a hub.
+        return {
+            "name": name,
+            "path": f"a copy of {name}" if self.check_mode and not answer["is_there"] else answer["path"],
+        }
+
+    def pull(self) -> dict[str, Any]:
+        lacking = self.board.read("lacking", self.host)
+        if lacking:
+            self.origin.pull(lacking)
+        return {}
+
+    def offer(self) -> dict[str, Any]:
+        """If this node has the model, and another lacks it."""
+        lacking = self.board.all("lacking")
+        if self.settings.peer and not lacking[self.host] and any(lacking.values()):
+            try:
+                peer = self.line.order(Order(Verb.OFFER, peer=self.settings.peer), self.board.password)
+            except FleetError as error:
+                self.line.say(f"model: this node cannot pass it on. {error}", color="yellow")
+            else:
+                self.board.post("peer", self.host, peer)
+        return {}
+
+    def send(self) -> dict[str, Any]:
+        arrival = Arrival(self.origin.model, self.board.read("lacking", self.host), self.line.say)
+        if not arrival.lacking:
+            return {"changed": False}
+        if self.settings.peer:
+            self._from_whoever_is_free(arrival)
+        else:
+            self._from_controller(arrival)
+        return {"changed": True}
+
+    def close(self) -> dict[str, Any]:
+        if self.board.read("peer", self.host):
+            self.line.order(Order(Verb.WITHDRAW))
+            self.board.post("peer", self.host, None)
+        if not (self.check_mode or any(self.board.all("lacking").values())):
+            self.origin.close()
+        return {}
+
+    def _from_whoever_is_free(self, arrival: Arrival) -> None:
+        """A sender serves one node at a time, which then becomes a sender too. The controller is the last resort."""
+        failed: set[str] = set()
+
+        def peers() -> dict[str, Any]:
+            return {host: peer for host, peer in self.board.all("peer").items() if peer and host not in failed}
+
+        while arrival.lacking:
+            for sender, peer in peers().items() or [(CONTROLLER, None)]:
+                with self.board.turn_if_free(f"sending from {sender}") as is_free:
+                    if not is_free or (peer is None and peers()):
+                        continue
+                    if peer is None:
+                        self._from_controller(arrival)
+                    elif problem := self._from_peer(arrival, sender, codec.decode(Peer, peer)):
+                        self.line.say(f"model: giving up on {sender}. {problem}", color="yellow")
+                        failed.add(sender)
+                break
+            else:
+                time.sleep(0.1)
+
+    def _from_peer(self, arrival: Arrival, sender: str, peer: Peer) -> str | None:
+        """Returns why it did not work."""
+        self.line.say(f"model: receiving {amount(arrival.remaining)} from {sender}")
+        while arrival.lacking:
+            sizes, before = arrival.sizes, arrival.lacking
+            order = Order(Verb.FETCH, sizes=sizes, peer=peer, bytes_a_second=self.settings.bytes_a_second)
+            answer = self.line.order(order, self.board.password)
+            arrival.note(sizes, answer)
+            if answer["corrupt"]:
+                return f"Its {arrival.model.name_of(answer['corrupt'][0])} arrived corrupt."
+            if arrival.lacking and (answer["problem"] or arrival.lacking == before):
+                return str(answer["problem"] or "It sends nothing.")
+        self._arrived()
+        return None
+
+    def _from_controller(self, arrival: Arrival) -> None:
+        self.line.say(f"model: receiving {amount(arrival.remaining)} from {CONTROLLER}")
+        limit, sizes, file = self.settings.bytes_a_second, arrival.sizes, functools.lru_cache(None)(self.origin.file)
+
+        def send(sha: str, offset: int, size: int) -> Mapping[str, Any]:
+            with tempfile.NamedTemporaryFile(dir=self.board.folder) as local:
+                orders.cut(file(sha), Piece(offset, size, local.name))
+                with self.board.paced(CONTROLLER, size, limit):
+                    piece = Piece(offset, size, self.line.upload(local.name))
+                    return dict(self.line.order(Order(Verb.APPEND, sizes={sha: sizes[sha]}, piece=piece)))
+
+        arrival.in_pieces(send, CONTROLLER, limit)
+        self._arrived()
+
+    def _arrived(self) -> None:
+        """Before the sender is free again, so that the next node does not turn to the controller."""
+        self.board.post("lacking", self.host, {})
+        self.offer()

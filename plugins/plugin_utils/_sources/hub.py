@@ -1,0 +1,113 @@
+"""A model on a hub. Only the controller talks to it, and keeps the files in huggingface_hub's own cache."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Iterator
+
+from ...module_utils._base.errors import FleetError
+from ...module_utils._engine import loaders
+from ...module_utils._model import contents, hashes, weights
+from ...module_utils._model.listing import File, Listing, refuse_outside
+from ...module_utils._store.store import Store
+from .. import libraries
+from .settings import Settings
+
+
+class Hub:
+    """`store` remembers the hashes of what has been downloaded."""
+
+    def __init__(self, settings: Settings, store: Store, commit: str = "") -> None:
+        libraries.require("huggingface_hub")
+        os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")  # in this worker only
+        import huggingface_hub
+
+        self.library, self.settings, self.store, self.commit = huggingface_hub, settings, store, commit
+        self.name = settings.source.hub
+        self.api = huggingface_hub.HfApi(settings.source.endpoint, token=settings.token)
+
+    def resolve(self) -> Listing:
+        """Sets `commit`, so that a branch that moves during the run changes nothing."""
+        with self._asking():
+            info = self.api.model_info(self.name, revision=self.settings.source.revision, timeout=60)
+            self.commit = str(info.sha)
+            names = self._needed([each.rfilename for each in info.siblings or []])
+            with ThreadPoolExecutor(8) as pool:
+                described = dict(zip(names, pool.map(self._describe, names)))
+            return Listing({name: file or self._downloaded(name) for name, file in described.items()})
+
+    def file(self, name: str, sha: str) -> str:
+        """Its path on the controller. One that the cache has spoilt is downloaded again."""
+        with self._asking():
+            for again in (False, True):
+                path = self._download(name, again)
+                if hashes.learn(self.store, [path], read_only=False)[path] == sha:
+                    return path
+        raise FleetError(
+            f"{name} of {self.name} is corrupt: twice, {self.api.endpoint} sent other content than it announced. "
+            "Nothing was stopped. Try again later, or name another `endpoint` in vllm_model_source."
+        )
+
+    def _needed(self, names: list[str]) -> list[str]:
+        """Chosen as in a folder, from empty files and the real indexes."""
+        refuse_outside(dict.fromkeys(names))
+        flags = self.settings.flags
+        layouts = loaders.layouts(flags, None)
+        with tempfile.TemporaryDirectory() as folder:
+            for name in names:
+                is_index = name in [layout.index_file for layout in layouts or loaders.USUAL]
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(Path(self._download(name)).read_bytes() if is_index else b"")
+            wanted = weights.wanted(folder, layouts or [])
+            if layouts and (not wanted or wanted - set(names)):
+                absent = sorted(wanted - set(names)) or [layout.pattern for layout in layouts]
+                raise FleetError(
+                    f"{self.name} lacks the weights that vLLM would load: {', '.join(absent[:3])}. "
+                    "Check vllm_model_source, and load-format in vllm_args."
+                )
+            return list(contents.of_model(folder, flags, None))
+
+    def _describe(self, name: str) -> File | None:
+        """A hub announces the SHA-256 of large files only."""
+        url = self.library.hf_hub_url(self.name, name, revision=self.commit, endpoint=self.api.endpoint)
+        found = self.api.get_hf_file_metadata(url=url, timeout=60)
+        is_known = re.fullmatch(r"[0-9a-f]{64}", found.etag or "") and found.size is not None
+        return File(str(found.etag), found.size or 0) if is_known else None
+
+    def _downloaded(self, name: str) -> File:
+        path = self._download(name)
+        return File(hashes.learn(self.store, [path], read_only=False)[path], os.path.getsize(path))
+
+    def _download(self, name: str, again: bool = False) -> str:
+        return str(self.api.hf_hub_download(self.name, name, revision=self.commit, force_download=again))
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        token = "Set HF_TOKEN in vllm_secret_env, or on the controller."
+        try:
+            yield
+        except FleetError:
+            raise
+        except errors.GatedRepoError as error:
+            raise FleetError(
+                f"{self.name} is gated. Accept its terms on the hub, and use that account. {token}"
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            revision = self.settings.source.revision
+            raise FleetError(f"{self.name} has no revision {revision}. Correct vllm_model_source.") from error
+        except errors.RepositoryNotFoundError as error:
+            raise FleetError(
+                f"{self.api.endpoint} has no model {self.name}, or it is private. Correct vllm_model_source. {token}"
+            ) from error
+        except Exception as error:  # its HTTP library, and so the errors, differ between its versions
+            raise FleetError(
+                f"The controller cannot get {self.name} from {self.api.endpoint}: {error}\n"
+                "Nothing was stopped. Check vllm_model_source, the controller's network and its disk, then run again."
+            ) from error
