@@ -94,6 +94,8 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
                 self._check_hooks(node.settings)
         if node.settings is None:
             return None
+        if "variants" in args:  # which may override what the command says
+            args["release"] = self.spelled_out(args["release"])
         sealed = self.sealed(args.get("secrets"))
         link = Link(self, runs.this_run(self.task_vars), node.settings, sealed, reconnects="settings" not in args)
         preparing, moving = Preparing(node, plan, link), Moving(node, plan, link)

@@ -33,13 +33,18 @@ def _serving(server: dict[str, Any], copy: dict[str, Any]) -> dict[str, Any]:
 
 
 class StageAction(RuntimeAction):
-    def stage(self, args: dict[str, Any]) -> dict[str, Any]:
-        if args.get("server"):  # verify needs it, and by then the old server has stopped
-            libraries.require("jmespath")
+    def spelled_out(self, args: dict[str, Any]) -> dict[str, Any]:
+        """With the command and the model's copy as the plain options that they stand for."""
         inventory = self.task_vars["hostvars"][self.host] if args.get("command") else ()  # it has no role's defaults
         args = command_options.for_stage(args, inventory)
         if copy := args.pop("model_copy", None):
             args["server"] = _serving(args["server"], copy)
+        return args
+
+    def stage(self, args: dict[str, Any]) -> dict[str, Any]:
+        if args.get("server"):  # verify needs it, and by then the old server has stopped
+            libraries.require("jmespath")
+        args = self.spelled_out(args)
         for name in ("forbid_log", "require_log", "allow_log"):
             texts = args[name] = args.get(name) or []
             if not isinstance(texts, list) or not all(str(text).strip() and "\n" not in str(text) for text in texts):

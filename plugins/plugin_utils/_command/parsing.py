@@ -121,8 +121,6 @@ def _flags(words: Deque[Word]) -> Iterator[tuple[str, list[str]]]:
                 "and a list needs one item for each word."
             )
         flag, attached = found.groups()
-        if level := re.fullmatch(r"-O(\d)", flag):
-            flag, attached = "-O", level[1]
         values = [] if attached is None else [attached]
         while attached is None and words and not re.match(r"--|-[A-Za-z]", words[0]):
             values.append(str(words.popleft()))

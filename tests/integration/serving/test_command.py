@@ -38,3 +38,18 @@ def test_ansible_deploys_and_pins_with_nothing_but_the_command(fleet_of):
     assert fleet.run("pin").results == {"node1": "unchanged"}
     assert fleet.run("deploy").results == {"node1": "deployed"}
     assert str(node.model) in Path(f"/proc/{node.debug()['pid']}/cmdline").read_text()
+
+
+@pytest.mark.slow
+def test_a_variant_overrides_the_command_and_serves_the_models_copy(single, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    variables = {
+        "vllm_packs": [single.pack(1)],
+        "vllm_command": "vllm serve --max-model-len 9",
+        "vllm_model": None,
+        "vllm_model_source": {"controller": str(single.node.model)},
+        "vllm_variants": {"longer": {"args": {"max_model_len": 10}}},
+        "vllm_compare_dir": str(tmp_path),
+    }
+    run = single.play("compare", check_mode=True, **variables)
+    assert run.failed == [], run.report
