@@ -15,9 +15,10 @@ def fullest(service_env: Mapping[str, str]) -> int | None:
     env = {**service_env}
     for name in ("PATH", "LD_LIBRARY_PATH"):  # a container may show the driver only to the shell that Ansible runs in
         env[name] = os.pathsep.join(filter(None, (service_env.get(name), os.environ.get(name))))
-    for vendor in (gpus.ILUVATAR, gpus.NVIDIA):
+    for vendor in gpus.VENDORS:
         tool = shutil.which(vendor.tool, path=env["PATH"])
         if tool:
-            cards = visible_gpus(gpus.observe(vendor, tool, env, gpus.DEADLINE)[0], service_env)
+            found = {"platform": vendor.platform, "gpus": gpus.observe(vendor, tool, env, gpus.DEADLINE)[0]}
+            cards = visible_gpus(found, service_env)
             return max(filter(None, (card["memory_used_mib"] for card in cards)), default=None)
     return None

@@ -51,5 +51,8 @@ def test_a_variant_overrides_the_command_and_serves_the_models_copy(single, tmp_
         "vllm_variants": {"longer": {"args": {"max_model_len": 10}}},
         "vllm_compare_dir": str(tmp_path),
     }
-    run = single.play("compare", check_mode=True, **variables)
-    assert run.failed == [], run.report
+    staged, on_node = [], single.on_node
+    single.on_node = lambda *call: staged.append(call[2].get("server")) or on_node(*call)
+    assert single.play("compare", check_mode=True, **variables).failed == []
+    found = {(server["args"]["max-model-len"], server["model"]) for server in filter(None, staged)}
+    assert found == {(length, f"a copy of {single.node.model}") for length in (9, 10)}

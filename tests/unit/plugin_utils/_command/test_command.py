@@ -60,7 +60,7 @@ def test_every_way_to_paste_one_command(prefix, saved):
         ("--speculative-model [ngram] --lora-modules a=/a", {"speculative-model": "[ngram]", "lora-modules": "a=/a"}),
         ("--max_model_len=9 --a.b_c 1 --no-x", {"max-model-len": 9, "a.b_c": 1, "no-x": True}),
         ("""--t '$HOME; `x` | ~' --u "\\$a & b" --v a#b""", {"t": "$HOME; `x` | ~", "u": "$a & b", "v": "a#b"}),
-        ("-tp 4 -pp=2", {"-tp": 4, "-pp": 2}),
+        ("-tp 4 -pp=2 -O3", {"tensor-parallel-size": 4, "pipeline-parallel-size": 2, "-O3": True}),
     ],
 )
 def test_flags_become_what_vllm_args_would_hold(flags, args):
@@ -123,6 +123,7 @@ def test_the_other_variables_add_to_it():
     ("command", "beside", "message"),
     [
         ("vllm serve /m --a-b 1 --a_b=1", {}, "sets a-b twice"),
+        ("vllm serve /m -tp 2 --tensor-parallel-size 2", {}, "sets tensor-parallel-size twice"),
         ("vllm serve /m --x --no-x", {}, "sets x twice"),
         ("vllm serve /m --model /m", {}, "sets model twice"),
         ("A=1 A=2 vllm serve /m", {}, "sets A twice"),
