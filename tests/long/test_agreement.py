@@ -37,7 +37,7 @@ def test_a_harmless_release_is_deployed(demo, name, run):
 
 
 def test_a_repair_needs_no_excuse(demo):
-    assert demo.play("deploy", "rotary_base", vllm_expect_change=True)["result"] == "deployed"
+    assert demo.play("deploy", "zeroed_mlp", vllm_expect_change=True)["result"] == "deployed"
     assert "it predicts the fixed text better" in demo.play("deploy")["summary"]
 
 

@@ -58,15 +58,15 @@ class Demo:
 
     def play(self, playbook, alteration="", flags=None, **variables):
         """Returns the node's part of the report."""
-        given = yaml.safe_load((CHECKOUT / "inventories/demo/group_vars/gpu-nodes.yml").read_text())
+        given = yaml.safe_load((CHECKOUT / "inventories/demo/group_vars/gpu-nodes.yml").read_text())["demo_0_6_3"]
         variables = {
-            "vllm_packs": ["cpu_backend", "honor_host", "hot_path", self.pack],
+            "vllm_packs": [*given["packs"], self.pack],
             "vllm_env": {
                 "PYTHONPATH": str(self.folder / "site"),
                 "VLLM_CPU_KVCACHE_SPACE": "1",
                 "ALTERATION": alteration,
             },
-            "vllm_args": {**given["vllm_args"], **(flags or {})},
+            "vllm_args": {**given["args"], **(flags or {})},
             **variables,
         }
         argv = ["ansible-playbook", "-i", "inventories/demo", f"{playbook}.yml", "-e", json.dumps(variables)]

@@ -72,8 +72,8 @@ class Handler(BaseHTTPRequestHandler):
                 "/v1/models": {
                     "data": [{"id": "fake", "root": args.model, "max_model_len": args.max_model_len or 2048}]
                 },
-                "/metrics": f'vllm:num_requests_running{{model_name="fake"}} {len(running)}\n'
-                f"vllm:generation_tokens_total {busy['tokens']}\n",
+                "/metrics": f"vllm:generation_tokens_total {busy['tokens']}\n"
+                f'vllm:num_requests_running{{model_name="fake"}} {len(running)}\n',
                 "/debug": {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid(), "worker": worker.pid},
             }
             if "open_route" in FAULTS:
