@@ -93,7 +93,7 @@ def problems(model: str, args: Mapping[str, Any], vllm: str | None = None) -> li
     parts += [("LoRA adapter", "lora-modules in vllm_args", path, _adapter_gaps) for path in loaders.adapters(args)]
     draft, tokenizer = loaders.draft_model(args), str(args.get("tokenizer"))
     if draft:
-        parts.append(("draft model", "it in vllm_args", draft, lambda _: ()))
+        parts.append(("draft model", "it in vllm_args", draft, lambda folder: ()))
     if os.path.isabs(tokenizer) and not os.path.exists(tokenizer):
-        parts.append(("tokenizer", "tokenizer in vllm_args", tokenizer, lambda _: ()))
+        parts.append(("tokenizer", "tokenizer in vllm_args", tokenizer, lambda folder: ()))
     return list(filter(None, (_problem(*part) for part in parts)))
