@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import select
 import shutil
+import socket
 import tempfile
+from functools import partial
 from typing import Any, Dict, Iterator
 
 from .._base import detached, digests, locks, paths
@@ -12,7 +15,7 @@ from .._base.errors import FleetError, refuse
 from .._probe import installs_metadata
 from .._sandbox import copied, harvest, overlaid
 from .._sandbox.job import Job, Outcome
-from .._store.blobs import MEMO, Blobs
+from .._store.blobs import MEMO
 from .._store.store import Store
 from . import elf, printed, rebuilt, wheels
 from .sharing import Sharing
@@ -92,40 +95,47 @@ class Scripts:
         return not self.tree.blobs.missing(_contents(result)) and all(same)
 
     def _run(self, step: ScriptStep | ShellStep, tops: set[str], key: str, older: list[Result]) -> Result:
-        """In a process of its own. A shell script's result is stored from there, and so outlives this call."""
-        store, shown = self.tree.survey.store, set(tops)
+        """In a process of its own, which outlives this call."""
+        store, blobs, shown = self.tree.survey.store, self.tree.blobs, set(tops)
         if os.uname().sysname != "Linux":
             raise FleetError(f"a script can be isolated only on Linux, and this is {os.uname().sysname}. Run it there.")
 
-        def attempt(blobs: Blobs) -> Result:
+        def keep(file: str, sha: str) -> None:
+            os.makedirs(blobs.scratch, 0o700, exist_ok=True)  # an interrupted caller has removed it
+            blobs.add_file(file, sha)
+
+        def attempt() -> Result:
             with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as work:
-                job = Job(step, self.tree, shown, os.path.realpath(work), blobs.add_file)
+                job = Job(step, self.tree, shown, os.path.realpath(work), keep)
                 try:
                     outcome = overlaid.run(job)
                 except overlaid.Unavailable as error:
                     outcome = copied.run(job, str(error))
-            return {"again": sorted(outcome.further)} if outcome.further else self._judge(step, outcome, tops, blobs)
+            return {"again": sorted(outcome.further)} if outcome.further else self._judge(step, outcome, tops)
 
-        def lasting() -> Result:
-            with locks.locked(store.path(LOCK), LOCK_TIMEOUT), store.blobs() as blobs:
+        def lasting(ours: socket.socket, callers: socket.socket) -> Result:
+            """A first deploy that is refused leaves no state folder, so there the caller decides, if it lives."""
+            callers.close()
+            with locks.locked(store.path(LOCK), LOCK_TIMEOUT):
                 try:
-                    result = attempt(blobs)
-                    if "again" not in result:
+                    result = attempt()
+                    if "again" not in result and (store.exists or select.select([ours], [], [], 0)[0]):
                         blobs.remember(key, [result, *older])
-                        blobs.keep(_contents(result))
-                        blobs.keep([MEMO + key])
+                        blobs.keep([MEMO + key, *_contents(result)])
                     return result
                 finally:
                     os.unlink(store.path(LOCK))
 
         while True:
-            lasts = step["kind"] == "shell" and self.sharing.keeps
-            result = detached.run(lasting if lasts else lambda: attempt(self.tree.blobs))
+            ends = socket.socketpair()
+            with ends[0], ends[1]:
+                lasts = step["kind"] == "shell" and self.sharing.keeps
+                result = detached.run(partial(lasting, *ends) if lasts else attempt)
             if "again" not in result:
                 return result
             shown.update(result["again"])
 
-    def _judge(self, step: ScriptStep | ShellStep, outcome: Outcome, tops: set[str], blobs: Blobs) -> Result:
+    def _judge(self, step: ScriptStep | ShellStep, outcome: Outcome, tops: set[str]) -> Result:
         tree, finished, written, hint = self.tree, outcome.finished, outcome.written, outcome.hint
         if "\\r'" in finished.output:
             hint += "\nA script that it calls has Windows line endings. Save that with LF."
@@ -143,7 +153,7 @@ class Scripts:
             raise FleetError(
                 f"the script changed nothing. Fix its anchor, or drop the step.{only} It {finished.explain()}{hint}"
             )
-        refuse("The script left files that cannot be used:", self._unusable(written, blobs))
+        refuse("The script left files that cannot be used:", self._unusable(written))
         further = {path.split("/")[0] for path in written} - tops
         return {
             "written": written,
@@ -152,7 +162,8 @@ class Scripts:
             "elsewhere": elsewhere,
         }
 
-    def _unusable(self, written: dict[str, Any], blobs: Blobs) -> Iterator[str]:
+    def _unusable(self, written: dict[str, Any]) -> Iterator[str]:
+        blobs = self.tree.blobs
         for path, staged in written.items():
             if staged and elf.is_library(path):
                 try:

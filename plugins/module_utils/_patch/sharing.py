@@ -13,7 +13,7 @@ import tarfile
 from typing import Any, Iterable, Mapping
 
 from .._base.errors import FleetError
-from .._store.blobs import Blobs
+from .._store.blobs import MEMO, Blobs
 
 
 class Sharing:
@@ -41,6 +41,8 @@ class Sharing:
     def hand_over(self) -> None:
         if not self.order.get("make"):
             return
+        if self.keeps:  # the answer may be lost
+            self.blobs.keep([*self._contents, *(MEMO + key for key in self._used)])
         index, archive = self.blobs.add_bytes(json.dumps(self._used).encode()), io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as members:
             for sha in sorted({index, *self._contents}):

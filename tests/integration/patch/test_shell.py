@@ -235,7 +235,7 @@ def test_a_failure_is_named(node, either_way, monkeypatch, body, expected):
 def test_changes_need_pins_unless_the_step_says_where(node):
     install(node.site, "other", "1", {"other/__init__.py": "O"})
     body = 'echo x | tee -a "$V/a.py" >>"$(root other)/__init__.py"'
-    assert sha("O") in refusal(node.patch, shell(node, body))
+    assert sha("O") in refusal(node.patch, shell(node, body)) and not node.state.exists()
     assert sha("A = 1\n") in refusal(node.patch, shell(node, body, pinned="vllm", pins={}))
     assert node.patch(shell(node, body, pinned="vllm"))["changed"]
 
