@@ -47,7 +47,8 @@ def install_image(tools):
     """The pinned files stay vLLM's own. The __init__.py files that would import its engine do not."""
     with tempfile.TemporaryDirectory() as folder:
         corex_site, site = Path(folder + COREX_SITE), Path(folder + system_site())
-        write(corex_site / "vllm/__init__.py", (FAKE_VLLM / "vllm/__init__.py").read_text())
+        for module in FAKE_VLLM.glob("vllm/*.py"):
+            write(corex_site / "vllm" / module.name, module.read_text())
         write(corex_site / "vllm/stand_in.py", (FAKE_VLLM / "vllm/entrypoints/openai/api_server.py").read_text())
         write(corex_site / "vllm/model_executor/__init__.py")
         write(corex_site / "vllm/model_executor/models/__init__.py")

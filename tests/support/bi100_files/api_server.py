@@ -6,19 +6,20 @@ from http.server import ThreadingHTTPServer
 
 from vllm import stand_in
 
-VALUES = """--model --host --served-model-name --max-model-len --tensor-parallel-size --gpu-memory-utilization
+VALUES = """--model --host --served-model-name --tensor-parallel-size --gpu-memory-utilization
     --max-num-seqs --max-num-batched-tokens --max-seq-len-to-capture --tool-call-parser --reasoning-parser --dtype"""
 SWITCHES = """--trust-remote-code --disable-log-requests --disable-frontend-multiprocessing --enable-chunked-prefill
     --enable-prefix-caching --enable-auto-tool-choice --enforce-eager"""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--port", type=int)
+    for flag in ("--port", "--max-model-len"):
+        parser.add_argument(flag, type=int)
     for flag in VALUES.split():
         parser.add_argument(flag)
     for flag in SWITCHES.split():
         parser.add_argument(flag, action="store_true")
-    args = parser.parse_args()
+    args = stand_in.args = parser.parse_args()
     sock = socket.socket()
     sock.bind(("", args.port))
     sock.listen()

@@ -61,6 +61,9 @@ vllm_env:
 # Not two_choices: a request with n=2 reaches the vendor's broken copy_blocks.
 vllm_checks: [default, chat, long_prompt, cached_prefix, tool_call, reasoning, image, malformed]
 
+# Two prompts of nearly max_model_len at once, so that flags which run out of memory fail here and not in service.
+vllm_load: {concurrency: 2, requests: 2, timeout: 3600}
+
 # The model thinks before it answers, so a check may ask for 1,536 tokens.
 vllm_request_timeout: 600
 
