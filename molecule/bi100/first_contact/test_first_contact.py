@@ -28,9 +28,11 @@ def test_the_refusal_says_what_to_supply_and_changes_nothing(variables):
 
 
 def test_check_mode_predicts_the_adoption_and_leaves_nothing():
+    """The refused deploy before it has kept the model's hashes, and nothing else."""
     run = node.playbook("deploy", "--check")
     assert run.status == 0, run.output
-    assert node.ssh("find /var/lib /usr/local -name vllm-fleet -o -name '.fleetops-vllm*'") == b""
+    found = node.ssh("find /var/lib /usr/local -path '/var/lib/vllm-fleet/*' -o -name '.fleetops-vllm*'")
+    assert set(found.split()) <= {b"/var/lib/vllm-fleet/model-hashes.json"}
 
 
 def test_a_failed_first_deploy_returns_to_the_node_as_found_and_serving(tmp_path):
