@@ -7,6 +7,7 @@ ansible:
       ansible_playbook:
         - --inventory=${MOLECULE_PROJECT_DIRECTORY}/inventories/lab
         - --inventory=${MOLECULE_SCENARIO_DIRECTORY}/inventory
+        - --limit=localhost,node1
   cfg:
     defaults:
       collections_path: ${MOLECULE_PROJECT_DIRECTORY}/collections

@@ -1,6 +1,7 @@
 ---
 vllm_python: /opt/vllm/bin/python
 vllm_env:
+  PYTHONPATH: ""  # a lab node looks like a CoreX one, whose own vLLM would come first
   OMP_NUM_THREADS: "1"
 vllm_roots: active
 vllm_packs: [cpu_current]
