@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -118,7 +119,7 @@ def test_the_command_serves_with_the_same_variables_and_without_the_secrets(flee
     command, env = exports.container(folder)
     code = "import uvicorn; print(uvicorn.Config.load.__module__)"
     assert subprocess.check_output([VENDOR_PYTHON, "-c", code], env=env, text=True) == "fleetops_vllm_guard\n"
-    with subprocess.Popen(command, env=env, cwd=folder) as server:
+    with subprocess.Popen(command, env=env, cwd=folder, start_new_session=True) as server:
         try:
             wait_for(fleet.node.listens)
             with open(f"/proc/{server.pid}/environ") as stream:
@@ -126,7 +127,7 @@ def test_the_command_serves_with_the_same_variables_and_without_the_secrets(flee
             with open(f"/proc/{server.pid}/cmdline") as stream:
                 assert stream.read().split("\0")[:-1] == data["command"]
         finally:
-            server.kill()
+            os.killpg(server.pid, signal.SIGKILL)  # with its workers
 
 
 def test_the_command_reads_the_models_changed_files_and_its_own_weights(fleet):

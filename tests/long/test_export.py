@@ -1,7 +1,9 @@
 """Real vLLM answers from an export that was unpacked over a fresh copy of the vendor's files."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 from urllib.error import HTTPError
 
@@ -49,9 +51,11 @@ def test_real_vllm_answers_from_the_archive(tmp_path):
     applied = exports.apply(folder)
     assert applied.returncode == 0, applied.stderr
     command, env = exports.container(folder)
-    with subprocess.Popen(command, env={**env, "HOME": str(tmp_path), "VLLM_API_KEY": KEY}, cwd=folder) as server:
+    with subprocess.Popen(
+        command, env={**env, "HOME": str(tmp_path), "VLLM_API_KEY": KEY}, cwd=folder, start_new_session=True
+    ) as server:
         try:
             wait_for(lambda: server.poll() is not None or node.listens(), timeout=600)
             assert ask(node) == deployed and "Paris" in deployed[0]
         finally:
-            server.kill()
+            os.killpg(server.pid, signal.SIGKILL)  # with its workers
