@@ -38,6 +38,7 @@ releases:
           A new release's log-probabilities are compared with the last good one's and with its own, and it reverts if they
           differ. A deploy that is meant to change the answers needs ``vllm_expect_change``. ``vllm_agreement`` turns it off.
         - New variables ``vllm_load`` and ``vllm_hang_timeout``, and the ``compare`` playbook.
+        - A machine can run several servers. A clash of ports, GPUs, units or state folders is refused up front.
         - Checks can be commands. New variables ``vllm_require_log`` and ``vllm_allow_log``, and the pack key ``require_log``.
       bugfixes:
         - When ``PYTHONPATH`` moves to another install, the old one is restored and forgotten.

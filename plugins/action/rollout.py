@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any, Callable
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
@@ -37,7 +38,9 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
         ledger, step = Ledger(), args["step"]
         once: dict[str, Callable[[Fleet], dict[str, Any]]] = {
             "choose_rollback": Fleet.choose_rollback,
-            "plan": lambda fleet: fleet.make_plan(bool(args.get("at_once")), bool(self._task.check_mode)),
+            "plan": lambda fleet: fleet.make_plan(
+                bool(args.get("at_once")), bool(self._task.check_mode), self.task_vars.get("groups", {}).get("all", ())
+            ),
             "next_turn": Fleet.next_turn,
             "report": Fleet.report,
         }
@@ -97,7 +100,8 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
         if "variants" in args:  # which may override what the command says
             args["release"] = self.spelled_out(args["release"])
         sealed = self.sealed(args.get("secrets"))
-        link = Link(self, runs.this_run(self.task_vars), node.settings, sealed, reconnects="settings" not in args)
+        run = replace(runs.this_run(self.task_vars), host=self.host)
+        link = Link(self, run, node.settings, sealed, reconnects="settings" not in args)
         preparing, moving = Preparing(node, plan, link), Moving(node, plan, link)
         comparing, check_mode = Comparing(node, plan, link), bool(self._task.check_mode)
         hook_failure = ledger.pop_unreachable(self.host) or args.get("failure")

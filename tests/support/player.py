@@ -99,11 +99,12 @@ class Played(NamedTuple):
 class Player:
     """`execute(host, module, args, check_mode)` reaches a node, and `hook(host, word)` runs a `hook` task."""
 
-    def __init__(self, inventory, execute, hook, check_mode=False):
+    def __init__(self, inventory, execute, hook, check_mode=False, everyone=None):
         self.execute, self.hook, self.check_mode = execute, hook, check_mode
         hosts, role = list(inventory), ({**load(ROLE / "defaults/main.yml"), **load(ROLE / "vars/main.yml")})
         play = dict.fromkeys(("ansible_play_hosts_all", "ansible_play_hosts", "ansible_play_batch"), hosts)
         play["hostvars"] = inventory
+        play["groups"] = {"all": everyone or hosts}
         self.variables = {host: ChainMap({"inventory_hostname": host}, play, inventory[host], role) for host in hosts}
         self.lines, self.data = [], None
 

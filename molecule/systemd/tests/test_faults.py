@@ -1,6 +1,8 @@
-"""Each test starts from three nodes that serve, and leaves them serving, until the last two take one each."""
+"""Each test starts from three nodes that serve, and leaves them serving, until the last three take one each."""
 
 import json
+import socket
+import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -240,3 +242,30 @@ def test_upgrading_the_collection_restarts_no_unit_and_adds_the_real_paths_to_it
     assert node.pid() == pid
     log = lab.run_playbook("logs.yml", [node.name], inventories, vllm_log_lines=2).nodes["node3"]["log"]
     assert log.splitlines()[-1].startswith("INFO loading the model") and len(log.splitlines()) == 2
+
+
+def test_a_second_server_is_restarted_when_it_hangs_and_outlives_the_first_ones_account(node):
+    def remove(**variables):
+        lab.run_playbook("remove.yml", [node.name], [SCENARIO / "inventory"], **variables).expect(True, node1="removed")
+
+    def second_pid():
+        return int(node.host.check_output("systemctl show --value --property MainPID second"))
+
+    second = {"vllm_state_dir": "/var/lib/second", "vllm_service_name": "second", "vllm_port": 8001}
+    second["vllm_env"] = {"PYTHONPATH": "/opt/second"}
+    node.host.check_output("cp -r /opt/stand-in /opt/second && rm -f /opt/second/vllm/.fleetops-vllm.json")
+    first = node.pid()
+    deploy([node.name], vllm_hang_timeout=2, **second).expect(succeeded=True, node1="deployed")
+
+    frozen = second_pid()
+    node.host.check_output("kill -STOP %s", str(frozen))
+    with socket.create_connection((urllib.parse.urlsplit(node.url()).hostname, 8001)):
+        wait_for(lambda: second_pid() not in (0, frozen), "the hung server's restart", 60)
+    assert "past vllm_hang_timeout" in node.host.check_output("journalctl --unit second --output cat")
+    assert node.pid() == first
+
+    pid = second_pid()
+    remove()
+    assert second_pid() == pid and node.host.user("vllm").exists
+    remove(**second)
+    assert not node.host.user("vllm").exists

@@ -39,6 +39,8 @@ class Asker:
             raise Declined(f"it gives no log-probabilities ({error})") from error
         if any(len(top) < 2 for top in sample.tops):
             raise Declined("it gives no log-probabilities of other tokens than its own")
+        if any(max(top.values()) > 0.01 or sum(map(math.exp, top.values())) > 1.05 for top in sample.tops):
+            raise Declined("it gives logits in place of log-probabilities")
 
     def complete(self, prompts: Sequence[str], tokens: int, patience: float = 1, **sampling: float) -> list[Sample]:
         """A few prompts at a time, which the server runs as one batch."""

@@ -31,6 +31,7 @@ class Run:
     pid: int
     start: int
     replaces: Optional[str] = None
+    host: str = ""  # what its inventory calls this node
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from .._runtime import environments, views, wheel_cache
 from .._store import releases
 from .._store.store import Store
 from .._supervisor import accounts, process_group
-from . import holder, obstacles, reserve, secrets, staged, status, switch, todo
+from . import claims, holder, obstacles, reserve, secrets, staged, status, switch, todo
 from .holder import Run
 from .slot import Slot
 
@@ -83,6 +83,7 @@ def _check(slot: Slot, changes: Changes, asked: Removal) -> dict[str, Any]:
 
 def _forget(slot: Slot) -> None:
     store = slot.store
+    claims.hand_over_accounts(slot)
     accounts.remove_created(store)
     releases.collect(store, slot.state, SERVICE, keep=())
     _delete(store, FILES, FOLDERS)

@@ -18,8 +18,8 @@ from .._release.request import Request
 from .._store import releases
 from .._store.store import Store
 from .._supervisor.hand_started import KEY
-from .._supervisor.registry import supervisor_of
-from . import as_found, holder, models, obstacles, retention, staged, todo
+from .._supervisor.registry import serves, supervisor_of
+from . import as_found, claims, holder, models, obstacles, retention, staged, todo
 from .assembling import assembled
 from .holder import Run
 from .records import Intent
@@ -48,6 +48,10 @@ def stage(
         proven = release.id == slot.service.last_good and not (assembly.unbuilt or changes.files)
         first = [todo.BUILD] * bool(assembly.unbuilt) + [todo.REHEARSE] * (not proven)
         prepared = todo.prepared(slot, release, secret_env, seen, reasons, first)
+        if serves(release.server):
+            prepared = replace(prepared, claim=claims.of(slot, release, request.node))
+        if reasons and prepared.claim:
+            claims.refuse_neighbours(slot, prepared.claim, request.node)
         result = prepared.result(is_new=True, node=request.node, **report.summary(changes, diff), **_kernels(assembly))
         result["not_taken"] = assembly.warnings if result["changes"] else []
         if check_mode:

@@ -15,6 +15,7 @@ from .._release.record import Release
 from .._store import codec
 from .._supervisor.registry import serves, supervisor_of
 from . import secrets
+from .claims import Claim
 from .phases import Phase
 from .records import Deploy
 from .slot import Slot
@@ -46,6 +47,7 @@ class Prepared:
     latest: Optional[Deploy] = None
     is_unfinished: bool = False  # the latest is not in service
     only_checks: bool = False  # are new, so the server is verified again where it stands
+    claim: Optional[Claim] = None
     clock: float = 0  # the node's
     newest_time: float = 0
     notes: List[str] = field(default_factory=list)  # for the report

@@ -62,6 +62,12 @@ def give_folders(store: Store, account: Account | None) -> None:
             children.run_checked(["chown", "-hR", f"{uid}:{gid}", folder], 3600)
 
 
+def hand_over(store: Store, heir: Store, user: str | None) -> None:
+    if user and user in created(store):
+        heir.write(Accounts(sorted({*created(heir), user})), FILE)
+        store.write(Accounts([each for each in created(store) if each != user]), FILE)
+
+
 def remove_created(store: Store) -> None:
     for user in filter(exists, created(store)):
         _run("userdel", user)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._slot.records import Intent
-from . import deploys, report
+from . import deploys, machines, report
 from . import plan as planning
 from .ledger import Ledger
 from .outcome import Outcome, Progress
@@ -41,7 +41,8 @@ class Fleet:
 
         return self._deciding(choose if readings else None)
 
-    def make_plan(self, at_once: bool, check_mode: bool) -> dict[str, Any]:
+    def make_plan(self, at_once: bool, check_mode: bool, inventory: Collection[str]) -> dict[str, Any]:
+        machines.refuse_clashes(self.nodes, inventory)
         sound = [node for node in self.nodes if not node.failure]
         intent = sound[0].intent if sound else None
         if intent is not Intent.ROLLBACK:

@@ -1,0 +1,36 @@
+"""What agreement adds to a deploy of the demo's server: `.local/venv/bin/python -m benchmarks.agreement`."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.altered import Demo
+from tests.support.fleet import free_port
+from tools import install
+from tools.commands import run_tool
+
+
+def main() -> None:
+    install.vendor()
+    with tempfile.TemporaryDirectory() as folder:
+        demo = Demo(Path(folder), free_port())
+
+        def deploy(number: int, agreement: bool) -> float:
+            began = time.monotonic()
+            node = demo.play("deploy", vllm_stop_timeout=30 + number, vllm_agreement=agreement)
+            if node["result"] != "deployed":
+                raise SystemExit(node["summary"])
+            return time.monotonic() - began
+
+        try:
+            deploy(0, True)  # builds the kernels, and leaves a baseline
+            probed, plain = deploy(1, True), deploy(2, False)
+        finally:
+            demo.play("remove")
+    print(f"With agreement {probed:.0f} s, without {plain:.0f} s: {probed - plain:.0f} s more, {probed / plain:.2f} times")
+
+
+if __name__ == "__main__":
+    run_tool(main)
