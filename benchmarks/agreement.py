@@ -1,4 +1,4 @@
-"""What agreement adds to a deploy of the demo's server: `.local/venv/bin/python -m benchmarks.agreement`."""
+"""What agreement adds to the demo's deploy: `PYTHONPATH=collections python -m benchmarks.agreement`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ def main() -> None:
             probed, plain = deploy(1, True), deploy(2, False)
         finally:
             demo.play("remove")
-    print(f"With agreement {probed:.0f} s, without {plain:.0f} s: {probed - plain:.0f} s more, {probed / plain:.2f} times")
+    print(
+        f"With agreement {probed:.0f} s, without {plain:.0f} s: {probed - plain:.0f} s more, {probed / plain:.2f} times"
+    )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Dict, Iterable
 
 from .._base import digests, durable, paths, ports, processes
@@ -13,6 +13,7 @@ from .._base.blanking import Blanker
 from .._base.errors import FleetError
 from .._engine.client import Client
 from .._engine.traits import API_KEY
+from .._model import contents
 from .._release.record import Release, Server
 from .._slot import secrets
 from .._store.store import Store
@@ -57,8 +58,10 @@ def collect(store: Store, keep: Iterable[str]) -> None:
 
 def numerics_of(release: Release, server: Server) -> Numerics:
     edits = [root["files"] for root in release.roots.values() if root["top"] == paths.MODEL and root["files"]]
-    content = digests.of_value([server.model_id, edits]) if edits else server.model_id
-    return numerics.of(server.model, content, server.args, release.platform)
+    parts = [release.contents.get(part) for part in (contents.MODEL, "tokenizer", "hf-config-path")]
+    known = numerics.of(server.model, parts[0] and key([parts, edits]), server.args, release.platform)
+    template = release.contents.get("chat-template", known.template)
+    return replace(known, shape=key([server.model_id, edits]), template=template)
 
 
 def take(asker: Asker, known: Numerics) -> tuple[Baseline, list[samples.Gap]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Mapping, Optional
 
 # In the unit of samples.distance. docs/agreement.md has the measurements.
@@ -25,17 +25,17 @@ class Numerics:
     content: Optional[str]  # of the model
     dtype: Optional[str]
     quantisation: Optional[str]
-    template: Optional[str]  # the flag
+    template: Optional[str]  # of the flag
     has_experts: bool = False
+    shape: Optional[str] = None  # of the model, which is all that the collection's first release recorded
 
     def changes_since(self, old: Numerics) -> list[str]:
         """Those that are meant to change every answer."""
-        names = [each.name for each in fields(self) if each.name not in ("template", "has_experts")]
-        known = [name for name in names if None not in (getattr(old, name), getattr(self, name))]
+        known = {name for name in vars(self) if None not in (getattr(old, name), getattr(self, name))}
+        of_model = ("content",) if "content" in known else ("model", "shape")  # content counts, wherever it lies
+        kinds = {"model": of_model, "dtype": ("dtype",), "quantisation": ("quantisation",)}
         changed = {name for name in known if getattr(old, name) != getattr(self, name)}
-        if "content" in known:  # which counts, wherever it lies
-            changed.discard("model")
-        return sorted({"model" if name == "content" else name for name in changed})
+        return [kind for kind, names in kinds.items() if changed.intersection(names)]
 
     def limit(self, noise: float) -> float:
         own = QUANTISED if self.quantisation else LIMITS.get(self.dtype or "", max(LIMITS.values()))

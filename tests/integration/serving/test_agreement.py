@@ -69,6 +69,12 @@ def test_a_hand_started_server_is_asked_too_and_its_dtype_is_read_from_its_comma
         fleet.play("remove")
 
 
+def test_a_fine_tune_of_the_same_size_behind_the_same_path_is_another_model(fleet):
+    fleet.deploy(1, "thinks")
+    (fleet.node.model / "pytorch_model.bin").write_text("trained" * 1000)
+    assert "(new model)" in fleet.deploy(2, "thinks drift=1").summary("node1")
+
+
 def test_a_server_without_log_probabilities_deploys_and_the_summary_says_so(fleet):
     assert "Not compared: any answers, since it gives no log-probabilities" in fleet.deploy(1).summary("node1")
     assert "since it does not generate" in fleet.deploy(2, "embeds").summary("node1")
