@@ -96,7 +96,7 @@ def without_environment(store: Store, patience: Patience) -> dict[str, Any]:
     prepared = replace(
         todo.nothing(slot, snapshot.take(slot, patience)), release="unknown", todo=steps, reasons=[reason]
     )
-    return prepared.result(changes=[], drift=[], kernels=[], cached=[], left_out=[])
+    return prepared.result(changes=[], drift=[], kernels=[], cached=[], left_out=[], not_taken=[])
 
 
 def _refresh(slot: Slot, assembly: Assembly) -> bool:

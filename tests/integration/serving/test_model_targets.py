@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.pack_files import refusal, sha, write_files, write_pack
 from tests.support.patch_node import delete, edit, put, snapshot
+from tests.support.played_fleet import PlayedFleet
 
 CONFIG = '{"chat_template": "old"}\n'
 FIX = edit("model:tokenizer_config.json", "old", "new")
@@ -107,8 +108,11 @@ def test_the_pin_playbook_pins_a_file_of_the_model(fleet_of):
 
 
 @pytest.mark.slow
-def test_a_template_fix_is_served_under_the_old_name_and_rolls_back(single):
-    host, before = single.node, snapshot(write_files(single.node.model, {"tokenizer_config.json": CONFIG}))
+def test_a_template_fix_is_served_under_the_old_name_and_rolls_back(fleet_of):
+    single = fleet_of(1, PlayedFleet)
+    host = single.hosts["node1"]
+    before = snapshot(write_files(host.model, {"tokenizer_config.json": CONFIG}))
+    assert single.deploy(1).results == {"node1": "deployed"}
     template = str(host.model / "tokenizer_config.json")
     options = {"vllm_packs": [single.pack(1), pack(host, FIX)], "vllm_args": {"chat_template": template}}
     assert single.play("deploy", **options).results == {"node1": "deployed"}
