@@ -74,14 +74,14 @@ class Comparing:
         node.comparison = Comparison(str(given(node.prepared).previous), tried)
         return {"changed": True}
 
-    def borrow(self, ledger: Ledger) -> dict[str, Any]:
+    def borrow(self, ledger: Ledger) -> dict[str, Any] | None:
         node = self.node
         if node.comparison is None:
-            return {"changed": False}
+            return None
         ledger.save(Plan(Act(Intent.DEPLOY, uuid.uuid4().hex, given(node.prepared).clock, "compare")))
         self.link.ask(Verb.LEAVE)
         node.progress, node.hook = Progress.MOVING, self.settings.before_drain_tasks
-        return {"changed": True}
+        return {"changed": True, "is_borrowed": True}
 
     def run(self, args: Mapping[str, Any]) -> dict[str, Any] | None:
         node = self.node

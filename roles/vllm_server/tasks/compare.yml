@@ -6,7 +6,7 @@
 
 - name: Try the variants, and return
   ansible.builtin.include_tasks: rounds.yml
-  when: vllm_outcome.changed | default(false)
+  when: vllm_outcome.is_borrowed | default(false)
 
 - name: Let go of the node
   fleetops.vllm.rollout:
