@@ -34,6 +34,7 @@ class Revert:
     failed: Optional[str]  # the release
     act: str = ""
     cause: Cause = Cause.STEP
+    was_in_service: bool = False  # with this act, before this run
 
 
 def stage_revert(
@@ -57,12 +58,8 @@ def stage_revert(
             checkpoint = None
         target = checkpoint or service
         release = slot.release(str(target.last_good), target.records)
-        if (
-            is_sound
-            and release.server is None
-            and checkpoint
-            and (checkpoint.is_settled or not holder.is_last(store, run))
-        ):
+        is_earlier = asked.was_in_service or not holder.is_last(store, run)
+        if is_sound and release.server is None and checkpoint and (checkpoint.is_settled or is_earlier):
             return todo.nothing(slot, seen).result()  # an earlier run's first deploy is never undone
         changes = Changes(Survey(store, slot.state, SERVICE), release.roots, blobs)
         refuse(f"Release {release.id} no longer fits the vendor's files:", base_changes(changes.survey, release.roots))

@@ -144,7 +144,9 @@ class Moving:
 
     def _stage_revert(self) -> None:
         node = self.node
-        asked = Revert(given(node.prepared).release, given(self.plan.act).id, node.cause)
+        prepared, act = given(node.prepared), given(self.plan.act)
+        had_it = prepared.latest is not None and prepared.latest.id == act.id and not prepared.is_unfinished
+        asked = Revert(prepared.release, act.id, node.cause, had_it)
         node.reverting_to = target = codec.decode(Prepared, self.link.ask(Verb.STAGE_REVERT, revert=asked))
         node.snapshot = target.snapshot
         if target.todo:

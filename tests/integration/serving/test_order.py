@@ -284,3 +284,10 @@ def test_undo_also_reaches_a_node_that_was_rolled_back_to_the_deploy(trio):
     trio.once("before", "node1", "settle", kill(trio, "node1"))
     assert trio.deploy(2, vllm_on_failure="undo").results["node3"] == "rolled back"
     assert trio.versions() == ["1"] * 3
+
+
+def test_undo_leaves_an_earlier_runs_first_deploy_on_a_node_whose_hook_fails(trio):
+    trio.play("remove", ["node3"])
+    trio.failing_hooks = [("node1", "out")]
+    run = trio.deploy(1, vllm_secret_env={"TOKEN": "new one"}, vllm_on_failure="undo", **trio.hooks)
+    assert (run.failed, trio.versions(), trio.out - {"node3"}) == (["node1"], ["1", "1", None], set())
