@@ -5,6 +5,7 @@ idle     deploy.yml with nothing to do, against one ping; and its calls to a nod
 restart  from stop to ready, against vLLM's own stop and start; the commit; and the calls
 scale    a small fleet against a large one, with the stand-in server
 shell    a shell step over vLLM and transformers, against its script by hand
+runtimes staging beside against in place; making an environment against pip alone; what is sent; memory
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from __future__ import annotations
 import argparse
 import os
 import platform
+import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -20,16 +22,23 @@ from pathlib import Path
 from tools import install
 from tools.commands import output, run_tool
 from tools.lab import host
+from tools.layout import CHECKOUT, CONTROLLER
 
 from . import fleet_files, fleet_serving, shell
 
-PARTS = ("files", "idle", "restart", "scale", "shell")
+PARTS = ("files", "idle", "restart", "scale", "shell", "runtimes")
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a number of 1 or more, found {text!r}")
     return int(text)
+
+
+def _runtimes(folder: Path, rounds: int) -> None:
+    """Under the controller's interpreter, whose pip it measures."""
+    argv = [str(CONTROLLER / "bin" / "python"), "-m", "benchmarks.runtimes", str(folder), str(rounds)]
+    subprocess.run(argv, env={**os.environ, "PYTHONPATH": str(CHECKOUT / "collections")}, check=True)
 
 
 def main() -> None:
@@ -48,6 +57,7 @@ def main() -> None:
         "restart": partial(fleet_serving.restart),
         "scale": partial(fleet_serving.scale, sizes=arguments.sizes),
         "shell": shell.measure,
+        "runtimes": _runtimes,
     }
     host.prepare()
     install.controller()

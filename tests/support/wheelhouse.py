@@ -1,5 +1,7 @@
 """Small wheels, the stand-in vLLM's among them, and locks of them."""
 
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
+
 from tests.support.fleet import FAKE_VLLM
 from tests.support.pack_files import sha
 from tests.support.patch_node import write_wheel
@@ -28,4 +30,4 @@ class Wheelhouse:
 
 def line(wheel, marker=""):
     name, version, *__ = wheel.name.split("-")
-    return f"{name}=={version}{marker and ' ; '}{marker} \\\n    --hash=sha256:{sha(wheel.read_bytes())}"
+    return f"{name}=={version}{marker and ' ; '}{marker} \\\n    --hash=sha256:{digests.of_file(wheel)}"
