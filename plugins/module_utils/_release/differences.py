@@ -41,7 +41,7 @@ def between(old: Release, new: Release) -> list[Difference]:
     found += named("variable", old.env, new.env)
     versions = [each.roots[each.root]["base_version"] if each.root else None for each in (old, new)]
     if None not in versions and versions[0] != versions[1]:
-        found.append(Difference(f"vLLM {versions[0]} -> {versions[1]}", None))
+        found.insert(0, Difference(f"vLLM {versions[0]} -> {versions[1]}", None))
     found += _changed("vllm_install", *("in_place" if each.imported == each.root else "beside" for each in (old, new)))
     if old.kernels != new.kernels:
         found.append(Difference("the kernels changed", new.kernels))

@@ -111,7 +111,7 @@ def collect(store: Store, used: Iterable[str]) -> None:
             return
         for environment in (Environment(store, name) for name in os.listdir(store.path(FOLDER))):
             if any(paths.is_within(path, environment.folder) for path in used):
-                record = environment.record()
+                record = store.read_disposable(Record, FOLDER, environment.name, RECORD)  # staging names a damaged one
                 wheels.update(record.wheels if record else ())
             else:
                 environment.delete()

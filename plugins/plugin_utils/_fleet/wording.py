@@ -23,13 +23,14 @@ def left_out(reason: str) -> str:
 
 
 def differences(prepared: Prepared) -> str:
-    """Every flag, variable and pack, and the first few files."""
-    files = [text for text in prepared.differences if text.startswith("file ")]
-    named = [text for text in prepared.differences if not text.startswith("file ")] + files[:SHOWN]
-    more = len(files) - SHOWN
+    """Every flag, variable and pack, and the first few packages and files."""
+    named = [text for text in prepared.differences if not text.startswith(("package ", "file "))]
+    for kind in ("package", "file"):
+        found = [text for text in prepared.differences if text.startswith(f"{kind} ")]
+        more = len(found) - SHOWN
+        named += found[:SHOWN] + [f"{more} more {kind}{'s' * (more > 1)}"] * (more > 0)
     said = ("new release", "secrets changed") if named else ()
-    reasons = [reason for reason in prepared.reasons if reason not in said]
-    return ", ".join([*reasons, *named, *([f"{more} more file{'s' * (more > 1)}"] if more > 0 else [])])
+    return ", ".join([*(reason for reason in prepared.reasons if reason not in said), *named])
 
 
 def _ill(health: Health) -> str:
