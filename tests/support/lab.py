@@ -33,7 +33,7 @@ class Run(NamedTuple):
         return self
 
 
-def run_playbook(playbook, nodes=NODES, inventories=(), checkout=CHECKOUT, **variables):
+def run_playbook(playbook, nodes=NODES, inventories=(), checkout=CHECKOUT, timeout=1800, **variables):
     """Runs it as a user of the checkout would, and not with Molecule's settings."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("ANSIBLE_", "MOLECULE_"))}
     env.update(ANSIBLE_SHOW_CUSTOM_STATS="true", ANSIBLE_CALLBACK_RESULT_FORMAT="json", ANSIBLE_NOCOLOR="1")
@@ -48,7 +48,7 @@ def run_playbook(playbook, nodes=NODES, inventories=(), checkout=CHECKOUT, **var
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=1800,
+        timeout=timeout,
         check=False,
     )
     stats = re.search(r"RUN: (\{.*\})", done.stdout)

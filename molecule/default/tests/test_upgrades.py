@@ -1,24 +1,16 @@
 """Later releases of real vLLM. Two nodes take part in a rollout, since every start costs half a minute."""
 
-import threading
-from contextlib import contextmanager
 from pathlib import Path
-
-import openai
 
 from tests.support import lab
 from tests.support.lab import Node
+from tests.support.traffic import ask, steady_requests
 from tools.layout import CHECKOUT
 
 SCENARIO = Path(__file__).parents[1]
 PACKS = ["cpu_backend", "honor_host", "hot_path"]
 ROOT = "/usr/local/corex/lib64/python3/dist-packages/vllm"
 PAIR = ("node1", "node2")
-PROMPT = "The capital of Italy is Rome. The capital of France is"
-
-
-def ask(client):
-    return client.completions.create(model="smollm2", prompt=PROMPT, temperature=0, max_tokens=4).choices[0].text
 
 
 def test_a_kernel_that_makes_the_model_talk_nonsense_is_rolled_back():
@@ -33,28 +25,6 @@ def test_a_kernel_that_makes_the_model_talk_nonsense_is_rolled_back():
     assert (canary.release(), canary.checksums(ROOT)) == (release, files)
     assert "Paris" in ask(canary.client())
     assert other.pid() == other_pid
-
-
-@contextmanager
-def steady_requests(client, most=1500, pause=1):
-    """Yields the list of answers and errors, which grows by one request at a time."""
-    outcomes, stop = [], threading.Event()
-
-    def send():
-        while len(outcomes) < most and not stop.wait(pause):
-            try:
-                outcomes.append(ask(client))
-            except openai.OpenAIError as error:
-                outcomes.append(error)
-
-    sender = threading.Thread(target=send)
-    sender.start()
-    try:
-        yield outcomes
-        assert sender.is_alive(), "The requests ended before the rollout did."
-    finally:
-        stop.set()
-        sender.join()
 
 
 def test_a_rolling_upgrade_behind_haproxy_loses_no_request():

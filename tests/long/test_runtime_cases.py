@@ -1,4 +1,4 @@
-"""Views and environments on real file systems that are read-only or too small, and in an image. Needs root."""
+"""Views and environments on real file systems, in an image, and under scripts. Needs root."""
 
 import os
 import shutil
@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.fleet import FAKE_VLLM, release_pack, wait_for
 from tests.support.kernels import ANSWER, LIBRARY
-from tests.support.pack_files import write_files
+from tests.support.pack_files import write_files, write_pack
+from tests.support.patch_node import snapshot
 from tests.support.played_fleet import PlayedFleet
 from tests.support.wheelhouse import Wheelhouse
 
@@ -73,3 +74,23 @@ def test_a_bake_installs_the_lock_and_its_launcher_serves(fleet):
             assert "Paris" in host.http("/v1/completions", {"prompt": "France"})
         finally:
             os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_a_node_moves_from_its_vendors_install_to_a_lock_with_scripts_and_back(fleet):
+    host, house = fleet.hosts["node1"], Wheelhouse(fleet.folder)
+    vendors = snapshot(host.site)
+    assert fleet.deploy(1).results == {"node1": "deployed"}
+    host.env.clear()
+    scripts = {
+        "a.sh": """echo added > "$(python3 -c 'import vllm; print(vllm.__path__[0])')/added.txt"\n""",
+        "b.py": f"open({str(host.model / 'chat_template.jinja')!r}, 'w').write('T')\n",
+    }
+    pack = write_pack(fleet.folder / "scripts", [{"shell": {"src": "a.sh"}}, {"script": {"src": "b.py"}}], scripts)
+    run = fleet.play("deploy", vllm_runtime=house.lock(house.vllm("0.6.4")), vllm_packs=[str(pack)])
+    assert run.results == {"node1": "deployed"}, run.report
+    assert list(host.state.glob("views/*/packages/vllm/added.txt"))
+    assert list(host.state.glob("views/*/model/*/chat_template.jinja"))
+    assert not (list(host.state.glob("runtimes/**/added.txt")) or (host.model / "chat_template.jinja").exists())
+    assert snapshot(host.site) == vendors
+    assert fleet.play("rollback").results == {"node1": "restored"}
+    assert fleet.versions() == ["1"]
