@@ -50,6 +50,7 @@ def record(slot: Slot, changes: Changes, successor: Release, hand_started: Serve
         allow_log=[],
         packs=[],
         locked={},
+        contents={},
         root=None,
     )
     capture = Changes(survey, roots, changes.blobs)

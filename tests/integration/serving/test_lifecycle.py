@@ -224,6 +224,8 @@ def test_a_hand_started_server_is_release_zero_and_its_commands_can_be_corrected
 
         node.deploy(node.pack(), legacy={"start": start, "stop": stop})
         assert node.debug()["pid"] == node.status()["pid"]
+        roll_back(node, node.status()["history"][-1]["time"] - 0.0005)
+        assert node.debug()["pid"] == int(pid_file.read_text())
     finally:
         if is_alive(int(pid_file.read_text())):
             os.killpg(int(pid_file.read_text()), 9)
