@@ -18,6 +18,7 @@ LAUNCHER = "/var/lib/vllm-fleet/launcher"
 def baked():
     subprocess.run([sys.executable, "-m", "tools.lab", "reset", node.NODE], cwd=CHECKOUT, check=True)
     node.install_image(["clang++"])
+    node.ssh(f"rm {node.COMPILER_LOG}")  # without privileges, the script could not write there
     unset = dict.fromkeys(("vllm_originals", "vllm_legacy_stop", "vllm_legacy_start"), "")
     run = node.playbook(
         "bake",

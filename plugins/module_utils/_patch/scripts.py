@@ -144,6 +144,8 @@ class Scripts:
         lines = []
         if step["kind"] == "shell":
             lines = printed.suspects(finished.output, step["fail_on"])
+            if step["fail_on"] != []:  # the script may have left something out for it, without a word
+                lines += [f"Blocked: a write to {path}" for path in outcome.blocked]
             printed.refuse_trouble(lines, step["accept"], hint)
         elsewhere = outcome.elsewhere[:_LISTED]
         if len(outcome.elsewhere) > _LISTED:

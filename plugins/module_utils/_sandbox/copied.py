@@ -216,6 +216,7 @@ def run(job: Job, why: str) -> Outcome:
             f"Change it so, or: {_PRIVILEGES}"
         )
     if judge.denied:
+        outcome.blocked = sorted(judge.denied)
         outcome.hint = f"\n{lacking} cannot write {', '.join(sorted(judge.denied)[:5])}. {_PRIVILEGES}"
     if finished.ok:
         copies.read(outcome)

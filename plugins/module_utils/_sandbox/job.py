@@ -35,6 +35,7 @@ class Outcome:
     written: dict[str, Staged | None] = field(default_factory=dict)  # by target path, also if the content is the same
     elsewhere: list[str] = field(default_factory=list)  # what it wrote, or tried to, that is no target
     further: set[str] = field(default_factory=set)  # packages that it must be shown, in another run
+    blocked: list[str] = field(default_factory=list)  # where a write failed that would have worked by hand
     hint: str = ""  # why it may have failed
 
 

@@ -110,6 +110,12 @@ def test_without_privileges_a_fixed_path_is_refused_with_the_way_out(node, unpri
     assert node.snapshot() == before
 
 
+def test_without_privileges_a_blocked_write_is_not_passed_over(node, unprivileged):
+    body = f'touch "$V/n"; (echo >{node.folder}/log && touch "$V/built") 2>/dev/null; true'
+    assert f'- "Blocked: a write to {node.folder}/log"' in refusal(node.patch, shell(node, body, fail_on="WARN"))
+    assert node.patch(shell(node, body, accept="Blocked"))["changed"] and not (node.folder / "log").exists()
+
+
 def test_a_note_in_tmp_works_and_is_gone_afterwards(node, either_way):
     old, new = (f"/tmp/fleetops-test-{os.getpid()}-{name}" for name in ("old", "new"))
     with open(old, "w") as stream:
