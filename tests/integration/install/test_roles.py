@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.fleet import release_pack
+from tests.support.patch_node import contents
 from tests.support.user import User
 
 pytestmark = pytest.mark.slow
@@ -48,9 +49,10 @@ def test_kernels(host, use, tmp_path):
     files = {"k.cpp": 'extern "C" int one() { return 1; }\n'}
     host.variables["vllm_packs"] = [release_pack(tmp_path / "p", files=files, kernels=[kernel])]
     host.variables["vllm_toolchain"] = "host"
+    before = contents(host.site)
     assert use("vllm_kernels", "vllm_kernels_result.changed", "include_role")
     assert any(file.read_bytes()[:4] == b"\x7fELF" for file in (host.state / "kernels").rglob("*") if file.is_file())
-    assert sorted(file.name for file in (host.site / "vllm").iterdir()) == ["__init__.py", "entrypoints"]
+    assert contents(host.site) == before
 
 
 def test_server_and_then_health(host, use, tmp_path):

@@ -39,10 +39,11 @@ def test_a_127_mib_diff_is_refused_with_the_limit(node):
 
 
 @pytest.mark.slow
-def test_a_costly_diff_at_both_limits_is_applied(node):
+@pytest.mark.parametrize(("byte", "size"), [(b"a", limits.DIFF_BYTES), (b"\xff", limits.HELD_BYTES // 6)])
+def test_a_costly_diff_at_both_limits_is_applied(node, byte, size):
     """One emoji makes every character of a Python text take four bytes, and a stray byte takes six in JSON."""
     lines = limits.DIFF_LINES - 4
-    content = "😀\n".encode() + (b"\xff" * (limits.DIFF_BYTES // lines - 2) + b"\n") * lines
+    content = "😀\n".encode() + (byte * (size // lines - 2) + b"\n") * lines
     assert capped(node, node.pack(DIFF, files={"big": creating(content)})) == "applied\n"
     assert (node.site / "vllm/new.py").read_bytes() == content
 
@@ -58,7 +59,7 @@ def test_a_template_at_both_limits_is_applied(node):
 @pytest.mark.parametrize(
     ("step", "name", "limit"),
     [
-        (DIFF, "big", 16),
+        (DIFF, "big", 32),
         (TEMPLATE, "big", 1),
         ({"append": {"src": "big", "path": "vllm/a.py"}}, "big", 16),
         ({"copy": {"checksums": "big", "dest": "vllm/"}}, "big", 16),
