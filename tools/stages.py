@@ -129,4 +129,6 @@ ON_REQUEST: dict[str, Callable[[], Commands]] = {
     "gpu": _gpu,
     "sanity-full": _sanity_full,
 }
+MOSTLY_WAIT = {"molecule-bi100", "molecule-systemd"}
+ONE_CORE = {"ruff", "mypy", "mypy-packs", "ansible-lint", "sanity", "packs"}
 NEED_PYTHON38 = {"unit", "integration", "sanity", "sanity-full"}

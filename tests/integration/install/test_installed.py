@@ -57,6 +57,7 @@ def use_real_vllm(host):
     flags = {"served_model_name": "smollm2", "device": "cpu", "dtype": "float32", "max_model_len": 2048}
     flags.update(disable_frontend_multiprocessing=True, guided_decoding_backend="lm-format-enforcer")
     host.variables.update(vllm_toolchain="host", vllm_args=flags, vllm_packs=list(SHIPPED))
+    host.variables["vllm_agreement"] = False  # the demo's test covers it
 
 
 def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_path):
@@ -65,6 +66,7 @@ def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_pat
     user = User(host, tmp_path / "home", programs)
     # 2.16.20 says this of the task that it makes itself from a role's argument spec.
     user.foreign_warnings = ["Using a mapping for `action` is deprecated"]
+    user.foreign_warnings.append("[node1] The server also listens on")  # torch's store, on every address
     use_real_vllm(host)
     host.variables["vllm_packs"].append(with_template_pack(user))
 

@@ -1,4 +1,4 @@
-"""One start of the current vLLM. tests/long and molecule/current have the rest."""
+"""One start of the current vLLM, with a model that generates."""
 
 import json
 import subprocess
@@ -7,8 +7,6 @@ import pytest
 
 from tests.support.current_vllm import CurrentVllm
 from tools.layout import CHECKOUT, MODEL, VENDOR_PYTHON
-
-pytestmark = pytest.mark.slow
 
 PROMPTS = ["The three primary colours are", "".join(f"Room {n} is on floor {n // 4}. " for n in range(20))]
 
