@@ -51,7 +51,7 @@ def _ansible_lint() -> Commands:
 def _quick() -> Commands:
     install.controller()
     install.vendor_tests()
-    yield [BIN / "pytest", "-q", *PARALLEL, "-m", "not slow", "tests/unit", "tests/integration"]
+    yield [BIN / "pytest", "-q", *PARALLEL, "-m", "not slow and not long", "tests/unit", "tests/integration"]
 
 
 def _pytest(python: Path, *arguments: str) -> Callable[[], Commands]:
@@ -64,10 +64,11 @@ def _pytest(python: Path, *arguments: str) -> Callable[[], Commands]:
     return stage
 
 
-def _integration() -> Commands:
+def _integration(chosen: str = "not long") -> Commands:
     if os.geteuid() == 0 and shutil.which("apt-get"):  # elsewhere, its tests are skipped if it is missing
         host.install_programs({"rsync": "rsync"})
-    yield from _pytest(BIN / "python", *PARALLEL, "tests/integration")()
+    in_order = "--no-loadscope-reorder"  # else the demo's one long test would start last, and run alone
+    yield from _pytest(BIN / "python", *PARALLEL, in_order, "-m", chosen, "tests/integration")()
 
 
 def _sanity_full() -> Commands:
@@ -124,6 +125,7 @@ EVERYTHING: dict[str, Callable[[], Commands]] = {
 }
 ON_REQUEST: dict[str, Callable[[], Commands]] = {
     "quick": _quick,
+    "integration-long": lambda: _integration("long"),
     "long": _pytest(BIN / "python", "tests/long"),
     **{f"molecule-{scenario}": _molecule(scenario) for scenario in LONG_SCENARIOS},
     "gpu": _gpu,

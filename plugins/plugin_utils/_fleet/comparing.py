@@ -140,8 +140,11 @@ class Comparing:
             Verb.HOLD,
             guard=Guard(given(self.plan.act), self.settings.compare_silence, bool(self.settings.after_verify_tasks)),
         )
+        playbook = os.getppid()
         for number in range(1, self.settings.compare_rounds + 1):
             for variant in (each for each in comparison.variants if not each.failure):
+                if os.getppid() != playbook:  # a worker outlives kill -9, and would keep the node for every round
+                    raise FleetError("ansible-playbook has ended. The node returns to its release by itself.")
                 self.say(f"round {number} of {self.settings.compare_rounds}: {variant.name}")
                 try:
                     self._measure(variant, self._ready(releases[variant.name]))

@@ -73,17 +73,17 @@ def test_it_takes_one_node(trio):
     assert "Add -l NODE" in trio.play("compare", vllm_packs=[], vllm_variants={"a": {}}).summary("node1")
 
 
+@pytest.mark.long
 def test_the_node_returns_by_itself_when_the_controller_is_killed(fleet_of, tmp_path):
     fleet = fleet_of(1)
     node, packs = fleet.hosts["node1"], {"vllm_packs": [release_pack(tmp_path / "one")]}
     found = fleet.run("deploy", **packs).data["nodes"]["node1"]["release"]
     variants = {"slow": {"packs": [release_pack(tmp_path / "two", "slow=0.02")]}}
-    command = fleet.command(
-        "compare", vllm_variants=variants, vllm_compare_dir=str(tmp_path), vllm_compare_silence=10, **packs
-    )
+    endless = {**QUICK, "vllm_compare_rounds": 20, "vllm_compare_silence": 10}
+    command = fleet.command("compare", vllm_variants=variants, vllm_compare_dir=str(tmp_path), **endless, **packs)
     with subprocess.Popen(command, start_new_session=True, **fleet.options()) as controller:
         wait_for(lambda: node.service()["release"] != found or controller.poll() is not None, 600)
         os.killpg(controller.pid, signal.SIGKILL)
-    wait_for((node.state / "logs/guard.log").exists, 600)
+    wait_for((node.state / "logs/guard.log").exists, 120)  # far less than the rounds would take
     assert "back on the release" in (node.state / "logs/guard.log").read_text()
     assert (node.service()["release"], node.service()["phase"], node.listens()) == (found, "in service", True)

@@ -74,6 +74,7 @@ def test_shared_storage_is_read_by_one_node_and_check_mode_writes_nothing(fleet_
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_fleet_of_the_first_release_keeps_running_and_notices_from_then_on(fleet_of, tmp_path):
     """That release took node2 for a CPU. The weights are large enough to be read in a call of their own."""
     fleet = fleet_of(2)

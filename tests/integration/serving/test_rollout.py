@@ -76,6 +76,7 @@ def test_deploy_upgrade_fail_and_roll_back(fleet_of):
     assert not any(host.listens() or host.state.exists() for host in fleet.hosts.values())
 
 
+@pytest.mark.long
 def test_one_budget_covers_preparation_canaries_and_unreachable_nodes(fleet_of):
     fleet = fleet_of(4)
     fleet.hosts["node1"].env["FAKE_FAULTS"] = "crash"
@@ -146,7 +147,10 @@ def test_a_key_is_rotated_without_showing(fleet_of):
     assert fleet.hosts["node1"].debug()["env"]["VLLM_API_KEY"] == "s3cret-one"
 
 
-@pytest.mark.parametrize("phase", ["staged", "draining", "drained", "started", "verified"])
+OTHER_PHASES = [pytest.param(phase, marks=pytest.mark.long) for phase in ("staged", "draining", "started", "verified")]
+
+
+@pytest.mark.parametrize("phase", ["drained", *OTHER_PHASES])
 def test_the_next_run_converges_after_the_controller_is_killed(fleet_of, tmp_path, phase):
     fleet = fleet_of(0)
     node = fleet.hosts["node1"] = Service(tmp_path / "node1")

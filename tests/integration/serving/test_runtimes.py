@@ -92,6 +92,7 @@ def test_an_upgrade_sends_what_differs_and_a_rollback_installs_nothing(fleet_of,
     assert not first.state.exists()
 
 
+@pytest.mark.long
 def test_the_playbooks_pin_and_deploy_a_lock_from_an_index(fleet_of, house):
     fleet = fleet_of(1)
     host, wheel = stripped(fleet.hosts["node1"]), house.vllm("0.6.3")
