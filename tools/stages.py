@@ -77,7 +77,7 @@ def _sanity_full() -> Commands:
     yield ["env", "FLEETOPS_FULL_SANITY=1", BIN / "pytest", "-q", "tests/sanity"]
 
 
-def _molecule(scenario: str) -> Callable[[], Commands]:
+def _molecule(scenario: str, chosen: str = "not long") -> Callable[[], Commands]:
     def stage() -> Commands:
         try:
             host.prepare()
@@ -87,7 +87,7 @@ def _molecule(scenario: str) -> Callable[[], Commands]:
         if scenario == "current":
             runtimes.python(runtimes.CURRENT)
         try:
-            yield [BIN / "molecule", "test", "--scenario-name", scenario]
+            yield ["env", f"FLEETOPS_MARKERS={chosen}", BIN / "molecule", "test", "--scenario-name", scenario]
         finally:  # Molecule leaves the lab up when it is interrupted
             control.down()
 
@@ -128,6 +128,7 @@ ON_REQUEST: dict[str, Callable[[], Commands]] = {
     "integration-long": lambda: _integration("long"),
     "long": _pytest(BIN / "python", "tests/long"),
     **{f"molecule-{scenario}": _molecule(scenario) for scenario in LONG_SCENARIOS},
+    "molecule-systemd-long": _molecule("systemd", "long"),
     "gpu": _gpu,
     "sanity-full": _sanity_full,
 }

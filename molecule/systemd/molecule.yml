@@ -25,6 +25,7 @@ verifier:
   name: testinfra
   options:
     durations: "5"
+    m: ${FLEETOPS_MARKERS:-not long}
     v: true
 scenario:
   test_sequence:

@@ -96,6 +96,7 @@ def test_an_engine_that_exits_with_0_is_restarted_without_its_old_workers(node):
     assert node.host.service("bystander").is_running
 
 
+@pytest.mark.long
 def test_a_reinstalled_package_is_not_served_under_the_releases_name(node, tmp_path):
     packs = [write_parts(tmp_path / "parts", "patched")]
     deploy([node.name], vllm_packs=packs).expect(succeeded=True, node1="deployed")
@@ -122,6 +123,7 @@ def parts(node):
     return node.host.check_output("cat %s/part_?.py", ROOT).replace("# ", "").split()
 
 
+@pytest.mark.long
 def test_after_a_power_cut_in_mid_commit_the_node_comes_up_on_a_whole_tree(node, tmp_path):
     old, new = ([write_parts(tmp_path / text, text)] for text in ("old", "new"))
     deploy([node.name], vllm_packs=old).expect(succeeded=True, node1="deployed")
@@ -146,6 +148,7 @@ def test_after_a_power_cut_in_mid_commit_the_node_comes_up_on_a_whole_tree(node,
     deploy([node.name], vllm_packs=new).expect(succeeded=True, node1="unchanged")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("budget", "third"), [(0, "held"), (1, "deployed")])
 def test_a_node_that_becomes_unreachable_counts_against_the_budget(budget, third):
     pids = {name: Node(name).pid() for name in NODES}
@@ -215,6 +218,7 @@ def test_another_port_that_the_server_holds_is_reported(node):
     assert (run.status, "The server also listens on 0.0.0.0 port" in run.output) == (0, True), run.output
 
 
+@pytest.mark.long
 def test_a_release_that_fills_the_state_disk_is_reverted():
     node, small = Node("node2"), {"vllm_state_dir": "/srv/small", "vllm_service_manager": "process"}
     lab.run_playbook("remove.yml", [node.name], [SCENARIO / "inventory"]).expect(succeeded=True, node2="removed")
