@@ -94,6 +94,7 @@ def test_an_engine_that_exits_with_0_is_restarted_without_its_old_workers(node):
     assert node.unit("NRestarts") == "1"
     assert not is_alive(node, before["worker"])
     assert node.host.service("bystander").is_running
+    node.host.check_output("systemctl stop bystander")
 
 
 @pytest.mark.long
@@ -234,7 +235,7 @@ def test_upgrading_the_collection_restarts_no_unit_and_adds_the_real_paths_to_it
     lab.run_playbook("remove.yml", [node.name], inventories).expect(succeeded=True, node3="removed")
     assert not node.host.file("/etc/systemd/system/vllm.service.d").exists
     model = node.host.check_output("ls -d /models/*")
-    node.host.check_output("ln -s %s /srv/linked", model)
+    node.host.check_output("ln -sfn %s /srv/linked", model)
     old = released.checkout(tmp_path) / "deploy.yml"
     lab.run_playbook(old, [node.name], inventories, old.parent, vllm_model="/srv/linked").expect(True, node3="deployed")
     pid = node.pid()
@@ -271,5 +272,9 @@ def test_a_second_server_is_restarted_when_it_hangs_and_outlives_the_first_ones_
     pid = second_pid()
     remove()
     assert second_pid() == pid and node.host.user("vllm").exists
+    node.host.check_output("systemd-run --unit bystander --uid vllm sleep infinity")
+    run = lab.run_playbook("remove.yml", [node.name], [SCENARIO / "inventory"], **second).expect(False, node1="failed")
+    assert "another process runs as it. End that process" in run.nodes["node1"]["summary"]
+    node.host.check_output("systemctl stop bystander")
     remove(**second)
     assert not node.host.user("vllm").exists

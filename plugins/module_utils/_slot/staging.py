@@ -62,8 +62,11 @@ def stage(
         if release.server:
             Shelf(slot.store).turn_to(release.server.model)
         models.complete_record(slot, release)
+        # Where links lead may be new although the release is not, and so may a payload's commit.
+        relinked = bool(not reasons and slot.supervisor and slot.supervisor.install(release.paths()))
         if not prepared.todo:
-            return {**result, "changed": _refresh(slot, assembly)}
+            slot.describe_anew(release.id, releases.save(slot.store, release))
+            return {**result, "changed": relinked}
         entry = Staged(
             Intent.DEPLOY,
             release,
@@ -86,7 +89,7 @@ def stage(
         staged.save(slot, entry)
         if not (run and holder.is_held_by(slot.store, run)):  # as when it compares several releases
             retention.collect(slot, request.keep_releases)
-        return {**result, "changed": earlier is None}
+        return {**result, "changed": relinked or earlier is None}
 
 
 def without_environment(store: Store, patience: Patience) -> dict[str, Any]:
@@ -97,13 +100,6 @@ def without_environment(store: Store, patience: Patience) -> dict[str, Any]:
         todo.nothing(slot, snapshot.take(slot, patience)), release="unknown", todo=steps, reasons=[reason]
     )
     return prepared.result(changes=[], drift=[], kernels=[], cached=[], left_out=[], not_taken=[])
-
-
-def _refresh(slot: Slot, assembly: Assembly) -> bool:
-    """What may be new although the release is not: a payload's commit, and where links lead."""
-    release = assembly.release
-    slot.describe_anew(release.id, releases.save(slot.store, release))
-    return slot.supervisor is not None and slot.supervisor.install(release.paths())
 
 
 def _refuse_secrets_in(by_hand: Server | None, secret_env: Mapping[str, str]) -> None:

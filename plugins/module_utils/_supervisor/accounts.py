@@ -17,6 +17,8 @@ from .._store.store import Store
 
 FILE = "accounts.json"
 TIMEOUT = 60
+ENV = {"PATH": children.SYSTEM_PATH}
+IN_USE = 8  # userdel's exit status
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def prepare(store: Store, server: Server | None) -> Account | None:
         has_group = any(group.gr_name == server.user for group in grp.getgrall())
         group = ["--gid", server.user] if has_group else ["--user-group"]
         home = ["--no-create-home", "--home-dir", store.path("home"), "--shell", "/usr/sbin/nologin"]
-        _run("useradd", "--system", *group, *home, server.user)
+        children.run_checked(["useradd", "--system", *group, *home, server.user], TIMEOUT, ENV)
     return lookup(server)
 
 
@@ -70,12 +72,15 @@ def hand_over(store: Store, heir: Store, user: str | None) -> None:
 
 def remove_created(store: Store) -> None:
     for user in filter(exists, created(store)):
-        _run("userdel", user)
+        finished = children.run(["userdel", user], TIMEOUT, ENV)
+        if finished.status == IN_USE:
+            raise FleetError(
+                f"The account {user} cannot be deleted, since another process runs as it. "
+                f"End that process, and run remove again.\n{finished.output.strip()}"
+            )
+        if not finished.ok:
+            raise FleetError(f"`userdel {user}` {finished.explain()}")
 
 
 def created(store: Store) -> list[str]:
     return (store.read(Accounts, FILE) or Accounts([])).created
-
-
-def _run(*argv: str) -> None:
-    children.run_checked(argv, TIMEOUT, {"PATH": children.SYSTEM_PATH})
