@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import clones
 
+pytestmark = pytest.mark.slow
+
 PLAYBOOKS = sorted(path.name for path in (clones.ROOT / "playbooks").glob("*.yml"))
 UNREADABLE = "gpu-nodes:\n\thosts: {node1: }\n"
 

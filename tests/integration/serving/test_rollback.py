@@ -8,6 +8,8 @@ from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import link, 
 
 from tests.support.simulated_fleet import Killed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("second", [None, ["node2", "node3"]], ids=["everywhere", "the others"])
 def test_one_rollback_undoes_a_deploy_that_took_two_runs(trio, second):
