@@ -191,7 +191,8 @@ class FleetMachine(RuleBasedStateMachine):
                 self.top(name) == version for name in limit if run.results[name] == "deployed"
             )
             # What an earlier run brought stays if only a new node has failed, or if nothing else would serve.
-            if any(self.stacks[name] for name in run.failed):
+            # So does it if this run only restarts servers, as for a new secret: that continues no deploy.
+            if any(self.stacks[name] for name in run.failed) and any(self.top(name) != version for name in limit):
                 self.pop([name for name in limit if len(self.stacks[name]) > 1], [Entry(order, version)])
         else:
             self.push([name for name in limit if run.results[name] == "deployed" or name in kept], order, version)
