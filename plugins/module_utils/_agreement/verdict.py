@@ -16,7 +16,7 @@ from .asking import Asker
 from .probes import Agreement, Probes, Wanted
 
 # Past 8,192 tokens, where vLLM changes its attention kernel and splits a prefill. A CPU needs seconds for far fewer.
-LONGEST, LONGEST_ON_CPU = 9000, 1600
+LONGEST, LONGEST_ON_CPU = 9000, 1400
 
 
 def reach(
