@@ -13,7 +13,7 @@ from .names import SYSTEM
 SUDO_USER = "deployer"
 PACKAGES = (
     *("systemd", "systemd-sysv", "dbus", "openssh-server", "sudo", "procps", "iproute2"),
-    *("python3", "g++", "haproxy", "socat"),
+    *("python3", "g++", "haproxy", "socat", "rsync"),
 )
 
 
