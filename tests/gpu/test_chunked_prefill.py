@@ -1,16 +1,16 @@
-"""Chunked prefill with prefix caching, through the deployed server, against the same server without them."""
+"""Chunked prefill with prefix caching, through the deployed server, against answers without them."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.gpu_node import seeded_prompt
+from tests.support.gpu_node import distance, seeded_prompt
 
 pytestmark = pytest.mark.slow
 
 PLAIN = {"dtype": "float32"}
 CHUNKED = {**PLAIN, "enable_chunked_prefill": True, "enable_prefix_caching": True, "max_num_batched_tokens": 512}
-TOLERANCE = 0.01
+TOLERANCE, ROUNDING = 0.01, 0.05
 
 SHARED = seeded_prompt(700, seed=71)
 LONG = SHARED + seeded_prompt(8300, seed=72)
@@ -43,9 +43,21 @@ def test_matches_a_run_without_chunks_or_caching(answers, name, cached):
     plain, chunked = (run[name] for run in answers)
     expected, found = (answer["choices"][0] for answer in (plain, chunked))
     pairs = zip(expected["logprobs"]["token_logprobs"], found["logprobs"]["token_logprobs"])
-    distance = max(abs(left - right) for left, right in pairs)
-    print(f"{name}: {chunked['usage']}; log-probabilities differ by at most {distance:.6f}")
+    apart = max(abs(left - right) for left, right in pairs)
+    print(f"{name}: {chunked['usage']}; log-probabilities differ by at most {apart:.6f}")
     assert found["ids"] == expected["ids"]
-    assert distance < TOLERANCE
+    assert apart < TOLERANCE
     assert plain["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
     assert chunked["usage"] == {**plain["usage"], "prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def test_float16_matches_transformers(node, seeded_model):
+    """Only 16 bits reach Hopper's prefill kernel. Their rounding may change a token, so each answer is scored alone."""
+    prompts = [*(prompt for prompt, _ in SERIES.values()), *CROWD]
+    found = ask_all(node.deploy({**CHUNKED, "dtype": "float16"})).values()
+    apart = [distance(seeded_model, prompt, each["choices"][0]) for prompt, each in zip(prompts, found, strict=True)]
+    print(f"float16: log-probabilities differ by at most {max(apart):.5f}")
+    assert max(apart) < ROUNDING
+    cached = [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in found]
+    assert cached == [*(count for _, count in SERIES.values()), *[688] * len(CROWD)]
+    assert any("prefill_attention" in record["called"] for record in node.records("hot_path"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.gpu_node import reference_logprobs, seeded_prompt
+from tests.support.gpu_node import distance, seeded_prompt
 
 pytestmark = pytest.mark.slow
 
@@ -19,13 +19,6 @@ def release(request, node):
     args, backend, tolerance = RELEASES[request.param]
     env = {} if backend == "compiled" else {"FLEETOPS_PAGED_ATTENTION_V2_BACKEND": backend}
     return node.deploy(args, env), backend, tolerance
-
-
-def distance(model, prompt, choice):
-    expected = reference_logprobs(model, prompt, choice["ids"])
-    return max(
-        abs(p - float(expected[step, token])) for step, top in enumerate(choice["top"]) for token, p in top.items()
-    )
 
 
 def test_processes_record_what_they_bound(node, release):

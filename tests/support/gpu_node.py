@@ -71,6 +71,14 @@ def reference_logprobs(model, prompt, generated):
         return llama(tokens, logits_to_keep=len(generated)).logits[0].log_softmax(-1).cpu()
 
 
+def distance(model, prompt, choice):
+    """The largest difference between a log-probability of this choice and that of `transformers`."""
+    expected = reference_logprobs(model, prompt, choice["ids"])
+    return max(
+        abs(p - float(expected[step, token])) for step, top in enumerate(choice["top"]) for token, p in top.items()
+    )
+
+
 class Server:
     def __init__(self, url, output):
         self.url, self.output = url, output  # the base URL, without /v1, and what the playbook printed

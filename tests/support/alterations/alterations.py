@@ -8,7 +8,6 @@ import os
 from pathlib import Path
 
 import torch
-from vllm.attention.backends.torch_sdpa import PagedAttention, TorchSDPABackendImpl
 from vllm.entrypoints.openai import serving_chat
 from vllm.model_executor.layers import sampler
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -16,6 +15,13 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models import llama
+
+if torch.cuda.is_available():
+    from vllm.attention.backends.xformers import PagedAttention
+    from vllm.attention.backends.xformers import XFormersImpl as Backend
+else:
+    from vllm.attention.backends.torch_sdpa import PagedAttention
+    from vllm.attention.backends.torch_sdpa import TorchSDPABackendImpl as Backend
 
 now = {}
 
@@ -87,7 +93,7 @@ def _rotary(forward, layer, *args):
     return layer.forward_native(*args) if on("reference_ops") else forward(layer, *args)
 
 
-@around(TorchSDPABackendImpl, "forward")
+@around(Backend, "forward")
 def _attention(forward, backend, query, key, value, *args, **kwargs):
     backend.scale = backend.head_size**-0.5 * (now["size"] or 0.85 if on("attention_scale") else 1)
     if bits := {"coarse_cache": 3, "half_cache": 11}.get(now["name"]):
@@ -99,7 +105,8 @@ def _attention(forward, backend, query, key, value, *args, **kwargs):
 def _decode(forward, query, keys, values, tables, lengths, longest, *args):
     block = values.shape[-1]
     if on("lost_middle") and longest > 1024:
-        first, count = 384 // block, 512 // block
+        stretch = int(now["size"]) or max(1, longest // 1500)  # about a third of the context, however long that is
+        first, count = 384 * stretch // block, 512 * stretch // block
         tables = torch.cat([tables[:, :first], tables[:, first + count :]], 1)
         lengths, longest = lengths - count * block, longest - count * block
     if on("lost_newest"):
