@@ -34,6 +34,7 @@ build_ignore:
   - pin.yml
   - remove.yml
   - rollback.yml
+  - router.yml
   - status.yml
   - upgrade_check.yml
   - verify.yml

@@ -218,6 +218,16 @@ job_templates:
             question_name: Rounds
             question_description: How often each variant is started and measured. Empty takes the inventory's.
 
+  - <<: *job
+    natural_key: {type: job_template, name: vLLM router, organization: *organization}
+    name: vLLM router
+    description: Install or update the router on each host that servers name in vllm_router_host.
+    playbook: awx/playbooks/router.yml
+    job_type: run
+    # A router need not be a GPU node.
+    limit: ""
+    survey_enabled: false
+
   # The workflow's two jobs. Their answers come from its survey.
   - <<: *job
     natural_key: &check {type: job_template, name: vLLM check, organization: *organization}

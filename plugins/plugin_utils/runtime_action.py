@@ -26,15 +26,16 @@ class Runtime(NamedTuple):
 
 
 class RuntimeAction(PackAction):
-    def read_runtime(self, given: object) -> Runtime:
+    def read_runtime(self, given: object, variable: str = "vllm_runtime", main: str = "vllm") -> Runtime:
         problems: list[str] = []
-        fields = Fields(given, "vllm_runtime", problems)
+        fields = Fields(given, variable, problems)
         fields.allow("lock", "index")
         path, index = os.path.expanduser(fields.text("lock", required=True)), fields.texts("index")
         if not all("://" in url and len(url.split()) == 1 for url in index):
             fields.problem("'index' must be a URL, or a list of them.")
-        refuse("Write `vllm_runtime: {lock: FILE}`. Nothing was changed.", problems)
-        return Runtime(lock.read(Path(path if os.path.isabs(path) else self.find(path))), index)
+        refuse(f"Write `{variable}: {{lock: FILE}}`. Nothing was changed.", problems)
+        found = lock.read(Path(path if os.path.isabs(path) else self.find(path)))
+        return Runtime(found._replace(main=main), index)
 
     def provide(self, runtime: Runtime, args: Mapping[str, Any], check_mode: bool = False) -> dict[str, Any]:
         """`args` may have python, env and state_dir."""

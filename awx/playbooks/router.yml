@@ -1,0 +1,3 @@
+---
+- name: Install the routers
+  ansible.builtin.import_playbook: ../../playbooks/router.yml
