@@ -135,7 +135,7 @@ vllm_server:
       type: bool
       default: false
     vllm_model_peer_address:
-      description: The node's address for that. The default is C(ansible_host).
+      description: The node's address for that. The default is C(vllm_address).
       type: str
     vllm_model_peer_port:
       description: The node's port for that. 0 is any free one.
@@ -155,6 +155,21 @@ vllm_server:
       description: The port to listen on.
       type: int
       default: 8000
+    vllm_address:
+      description: >-
+        The address at which other machines reach this one: a router, and the other ranks of its replica. The default is
+        C(ansible_host). Set it in the inventory.
+      type: str
+    vllm_replica:
+      description: Hosts with the same value form one server, whose head is the first of them. Set it in the inventory.
+      type: raw
+    vllm_replica_port:
+      description: The head's port at which a replica's ranks meet. It takes the next one too.
+      type: int
+      default: 29501
+    vllm_router_host:
+      description: The inventory host that runs this server's router. Rollouts then take the server out and put it back.
+      type: str
     vllm_api_key:
       description: The key that clients must send. Changing it causes a rolling restart.
       type: raw
@@ -374,3 +389,69 @@ vllm_health:
       description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
       type: float
       default: 100
+
+vllm_router:
+  short_description: Run vllm-router under systemd, as one endpoint for the servers that name this host
+  description: >-
+    Its members are the inventory's hosts whose C(vllm_router_host) is this host, and its key is their C(vllm_api_key).
+    Set these variables in the inventory, for the router's host. The task files C(take_out) and C(put_back) run for a
+    server's host.
+  options:
+    vllm_router_state:
+      description: C(absent) stops the router, and deletes its unit and its state folder.
+      type: str
+      choices: [present, absent]
+      default: present
+    vllm_router_listen:
+      description: The IPv4 address to listen on. One other than loopback needs a key.
+      type: str
+      default: 127.0.0.1
+    vllm_router_port:
+      description: The port that clients use.
+      type: int
+      default: 8080
+    vllm_router_allow_unauthenticated:
+      description: Allow an address other than loopback without a key. Any client can then add and remove workers.
+      type: bool
+      default: false
+    vllm_router_policy:
+      description: How vllm-router chooses a server for a request.
+      type: str
+      choices: [round_robin, random, power_of_two, cache_aware, consistent_hash]
+      default: round_robin
+    vllm_router_metrics_listen:
+      description: The IPv4 address of the router's Prometheus metrics, which ask for no key.
+      type: str
+      default: 127.0.0.1
+    vllm_router_metrics_port:
+      description: The port of those metrics.
+      type: int
+      default: 29000
+    vllm_router_request_timeout:
+      description: Seconds that a request through the router may take.
+      type: int
+      default: 1800
+    vllm_router_stop_timeout:
+      description: Seconds that running requests get when the router stops or restarts. It takes no new ones meanwhile.
+      type: int
+      default: 30
+    vllm_router_member_timeout:
+      description: Seconds that a run waits for the router to take a server, or to let go of one.
+      type: float
+      default: 60
+    vllm_router_python:
+      description: The interpreter that the router's environment is made from. The default is the first C(python3).
+      type: str
+    vllm_router_runtime:
+      description: >-
+        Like C(vllm_runtime): C(lock) in place of the collection's own lock of vllm-router, and C(index) for a host that
+        downloads the wheel by itself.
+      type: dict
+    vllm_router_service_name:
+      description: The name of the systemd unit.
+      type: str
+      default: vllm-router
+    vllm_router_state_dir:
+      description: The folder for the router's environment, settings and members. Nothing else may be in it.
+      type: str
+      default: /var/lib/vllm-router

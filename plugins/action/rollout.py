@@ -20,6 +20,7 @@ from ..plugin_utils._fleet.fleet import Fleet
 from ..plugin_utils._fleet.ledger import Ledger
 from ..plugin_utils._fleet.link import Link
 from ..plugin_utils._fleet.moving import Moving
+from ..plugin_utils._fleet.moving_ranks import MovingRank
 from ..plugin_utils._fleet.outcome import Note, Outcome, Progress
 from ..plugin_utils._fleet.plan import Plan
 from ..plugin_utils._fleet.preparing import Preparing
@@ -63,7 +64,7 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
                 self.say(f"failed: {wording.headline(now)}", color="red")
         if begins:
             return result or {}
-        hook = {"hook": node.hook, "hooks_are_heard": ledger.listens_for_hooks}
+        hook = {**_due(node), "hooks_are_heard": ledger.listens_for_hooks}
         return {**report.variable(node, plan), **hook, **({"skipped": True} if result is None else result)}
 
     def _list_for_prometheus(self, node: Outcome, options: dict[str, Any]) -> str | None:
@@ -102,7 +103,8 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
         sealed = self.sealed(args.get("secrets"))
         run = replace(runs.this_run(self.task_vars), host=self.host)
         link = Link(self, run, node.settings, sealed, reconnects="settings" not in args)
-        preparing, moving = Preparing(node, plan, link), Moving(node, plan, link)
+        preparing, rank = Preparing(node, plan, link), MovingRank(node, plan, link, ledger.members(node))
+        moving = rank if node.unit else Moving(node, plan, link)
         comparing, check_mode = Comparing(node, plan, link), bool(self._task.check_mode)
         hook_failure = ledger.pop_unreachable(self.host) or args.get("failure")
         if hook_failure and node.hook:
@@ -111,6 +113,7 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
             "status": preparing.status,
             "logs": preparing.logs,
             "stage": lambda: preparing.stage(args["release"], check_mode),
+            "stage_rank": lambda: preparing.stage_rank(args["release"], check_mode, ledger),
             "read_history": preparing.read_history,
             "stage_rollback": preparing.stage_rollback,
             "stage_removal": preparing.stage_removal,
@@ -121,6 +124,11 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
             "hook_failed": lambda: {},  # noted above, like one that could not connect
             "switch": moving.switch,
             "settle": moving.settle,
+            "aim": rank.aim,
+            "stop_head": rank.stop_head,
+            "start_rank": rank.start_rank,
+            "verify_rank": rank.verify_rank,
+            "admit": rank.admit,
             "stage_variants": lambda: comparing.prepare(
                 args, len(self.task_vars["ansible_play_hosts_all"]), check_mode
             ),
@@ -149,6 +157,13 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
                 raise FleetError(f"vllm_{name} names {path}, which is no file on the controller. Correct it.")
             if not isinstance(self._loader.load_from_file(path) or [], list):
                 raise FleetError(f"vllm_{name} names {path}, which is no list of tasks. Correct it.")
+
+
+def _due(node: Outcome) -> dict[str, str | None]:
+    """What hook.yml is to run now: the user's task file, and the router's."""
+    if not (node.hook and node.settings):
+        return {"hook": None, "routing": None}
+    return {"hook": node.settings.tasks_of(node.hook), "routing": node.settings.router_host and node.hook.value}
 
 
 def _note(node: Outcome, args: dict[str, Any]) -> dict[str, Any]:

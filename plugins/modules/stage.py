@@ -124,6 +124,9 @@ options:
         description: Seconds after which a server that has requests and makes no progress is restarted. V(0) never is.
         type: int
         default: 0
+      rank:
+        description: Set by the role, to the node's place in a server over several nodes. Leave it unset.
+        type: dict
       stop_timeout:
         description: Seconds between SIGTERM and SIGKILL.
         type: int
@@ -276,6 +279,7 @@ SERVER = {
     "user": {"type": "str"},
     "stop_timeout": {"type": "int", "required": True},
     "hang_timeout": {"type": "int", "default": 0},
+    "rank": {"type": "dict"},
 }
 KERNELS = {"toolchain": {"type": "str"}, "arch": {"type": "raw"}, "jobs": {"type": "raw"}}
 LEGACY = {"stop": {"type": "str"}, "start": {"type": "str"}, "port": {"type": "int"}}

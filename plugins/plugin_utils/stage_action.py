@@ -11,9 +11,9 @@ from ansible.utils.display import Display
 
 from ..module_utils._base import digests, locks
 from ..module_utils._base.errors import FleetError
-from ..module_utils._engine import argv
+from ..module_utils._engine import argv, parallelism
 from ..module_utils._model.view import SERVED_NAME
-from . import libraries
+from . import inventory, libraries
 from ._command import options as command_options
 from ._health import checks
 from ._packs import refs
@@ -34,11 +34,15 @@ def _serving(server: dict[str, Any], copy: dict[str, Any]) -> dict[str, Any]:
 
 class StageAction(RuntimeAction):
     def spelled_out(self, args: dict[str, Any]) -> dict[str, Any]:
-        """With the command and the model's copy as the plain options that they stand for."""
-        inventory = self.task_vars["hostvars"][self.host] if args.get("command") else ()  # it has no role's defaults
-        args = command_options.for_stage(args, inventory)
+        """With the command, the model's copy and the replica as the plain options that they stand for."""
+        own = self.task_vars["hostvars"][self.host] if args.get("command") else ()  # it has no role's defaults
+        args = command_options.for_stage(args, own)
         if copy := args.pop("model_copy", None):
             args["server"] = _serving(args["server"], copy)
+        replica = args.pop("replica", None)
+        if rank := replica and inventory.rank(self.task_vars, self.host, replica):
+            flags = parallelism.over_nodes(argv.normalise(check_type_dict(args["server"]["args"])), len(rank["hosts"]))
+            args["server"] = {**args["server"], "args": flags, "rank": rank}
         return args
 
     def stage(self, args: dict[str, Any]) -> dict[str, Any]:

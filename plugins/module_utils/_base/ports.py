@@ -15,6 +15,10 @@ from .errors import FleetError
 Address = Union[ipaddress.IPv4Address, ipaddress.IPv6Address]
 ESTABLISHED, LISTENING = "01", "0A"
 LINGER_SECONDS = 90
+_FREE_IT = (
+    "Stop it, or choose another vllm_port. If it is a hand-started vLLM that this deploy should replace, "
+    "set vllm_legacy_stop and vllm_legacy_start to the commands that stop and start it."
+)
 
 
 class Listener(NamedTuple):
@@ -81,7 +85,7 @@ def clients(port: int) -> set[str]:
     return {row[2] for row in _sockets(port) if row[3] == ESTABLISHED}
 
 
-def refuse_strays(host: str, port: int, ours: Iterable[processes.Process]) -> None:
+def refuse_strays(host: str, port: int, ours: Iterable[processes.Process], advice: str = _FREE_IT) -> None:
     inodes = {listener.inode for listener in listeners(host, port)}
     for process in ours:
         inodes -= processes.sockets(process.pid)
@@ -89,8 +93,7 @@ def refuse_strays(host: str, port: int, ours: Iterable[processes.Process]) -> No
         names = [processes.describe(process.pid) for process in holders(host, port)]
         raise FleetError(
             f"Port {port} is held by {', '.join(names) or 'a process of another user'}, which is not this service. "
-            "Stop it, or choose another vllm_port. If it is a hand-started vLLM that this deploy should replace, "
-            "set vllm_legacy_stop and vllm_legacy_start to the commands that stop and start it."
+            + advice
         )
 
 

@@ -107,6 +107,17 @@ def describe(pid: int) -> str:
     return f"{read(pid, 'comm').decode(errors='replace').strip()} (pid {pid})"
 
 
+def fork_apart(work: Callable[[], None]) -> None:
+    """Has a process of its own do `work`. It is no child of ours, so a program that we become never meets it."""
+    child = os.fork()
+    if child:
+        os.waitpid(child, 0)
+        return
+    if os.fork() == 0:
+        work()
+    os._exit(0)
+
+
 def wait_until(condition: Callable[[], object], timeout: float, interval: float = 0.05) -> bool:
     deadline = time.monotonic() + timeout
     while not condition():

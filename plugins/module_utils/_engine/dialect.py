@@ -28,6 +28,11 @@ class Dialect:
         return self._read(SERVE_COMMAND) is not None
 
     @property
+    def has_nodes(self) -> bool:
+        """Whether it can span nodes without Ray."""
+        return "--nnodes" in self._text(*PARSERS)
+
+    @property
     def binds_everywhere(self) -> bool:
         """0.6.3 ignores --host."""
         return 'sock.bind(("", args.port))' in self._text(API_SERVER)

@@ -5,7 +5,11 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from .._base.errors import FleetError
+from .._release.record import Rank
+from .dialect import Dialect
 
+NODES = "nnodes"
+_OF_A_RANK = ("node-rank", "master-addr", "master-port", "headless")
 _PER_REPLICA = ("tensor-parallel-size", "pipeline-parallel-size", "prefill-context-parallel-size")
 
 
@@ -24,6 +28,24 @@ def may_span_nodes(flags: Mapping[str, Any]) -> bool:
     return uses_ray(flags) or _size(flags, "nnodes") > 1 or bool(flags.get("data-parallel-address"))
 
 
+def over_nodes(flags: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """The flags that all ranks of a replica share."""
+    if own := [name for name in (NODES, *_OF_A_RANK) if name in flags]:
+        raise FleetError(f"vllm_replica sets {', '.join(own)} from the inventory. Take that out of the server's flags.")
+    if uses_ray(flags):
+        raise FleetError("vllm_replica is for vLLM's own multi-node mode. Unset it, or take Ray out of the flags.")
+    return {**flags, NODES: count}
+
+
+def with_rank(flags: Mapping[str, Any], rank: Rank, dialect: Dialect) -> dict[str, Any]:
+    if not dialect.has_nodes:
+        raise FleetError(
+            "This vLLM spans nodes only through Ray. Upgrade it, or unset vllm_replica and follow docs/topologies.md."
+        )
+    local_gpus(flags)  # refuses sizes that do not fit the nodes
+    return {**flags, **dict(zip(_OF_A_RANK, (rank.number, rank.head, rank.port, bool(rank.number) or None)))}
+
+
 def local_gpus(flags: Mapping[str, Any]) -> int:
     """Each worker takes one. Ray places the workers itself, and may put all but the first on other nodes."""
     workers, replicas, nodes = 1, _size(flags, "data-parallel-size"), _size(flags, "nnodes")
@@ -35,7 +57,7 @@ def local_gpus(flags: Mapping[str, Any]) -> int:
         if workers * replicas % nodes:
             raise FleetError(
                 f"The server's {workers * replicas} workers cannot be shared evenly among {nodes} nodes. "
-                "Correct nnodes or the parallel sizes in vllm_args."
+                "Correct the number of nodes, or the parallel sizes in vllm_args."
             )
         return workers * replicas // nodes
     if flags.get("data-parallel-size-local") is not None:

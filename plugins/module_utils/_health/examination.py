@@ -10,13 +10,13 @@ from .._agreement import verdict
 from .._agreement.probes import Agreement, Wanted
 from .._base import ports, processes
 from .._base.blanking import Blanker
-from .._base.errors import FleetError, refuse, tail
+from .._base.errors import FleetError, given, refuse, tail
 from .._engine import tasks
 from .._engine.client import Client, NoModel
 from .._engine.tasks import Task
 from .._engine.traits import API_KEY
 from .._probe import gpu_memory
-from .._slot import launcher, recheck, secrets
+from .._slot import launcher, recheck, secrets, tether
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
 from . import commands, evidence, exposure, logs, speed
@@ -52,6 +52,7 @@ class Findings:
     speed: Optional[Dict[str, float]] = None
     last_good_speed: Optional[Dict[str, float]] = None
     agreement: Optional[Agreement] = None
+    rank: int = 0
 
 
 class Examination:
@@ -75,7 +76,7 @@ class Examination:
         """Returns with the answers, or when it is time for a sign of life. Fails at once if the server dies."""
         ready = processes.wait_until(self._is_ready, min(self.questions.ready_timeout, SIGN_OF_LIFE), interval=0.1)
         if ready and self.questions.checks is not None:
-            more = self._ask(self.questions.checks)
+            more = (self._inspect if self.server.is_headless else self._ask)(self.questions.checks)
         else:
             more = {"brief": brief(self.release, bool(self.held_key))}
         pid, start = (self.main.pid, self.main.start) if self.main else (None, None)
@@ -124,6 +125,12 @@ class Examination:
             "agreement": agreement and replace(agreement, notes=self.blank(agreement.notes), problems=[]),
         }
 
+    def _inspect(self, checks: list[dict[str, Any]]) -> dict[str, Any]:
+        """A rank that its head speaks for takes no request, and still has processes, files and a log."""
+        answers = [self._answer(check) if "inspect" in check else None for check in checks]
+        problems, number = self._afterwards(), given(self.server.rank).number
+        return {"answers": self.blank(answers), "problems": self.blank(problems), "rank": number}
+
     def _floor(self, last_good: Mapping[str, float] | None) -> float:
         """The least speed that the gates allow."""
         drop, before = self.questions.max_slowdown, (last_good or {}).get("tokens_per_second", 0)
@@ -134,7 +141,12 @@ class Examination:
 
     def _is_ready(self) -> bool:
         if not self._is_alive():
+            why = tether.why_restarted(self.store, self.questions.pid or (self.main and self.main.pid))
+            if why:
+                self._fail(f"The server was stopped, because {why}.")
             self._fail("The server is not running: its process has ended.")
+        if self.server.is_headless:
+            return bool(self.main and not tether.is_waiting(self.store, self.main) and self._witnessed())
         if not ports.listeners(self.server.host, self.server.port):
             return False
         if self.supervisor.runs_launcher:
@@ -154,24 +166,26 @@ class Examination:
         if "command" in check:
             return commands.run(check["command"], self.client, timeout)
         if "inspect" in check:
-            return {"processes": evidence.witnessed(self.store, self.supervisor.members())}
+            return {"processes": self._witnessed()}
         if "request" in check:
             return self.client.send(check["request"], timeout)
         return {name: self.client.send(request, timeout) for name, request in check["requests"]}
 
+    def _witnessed(self) -> list[dict[str, Any]]:
+        return evidence.witnessed(self.store, self.supervisor.members())
+
     def _afterwards(self) -> list[str]:
         """What is wrong with the server, now that it has had requests."""
-        alive = self.client.is_healthy(10) and self._is_alive()
+        alive = (self.server.is_headless or self.client.is_healthy(10)) and self._is_alive()
         problems = [] if alive else ["The process that was started no longer answers /health after these requests."]
         if not self.supervisor.runs_launcher:
             return problems
         if alive and self.main:
-            seen = evidence.witnessed(self.store, self.supervisor.members())
             problems += [
-                *evidence.identity_problems(self.release, self.main, seen),
+                *evidence.identity_problems(self.release, self.main, self._witnessed()),
                 *evidence.address_problems(self.server),
             ]
-            if self.held_key:
+            if self.held_key and not self.server.is_headless:
                 problems += exposure.route_problems(self.store, self.client, self.questions.request_timeout)
             self.warnings += exposure.port_warnings(self.server, self.supervisor.members())
             # Its supervisor may have restarted it since the deploy, and an earlier process's log is not its own.

@@ -14,7 +14,7 @@ LONGEST_LINE = 4 << 20
 def problems(pieces: Iterable[bytes], release: Release, blank: Blanker) -> Iterator[str]:
     """Searches whole blocks, and decodes only the lines that match."""
     forbidden = [text for text in release.forbid_log if text not in release.allow_log]
-    missing = list(release.require_log)
+    missing = [] if release.server and release.server.is_headless else list(release.require_log)
     for block in _blocks(pieces):
         missing = [text for text in missing if not any(_own_lines(text, block))]
         for text in list(forbidden):

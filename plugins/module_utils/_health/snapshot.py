@@ -9,6 +9,8 @@ from typing import Optional
 from .._base import ports, processes
 from .._base.processes import Process
 from .._engine.client import Client
+from .._release.record import Rank
+from .._slot import tether
 from .._slot.phases import Phase
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
@@ -42,6 +44,7 @@ class Snapshot:
     health: Health
     pid: Optional[int] = None
     start: Optional[int] = None  # with the pid, it tells the process from a later one
+    rank: Optional[Rank] = None
 
     @property
     def is_available(self) -> bool:
@@ -55,7 +58,8 @@ def take(slot: Slot, patience: Patience, supervisor: Supervisor | None = None) -
         return Snapshot(slot.service.release, slot.phase, Health.NO_SERVER)
     main = supervisor.main()
     health = _health(supervisor, main, patience)
-    return Snapshot(slot.service.release, slot.phase, health, main.pid if main else None, main.start if main else None)
+    pid, start = (main.pid, main.start) if main else (None, None)
+    return Snapshot(slot.service.release, slot.phase, health, pid, start, supervisor.server.rank)
 
 
 def _health(supervisor: Supervisor, main: Process | None, patience: Patience) -> Health:
@@ -64,7 +68,9 @@ def _health(supervisor: Supervisor, main: Process | None, patience: Patience) ->
         return Health.DOWN
     if any(map(processes.is_frozen, supervisor.members())):
         return Health.FROZEN
-    if not ports.listeners(server.host, server.port):
+    if server.is_headless and main and not tether.is_waiting(supervisor.store, main):
+        return Health.ANSWERS  # through its head
+    if server.is_headless or not ports.listeners(server.host, server.port):
         return Health.LOADING if main and processes.age(main) < patience.ready_timeout else Health.SILENT
     if Client(server).is_healthy(patience.request_timeout):
         return Health.ANSWERS

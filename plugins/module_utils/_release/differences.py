@@ -10,7 +10,7 @@ from .._base import digests, paths
 from .._model.contents import MODEL
 from .._store import entries
 from .._store.releases import ID_LENGTH
-from .record import Release, Server
+from .record import Rank, Release, Server
 
 # A server's other fields, under the variables that set them.
 _SETTINGS = {
@@ -117,6 +117,17 @@ def _servers(old: Server, new: Server) -> Iterator[Difference]:
     yield from _changed("interpreter", *(next(iter(each.argv), None) for each in (old, new)))
     for name, variable in _SETTINGS.items():
         yield from _changed(variable, getattr(old, name), getattr(new, name))
+    yield from _ranks(old.rank, new.rank)
+
+
+def _ranks(old: Rank | None, new: Rank | None) -> Iterator[Difference]:
+    yield from _changed("vllm_replica", *(each and f"{each.replica} ({' '.join(each.hosts)})" for each in (old, new)))
+    if old and new and old.hosts == new.hosts:
+        yield from _changed("the head's address", old.head, new.head)
+        yield from _changed("vllm_replica_port", old.port, new.port)
+        changed = [host for host, before, now in zip(new.hosts, old.parts, new.parts) if before != now]
+        if changed and new.hosts[new.number] not in changed:
+            yield Difference(f"a change on {', '.join(changed)}", None)
 
 
 def _files(release: Release) -> dict[str, object]:

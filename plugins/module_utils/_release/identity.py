@@ -16,7 +16,8 @@ _HASHED = ("owner", "roots", "kernels", "server", "env", "root", "platform")
 _ONCE_HASHED = ("checks", "pack_checks", "forbid_log")
 _BLANK = {"id": "", "blobs": [], "imports": [], "packs": [], "kind": ""}
 # These say where on a node something is, and not what it is.
-_PLACES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VLLM_HOST_IP", *SELECTORS)
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_PLACES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VLLM_HOST_IP", *_INTERFACES, *SELECTORS)
 
 
 def release_id(release: Release, checked_like: Release | None = None) -> str:

@@ -10,6 +10,22 @@ from .._store.records import RootRecord, view_of
 
 
 @dataclass(frozen=True)
+class Rank:
+    """A node's place in a server over several nodes. Rank 0 is the head, which alone speaks HTTP."""
+
+    replica: str
+    hosts: List[str]  # the inventory's names, by rank
+    number: int
+    head: str  # its address
+    port: int  # at which vLLM's ranks meet
+    parts: List[str] = field(default_factory=list)  # by rank, the id that its release would have alone
+
+    @property
+    def tether_port(self) -> int:
+        return self.port + 1
+
+
+@dataclass(frozen=True)
 class Server:
     manager: str  # the name of its supervisor
     name: str
@@ -27,6 +43,11 @@ class Server:
     unit: Optional[str]
     commands: Dict[str, str]  # a hand-started server's `start` and `stop`
     hang_timeout: int = 0
+    rank: Optional[Rank] = None
+
+    @property
+    def is_headless(self) -> bool:
+        return bool(self.rank and self.rank.number)
 
 
 @dataclass(frozen=True)

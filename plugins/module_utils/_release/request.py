@@ -7,6 +7,17 @@ from typing import Any, Dict, List, Optional
 
 
 @dataclass(frozen=True)
+class RankRequest:
+    replica: str
+    hosts: List[str]
+    number: int
+    address: str  # this node's
+    head: str
+    port: int
+    parts: Optional[List[str]] = None
+
+
+@dataclass(frozen=True)
 class ServerRequest:
     model: Optional[str]
     args: Dict[str, Any]
@@ -18,6 +29,7 @@ class ServerRequest:
     user: Optional[str]
     stop_timeout: int
     hang_timeout: int = 0
+    rank: Optional[RankRequest] = None
 
 
 @dataclass(frozen=True)

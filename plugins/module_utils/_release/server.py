@@ -7,19 +7,21 @@ import re
 from dataclasses import replace
 
 from .._base.errors import FleetError, refuse
-from .._engine import argv, traits
+from .._engine import argv, parallelism, traits
 from .._engine.dialect import Dialect
 from .._model.identity import model_id
 from .._patch.tree import Tree
 from .._probe.environment import service_environment
 from .._supervisor import registry
+from . import ranks
 from .record import Server
 from .request import Request, ServerRequest
 
 
 def environment(request: Request) -> dict[str, str]:
     defaults = traits.default_env(argv.normalise(request.server.args) if request.server else {})
-    layers = (defaults, request.node["env"], *(pack["env"] for pack in request.packs), request.env)
+    as_rank = ranks.environment(request.server.rank) if request.server and request.server.rank else {}
+    layers = (defaults, request.node["env"], *(pack["env"] for pack in request.packs), as_rank, request.env)
     env = service_environment(*layers)
     problems = [f"{name!r} is no variable." for name, value in env.items() if "=" in name or "\0" in name + value]
     if traits.API_KEY in env:
@@ -53,12 +55,16 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         raise FleetError("vllm_hang_timeout reads the server's metrics. Take disable_log_stats out of vllm_args.")
     if request.node["platform"] != "cpu" and flags.get("device") != "cpu":
         _refuse_gpu_names(dialect, environment(request).get("CUDA_VISIBLE_DEVICES", ""))
+    rank = ranks.describe(given.rank) if given.rank else None
+    if rank and not supervisor.serves_here:
+        raise FleetError("An image cannot be a rank of a replica. Unset vllm_replica.")
+    all_flags = parallelism.with_rank(flags, rank, dialect) if rank else flags
     server = Server(
         manager=manager,
         name=given.name,
         user=given.user or supervisor.default_user,
         groups=sorted(request.node["gpu_groups"]),
-        argv=argv.build(request.python, dialect.has_serve, model, given.host, given.port, flags, dialect.off),
+        argv=argv.build(request.python, dialect.has_serve, model, given.host, given.port, all_flags, dialect.off),
         args=flags,
         host=given.host,
         port=given.port,
@@ -70,6 +76,7 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         unit=None,
         commands={},
         hang_timeout=given.hang_timeout,
+        rank=rank,
     )
     words = [part for word in [*server.argv, *used_paths] for part in word.split(os.pathsep)]
     return replace(server, unit=supervisor(tree.survey.store, server).render(words))
@@ -103,5 +110,6 @@ def hand_started(request: Request, successor: Server | None) -> Server | None:
         model_id=None,
         unit=None,
         hang_timeout=0,
+        rank=None,
         commands={"stop": given.stop, "start": given.start},
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Iterator, NamedTuple
 
 from .._model.hashes import Hashes
+from .._release import ranks
 from .._release.assembly import Assembly, assemble
 from .._release.request import Request
 from .._store.store import Store
@@ -38,7 +39,10 @@ def _assembled(request: Request, read_only: bool) -> Iterator[Assembled]:
     with assemble(request, read_only) as assembly:
         slot = Slot(assembly.session.survey.store, assembly.session.survey.state)
         hashes = Hashes(slot.store, read_only, request.model_hashes)
-        yield Assembled(slot, assembly._replace(release=models.identified(slot, assembly.release, hashes)), hashes)
+        release = models.identified(slot, assembly.release, hashes)
+        if request.server and request.server.rank:
+            release = ranks.joined(release, request.server.rank.parts, slot.kept_release(slot.service.release))
+        yield Assembled(slot, assembly._replace(release=release), hashes)
 
 
 def _as_cpu(request: Request) -> Request | None:

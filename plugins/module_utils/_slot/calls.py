@@ -19,6 +19,8 @@ from . import acceptance, holder, preparation, recheck, status
 from .acceptance import Watch
 from .guard import Guard, hold
 from .holder import Run
+from .records import Intent
+from .rejoin import stage_rejoin
 from .removal import Removal, predict, remove
 from .revert import Revert, stage_revert
 from .rollback import Rollback, stage_rollback
@@ -35,6 +37,7 @@ class Verb(Enum):
     STAGE_ROLLBACK = "stage rollback"
     STAGE_REVERT = "stage revert"
     STAGE_REMOVAL = "stage removal"
+    STAGE_REJOIN = "stage rejoin"
     HOLD = "hold"
     LEAVE = "leave"
     SWITCH = "switch"
@@ -75,6 +78,7 @@ class Call:
     rollback: Optional[Rollback] = None
     revert: Optional[Revert] = None
     removal: Optional[Removal] = None
+    intent: Optional[Intent] = None
     switch: Optional[Switch] = None
     questions: Optional[Questions] = None
     load: Optional[Load] = None
@@ -95,6 +99,7 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
         Verb.STAGE_ROLLBACK: lambda: stage_rollback(store, given(call.rollback), secret_env, patience, run, check_mode),
         Verb.STAGE_REVERT: lambda: stage_revert(store, given(call.revert), secret_env, patience, run),
         Verb.STAGE_REMOVAL: lambda: predict(store, _removal(store, call), patience, run, check_mode),
+        Verb.STAGE_REJOIN: lambda: stage_rejoin(store, given(call.intent), secret_env, patience, run),
         Verb.HOLD: lambda: hold(store, call.guard, secret_env, patience, run),
         Verb.LEAVE: lambda: leave(store, call.switch, run),
         Verb.SWITCH: lambda: _switch(store, call, secret_env),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Iterator, List, Mapping, Optional
 
 from .._base import processes
@@ -31,6 +31,7 @@ class Claim:
     gpus: List[int]
     share: float  # of each one's memory
     taken_from: Optional[str] = None  # the inventory name that put another server into this state folder
+    ranks_ports: List[int] = field(default_factory=list)  # of a replica's head
 
 
 def of(slot: Slot, release: Release, facts: Mapping[str, Any]) -> Claim:
@@ -51,6 +52,7 @@ def of(slot: Slot, release: Release, facts: Mapping[str, Any]) -> Claim:
         [card["index"] for card in cards],
         share,
         last.run.host if last and is_other else None,
+        [server.rank.port, server.rank.tether_port] if server.rank and not server.is_headless else [],
     )
 
 
@@ -61,6 +63,8 @@ def clashes(own: Claim, others: Mapping[str, Claim]) -> Iterator[str]:
             yield f"{name} has the state folder {own.state_dir} too. Give each its own vllm_state_dir."
         if own.port == other.port and (own.host == other.host or {own.host, other.host} & {"0.0.0.0", "::"}):
             yield f"{name} has the port {own.port} too. Give each its own vllm_port."
+        for port in sorted({own.port, *own.ranks_ports} & {*other.ranks_ports} | {*own.ranks_ports} & {other.port})[:1]:
+            yield f"{name} has the port {port} too. A head takes vllm_replica_port and the next one: choose others."
         if own.unit and own.unit == other.unit:
             yield f"{name} has the unit {own.unit} too. Give each its own vllm_service_name."
         if own.patches and own.patches == other.patches:

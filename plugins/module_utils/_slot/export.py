@@ -78,6 +78,8 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
     server = release.server
     if not (server and server.argv):
         raise FleetError(f"{deploy.label} is the node as it was found, and has nothing to export. Deploy first.")
+    if server.rank:
+        raise FleetError(f"Release {release.id} is one rank of {server.rank.replica}. Export a server of one node.")
     survey, supplied = Survey(slot.store, slot.state, SERVICE), secrets.load(slot.store)
     known = [pair for env in (todays, *secrets.known(slot.store)) for pair in env.items()]
     hidden = sorted(name for name, value in release.env.items() if _is_secret(name, value, known))

@@ -23,7 +23,7 @@ from .._store.store import Store
 from .._supervisor import accounts, unit
 from .._supervisor.process_group import INSTANCE
 from .._supervisor.registry import serves, supervisor_of
-from . import secrets, watchdog
+from . import secrets, tether, watchdog
 from .records import read_service
 
 USAGE = """usage: launcher [serve [FLAG ...]]   become the server; further flags are appended
@@ -87,8 +87,11 @@ def serve(store: Store, extra: Sequence[str]) -> None:
     state, release, server = _current(store)
     for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE):
         resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
-    if server.hang_timeout:  # while we may still be root, which restarting a plain process needs
+    # These two begin while we may still be root, which restarting a plain process needs.
+    if server.hang_timeout and not server.is_headless:
         watchdog.start(supervisor_of(store, server), secrets.load(store).get(API_KEY) or os.environ.get(API_KEY))
+    if server.rank:
+        tether.tie(supervisor_of(store, server), server.rank)
     account = accounts.lookup(server)
     if account and os.geteuid() == 0:
         account.assume()

@@ -31,6 +31,14 @@ def refuse_server(slot: Slot, server: Server | None, secret_env: Mapping[str, st
     previous = supervisor_of(slot.store, old) if old else None
     if not (previous and not previous.runs_launcher and previous.server.port == server.port):
         ports.refuse_strays(server.host, server.port, previous.members() if previous else [])
+    for port in (server.rank.port, server.rank.tether_port) if server.rank and not server.is_headless else ():
+        if port == server.port:
+            raise FleetError(
+                f"vllm_port is {port}, and a head takes vllm_replica_port and the next one. Change either."
+            )
+        if not previous or previous.runs_launcher:
+            ours = previous.members() if previous else []
+            ports.refuse_strays("0.0.0.0", port, ours, "Stop it, or choose another vllm_replica_port.")
 
 
 def refuse_release(changes: Changes, release: Release, read_only: bool = False) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Mapping, Optional
 
 from .._agreement import baseline
@@ -25,7 +25,7 @@ from .holder import Run
 from .phases import Phase
 from .records import Act, Attempt, Intent
 from .slot import Slot
-from .staged import Staged
+from .staged import Staged, TakesBack
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Switch:
     self_test_timeout: float = 600
     token: str = ""
     baseline_timeout: float = 120  # for asking an old server whose answers are not known. 0 does not ask.
+    only_stops: bool = False  # a head stops before the other ranks switch, and a further call does the rest
 
 
 def leave(store: Store, asked: Switch | None, run: Run | None) -> dict[str, Any]:
@@ -109,6 +110,10 @@ def _restart(slot: Slot, blobs: Blobs, entry: Staged, asked: Switch, secret_env:
     began = time.monotonic()
     begin(slot, entry, asked)
     slot.stop(successor=server)
+    if asked.only_stops:
+        rest = replace(entry, hand_started=None, takes_back=TakesBack(), urgent=True)
+        staged.save(slot, replace(rest, commit=slot.state["commit"]))
+        return {"changed": True, "pid": None, "warnings": warnings}
     stopped = time.monotonic()
     if entry.request and not entry.self_tested and serves(server):
         with rehearsal.rehearsing(changes, entry.request.python, release, asked.self_test_timeout) as trial:
@@ -169,7 +174,7 @@ def _ask_old_server(slot: Slot, entry: Staged, timeout: float, secret_env: Mappi
 def drain(slot: Slot, timeout: float) -> list[str]:
     """Returns warnings."""
     old = slot.supervisor
-    if old is None or not old.is_running() or any(map(processes.is_frozen, old.members())):
+    if old is None or old.server.is_headless or not old.is_running() or any(map(processes.is_frozen, old.members())):
         return []
     return draining.wait(old.server, timeout)
 

@@ -23,7 +23,7 @@ class Target:
 
 def read(slot: Slot) -> Target | None:
     service, server = slot.service, slot.service.installed
-    if not (server and serves(server) and service.release):
+    if not (server and serves(server) and service.release) or server.is_headless:
         return None
     deploys = filter(None, (*service.history, *history.standing(service.history), slot.unfinished))
     labels = [deploy.label for deploy in deploys if deploy.release == service.release]

@@ -11,7 +11,7 @@ from .._health.brief import Brief, brief
 from .._health.snapshot import Health, Snapshot
 from .._patch.changes import Changes
 from .._release import differences, identity
-from .._release.record import Release
+from .._release.record import Rank, Release
 from .._store import codec
 from .._supervisor.registry import serves, supervisor_of
 from . import secrets
@@ -48,6 +48,7 @@ class Prepared:
     is_unfinished: bool = False  # the latest is not in service
     only_checks: bool = False  # are new, so the server is verified again where it stands
     claim: Optional[Claim] = None
+    rank: Optional[Rank] = None
     clock: float = 0  # the node's
     newest_time: float = 0
     notes: List[str] = field(default_factory=list)  # for the report
@@ -122,6 +123,7 @@ def prepared(
         latest=slot.latest,
         is_unfinished=slot.unfinished is not None,
         only_checks=bool(new_checks),
+        rank=release.server.rank if release.server else None,
         clock=time.time(),
         newest_time=slot.newest_time,
     )

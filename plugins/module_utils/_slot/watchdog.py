@@ -30,14 +30,12 @@ def start(supervisor: Supervisor, key: str | None) -> None:
 def _beside(supervisor: Supervisor, watch: Watch) -> None:
     """The server keeps our pid, by which its supervisor knows it."""
     main = given(processes.get(os.getpid()))
-    child = os.fork()
-    if child:
-        os.waitpid(child, 0)
-        return
-    if os.fork() == 0:  # so that vLLM has no child that it does not know
+
+    def guard() -> None:
         while _hangs(watch, lambda: processes.get(main.pid) == main):
             supervisor.restart_hung(main)
-    os._exit(0)
+
+    processes.fork_apart(guard)
 
 
 def _above(watch: Watch) -> None:

@@ -27,6 +27,7 @@ from .ledger import Ledger
 from .link import Link
 from .outcome import Note, Outcome, Progress
 from .plan import Plan
+from .settings import Hook
 
 PROMPT_TOKENS, ROUNDS = 512, range(2, 21)
 
@@ -50,6 +51,10 @@ class Comparing:
     def prepare(self, args: Mapping[str, Any], hosts: int, check_mode: bool) -> dict[str, Any]:
         """Whatever can be refused is refused here, while the node still serves."""
         node, releases = self.node, variants.releases(args["variants"], args["release"])
+        if args["release"]["server"].get("rank"):
+            raise FleetError(
+                "A comparison needs a server of one node, and this is a rank of a replica. Choose another."
+            )
         if hosts != 1:
             raise FleetError(f"A comparison takes one node out of service, and this run has {hosts}. Add -l NODE.")
         if self.settings.compare_rounds not in ROUNDS:
@@ -80,7 +85,7 @@ class Comparing:
             return None
         ledger.save(Plan(Act(Intent.DEPLOY, uuid.uuid4().hex, given(node.prepared).clock, "compare")))
         self.link.ask(Verb.LEAVE)
-        node.progress, node.hook = Progress.MOVING, self.settings.before_drain_tasks
+        node.progress, node.hook = Progress.MOVING, Hook.TAKE_OUT if self.settings.has(Hook.TAKE_OUT) else None
         return {"changed": True, "is_borrowed": True}
 
     def run(self, args: Mapping[str, Any]) -> dict[str, Any] | None:

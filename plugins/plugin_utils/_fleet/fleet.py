@@ -6,7 +6,7 @@ from typing import Any, Callable, Collection, Sequence
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._slot.records import Intent
-from . import deploys, machines, report
+from . import deploys, machines, replicas, report
 from . import plan as planning
 from .ledger import Ledger
 from .outcome import Outcome, Progress
@@ -29,6 +29,7 @@ class Fleet:
                     None,
                     None,
                 )
+        replicas.share_failures(self.nodes)
 
     def choose_rollback(self) -> dict[str, Any]:
         self.plan = Plan()
@@ -43,6 +44,7 @@ class Fleet:
 
     def make_plan(self, at_once: bool, check_mode: bool, inventory: Collection[str]) -> dict[str, Any]:
         machines.refuse_clashes(self.nodes, inventory)
+        replicas.unite(self.nodes, inventory)
         sound = [node for node in self.nodes if not node.failure]
         intent = sound[0].intent if sound else None
         if intent is not Intent.ROLLBACK:
@@ -61,10 +63,12 @@ class Fleet:
         return {"has_work": planning.has_work(self.plan, self.nodes)}
 
     def next_turn(self) -> dict[str, Any]:
-        moving = [node.host for node in planning.next_turn(self.plan, self.nodes)]
+        chosen = planning.next_turn(self.plan, self.nodes)
+        moving = [node.host for node in chosen]
         self._save()
         return {
             "moving": moving,
+            "ranks": [node.host for node in chosen if node.unit],
             "watched": [node.host for node in planning.watched(self.plan, self.nodes) if moving],
             "turns_ahead": list(range(planning.turns_ahead(self.plan, self.nodes) if moving else 0)),
             "is_complete": self.plan.rolls and not any(node.failure for node in self.nodes),

@@ -33,7 +33,13 @@ class Ledger:
 
     def save(self, record: Plan | Outcome) -> None:
         file = self._file("outcome", record.host) if isinstance(record, Outcome) else self._file("plan")
-        file.write_text(json.dumps(codec.encode(record)))
+        new = file.with_suffix(".new")  # a replica's hosts read each other's, also while they are written
+        new.write_text(json.dumps(codec.encode(record)))
+        new.replace(file)
+
+    def members(self, node: Outcome) -> list[Outcome]:
+        """Of its replica, with `node` itself."""
+        return [node if host == node.host else self.outcome(host) or Outcome(host) for host in node.unit]
 
     def listen_for_hooks(self) -> None:
         """Says that `note_unreachable` will be called, so that Ansible may go on past such a task."""

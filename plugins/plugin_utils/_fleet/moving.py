@@ -22,6 +22,7 @@ from .._health import verification
 from .link import Link
 from .outcome import Outcome, Progress
 from .plan import Plan
+from .settings import Hook
 
 SETTLE_SECONDS = 2.0  # every server is watched for this long once it is in service
 
@@ -52,49 +53,20 @@ class Moving:
         return self.node.intent is Intent.DEPLOY and not self.is_reverting
 
     def leave(self) -> dict[str, Any] | None:
-        node = self.node
-        node.needs_closing = True
-        if self.is_reverting:
-            self._stage_revert()
-        target = self.target
-        if target is None or not self.settings.before_drain_tasks:
-            return None
-        is_in = target.snapshot.phase in (Phase.IN_SERVICE, Phase.VERIFIED)
-        if self.is_reverting and not (is_in and START in target.todo):
-            return None
-        self.link.ask(Verb.LEAVE, switch=None if self.is_removal else self._switch(target))
-        node.hook = self.settings.before_drain_tasks
-        return {"changed": True}
+        self.node.needs_closing = True
+        if self.is_reverting and not self._stage_revert().todo:
+            self._end_turn()
+        return self._take_out()
 
     def switch(self) -> dict[str, Any] | None:
-        node, target = self.node, self.target
-        node.hook = None
+        target = self.target
+        self.node.hook = None
         if target is None:
             return None
         if self.is_removal:
             return self._remove()
-        restarts = START in target.todo
-        self.say(self._headline(target))
-        # A server that a revert leaves alone passed its checks before, and only has to answer.
-        asks = target.brief and (restarts or not self.is_reverting)
-        checks = verification.choose(target.brief) if asks and target.brief else None
-        questions = Questions(target.release, None, checks, self.settings.ready_timeout, self.settings.request_timeout)
-        if self.is_deploy:  # an earlier release may be slower, and answer otherwise
-            questions = replace(questions, **self.settings.demands)
-        began = time.monotonic()
-        answer = self.link.ask(Verb.SWITCH, switch=self._switch(target), questions=questions if asks else None)
-        node.seconds = node.seconds or answer.get("seconds", {})
-        if asks:
-            self._verify(self.link.wait(answer, questions, began), questions)
-        elif VERIFY in target.todo:
-            node.watch = Watch(str(target.release), target.snapshot.pid, target.snapshot.start)
-        if self.is_reverting and restarts:
-            node.reverted_to = target
-        if node.watch is None:
-            self._end_turn()
-        elif self.settings.after_verify_tasks:
-            self.link.ask(Verb.ACCEPT, watch=node.watch)
-            node.hook = self.settings.after_verify_tasks
+        self._switch_and_verify(target)
+        self._admit()
         return {"changed": True}
 
     def settle(self) -> dict[str, Any] | None:
@@ -132,8 +104,8 @@ class Moving:
 
     def hook_failed(self, message: str) -> None:
         """A hook cannot keep a failed node from reverting, and cannot take back a revert."""
-        node, is_after = self.node, self.node.watch is not None
-        message = f"The hook {'vllm_after_verify_tasks' if is_after else 'vllm_before_drain_tasks'} failed: {message}"
+        node, is_after = self.node, self.node.hook is Hook.PUT_BACK
+        message = f"The {self.settings.name_of(given(node.hook))} failed: {message}"
         node.hook = None
         if not (self.is_reverting and node.failure):
             node.fail(message)
@@ -142,7 +114,49 @@ class Moving:
         if is_after:
             node.progress = Progress.ENDED
 
-    def _stage_revert(self) -> None:
+    def _take_out(self) -> dict[str, Any] | None:
+        target = self.target
+        if target is None or not self.settings.has(Hook.TAKE_OUT):
+            return None
+        is_in = target.snapshot.phase in (Phase.IN_SERVICE, Phase.VERIFIED)
+        if self.is_reverting and not (is_in and START in target.todo):
+            return None
+        self.link.ask(Verb.LEAVE, switch=None if self.is_removal else self._switch(target))
+        self.node.hook = Hook.TAKE_OUT
+        return {"changed": True}
+
+    def _questions(self, target: Prepared) -> Questions:
+        # A server that a revert leaves alone passed its checks before, and only has to answer.
+        asks = START in target.todo or not self.is_reverting
+        checks = verification.choose(target.brief) if asks and target.brief else None
+        questions = Questions(target.release, None, checks, self.settings.ready_timeout, self.settings.request_timeout)
+        # An earlier release may be slower, and answer otherwise.
+        return replace(questions, **self.settings.demands) if self.is_deploy else questions
+
+    def _switch_and_verify(self, target: Prepared) -> None:
+        self.say(self._headline(target))
+        questions, began = self._questions(target), time.monotonic()
+        asked = None if questions.checks is None else questions
+        answer = self.link.ask(Verb.SWITCH, switch=self._switch(target), questions=asked)
+        self.node.seconds = self.node.seconds or answer.get("seconds", {})
+        self._judge(target, questions, answer, began)
+
+    def _judge(self, target: Prepared, questions: Questions, answer: dict[str, Any], began: float) -> None:
+        if questions.checks is not None:
+            self._verify(self.link.wait(answer, questions, began), questions)
+        elif VERIFY in target.todo:
+            self.node.watch = Watch(str(target.release), target.snapshot.pid, target.snapshot.start)
+        if self.is_reverting and START in target.todo:
+            self.node.reverted_to = target
+
+    def _admit(self) -> None:
+        if self.node.watch is None:
+            self._end_turn()
+        elif self.settings.has(Hook.PUT_BACK):
+            self.link.ask(Verb.ACCEPT, watch=self.node.watch)
+            self.node.hook = Hook.PUT_BACK
+
+    def _stage_revert(self) -> Prepared:
         node = self.node
         prepared, act = given(node.prepared), given(self.plan.act)
         had_it = prepared.latest is not None and prepared.latest.id == act.id and not prepared.is_unfinished
@@ -151,8 +165,7 @@ class Moving:
         node.snapshot = target.snapshot
         if target.todo:
             node.watch = None
-        else:
-            self._end_turn()
+        return target
 
     def _switch(self, target: Prepared) -> Switch:
         return Switch(
@@ -183,7 +196,7 @@ class Moving:
         passed = verification.conclude(findings, questions.checks or [], limits)
         self.say(f"verified: {', '.join(passed) or 'it answers'}")
         measured = findings.speed
-        if self.is_deploy and settings.load:
+        if self.is_deploy and settings.load and not findings.rank:
             self.node.load = self.link.endure(settings.load, replace(questions, pid=findings.pid))
             measured = measured and {**measured, **{f"load_{name}": value for name, value in self.node.load.items()}}
         self.node.watch = Watch(findings.release, findings.pid, findings.start, measured)

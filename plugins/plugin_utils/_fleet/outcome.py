@@ -14,7 +14,7 @@ from ...module_utils._slot.revert import Cause
 from ...module_utils._slot.status import Reading
 from ...module_utils._slot.todo import Prepared
 from .._compare.records import Comparison
-from .settings import Settings
+from .settings import Hook, Settings
 
 
 class Progress(Enum):
@@ -57,7 +57,7 @@ class Outcome:
     untested: List[str] = field(default_factory=list)
     # Its turn
     is_canary: bool = False
-    hook: Optional[str] = None  # the task file that is to run now
+    hook: Optional[Hook] = None  # that is to run now
     watch: Optional[Watch] = None  # the server that this run has verified
     speed: Optional[Dict[str, float]] = None
     agreement: Optional[Agreement] = None
@@ -65,6 +65,14 @@ class Outcome:
     seconds: Dict[str, float] = field(default_factory=dict)
     comparison: Optional[Comparison] = None
     needs_closing: bool = False
+    # As one of a replica's hosts
+    unit: List[str] = field(default_factory=list)  # all of them. The first stands for them in the plan.
+    unit_kinds: str = ""
+    rejoins: bool = False  # it restarts only because another does
+    is_midway: bool = False  # it has stopped, and its new server is not accepted yet
+    is_started: bool = False  # and is yet to be verified
+    started: Optional[int] = None  # that process
+    fails_with_unit: bool = False
     # Failure
     failure: Optional[str] = None
     cause: Cause = Cause.STEP
@@ -78,9 +86,17 @@ class Outcome:
         return self.progress is not Progress.UNREACHABLE and self.snapshot is not None and self.snapshot.is_available
 
     @property
-    def group(self) -> tuple[str, str] | None:
+    def group(self) -> tuple[str, ...] | None:
         """The nodes that one canary stands for."""
-        return (self.prepared.kind, self.prepared.configuration) if self.prepared else None
+        return (self.prepared.kind, self.prepared.configuration, self.unit_kinds) if self.prepared else None
+
+    @property
+    def leads(self) -> bool:
+        return self.unit[:1] in ([], [self.host])
+
+    @property
+    def runs_headless(self) -> bool:
+        return bool(self.snapshot and self.snapshot.rank and self.snapshot.rank.number)
 
     def fail(self, message: str, cause: Cause = Cause.STEP) -> None:
         """The one way in which a host fails, whatever it was doing."""

@@ -2,6 +2,8 @@
 
 Ansible's own controls do not give this: `max_fail_percentage` starts afresh with each batch, abandons a batch's healthy
 hosts in mid-play, and does not see unreachable ones. Here a failure is data, in each host's outcome.
+
+What is counted and chosen is a server, for which a replica's first host stands.
 """
 
 from __future__ import annotations
@@ -38,7 +40,7 @@ class Plan:
 
 def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, at_once: bool, check_mode: bool) -> None:
     """Complete `plan`, once every node is staged."""
-    total = len(nodes)
+    total = len(_leads(nodes))
     plan.budget = count(settings.failure_budget, total, "vllm_failure_budget", 0)
     plan.batch_size = count(settings.batch_size, total, "vllm_batch_size", 1)
     plan.min_available = count(settings.min_available, total, "vllm_min_available", 0, math.ceil)
@@ -50,11 +52,21 @@ def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, at_once: bool
         plan.budget, plan.min_available, plan.rolls = total, 0, not check_mode
     _share_kernels(plan, nodes)
     if not _has_halted(plan, nodes):
-        _batch(plan, nodes, _with(Progress.WAITING, nodes))  # what can be refused now is not built first
+        _batch(plan, nodes, _with(Progress.WAITING, _leads(nodes)))  # what can be refused now is not built first
 
 
 def _is(plan: Plan, intent: Intent) -> bool:
     return plan.act is not None and plan.act.intent is intent
+
+
+def _leads(nodes: Sequence[Outcome]) -> list[Outcome]:
+    return [node for node in nodes if node.leads]
+
+
+def _whole(leads: Sequence[Outcome], nodes: Sequence[Outcome]) -> list[Outcome]:
+    """With the other hosts of their replicas."""
+    others = {host for lead in leads for host in lead.unit[1:]}
+    return [*leads, *(node for node in nodes if node.host in others)]
 
 
 def _with(progress: Progress, nodes: Sequence[Outcome]) -> list[Outcome]:
@@ -79,7 +91,7 @@ def _share_kernels(plan: Plan, nodes: Sequence[Outcome]) -> None:
 
 
 def _has_halted(plan: Plan, nodes: Sequence[Outcome]) -> bool:
-    failed = sum(node.failure is not None for node in nodes)
+    failed = sum(node.failure is not None for node in _leads(nodes))
     if failed > plan.budget and not plan.halted:
         plan.halted = f"{failed} node{'s' * (failed > 1)} failed, and vllm_failure_budget allows {plan.budget}"
     return plan.halted is not None
@@ -95,7 +107,7 @@ def next_turn(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     """Give the turn to the nodes that move next. Those that have failed always come first."""
     reverting = _with(Progress.FAILING, nodes)
     if plan.rolls and _has_halted(plan, nodes) and not reverting:
-        reverting = _batch(plan, nodes, _to_undo(plan, nodes))
+        reverting = _whole(_batch(plan, nodes, _to_undo(plan, nodes)), nodes)
         for node in reverting:
             node.cause, node.before_undo = Cause.UNDO, node.progress
     for node in reverting:
@@ -108,14 +120,13 @@ def next_turn(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _advance(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
-    waiting = _with(Progress.WAITING, nodes)
+    waiting = _with(Progress.WAITING, _leads(nodes))
     first = [node for node in waiting if not node.is_available] or waiting
-    proven = {node.group for node in _with(Progress.DONE, nodes)}
+    proven = {node.group for node in _with(Progress.DONE, _leads(nodes))}
     canaries = [node for node in first if plan.has_canaries and node.group not in proven][:1]
     # A node whose configuration is unproven waits to be a canary, and never joins a batch.
-    moving = _batch(
-        plan, nodes, canaries or [node for node in waiting if not plan.has_canaries or node.group in proven]
-    )
+    candidates = canaries or [node for node in waiting if not plan.has_canaries or node.group in proven]
+    moving = _whole(_batch(plan, nodes, candidates), nodes)
     for node in moving:
         node.progress, node.is_canary = Progress.MOVING, bool(canaries)
     return moving
@@ -140,18 +151,18 @@ def _to_undo(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
         is_resting = node.progress in (Progress.DONE, Progress.ENDED)
         return is_resting and node.watch is not None and node.watch.release == node.prepared.release
 
-    return list(filter(has_it, nodes))
+    return list(filter(has_it, _leads(nodes)))
 
 
 def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> list[Outcome]:
     """As many as may move at once. Nodes that are down come first, and cost nothing."""
-    available = sum(node.is_available for node in nodes)
+    available = sum(node.is_available for node in _leads(nodes))
     spare = max(available - plan.min_available, 0)
     down, serving = ([node for node in candidates if node.is_available is wanted] for wanted in (False, True))
     batch = [*down, *serving[:spare]][: plan.batch_size]
     if candidates and not batch:
         why = f"that would leave {available - 1} of these nodes serving, and vllm_min_available is {plan.min_available}"
-        for node in candidates if plan.halted else candidates[:1]:
+        for node in _whole(candidates if plan.halted else candidates[:1], nodes):
             verb = "The deploy was not undone here" if plan.halted else "Its server was not stopped"
             node.failure = node.failure or f"{verb}: {why}. Lower that, or bring more nodes into the run."
             node.progress, node.before_undo = Progress.ENDED, node.progress
@@ -169,5 +180,5 @@ def watched(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
 
 def turns_ahead(plan: Plan, nodes: Sequence[Outcome]) -> int:
     """How many turns to queue. It doubles, so that a halt wastes no more of them than were used."""
-    waiting = 0 if plan.halted else len(_with(Progress.WAITING, nodes))
+    waiting = 0 if plan.halted else len(_with(Progress.WAITING, _leads(nodes)))
     return min(plan.turns, 1 + math.ceil(waiting / plan.batch_size))

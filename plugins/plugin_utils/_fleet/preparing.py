@@ -18,6 +18,7 @@ from ...module_utils._store import codec
 from .. import libraries
 from .._health import loads, verification
 from . import deploys, wording
+from .ledger import Ledger
 from .link import Link
 from .outcome import Note, Outcome, Progress
 from .plan import Plan
@@ -50,16 +51,39 @@ class Preparing:
         self.node.intent = Intent.DEPLOY
         if self.settings.load:  # a file that cannot be sent is refused before anything stops
             loads.with_lines(self.settings.load, self.link.action.find)
+        result = self._stage(release)
+        if given(self.node.prepared).rank:
+            return {**result, "is_rank": True}
+        self._conclude_staging(check_mode)
+        return result
+
+    def stage_rank(self, release: dict[str, Any], check_mode: bool, ledger: Ledger) -> dict[str, Any] | None:
+        """A rank's release names every rank's part, and those are known only now."""
+        rank, parts = given(given(self.node.prepared).rank), []
+        for other in map(ledger.outcome, rank.hosts):
+            theirs = other.prepared.rank if other and other.prepared else None
+            if theirs is None:  # the plan says why
+                return None
+            parts.append(theirs.parts[theirs.number])
+        changed = parts != rank.parts
+        if changed:
+            self._stage({**release, "replica": {**release["replica"], "parts": parts}})
+        self._conclude_staging(check_mode)
+        return {"changed": changed}
+
+    def _stage(self, release: dict[str, Any]) -> dict[str, Any]:
         result = self.link.stage(release)
         shown: dict[str, Any] = {name: result.pop(name) for name in ("diff", "node") if name in result}
         self.node.left_out = result["left_out"]
-        taken = self._take_staged(result, bool(result["todo"]))
+        return {**self._take_staged(result, bool(result["todo"])), **shown}
+
+    def _conclude_staging(self, check_mode: bool) -> None:
         prepared = given(self.node.prepared)
+        self._announce()
         if prepared.only_checks:
             self.node.progress = Progress.IDLE
             if not (check_mode or self.settings.rehearse_only):
                 self._recheck(prepared)
-        return {**taken, **shown}
 
     def _recheck(self, prepared: todo.Prepared) -> None:
         """The server stays in service, whatever its new checks find."""
@@ -91,7 +115,9 @@ class Preparing:
         chosen = self.settings
         asked = Rollback(act, as_of, chosen.overwrite_edits, chosen.force_restart, reading.commit, chosen.rehearse_only)
         result = self.link.ask(Verb.STAGE_ROLLBACK, rollback=asked)
-        return self._take_staged(result, bool(result["todo"]))
+        taken = self._take_staged(result, bool(result["todo"]))
+        self._announce()
+        return taken
 
     def stage_removal(self) -> dict[str, Any]:
         self.node.intent = Intent.REMOVE
@@ -137,6 +163,9 @@ class Preparing:
         node.prepared = codec.decode(todo.Prepared, result)
         node.snapshot = node.prepared.snapshot
         node.progress = Progress.WAITING if has_work else Progress.IDLE
-        if node.prepared.todo:
-            self.link.action.say(f"release {node.prepared.release}: {wording.differences(node.prepared)}")
         return {"changed": result["changed"]}
+
+    def _announce(self) -> None:
+        prepared = given(self.node.prepared)
+        if prepared.todo:
+            self.link.action.say(f"release {prepared.release}: {wording.differences(prepared)}")

@@ -6,6 +6,7 @@ import math
 import re
 import uuid
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Callable, Dict, Mapping, Optional, get_type_hints
 
 from ansible.module_utils.common import validation
@@ -16,6 +17,13 @@ from ...module_utils._health.load import Load
 from ...module_utils._health.snapshot import Patience
 from .._command import options
 from .._health import loads
+
+
+class Hook(Enum):
+    """The values are the names of the router's task files."""
+
+    TAKE_OUT = "take_out"
+    PUT_BACK = "put_back"
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Settings:
     drain_timeout: float = 0
     before_drain_tasks: Optional[str] = None
     after_verify_tasks: Optional[str] = None
+    router_host: Optional[str] = None
     # For starting one
     force_restart: bool = False
     rehearsal_timeout: float = 0
@@ -59,6 +68,18 @@ class Settings:
     failure_budget: str = "0"
     min_available: str = "0"
     on_failure: str = "halt"
+
+    def tasks_of(self, hook: Hook) -> str | None:
+        """The user's."""
+        return self.before_drain_tasks if hook is Hook.TAKE_OUT else self.after_verify_tasks
+
+    def has(self, hook: Hook) -> bool:
+        return bool(self.router_host or self.tasks_of(hook))
+
+    def name_of(self, hook: Hook) -> str:
+        variable = "vllm_before_drain_tasks" if hook is Hook.TAKE_OUT else "vllm_after_verify_tasks"
+        parts = [f"hook {variable}"] * bool(self.tasks_of(hook)) + ["call to the router"] * bool(self.router_host)
+        return " or the ".join(parts)
 
     @property
     def patience(self) -> Patience:

@@ -33,7 +33,7 @@ def status(nodes: Sequence[Outcome]) -> list[str]:
 def _node_row(node: Outcome) -> list[str]:
     if not (node.reading and node.facts):
         return [node.host, wording.headline(node.failure or "")]
-    found, facts = node.reading.status, node.facts
+    found, facts, rank = node.reading.status, node.facts, node.reading.snapshot.rank
     gpus = ", ".join(f"{count} x {name}" for name, count in Counter(gpu["name"] for gpu in facts["gpus"]).items())
     commits = dict.fromkeys(pack["commit"] for pack in found.packs)
     cells = [
@@ -44,7 +44,7 @@ def _node_row(node: Outcome) -> list[str]:
         found.release,
         found.label,
         found.phase or "never deployed",
-        found.health.value,
+        found.health.value + (f", rank {rank.number} of {rank.replica}" if rank else ""),
         ", ".join(commit[:12] + commit[40:] for commit in commits if commit),
         ", ".join(f"{count} {kind}" for kind, count in Counter(drift["kind"] for drift in found.drift).items()),
     ]

@@ -62,4 +62,4 @@ def conclude(findings: Findings, asked: Sequence[Check], limits: Limits) -> list
         refuse(f"Release {findings.release} failed verification, although /health answered 200:", problems)
     except FleetError as error:
         raise FleetError(f"{error}\nThe end of its log:\n{findings.log}", unwell=True, **error.details) from None
-    return [check["name"] for check, __ in answered]
+    return [f"it runs as rank {findings.rank}"] * bool(findings.rank) + [check["name"] for check, __ in answered]

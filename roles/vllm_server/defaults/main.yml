@@ -9,6 +9,10 @@ vllm_model_peer_port: 0
 vllm_args: {}
 vllm_host: "127.0.0.1"
 vllm_port: 8000
+vllm_address: null
+vllm_replica: null
+vllm_replica_port: 29501
+vllm_router_host: null
 vllm_api_key: null
 vllm_secret_env: {}
 vllm_allow_unauthenticated: false

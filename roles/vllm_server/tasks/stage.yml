@@ -10,3 +10,10 @@
     release: "{{ vllm_server_release }}"
     secrets: "{{ vllm_server_secrets }}"
   register: vllm_probe
+
+- name: Stage it as one release with the replica's other ranks
+  fleetops.vllm.rollout:
+    step: stage_rank
+    release: "{{ vllm_server_release }}"
+    secrets: "{{ vllm_server_secrets }}"
+  when: vllm_probe.is_rank | default(false)

@@ -1,6 +1,6 @@
 ---
 - name: Move the nodes whose turn it is
-  ansible.builtin.include_tasks: move.yml
+  ansible.builtin.include_tasks: "{{ 'move_ranks.yml' if inventory_hostname in vllm_server_turn.ranks else 'move.yml' }}"
   when: inventory_hostname in vllm_server_turn.moving
 
 - name: See that the other servers are still well

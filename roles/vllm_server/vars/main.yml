@@ -36,6 +36,9 @@ vllm_server_release:
     user: "{{ vllm_user }}"
     stop_timeout: "{{ vllm_stop_timeout }}"
     hang_timeout: "{{ vllm_hang_timeout }}"
+  replica:
+    name: "{{ vllm_replica }}"
+    port: "{{ vllm_replica_port }}"
   legacy:
     stop: "{{ vllm_legacy_stop }}"
     start: "{{ vllm_legacy_start }}"
@@ -50,7 +53,7 @@ vllm_server_source:
   secret_env: "{{ vllm_secret_env }}"
   bandwidth: "{{ vllm_model_bandwidth }}"
   peers: "{{ vllm_model_peers }}"
-  peer_address: "{{ vllm_model_peer_address or ansible_host | default(inventory_hostname) }}"
+  peer_address: "{{ vllm_model_peer_address or vllm_address or ansible_host | default(inventory_hostname) }}"
   peer_port: "{{ vllm_model_peer_port }}"
 
 vllm_server_source_state_dir: >-
@@ -76,6 +79,7 @@ vllm_server_stopping:
   drain_timeout: "{{ vllm_drain_timeout }}"
   before_drain_tasks: "{{ vllm_before_drain_tasks }}"
   after_verify_tasks: "{{ vllm_after_verify_tasks }}"
+  router_host: "{{ vllm_router_host }}"
 
 vllm_server_rolling:
   force_restart: "{{ vllm_force_restart }}"

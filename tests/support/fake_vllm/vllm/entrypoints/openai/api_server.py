@@ -14,7 +14,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import vllm
-from vllm import FAULTS, toy
+from vllm import FAULTS, ranks, toy
 
 PROSE = "it carries food to every cell , keeps the body cool and takes waste away while we sleep or work".split()  # noqa: SIM905
 KEY = os.environ.get("VLLM_API_KEY")
@@ -189,6 +189,10 @@ if __name__ == "__main__":
         parser.add_argument(flag)
     for flag in ("--port", "--max-model-len", "--max-num-seqs", "--tensor-parallel-size"):
         parser.add_argument(flag, type=int)
+    for flag in ("--pipeline-parallel-size", "--nnodes", "--node-rank", "--master-port"):
+        parser.add_argument(flag, type=int)
+    parser.add_argument("--master-addr")
+    parser.add_argument("--headless", action="store_true")
     parser.add_argument("--lora-modules", nargs="+")
     parser.add_argument("--enforce-eager", action="store_true")
     args = parser.parse_args()
@@ -206,4 +210,7 @@ if __name__ == "__main__":
     second = socket.create_server((args.host, 0)) if "second_port" in FAULTS else None
     if "log_text" in FAULTS:
         print("ERROR", os.environ["FAKE_LOG"])
+    if args.headless:
+        sys.exit(ranks.work(args))
+    door = args.nnodes and ranks.gather(args)
     ThreadingHTTPServer(("127.0.0.2" if "ignore_host" in FAULTS else args.host, args.port), Handler).serve_forever()
