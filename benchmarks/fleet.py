@@ -6,6 +6,7 @@ restart  from stop to ready, against vLLM's own stop and start; the commit; and 
 scale    a small fleet against a large one, with the stand-in server
 shell    a shell step over vLLM and transformers, against its script by hand
 runtimes staging beside against in place; making an environment against pip alone; what is sent; memory
+model    a model to eight nodes against one; what the origin sends; hashing against sha256sum; memory
 """
 
 from __future__ import annotations
@@ -24,9 +25,9 @@ from tools.commands import output, run_tool
 from tools.lab import host
 from tools.layout import CHECKOUT, CONTROLLER
 
-from . import fleet_files, fleet_serving, shell
+from . import fleet_files, fleet_model, fleet_serving, shell
 
-PARTS = ("files", "idle", "restart", "scale", "shell", "runtimes")
+PARTS = ("files", "idle", "restart", "scale", "shell", "runtimes", "model")
 
 
 def _positive(text: str) -> int:
@@ -58,6 +59,7 @@ def main() -> None:
         "scale": partial(fleet_serving.scale, sizes=arguments.sizes),
         "shell": shell.measure,
         "runtimes": _runtimes,
+        "model": fleet_model.measure,
     }
     host.prepare()
     install.controller()

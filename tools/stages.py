@@ -110,7 +110,7 @@ def _gpu() -> Commands:
 
 
 SCENARIOS = sorted(path.parent.name for path in CHECKOUT.glob("molecule/*/molecule.yml"))
-LONG_SCENARIOS = ["current"]
+LONG_SCENARIOS = ["current", "fleet"]
 
 EVERYTHING: dict[str, Callable[[], Commands]] = {
     "ruff": _ruff,

@@ -1,34 +1,28 @@
-"""A client that keeps asking while a rollout goes on."""
+"""A bounded stream of requests, for tests that change a fleet under load."""
 
 import threading
 from contextlib import contextmanager
 
-import openai
-
-PROMPT = "The capital of Italy is Rome. The capital of France is"
-
-
-def ask(client):
-    return client.completions.create(model="smollm2", prompt=PROMPT, temperature=0, max_tokens=4).choices[0].text
-
 
 @contextmanager
-def steady_requests(client, most=1500, pause=1):
-    """Yields the list of answers and errors, which grows by one request at a time."""
+def traffic(request, clients=4, most=2000, pause=0.05):
+    """Calls `request` again and again. Yields the list of what it has returned or raised."""
     outcomes, stop = [], threading.Event()
 
     def send():
         while len(outcomes) < most and not stop.wait(pause):
             try:
-                outcomes.append(ask(client))
-            except openai.OpenAIError as error:
-                outcomes.append(error)
+                outcomes.append(request())
+            except Exception as error:
+                outcomes.append(repr(error))
 
-    sender = threading.Thread(target=send)
-    sender.start()
+    senders = [threading.Thread(target=send) for __ in range(clients)]
+    for sender in senders:
+        sender.start()
     try:
         yield outcomes
-        assert sender.is_alive(), "The requests ended before the rollout did."
+        assert all(sender.is_alive() for sender in senders), "The requests ended before the rollout did."
     finally:
         stop.set()
-        sender.join()
+        for sender in senders:
+            sender.join()

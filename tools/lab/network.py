@@ -51,6 +51,11 @@ def subnet() -> IPv4Network | None:
     return None
 
 
+def bytes_sent() -> int:
+    """By this host to all nodes. What they send each other does not count."""
+    return int(_show("-statistics", "link", "show", BRIDGE)[0]["stats64"]["tx"]["bytes"])
+
+
 def _mac(number: int) -> str:
     """Fixed, so that neighbours' ARP entries stay right when a node reboots."""
     return f"02:{LAB_ID[0:2]}:{LAB_ID[2:4]}:{LAB_ID[4:6]}:{LAB_ID[6:8]}:{number:02x}"

@@ -5,9 +5,7 @@ Each test leaves both nodes serving, and in the router.
 
 import json
 import re
-import threading
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import openai
@@ -15,14 +13,12 @@ import pytest
 
 from tests.support import lab
 from tests.support.lab import Node, wait_for
+from tests.support.traffic import traffic
 from tools.lab import access
-from tools.layout import CHECKOUT
 
 SCENARIO = Path(__file__).parents[1]
 SERVERS = ("node1", "node2")
 STATE = "/var/lib/vllm-router"
-TASKS = CHECKOUT / "roles" / "vllm_router" / "tasks"
-HOOKS = {"vllm_before_drain_tasks": TASKS / "take_out.yml", "vllm_after_verify_tasks": TASKS / "put_back.yml"}
 
 
 class Gateway(Node):
@@ -52,7 +48,7 @@ class Gateway(Node):
 
     def deploy(self, nodes=SERVERS, **variables):
         """The stand-in never closes an idle connection, and a drain would wait for the router's."""
-        return self.run("deploy.yml", nodes, **{**HOOKS, "vllm_drain_timeout": 3, **variables})
+        return self.run("deploy.yml", nodes, **{"vllm_drain_timeout": 3, **variables})
 
     def ask(self, path, body=None, key=None):
         headers = {} if key == "" else {"Authorization": f"Bearer {key or self.key}"}
@@ -81,31 +77,16 @@ def changes(output):
     return sum(map(int, re.findall(r" changed=(\d+)", output)))
 
 
-@contextmanager
-def streams(gateway, clients=4, most=2000):
-    """Yields the list of outcomes: True for a whole answer, or else what went wrong. Each stream takes 0.4 s."""
-    outcomes, stop = [], threading.Event()
-    request = {"model": "fake", "prompt": "Hello", "max_tokens": 8, "stream": True, "seconds_per_token": 0.05}
+def streams(gateway):
+    """Each outcome is True for a whole answer, or else what went wrong. Each stream takes 0.4 s."""
+    body = {"model": "fake", "prompt": "Hello", "max_tokens": 8, "stream": True, "seconds_per_token": 0.05}
+    headers = {"Authorization": f"Bearer {gateway.key}", "Connection": "close"}
 
-    def send():
-        headers = {"Authorization": f"Bearer {gateway.key}", "Connection": "close"}
-        while len(outcomes) < most and not stop.wait(0.05):
-            try:
-                answer = gateway.http.post("/v1/completions", json=request, headers=headers)
-                outcomes.append((answer.text.count('"text"') == 8 and "[DONE]" in answer.text) or answer.text)
-            except Exception as error:
-                outcomes.append(repr(error))
+    def request():
+        answer = gateway.http.post("/v1/completions", json=body, headers=headers)
+        return (answer.text.count('"text"') == 8 and "[DONE]" in answer.text) or answer.text
 
-    senders = [threading.Thread(target=send) for __ in range(clients)]
-    for sender in senders:
-        sender.start()
-    try:
-        yield outcomes
-        assert all(sender.is_alive() for sender in senders), "The requests ended before the rollout did."
-    finally:
-        stop.set()
-        for sender in senders:
-            sender.join()
+    return traffic(request)
 
 
 @pytest.fixture(scope="module")
@@ -183,7 +164,7 @@ def test_a_rolling_deploy_loses_no_request(gateway):
 @pytest.mark.long
 def test_a_restart_in_mid_rollout_forgets_nothing_and_cuts_no_stream(gateway):
     """The hook itself fails unless the restarted router has exactly the other server."""
-    start, hook = gateway.start(), SCENARIO / "tasks" / "take_out_and_restart_router.yml"
+    start, hook = gateway.start(), SCENARIO / "tasks" / "restart_router.yml"
     with streams(gateway) as outcomes:
         gateway.deploy(vllm_force_restart=True, vllm_before_drain_tasks=hook)
     lost = [outcome for outcome in outcomes if outcome is not True]

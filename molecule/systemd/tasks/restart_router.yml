@@ -1,9 +1,4 @@
 ---
-- name: Take the server out
-  ansible.builtin.include_role:
-    name: fleetops.vllm.vllm_router
-    tasks_from: take_out
-
 - name: Restart the router
   ansible.builtin.systemd_service:
     name: vllm-router
