@@ -84,7 +84,8 @@ class MovingRank(Moving):
         return {"changed": True}
 
     def switch(self) -> dict[str, Any] | None:
-        if not self._goes_on() or self._is_headless:
+        """Another rank takes on no failure of the head yet: it may have one of its own to tell."""
+        if self._is_headless or not self._goes_on():
             return None
         self._switch_and_verify(given(self.target))
         return {"changed": True}
