@@ -12,7 +12,7 @@ from ..module_utils._router.membership import Move
 from ..module_utils._router.service import Order
 from ..module_utils._router.settings import Settings
 from ..module_utils._store import codec
-from ..plugin_utils._router.members import Inventory
+from ..plugin_utils._router.members import Routing
 from ..plugin_utils.runtime_action import RuntimeAction
 
 LOCK = Path(__file__).resolve().parents[2] / "files" / "vllm-router.lock"
@@ -23,7 +23,7 @@ class ActionModule(RuntimeAction):
     module = "router"
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        self.inventory = Inventory(self.task_vars)
+        self.inventory = Routing(self.task_vars)
         steps: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
             "find": self._find,
             "present": self._install,

@@ -13,7 +13,8 @@ from ..module_utils._base import digests, locks
 from ..module_utils._base.errors import FleetError
 from ..module_utils._engine import argv, parallelism
 from ..module_utils._model.view import SERVED_NAME
-from . import inventory, libraries
+from . import libraries
+from .inventory import Inventory
 from ._command import options as command_options
 from ._health import checks
 from ._packs import refs
@@ -40,7 +41,7 @@ class StageAction(RuntimeAction):
         if copy := args.pop("model_copy", None):
             args["server"] = _serving(args["server"], copy)
         replica = args.pop("replica", None)
-        if rank := replica and inventory.rank(self.task_vars, self.host, replica):
+        if rank := replica and Inventory(self.task_vars).rank(self.host, replica):
             flags = parallelism.over_nodes(argv.normalise(check_type_dict(args["server"]["args"])), len(rank["hosts"]))
             args["server"] = {**args["server"], "args": flags, "rank": rank}
         return args

@@ -32,7 +32,7 @@ class PlayedFleet(Fleet):
     def play(self, playbook, limit=None, check_mode=False, **variables):
         inventory = {name: {**host.inventory(), **variables} for name, host in self.hosts.items()}
         chosen = {name: inventory[name] for name in inventory if limit is None or name in limit}
-        return Player(chosen, self.execute, self.hook, check_mode, list(inventory)).play(playbook)
+        return Player(chosen, self.execute, self.hook, check_mode, inventory).play(playbook)
 
     def deploy(self, version, faults="", **options):
         return self.play("deploy", vllm_packs=[self.pack(version, faults)], **options)

@@ -103,8 +103,8 @@ class Player:
         self.execute, self.hook, self.check_mode = execute, hook, check_mode
         hosts, role = list(inventory), ({**load(ROLE / "defaults/main.yml"), **load(ROLE / "vars/main.yml")})
         play = dict.fromkeys(("ansible_play_hosts_all", "ansible_play_hosts", "ansible_play_batch"), hosts)
-        play["hostvars"] = inventory
-        play["groups"] = {"all": everyone or hosts}
+        play["hostvars"] = everyone or inventory
+        play["groups"] = {"all": list(play["hostvars"])}
         self.variables = {host: ChainMap({"inventory_hostname": host}, play, inventory[host], role) for host in hosts}
         self.lines, self.data = [], None
 

@@ -1,32 +1,22 @@
-"""What the inventory says of routers and their members. It reads every host, whatever the run's limit."""
+"""What the inventory says of routers and their members."""
 
 from __future__ import annotations
 
 import ipaddress
 import re
-from typing import Any, Mapping
+from typing import Mapping
 
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._engine.traits import API_KEY
 from ...module_utils._router.settings import STATE_DIR
 from ...module_utils._slot import secrets
+from ..inventory import Inventory
 
 DEFAULT_PORT = 8000
 DEFAULT_HOST = "127.0.0.1"
 
 
-class Inventory:
-    def __init__(self, task_vars: Mapping[str, Any]) -> None:
-        self.hosts: list[str] = list(task_vars["groups"]["all"])
-        self._hostvars = task_vars["hostvars"]
-
-    def value(self, host: str, name: str, default: Any = None) -> Any:
-        variables = self._hostvars[host]
-        found = variables[name] if name in variables else None  # noqa: SIM401  # `get` would hide an undefined part
-        if isinstance(found, str) and re.search(r"\{\{.*\}\}", found):  # which older Ansibles leave as it is
-            raise FleetError(f"{name} of {host} uses a variable that the inventory does not define. Define it there.")
-        return default if found is None or found == "" else found
-
+class Routing(Inventory):
     def known(self, router: str, host: str) -> str:
         if router not in self.hosts:
             raise FleetError(
@@ -41,12 +31,6 @@ class Inventory:
 
     def state_dir(self, router: str) -> str:
         return str(self.value(router, "vllm_router_state_dir", STATE_DIR))
-
-    def serves_http(self, host: str) -> bool:
-        """Of a replica's hosts, only the first does."""
-        replica = self.value(host, "vllm_replica")
-        earlier = self.hosts[: self.hosts.index(host)]
-        return replica is None or all(str(self.value(each, "vllm_replica", "")) != str(replica) for each in earlier)
 
     def members(self, router: str) -> dict[str, str]:
         """Their URLs."""
@@ -68,7 +52,7 @@ class Inventory:
                 "vllm_args, or use HAProxy in place of vllm_router_host."
             )
         bound = str(listen or self.value(host, "vllm_host", DEFAULT_HOST))
-        address = str(self.value(host, "vllm_address") or self.value(host, "ansible_host", host))
+        address = self.address(host)
         if _is_loopback(bound) and self._machine(host) == self._machine(router):
             address = bound
         port = port or self.value(host, "vllm_port", DEFAULT_PORT)

@@ -2,8 +2,10 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import runs
 
 from tests.support.fleet import free_port, release_pack, wait_for
 from tests.support.pack_files import write_files
@@ -38,6 +40,12 @@ def pair(fresh):
     return fresh
 
 
+@pytest.fixture
+def earlier_runs_are_dead(monkeypatch):
+    """All runs here are one process."""
+    monkeypatch.setattr(runs, "is_alive", lambda run: False)
+
+
 def both(result):
     return dict.fromkeys(BOTH, result)
 
@@ -52,6 +60,13 @@ def versions(fleet):
 
 def hooks(fleet):
     return [event for event in fleet.events if event[1] in ("out", "in")]
+
+
+def has_logged(host, text):
+    """Each start begins a new file."""
+    with suppress(FileNotFoundError):
+        return text in (host.state / "logs/server.log").read_text()
+    return False
 
 
 def is_whole(fleet):
@@ -109,7 +124,8 @@ def test_a_run_that_would_split_it_stops_nothing(pair):
     assert "which this run leaves out" in pair.deploy(2, limit=["node2"], vllm_replica="", vllm_args={}).summary(
         "node2"
     )
-    assert "a rank of a replica" in pair.play("compare", limit=["node1"], vllm_variants={"x": {}}).summary("node1")
+    run = pair.play("compare", limit=["node1"], vllm_packs=[], vllm_variants={"x": {}})
+    assert "a rank of a replica" in run.summary("node1")
     assert pids(pair) == before
 
 
@@ -118,8 +134,8 @@ def test_it_forms_again_when_a_lost_rank_returns(pair, lost):
     gone, left = list(pair.hosts.values())[:: 1 if lost == 0 else -1]
     before = pids(pair)
     os.kill(int(before[lost]), signal.SIGKILL)
-    wait_for(lambda: "launcher: waiting for" in (left.state / "logs/server.log").read_text().rpartition("starting")[2])
     wait_for(lambda: pids(pair)[1 - lost] not in (before[1 - lost], "stopped"))
+    wait_for(lambda: has_logged(left, "launcher: waiting for"))
     assert not pair.head.listens()
     gone.launcher("start")
     wait_for(pair.head.listens)
@@ -137,7 +153,7 @@ def test_a_rank_that_is_down_restarts_the_replica_and_a_check_says_so(pair):
 
 @pytest.mark.long
 @pytest.mark.parametrize("recovery", ["deploy", "rollback"])
-def test_after_a_run_that_died_between_the_ranks_no_mixed_replica_forms(pair, recovery):
+def test_after_a_run_that_died_between_the_ranks_no_mixed_replica_forms(pair, recovery, earlier_runs_are_dead):
     def die():
         raise KeyboardInterrupt
 
@@ -145,7 +161,7 @@ def test_after_a_run_that_died_between_the_ranks_no_mixed_replica_forms(pair, re
     with pytest.raises(KeyboardInterrupt):
         pair.deploy(2, "thinks", **pair.hooks)
     pair.head.launcher("start")
-    wait_for(lambda: "node2 has another release" in (pair.head.state / "logs/server.log").read_text())
+    wait_for(lambda: has_logged(pair.head, "node2 has another release"))
     assert versions(pair) == ["1", "2"] and not pair.head.listens()
 
     run = pair.play(recovery, vllm_packs=[pair.pack(2, "thinks")], **pair.hooks)
@@ -173,13 +189,14 @@ def test_a_rank_that_refuses_after_the_head_has_stopped_brings_the_old_replica_b
 
 @pytest.mark.long
 @pytest.mark.parametrize(("when", "result"), [("leave", "failed"), ("switch", "broken")])
-def test_a_rank_that_cannot_be_reached(pair, when, result):
+def test_a_rank_that_cannot_be_reached(pair, when, result, earlier_runs_are_dead):
     pair.once("before", "node2", when, lambda: pair.unreachable.add("node2"))
     run = pair.deploy(2, "thinks", **pair.hooks)
     assert run.results == {"node1": result, "node2": "unreachable"}, run.report
     assert (pair.head.listens(), pair.out) == ((True, set()) if when == "leave" else (False, {"node1"}))
     pair.unreachable.clear()
-    assert pair.deploy(2, "thinks", **pair.hooks).results == both("deployed") and is_whole(pair)
+    run = pair.deploy(2, "thinks", **pair.hooks)
+    assert run.results == both("deployed") and is_whole(pair), run.report
 
 
 @pytest.mark.long
