@@ -1,4 +1,4 @@
-"""What the inventory says of its hosts, whatever the run's limit: their addresses, and which of them form one server."""
+"""What the inventory says of all its hosts, whatever the limit: their addresses, and which form one server."""
 
 from __future__ import annotations
 

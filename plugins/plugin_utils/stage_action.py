@@ -14,13 +14,13 @@ from ..module_utils._base.errors import FleetError
 from ..module_utils._engine import argv, parallelism
 from ..module_utils._model.view import SERVED_NAME
 from . import libraries
-from .inventory import Inventory
 from ._command import options as command_options
 from ._health import checks
 from ._packs import refs
 from ._packs.loader import run_folder
 from ._sources.arrival import amount
 from .action import ModuleFailed
+from .inventory import Inventory
 from .runtime_action import RuntimeAction
 
 HASHING_SECONDS = 24 * 3600
