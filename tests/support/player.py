@@ -29,7 +29,18 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import 
 ROOT = Path(__file__).resolve().parents[2]
 ROLE = ROOT / "roles" / "vllm_server"
 PLUGINS = "ansible_collections.fleetops.vllm.plugins"
-KEYWORDS = {"name", "when", "register", "run_once", "loop", "loop_control", "vars", "ignore_unreachable", "delegate_to"}
+KEYWORDS = {
+    "delegate_to",
+    "name",
+    "when",
+    "register",
+    "run_once",
+    "loop",
+    "loop_control",
+    "vars",
+    "ignore_unreachable",
+    "delegate_to",
+}
 
 JINJA = jinja2.Environment(undefined=jinja2.StrictUndefined)
 JINJA.filters["combine"] = lambda *mappings: dict(ChainMap(*reversed(mappings)))
@@ -132,7 +143,8 @@ class Player:
         if not hosts or module == "debug":
             return []
         if module in ("import_role", "include_role"):
-            return self.tasks(load(ROLE / "tasks" / f"{args['tasks_from']}.yml"), hosts)
+            role = ROLE.with_name(args["name"].rpartition(".")[2])
+            return self.tasks(load(role / "tasks" / f"{args['tasks_from']}.yml"), hosts)
         if module in ("import_tasks", "include_tasks"):
             files = {host: ROLE / "tasks" / template(args, self.variables[host]) for host in hosts}
             return [

@@ -143,7 +143,7 @@ class Comparing:
     def _rounds(self, comparison: Comparison, releases: Mapping[str, dict[str, Any]]) -> None:
         self.link.ask(
             Verb.HOLD,
-            guard=Guard(given(self.plan.act), self.settings.compare_silence, bool(self.settings.after_verify_tasks)),
+            guard=Guard(given(self.plan.act), self.settings.compare_silence, self.settings.has(Hook.PUT_BACK)),
         )
         playbook = os.getppid()
         for number in range(1, self.settings.compare_rounds + 1):

@@ -69,6 +69,15 @@ def test_a_run_that_was_taken_for_dead_starts_no_further_variant(single, tmp_pat
     assert "has taken this node over" in run.summary("node1") and single.versions() == ["1"]
 
 
+def test_a_node_that_took_itself_back_is_put_into_its_router_by_the_next_deploy(single, tmp_path):
+    single.once("after", "node1", "endure", lambda: wait_for((single.node.state / "logs/guard.log").exists))
+    given = {"vllm_packs": [single.pack(1)], "vllm_router_host": "node1", "vllm_router_state_dir": str(tmp_path / "r")}
+    asked = {"vllm_variants": {"a": {"packs": [single.pack(2)]}}, "vllm_compare_dir": str(tmp_path), **QUICK}
+    single.play("compare", vllm_compare_silence=3, **given, **asked)
+    assert single.node.service()["phase"] == "verified"
+    assert any("has no router yet" in line for line in single.play("deploy", **given).lines)
+
+
 def test_it_takes_one_node(trio):
     assert "Add -l NODE" in trio.play("compare", vllm_packs=[], vllm_variants={"a": {}}).summary("node1")
 
