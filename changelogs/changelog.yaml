@@ -39,6 +39,10 @@ releases:
           differ. A deploy that is meant to change the answers needs ``vllm_expect_change``. ``vllm_agreement`` turns it off.
         - New variables ``vllm_load`` and ``vllm_hang_timeout``, and the ``compare`` playbook.
         - A machine can run several servers. A clash of ports, GPUs, units or state folders is refused up front.
+        - Hosts with the same ``vllm_replica`` form one server, which is deployed, verified and reverted as one.
+        - >-
+          The role ``vllm_router`` and the playbook ``router`` run vllm-router, which rollouts keep up to date. On vLLM 0.6.3 the
+          servers need the new pack ``extra_fields``.
         - Checks can be commands. New variables ``vllm_require_log`` and ``vllm_allow_log``, and the pack key ``require_log``.
       bugfixes:
         - When ``PYTHONPATH`` moves to another install, the old one is restored and forgotten.
