@@ -83,8 +83,9 @@ def _check(slot: Slot, changes: Changes, asked: Removal) -> dict[str, Any]:
 
 def _forget(slot: Slot) -> None:
     store = slot.store
-    claims.hand_over_accounts(slot)
-    accounts.remove_created(store)
+    with accounts.one_at_a_time():
+        claims.hand_over_accounts(slot)
+        accounts.remove_created(store)
     releases.collect(store, slot.state, SERVICE, keep=())
     _delete(store, FILES, FOLDERS)
     if slot.state["roots"]:  # the standalone module's

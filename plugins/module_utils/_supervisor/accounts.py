@@ -7,9 +7,9 @@ import os
 import pwd
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import List
+from typing import ContextManager, List
 
-from .._base import children, durable
+from .._base import children, durable, locks
 from .._base.children import Account
 from .._base.errors import FleetError
 from .._release.record import Server
@@ -44,15 +44,23 @@ def lookup(server: Server | None) -> Account | None:
     return Account(user.pw_uid, user.pw_gid, sorted({*os.getgrouplist(user.pw_name, user.pw_gid), *extra}))
 
 
+def one_at_a_time() -> ContextManager[bool]:
+    """Servers of a machine share accounts. Two useradds of one name can both succeed, and the second changes its id."""
+    return locks.locked("/etc/", 5 * TIMEOUT)
+
+
 def prepare(store: Store, server: Server | None) -> Account | None:
     """Create a system account if need be. An existing account is used as it is, but with our home."""
-    if server and server.user and not exists(server.user):
-        store.write(Accounts(sorted({*created(store), server.user})), FILE)
-        has_group = any(group.gr_name == server.user for group in grp.getgrall())
-        group = ["--gid", server.user] if has_group else ["--user-group"]
-        home = ["--no-create-home", "--home-dir", store.path("home"), "--shell", "/usr/sbin/nologin"]
-        children.run_checked(["useradd", "--system", *group, *home, server.user], TIMEOUT, ENV)
-    return lookup(server)
+    if not (server and server.user):
+        return None
+    with one_at_a_time():
+        if not exists(server.user):
+            store.write(Accounts(sorted({*created(store), server.user})), FILE)
+            has_group = any(group.gr_name == server.user for group in grp.getgrall())
+            group = ["--gid", server.user] if has_group else ["--user-group"]
+            home = ["--no-create-home", "--home-dir", store.path("home"), "--shell", "/usr/sbin/nologin"]
+            children.run_checked(["useradd", "--system", *group, *home, server.user], TIMEOUT, ENV)
+        return lookup(server)
 
 
 def give_folders(store: Store, account: Account | None) -> None:
