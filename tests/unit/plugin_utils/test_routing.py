@@ -1,0 +1,57 @@
+"""Which servers a router has, and where it reaches them. molecule/systemd has the real router."""
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
+from ansible_collections.fleetops.vllm.plugins.module_utils._router.roster import Member, Roster
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._router.members import Routing
+
+ROUTED = {"vllm_router_host": "gate", "vllm_host": "0.0.0.0"}
+
+
+def routing(**servers):
+    hosts = {"gate": {"ansible_host": "machine"}, **{name: {**ROUTED, **own} for name, own in servers.items()}}
+    return Routing({"groups": {"all": list(hosts)}, "hostvars": hosts})
+
+
+@pytest.mark.parametrize(
+    ("variables", "url"),
+    [
+        ({}, "http://a:8000"),
+        ({"ansible_host": "far", "vllm_port": "8001"}, "http://far:8001"),
+        ({"ansible_host": "far", "vllm_address": "10.0.0.1"}, "http://10.0.0.1:8000"),
+        ({"vllm_address": "fd00::1"}, "http://[fd00::1]:8000"),
+        ({"ansible_host": "machine", "vllm_host": "127.0.0.1"}, "http://127.0.0.1:8000"),
+    ],
+)
+def test_where_a_member_is_reached(variables, url):
+    assert routing(a=variables).members("gate") == {"a": url}
+
+
+def test_only_heads_that_name_the_router_are_members():
+    found = routing(a={"vllm_replica": 0}, b={"vllm_replica": "0"}, c={"vllm_router_host": ""}, d={"vllm_replica": ""})
+    assert (found.routers(), list(found.members("gate"))) == (["gate"], ["a", "d"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "said"),
+    [
+        ({"ansible_host": "a"}, "a and b are both http://a:8000"),
+        ({"vllm_address": "b:8000"}, "without a port"),
+        ({"vllm_address": "{{ nowhere }}"}, "vllm_address of b uses a variable that the inventory does not define"),
+        ({"vllm_port": 70000}, "vllm_port of b is 70000"),
+        ({"vllm_args": {"ssl_certfile": "/cert"}}, "b serves HTTPS"),
+        ({"vllm_router_host": "gaet"}, "the inventory has no such host"),
+        ({"vllm_api_key": "other"}, "a and b have different keys"),
+    ],
+)
+def test_what_cannot_work_is_refused(variables, said):
+    found = routing(a={}, b=variables)
+    with pytest.raises(FleetError, match=said):
+        found.key(list(found.members(found.routers()[0])))
+
+
+def test_a_new_list_keeps_a_member_out_and_a_url_has_one_owner():
+    roster = Roster("gate", 1, {"a": Member("http://a", is_out=True), "b": Member("http://b", is_out=False)})
+    assert roster.with_urls({"a": "http://a", "b": "http://b"}) is roster
+    assert roster.with_urls({"a": "http://new"}) == Roster("gate", 2, {"a": Member("http://new", is_out=True)})
+    assert roster.with_member("renamed", Member("http://b", is_out=True)).members["b"].url is None
