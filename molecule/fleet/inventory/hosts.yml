@@ -4,7 +4,8 @@ all:
   hosts:
     gateway:
       ansible_host: node1
-      ansible_ssh_common_args: -F {{ (inventory_dir ~ '/../../../.local/lab/access/ssh_config') | realpath | quote }}
+      ansible_ssh_common_args: -F {{ (lab_access ~ '/ssh_config') | quote }}
+      lab_access: &access "{{ (inventory_dir ~ '/../../../.local/lab/access') | realpath }}"
       ansible_control_path: "%(directory)s/%%C"
       ansible_python_interpreter: /usr/bin/python3
       vllm_router_listen: 0.0.0.0
@@ -12,8 +13,8 @@ gpu-nodes:
   children:
     pair:
       hosts:
-        left: {vllm_port: 8001}
-        right: {vllm_port: 8002}
+        left: {vllm_port: 8001, lab_access: *access}
+        right: {vllm_port: 8002, lab_access: *access}
       vars:
         ansible_host: node1
         vllm_install: beside

@@ -15,7 +15,6 @@ SOURCE = {
     "vllm_model_source": {"hub": install.MODEL_NAME},
     "vllm_model_peers": True,
     "vllm_address": "{{ haproxy_address }}",
-    "vllm_packs": ["cpu_backend", "honor_host"],
     "vllm_agreement": False,
 }
 

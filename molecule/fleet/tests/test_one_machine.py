@@ -10,7 +10,7 @@ from tests.support.traffic import traffic
 from tools.layout import CHECKOUT
 
 PAIR = ("left", "right")
-PACKS = ["cpu_backend", "honor_host", "extra_fields", CHECKOUT / "molecule/default/packs/greeting"]
+PACKS = ["cpu_backend", "honor_host", "hot_path", "extra_fields", CHECKOUT / "molecule/default/packs/greeting"]
 PROMPT = "The capital of Italy is Rome. The capital of France is"
 
 
@@ -46,7 +46,7 @@ def node():
     assert routed.status == 0 and "left in, right in" in routed.output, routed.output
     yield Node("node1")
     assert run("router.yml", ["gateway"], vllm_router_state="absent").status == 0
-    run("remove.yml")
+    assert run("remove.yml").status == 0 and not Node("node1").host.user("vllm").exists
 
 
 def test_an_upgrade_and_its_rollback_lose_no_request(node):
