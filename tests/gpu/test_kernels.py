@@ -96,7 +96,7 @@ def test_long_contexts(kernels, name, options):
     kernels.self_test.compare(getattr(kernels.ops, name), name, "cuda", torch.float16, **options)
 
 
-@pytest.mark.parametrize("multiprocessors", [1, 100], ids=["whole sequences", "split sequences"])
+@pytest.mark.parametrize("multiprocessors", [1, 3, 100], ids=["many waves", "long partitions", "one wave"])
 def test_the_attention_kernels_of_larger_batches_take_every_shape(kernels, monkeypatch, multiprocessors):
     """The suite's batches are so small that they would all be given short partitions."""
     monkeypatch.setattr(kernels.plans, "SHORT_THREADS", 0)

@@ -23,6 +23,8 @@ ATTENTION = [
     *({"lengths": (70, 0, 33), "head_size": size, "heads": 5, "kv_heads": 1, "alibi": True} for size in (8, 80)),
     *({"lengths": (290,), "head_size": 256, "block_size": size} for size in (8, 128)),
     {"lengths": (1100, *range(1, 70)), "heads": 1, "kv_heads": 1, "head_size": 8},
+    # A sequence that keeps pace with its batch is cut less finely, or not at all.
+    *({"lengths": (1300, other), "heads": 2, "kv_heads": 1, "head_size": 16} for other in (1290, 900)),
     {"lengths": (0,)},
     {"lengths": ()},
 ]

@@ -51,9 +51,9 @@ struct StorePlan {
 struct AttentionPlan {
   int64_t device, dtype, seqs, heads, query_stride, query_head_stride, out_stride, out_head_stride;
   int64_t table_stride, max_tokens, partitions;  // with 0 partitions, sequences are not split
-  // A GPU cuts a sequence into about this many partitions, if they are then shorter than kPartition. With 0, each has
-  // kShortPartition tokens.
+  // A GPU cuts a sequence into at least about this many partitions. With 0, each has kShortPartition tokens.
   int64_t splits;
+  int64_t may_keep_pace;  // whether that many are enough for a batch of equal sequences: see cuda/attention.cuh
   PagedCache cache;
   float scale;
 };

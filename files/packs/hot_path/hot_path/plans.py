@@ -19,6 +19,7 @@ from .library import DEVICE
 PARTITION, SHORT_PARTITION = 512, 32
 # A batch that needs more threads than this for each multiprocessor is faster in longer partitions.
 SHORT_THREADS = 1024 if library.VARIANT == "nvidia" else 2048
+MOST_WAVES = 16  # of attention blocks: this bounds the scratch, and the blocks that find nothing to do
 MAX_HEAD_SIZE = 256
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256, 512)
 
@@ -117,20 +118,30 @@ def topk_softmax(weights: Layout, ids: Layout, source_rows: Layout, logits: Layo
     return pack(gating.device, FLOATS.index(gating.dtype), tokens, experts, chosen.shape[1], gating.strides[0])
 
 
-def _split(q: Argument, kv_heads: int, longest: int) -> tuple[int, int]:
-    """How a GPU cuts sequences so that a small batch occupies all of it: the plan's `splits`, and the partitions."""
+def _split(q: Argument, kv_heads: int, longest: int, given: int) -> tuple[int, int, bool]:
+    """How sequences are cut, so that any batch fills a GPU: the plan's partitions, splits and may_keep_pace.
+
+    `given` is the number of partitions in V2's scratch, or 0.
+    """
     if not library.IS_FOR_GPU:
-        return 1, 0
+        return given, 1, False
     (seqs, heads, head_size), narrow = q.shape, q.dtype != torch.float32
     multiprocessors, short = library.multiprocessors(q.device), max(1, longest // SHORT_PARTITION)
 
-    def blocks(heads_in_each: int) -> int:
+    def tiles(heads_in_each: int) -> int:
         return max(1, seqs * kv_heads * -(-heads // kv_heads // heads_in_each))
 
-    if narrow and blocks(4) * short * max(head_size, 64) <= SHORT_THREADS * multiprocessors:
-        return 0, short
-    splits = min(multiprocessors // blocks(8 if narrow and library.VARIANT == "nvidia" else 4), longest // 64)
-    return (splits, max(splits, -(-longest // PARTITION))) if splits > 1 else (1, 0)
+    if narrow and tiles(4) * short * max(head_size, 64) <= SHORT_THREADS * multiprocessors:
+        return max(given, short), 0, False
+    on_tensor_cores = narrow and library.VARIANT == "nvidia"
+    blocks, wave = tiles(8 if on_tensor_cores else 4), 2 * multiprocessors
+    # With the widest heads, one block for each multiprocessor ends sooner than two, until it has many tokens.
+    is_one_enough = on_tensor_cores and head_size > 128 and blocks * longest <= 2 * PARTITION * multiprocessors
+    splits = max(1, min((multiprocessors if is_one_enough else wave) // blocks, longest // 64))
+    partitions = max(splits, min(-(-longest // PARTITION), MOST_WAVES * wave // blocks))
+    # On tensor cores, partitions of many thousand tokens are slower than several waves of short ones.
+    ends_together = blocks <= wave and not (on_tensor_cores and longest > 4 * PARTITION * splits)
+    return partitions if partitions > 1 else 0, splits, ends_together
 
 
 @cached
@@ -163,18 +174,19 @@ def paged_attention(
     q.beside("seq_lens", lengths, torch.int32).shaped(seqs).dense()
     if slopes:
         q.beside("alibi_slopes", slopes, torch.float32).shaped(heads).dense()
-    max_tokens, partitions = table.shape[1] * block_size, 0
+    max_tokens, given = table.shape[1] * block_size, 0
     if scratch:
         sums = q.beside("exp_sum", scratch[0], torch.float32).shaped(seqs, heads, None).dense()
-        partitions = sums.need(sums.shape[2] > 0, "at least one partition").shape[2]
+        given = sums.need(sums.shape[2] > 0, "at least one partition").shape[2]
         q.beside("max_logits", scratch[1], torch.float32).shaped(*sums.shape).dense()
         q.beside("tmp_out", scratch[2]).shaped(*sums.shape, head_size).dense()
-    given, (splits, needed) = partitions, _split(q, kv_heads, longest)
-    partitions = max(given, needed)
-    if partitions:
-        max_tokens = min(max_tokens, partitions * (PARTITION if splits else SHORT_PARTITION))
+    partitions, splits, may_keep_pace = _split(q, kv_heads, longest, given)
+    if not splits:
+        max_tokens = min(max_tokens, partitions * SHORT_PARTITION)
+    elif given:
+        max_tokens = min(max_tokens, given * PARTITION)
     strides = *q.strides[:2], *result.strides[:2], table.strides[0]
-    sizes = seqs, heads, *strides, max_tokens, partitions, splits, *cache
+    sizes = seqs, heads, *strides, max_tokens, partitions, splits, may_keep_pace, *cache
     return pack(q.device, FLOATS.index(q.dtype), *sizes, real=scale), seqs * heads * partitions * (partitions > given)
 
 

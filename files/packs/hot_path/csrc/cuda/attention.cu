@@ -22,17 +22,20 @@ struct Partial {
 };
 
 // A block writes `columns` vectors of the output, and its threads share out their partitions.
-template <class T>
+template <class T, bool kShort>
 __global__ void __launch_bounds__(kThreads) merge_kernel(AttentionPlan p, Tensors<T> t, int columns) {
   constexpr int x = 16 / sizeof(T), kAtOnce = 4;
   __shared__ Partial<x> shared[kThreads];
   const int thread = threadIdx.x, seq = blockIdx.y, head_size = p.cache.head_size, ways = kThreads / columns;
   const int element = (blockIdx.x * columns + thread % columns) * x, head = element / head_size,
             d = element % head_size;
-  const int length = t.lengths[seq], size = p.splits ? partition_size(p, length) : kShortPartition;
-  const int used = head < p.heads ? min(int(p.partitions), (length + size - 1) / size) : 0;
+  const int length = t.lengths[seq];
+  const int count = kShort ? min(int(p.partitions), (length + kShortPartition - 1) / kShortPartition)
+                           : partitions_in_use(length, partition_size(p, length, keeps_pace(p, t.lengths, length)));
+  const int used = head < p.heads ? count : 0;
   const int64_t first = (seq * p.heads + head) * p.partitions;
   wait_for_previous_kernel();
+  if (!kShort && count == 1) return;  // that block has written the output
 
   Partial<x> merged = {-FLT_MAX, 0, {}};  // finite, so that two empty ones merge without NaN
   for (int base = thread / columns; base < used; base += kAtOnce * ways) {
@@ -93,6 +96,7 @@ Error hot_path_paged_attention(const AttentionPlan* plan, void* out, float* exp_
     int columns = kThreads;  // few enough that one trip to memory fetches a thread's partitions
     while (columns > 4 && kThreads / columns * 4 < p.partitions) columns /= 2;
     const dim3 grid(ceil_div(p.heads * p.cache.head_size * sizeof(T) / 16, columns), p.seqs);
-    return launch<Start::kEarly>(merge_kernel<T>, grid, kThreads, stream, p, t, columns);
+    const auto kernel = p.splits ? merge_kernel<T, false> : merge_kernel<T, true>;
+    return launch<Start::kEarly>(kernel, grid, kThreads, stream, p, t, columns);
   });
 }

@@ -7,9 +7,108 @@
 namespace hot_path {
 namespace {
 
-constexpr int kThreads = 256, kTile = 4, kOwned = 2;
+constexpr int kThreads = 256, kTile = 4, kOwned = 2, kParts = 8;
 constexpr int kSteps = 2;  // in a batch; a step is one vector for each token or row that a thread owns
 static_assert(kThreads == kMaxHeadSize && kThreads * kOwned == kPartition, "the mapping of threads depends on these");
+
+// Where a partition's blocks start in each cache, for one KV head. Past the sequence's end it is block 0.
+struct BlockOffsets {
+  int64_t keys[kPartition / 8], values[kPartition / 8];
+};
+
+// One block's share of the work: the tokens [begin, end) for its heads.
+template <class T>
+struct Share {
+  const AttentionPlan& p;
+  const Tensors<T>& t;
+  const Heads heads;
+  int seq, block_shift, length, begin, end;
+  int32_t entry;  // this thread's in the block table, loaded ahead
+  bool valid;
+
+  HOT_PATH_INLINE Share(const AttentionPlan& p, const Tensors<T>& t, const Tiling& tiling) : p(p), t(t), heads(tiling) {
+    seq = blockIdx.y;
+    block_shift = __ffs(int(p.cache.block_size)) - 1;
+    length = t.lengths[seq];
+    const int likely_begin = blockIdx.z * partition_size(p, p.max_tokens, p.may_keep_pace);
+    look_up(likely_begin);
+    valid = length >= 0 && length <= p.max_tokens;
+    const int size = partition_size(p, length, keeps_pace(p, t.lengths, length));
+    begin = blockIdx.z * size;
+    end = valid ? min(length, begin + size) : 0;
+    if (begin != likely_begin && begin < end) look_up(begin);
+  }
+
+  HOT_PATH_INLINE const T* query(int h) const {
+    return t.query + seq * p.query_stride + heads.head(h) * p.query_head_stride;
+  }
+  HOT_PATH_INLINE float slope(int h) const { return t.slopes ? t.slopes[heads.head(h)] : 0; }
+
+  // Does not depend on the length, so both come in one trip to memory.
+  HOT_PATH_INLINE void look_up(int first) {
+    const int token = threadIdx.x << block_shift;
+    const bool exists = token < kPartition && first + token < p.max_tokens;
+    entry = exists ? t.tables[seq * p.table_stride + ((first + token) >> block_shift)] : 0;
+  }
+
+  // A barrier must come before it, if `offsets` is in use, and after it.
+  HOT_PATH_INLINE void locate(int first, BlockOffsets& offsets) {
+    const int token = threadIdx.x << block_shift;
+    if (token >= kPartition) return;
+    const bool used = first + token < end, known = entry >= 0 && entry < p.cache.blocks;
+    valid &= known || !used;
+    const int64_t block = used && known ? entry : 0, start = heads.kv_head * int(p.cache.head_size) << block_shift;
+    offsets.keys[threadIdx.x] = block * p.cache.key_block_stride + start;
+    offsets.values[threadIdx.x] = block * p.cache.value_block_stride + start;
+    if (first + kPartition < end) look_up(first + kPartition);
+  }
+
+  // A small partition keeps few threads busy, and those would fetch it a piece at a time. So all ask for it at once.
+  HOT_PATH_INLINE void prefetch_if_small(const BlockOffsets& offsets) const {
+#if HOT_PATH_SM >= 800
+    constexpr int kSmall = 128, kLine = 64 / sizeof(T);
+    if (end - begin > kSmall) return;
+    const int elements = int(p.cache.head_size) << block_shift;
+    for (int block = threadIdx.x / 64; block << block_shift < end - begin; block += blockDim.x / 64) {
+      for (int at = threadIdx.x % 64 * kLine; at < elements; at += 64 * kLine) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(t.keys + offsets.keys[block] + at));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(t.values + offsets.values[block] + at));
+      }
+    }
+#endif
+  }
+
+  // Whether the block has a result. An empty sequence has one, of zeros.
+  HOT_PATH_INLINE bool finish() const {
+    assert(valid && "a sequence's length or block_tables leads outside the cache");
+    return begin == 0 || begin < end;
+  }
+};
+
+// Feeds `count` batches of N vectors to consume(index, batch). Meanwhile fetch(index, batch) loads the next one.
+template <class T, int N>
+struct Pipeline {
+  using Batch = Wide<T>[N];
+  Batch batches[2];
+
+  template <class Fetch>
+  HOT_PATH_INLINE void start(int count, Fetch fetch) {
+    if (count > 0) fetch(0, batches[0]);
+    if (count > 1) fetch(1, batches[1]);
+  }
+
+  template <class Fetch, class Consume>
+  HOT_PATH_INLINE void finish(int count, Fetch fetch, Consume consume) {
+#pragma unroll 1
+    for (int index = 0; index < count; index += 2) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (index + i < count) consume(index + i, batches[i]);
+        if (index + i + 2 < count) fetch(index + i + 2, batches[i]);
+      }
+    }
+  }
+};
 
 struct alignas(16) PerHead {
   float at[kTile];
@@ -19,8 +118,31 @@ struct Shared {
   PerHead query[kMaxHeadSize];                   // scaled
   PerHead weights[kPartition + kPartition / 4];  // a gap after each vector's tokens keeps neighbours in different banks
   PerHead sums[kThreads * kOwned];
+  PerHead threads[kThreads], parts[kParts];
   BlockOffsets offsets;
 };
+
+// Combines each head's value over the block. Without shuffles, block_reduce would take as long as a product.
+template <class Op>
+HOT_PATH_INLINE void over_threads(PerHead& values, Shared& shared, Op op) {
+  shared.threads[threadIdx.x] = values;
+  __syncthreads();
+  if (threadIdx.x < kParts * kTile) {
+    const int part = threadIdx.x / kTile, h = threadIdx.x % kTile;
+    float value = shared.threads[part].at[h];
+#pragma unroll
+    for (int i = kParts; i < kThreads; i += kParts) value = op(value, shared.threads[part + i].at[h]);
+    shared.parts[part].at[h] = value;
+  }
+  __syncthreads();
+  values = shared.parts[0];
+#pragma unroll
+  for (int part = 1; part < kParts; ++part) {
+    const PerHead other = shared.parts[part];
+#pragma unroll
+    for (int h = 0; h < kTile; ++h) values.at[h] = op(values.at[h], other.at[h]);
+  }
+}
 
 // sums[j][h] += the first `used` elements of vectors[j], times factors[.][h]
 template <class T>
@@ -85,8 +207,8 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
   const int half = head_size / 2, slices = kThreads / head_size * 2;
   const int row = thread / 2 % half, slice = thread / head_size * 2 + thread % 2;
 
-  float largest[kTile], total[kTile] = {};
-  PerHead sums[kOwned] = {};
+  float largest[kTile];
+  PerHead total = {}, sums[kOwned] = {};
 #pragma unroll
   for (int h = 0; h < kTile; ++h) largest[h] = -INFINITY;
 
@@ -120,30 +242,30 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
     };
     steps.start(slice < slices ? (whole - slice + slices - 1) / slices : 0, fetch_values);
 
-    float top[kTile];
+    PerHead top;
 #pragma unroll
     for (int h = 0; h < kTile; ++h) {
       const float slope = share.slope(h);
-      top[h] = largest[h];
+      top.at[h] = largest[h];
 #pragma unroll
       for (int j = 0; j < kOwned; ++j) {
         const int token = thread + j * kThreads;
         float& logit = logits[j].at[h];
         logit = token < tokens ? logit + slope * (first + token - share.length + 1) : -INFINITY;
-        top[h] = fmaxf(top[h], logit);
+        top.at[h] = fmaxf(top.at[h], logit);
       }
     }
-    block_reduce(top, -INFINITY, Max());
+    over_threads(top, shared, Max());
 #pragma unroll
     for (int h = 0; h < kTile; ++h) {
-      const float decay = __expf(largest[h] - top[h]);
-      largest[h] = top[h];
-      total[h] *= decay;
+      const float decay = __expf(largest[h] - top.at[h]);
+      largest[h] = top.at[h];
+      total.at[h] *= decay;
 #pragma unroll
       for (int j = 0; j < kOwned; ++j) {
         const int token = thread + j * kThreads;
         sums[j].at[h] *= decay;
-        total[h] += shared.weights[token + token / x].at[h] = __expf(logits[j].at[h] - top[h]);
+        total.at[h] += shared.weights[token + token / x].at[h] = __expf(logits[j].at[h] - top.at[h]);
       }
     }
     __syncthreads();
@@ -165,14 +287,17 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Te
 #pragma unroll
     for (int j = 0; j < kOwned; ++j) shared.sums[slice * head_size + row + j * half] = sums[j];
   }
-  block_reduce(total, 0, Sum());
+  over_threads(total, shared, Sum());
   if (thread >= head_size) return;
+  const bool whole = share.begin == 0 && share.end == share.length;
 #pragma unroll
   for (int h = 0; h < kTile; ++h) {
     float sum = 0;
 #pragma unroll 1
     for (int s = 0; s < slices; ++s) sum += shared.sums[s * head_size + thread].at[h];
-    if (h < share.heads.count) share.write(h, thread, sum, total[h], largest[h]);
+    if (h >= share.heads.count) break;
+    T* to = place_result(p, t, whole, share.heads.first + h, total.at[h], largest[h], thread == 0);
+    narrow(to[thread], share.length ? __fdividef(sum, total.at[h]) : 0.f);
   }
 }
 

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kMaxHeadSize, 3) attend_kernel(AttentionPlan p
   __shared__ PerHead query[kMaxHeadSize], parts[kMaxHeadSize], logits[kTokens], weights[kTokens], largest;
   let_next_kernel_start();
   const Heads heads(tiling);
-  const int thread = threadIdx.x, seq = blockIdx.z, begin = blockIdx.y * kTokens, size = p.cache.head_size;
+  const int thread = threadIdx.x, seq = blockIdx.y, begin = blockIdx.z * kTokens, size = p.cache.head_size;
   const int shift = __ffs(int(p.cache.block_size)) - 1, within = (1 << shift) - 1,
             start = heads.kv_head * size << shift;
   const int token = thread % kTokens, first = thread / kTokens * kTokens, d = min(thread, size - 1);
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kMaxHeadSize, 3) attend_kernel(AttentionPlan p
 #pragma unroll
     for (int h = 0; h < kTile; ++h) sums.at[h] += value * weight.at[h], total.at[h] += weight.at[h];
   }
-  int64_t slot = (seq * p.heads + heads.first) * p.partitions + blockIdx.y;
+  int64_t slot = (seq * p.heads + heads.first) * p.partitions + blockIdx.z;
 #pragma unroll
   for (int h = 0; h < kTile; ++h, slot += p.partitions) {
     if (h >= heads.count || thread >= size) return;

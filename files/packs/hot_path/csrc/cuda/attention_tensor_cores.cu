@@ -1,9 +1,9 @@
 // Attention for 16-bit types on NVIDIA's tensor cores, from Ampere on.
 //
-// Both products have the cache on the left and eight query heads on the right: keys [tokens, dims] times the query, and
-// values [dims, tokens] times the weights. Each cache keeps eight elements of the summed dimension together, and the
-// order of a sum is free, so a 16-byte load is a matrix fragment as it is: the cache never passes through shared
-// memory.
+// A sequence is dealt out to the warps of its blocks, kStep tokens at a time. Each warp keeps a softmax of its own and
+// meets the others only at the end, so it always has loads on their way. Each cache keeps the summed dimension
+// together, and the order of a sum is free, so a load is a matrix fragment as it is: the cache never passes through
+// shared memory.
 #include "attention.cuh"
 
 #if HOT_PATH_NVIDIA
@@ -11,187 +11,237 @@
 namespace hot_path {
 namespace {
 
-constexpr int kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp, kTile = 8;
-constexpr int kRows = 64, kDepth = 32;  // what a warp multiplies at once: kRows of the cache, kDepth elements of each
-constexpr int kOwned = kRows / 8;       // a lane holds the rows lane / 4 + 8 * i, and the elements from lane % 4 * 8 on
-static_assert(kWarps * kRows == kPartition && kThreads == kMaxHeadSize, "the mapping of threads depends on these");
+constexpr int kWarp = 32, kWarps = 4, kThreads = kWarps * kWarp, kTile = 8, kStep = 16;
+constexpr int kDepth = 32;  // elements of a key that four lanes hold together
 
-template <class T>
+template <class T, int kSize>
 struct Shared {
-  // The padding puts two heads' fragments in different banks.
-  alignas(16) T query[kTile][kMaxHeadSize + 32];
-  alignas(16) T weights[kTile][kPartition + 32];
-  float sums[kTile][kWarps * kRows + 4];
-  float tops[kTile][kWarps], totals[kTile][kWarps], largest[kTile];
-  BlockOffsets offsets;
+  alignas(16) T query[kTile][kSize + 32];  // the padding puts two heads in different banks
+  float sums[kWarps][kTile][kSize + 4], totals[kWarps][kTile], tops[kWarps][kTile];
 };
 
-// sums[i][j] is for the lane's row i and the head lane % 4 * 2 + j. In `right` a lane holds the head lane / 4.
+// sums[16, 8] += left[16, 16] times right[16, 8]. With row = lane / 4 and quarter = lane % 4, a lane holds four summed
+// elements of the left's rows `row` and `row + 8`, the same four of the right's column `row`, and of those two rows of
+// the sums the columns 2 * quarter and the next.
 template <class T>
-HOT_PATH_INLINE void multiply(float (&sums)[kOwned][2], const Wide<T>* left, const Wide<T>& right) {
+HOT_PATH_INLINE void multiply(float (&sums)[4], uint2 upper, uint2 lower, uint2 right) {
 #if HOT_PATH_SM >= 800
-#define HOT_PATH_MMA(types)                                                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"   \
-      : "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i + 1][0]), "+f"(sums[i + 1][1])                              \
-      : "r"(left[i].words[w]), "r"(left[i + 1].words[w]), "r"(left[i].words[w + 1]), "r"(left[i + 1].words[w + 1]), \
-        "r"(right.words[w]), "r"(right.words[w + 1]))
-#pragma unroll
-  for (int w = 0; w < 4; w += 2) {
-#pragma unroll
-    for (int i = 0; i < kOwned; i += 2) {
-      if constexpr (std::is_same<T, __half>::value)
-        HOT_PATH_MMA("f16.f16");
-      else
-        HOT_PATH_MMA("bf16.bf16");
-    }
-  }
+#define HOT_PATH_MMA(types)                                                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                \
+      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(right.x), "r"(right.y))
+  if constexpr (std::is_same<T, __half>::value)
+    HOT_PATH_MMA("f16.f16");
+  else
+    HOT_PATH_MMA("bf16.bf16");
 #undef HOT_PATH_MMA
 #endif
 }
 
-// Combines a value over the lanes that hold the same heads.
-template <class Op>
-HOT_PATH_INLINE float over_rows(float value, Op op) {
-#pragma unroll
-  for (int distance = 4; distance < kWarp; distance *= 2) value = op(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
+// Half of load_once.
+template <class T>
+HOT_PATH_INLINE uint2 load_four(const T* from) {
+  uint2 v = {};
+#if HOT_PATH_SM >= 800
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+#endif
+  return v;
 }
 
+// Combines a value over the four lanes of a row.
 template <class Op>
-HOT_PATH_INLINE float over_warps(const float (&values)[kWarps], Op op) {
-  float value = values[0];
-#pragma unroll
-  for (int warp = 1; warp < kWarps; ++warp) value = op(value, values[warp]);
-  return value;
+HOT_PATH_INLINE float over_quarters(float value, Op op) {
+  value = op(value, __shfl_xor_sync(~0u, value, 1));
+  return op(value, __shfl_xor_sync(~0u, value, 2));
 }
 
-// With kOnePartition there is no outer loop, and the compiler has registers enough for everything.
-template <class T, bool kOnePartition>
-__global__ void __launch_bounds__(kThreads, 2) attend_kernel(AttentionPlan p, Tensors<T> t, Tiling tiling) {
-  __shared__ Shared<T> shared;
+// Keeps the first `live` of a word's two elements.
+HOT_PATH_INLINE uint32_t mask(int live) { return live > 1 ? ~0u : live > 0 ? 0xffffu : 0; }
+
+// kSize is the head size, rounded up. Past the real one nothing is loaded, and keys, values and the query are zero.
+// With kUsual it is the real one, and blocks have vLLM's default size. Offsets are then constants, and the code is
+// shorter: a small batch spends much of its time waiting for instructions.
+template <class T, int kSize, bool kUsual>
+__global__ void __launch_bounds__(kThreads, kSize > 128 ? 2 : 3)
+    attend_kernel(AttentionPlan p, Tensors<T> t, Tiling tiling) {
+  constexpr int kHalves = kUsual ? 1 : 2;  // of a step, that may lie in different blocks
+  struct Blocks {
+    uint32_t at[kHalves];
+  };
+  __shared__ Shared<T, kSize> shared;
   let_next_kernel_start();
-  Share<T> share(p, t, tiling);
+  const Heads heads(tiling);
   const int thread = threadIdx.x, warp = thread / kWarp, row = thread % kWarp / 4, quarter = thread % 4;
-  const int head_size = p.cache.head_size, shift = share.block_shift, within = (1 << shift) - 1;
-  T query[kTile] = {};
-  if (thread < head_size) {
-#pragma unroll
-    for (int h = 0; h < kTile; ++h) query[h] = share.query(h)[thread];
-  }
-#pragma unroll
-  for (int h = 0; h < kTile; ++h) shared.query[h][thread] = query[h];
+  const int seq = blockIdx.y, size = kUsual ? kSize : p.cache.head_size, most = p.max_tokens;
+  const int shift = kUsual ? 4 : __ffs(int(p.cache.block_size)) - 1, within = (1 << shift) - 1;
 
-  // For values, warps form slices. Each has a warp for every kRows rows, and takes every slices-th kDepth tokens.
-  const int bands = (head_size + kRows - 1) / kRows, slices = kWarps / bands, band = warp % bands, slice = warp / bands;
-  float largest[2] = {-INFINITY, -INFINITY}, total[2] = {}, sums[kOwned][2] = {};
-
-  for (int first = share.begin; first < share.end; first += kPartition) {
-    const int tokens = min(kPartition, share.end - first);
-    share.locate(first, shared.offsets);
-    __syncthreads();
-    share.prefetch_if_small(shared.offsets);
-
-    // Past the head size, loads repeat the last elements. The query is zero there, and such rows are never written.
-    const auto fetch_keys = [&](int step, Wide<T>* to) {
-      const T* from = t.keys + (min(step * kDepth + quarter * 8, head_size - 8) << shift);
+  // The first step does not depend on the length, so its blocks come in the same trip to memory.
+  const auto look_up = [&](int first) {
+    const int32_t* table = t.tables + seq * p.table_stride;
+    Blocks blocks;
 #pragma unroll
-      for (int i = 0; i < kOwned; ++i) {
-        const int token = warp * kRows + row + 8 * i;
-        to[i] = load_once(from + shared.offsets.keys[token >> shift] + (token & within) * 8);
-      }
-    };
-    const int key_steps = warp * kRows < tokens ? (head_size + kDepth - 1) / kDepth : 0;
-    float logits[kOwned][2] = {};
-    Pipeline<T, kOwned> pipeline;
-    pipeline.start(key_steps, fetch_keys);
-    pipeline.finish(key_steps, fetch_keys, [&](int step, const Wide<T>* k) {
-      multiply<T>(logits, k, load<8>(&shared.query[row][step * kDepth + quarter * 8]));
-    });
+    for (int j = 0; j < kHalves; ++j) blocks.at[j] = first + 8 * j < most ? table[(first + 8 * j) >> shift] : 0;
+    return blocks;
+  };
+  int first = (blockIdx.z * kWarps + warp) * kStep;
+  const int length = t.lengths[seq];
+  Blocks blocks = look_up(first);
+  constexpr int kSharing = kThreads / kTile;  // threads that fetch one head's query
+  const T* own_query = t.query + seq * p.query_stride + heads.head(thread / kSharing) * p.query_head_stride;
+  T query[kSize / kSharing] = {};
+#pragma unroll
+  for (int i = 0; i < kSize / kSharing; ++i)
+    if (kUsual || i * kSharing + thread % kSharing < size) query[i] = own_query[i * kSharing + thread % kSharing];
+  const float slope = t.slopes ? t.slopes[heads.head(row)] : 0;
+  const int used = partitions_in_use(length, partition_size(p, length, keeps_pace(p, t.lengths, length)));
+  assert(length >= 0 && length <= most && "a sequence's length or block_tables leads outside the cache");
+  if (blockIdx.z >= used) return;
+  const int stride = used * kWarps * kStep;
 
-    // The first values travel while the softmax is computed.
-    const auto value_token = [&](int step) { return (slice + step * slices) * kDepth + quarter * 8; };
-    const auto fetch_values = [&](int step, Wide<T>* to) {
-      const int token = value_token(step);
-      const T* from = t.values + shared.offsets.values[token >> shift] + (token & within);
+  // A half step past the end reads block 0, and so does one that is reported below.
+  bool valid = true;
+  const auto check = [&](int first, Blocks& blocks) {
 #pragma unroll
-      for (int i = 0; i < kOwned; ++i)
-        to[i] = load_once(from + (min(band * kRows + row + 8 * i, head_size - 1) << shift));
-    };
-    const int value_steps = slice < slices ? ((tokens + kDepth - 1) / kDepth - slice + slices - 1) / slices : 0;
-    pipeline.start(value_steps, fetch_values);
-
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const float slope = share.slope(quarter * 2 + j);
-      float top = largest[j];
-#pragma unroll
-      for (int i = 0; i < kOwned; ++i) {
-        const int token = warp * kRows + row + 8 * i;
-        const float logit = logits[i][j] * p.scale + slope * (first + token - share.length + 1);
-        top = fmaxf(top, logits[i][j] = token < tokens ? logit : -INFINITY);
-      }
-      top = over_rows(top, Max());
-      if (row == 0) shared.tops[quarter * 2 + j][warp] = top;
+    for (int j = 0; j < kHalves; ++j) {
+      const bool needed = first + 8 * j < length, known = blocks.at[j] < p.cache.blocks;
+      valid &= known || !needed;
+      if (!(known && needed)) blocks.at[j] = 0;
     }
-    __syncthreads();
+  };
+  // A lane has the keys of the tokens `row` and `row + 8`, and four tokens' values, from 4 * quarter on.
+  Wide<T> keys[2][kSize / kDepth] = {};
+  uint2 values[kSize / 8] = {};
+  const int start = heads.kv_head * size << shift;
+  const auto fetch_keys = [&](int first, const Blocks& blocks) {
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const float top = over_warps(shared.tops[quarter * 2 + j], Max()), decay = __expf(largest[j] - top);
-      largest[j] = top;
-      total[j] *= decay;
+    for (int i = 0; i < kSize / kDepth; ++i) {
 #pragma unroll
-      for (int i = 0; i < kOwned; ++i) {
-        T weight;
-        narrow(weight, __expf(logits[i][j] - top));
-        shared.weights[quarter * 2 + j][warp * kRows + row + 8 * i] = weight;
-        total[j] += widen(weight);
-        sums[i][j] *= decay;
+      for (int j = 0; j < 2; ++j) {
+        const T* from = t.keys + blocks.at[j % kHalves] * p.cache.key_block_stride +
+                        (start + (quarter * 8 << shift) + ((first + 8 * j + row) & within) * 8);
+        if (kUsual || i * kDepth + quarter * 8 < size) keys[j][i] = load_once(from + (i * kDepth << shift));
       }
     }
-    __syncthreads();
-
-    pipeline.finish(value_steps, fetch_values, [&](int step, Wide<T>* v) {
-      // Slots past the end may hold NaN, so a weight of zero is not enough to leave them out.
-      const int token = value_token(step), live = tokens - token;
+  };
+  const auto fetch_values = [&](int first, const Blocks& blocks) {
+    const T* from = t.values + (quarter < 2 ? blocks.at[0] : blocks.at[kHalves - 1]) * p.cache.value_block_stride +
+                    (start + (row << shift) + ((first + 4 * quarter) & within));
 #pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        const uint32_t mask = live > 2 * w + 1 ? ~0u : live > 2 * w ? 0xffffu : 0;
+    for (int i = 0; i < kSize / 8; ++i, from += 8 << shift)
+      if (i * 8 < size) values[i] = load_four(from);
+  };
+  check(first, blocks);
+  if (first < length) fetch_keys(first, blocks), fetch_values(first, blocks);
+  blocks = look_up(first + stride);
 #pragma unroll
-        for (int i = 0; i < kOwned; ++i) v[i].words[w] &= mask;
-      }
-      multiply<T>(sums, v, load<8>(&shared.weights[row][token]));
-    });
-    if (kOnePartition) break;
-    __syncthreads();
-  }
-  if (!share.finish()) return;
-
-#pragma unroll
-  for (int j = 0; j < 2; ++j) {
-    const float sum = over_rows(total[j], Sum());
-    if (row == 0) shared.totals[quarter * 2 + j][warp] = sum;
-    if (thread < 4) shared.largest[quarter * 2 + j] = largest[j];
-#pragma unroll
-    for (int i = 0; i < kOwned; ++i) shared.sums[quarter * 2 + j][warp * kRows + row + 8 * i] = sums[i][j];
-  }
+  for (int i = 0; i < kSize / kSharing; ++i)
+    shared.query[thread / kSharing][i * kSharing + thread % kSharing] = query[i];
   __syncthreads();
-  if (thread >= head_size) return;
+
+  // The softmax is of the head `row`, and the sums are of the heads 2 * quarter and the next.
+  float largest = -FLT_MAX, total = 0, sums[kSize / 16][4] = {};
 #pragma unroll 1
-  for (int h = 0; h < share.heads.count; ++h) {
-    float sum = 0;
-#pragma unroll 2
-    for (int s = 0; s < slices; ++s) sum += shared.sums[h][s * bands * kRows + thread];
-    share.write(h, thread, sum, over_warps(shared.totals[h], Sum()), shared.largest[h]);
+  for (; first < length; first += stride) {
+    float logits[2][4] = {};  // of the tokens 8 * j + 2 * quarter and the next
+#pragma unroll
+    for (int i = 0; i < kSize / kDepth; ++i) {
+      const Wide<T> q = load<8>(&shared.query[row][i * kDepth + quarter * 8]);
+#pragma unroll
+      for (int w = 0; w < 4; w += 2) {
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+          multiply<T>(logits[j], {q.words[w], q.words[w + 1]}, {}, {keys[j][i].words[w], keys[j][i].words[w + 1]});
+      }
+    }
+    const int next = first + stride, live = length - first;
+    check(next, blocks);
+    const Blocks later = look_up(next + stride);
+    if (next < length) fetch_keys(next, blocks);
+
+    float top = largest;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = i / 2 * 8 + 2 * quarter + i % 2;
+      float& logit = logits[i / 2][i % 2];
+      logit = token < live ? logit * p.scale + slope * (token + 1 - live) : -INFINITY;
+      top = fmaxf(top, logit);
+    }
+    top = over_quarters(top, Max());
+    const float decay = __expf(largest - top);
+    largest = top;
+    total *= decay;
+    Wide<T> rounded = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      rounded.set(i, __expf(logits[i / 2][i % 2] - top));
+      total += rounded[i];
+    }
+    // The weights move to the lanes that have their tokens' values.
+    const auto weights_from = [&](int lane) {
+      const uint32_t low = __shfl_sync(~0u, rounded.words[0], lane, 4);
+      const uint32_t high = __shfl_sync(~0u, rounded.words[1], lane, 4);
+      return quarter < 2 ? low : high;
+    };
+    const uint2 weights = {weights_from(quarter % 2 * 2), weights_from(quarter % 2 * 2 + 1)};
+    const float decays[2] = {__shfl_sync(~0u, decay, 8 * quarter), __shfl_sync(~0u, decay, 8 * quarter + 4)};
+
+    if (live < kStep) {  // slots past the end may hold NaN, so a weight of zero is not enough to leave them out
+#pragma unroll
+      for (uint2& value : values) value.x &= mask(live - 4 * quarter), value.y &= mask(live - 4 * quarter - 2);
+    }
+#pragma unroll
+    for (int i = 0; i < kSize / 16; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[i][j] *= decays[j % 2];
+      multiply<T>(sums[i], values[2 * i], values[2 * i + 1], weights);
+    }
+    if (next < length) fetch_values(next, blocks);
+    blocks = later;
   }
+
+  total = over_quarters(total, Sum());
+  if (quarter == 0) shared.totals[warp][row] = total, shared.tops[warp][row] = largest;
+#pragma unroll
+  for (int i = 0; i < kSize / 16; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) shared.sums[warp][2 * quarter + j % 2][16 * i + j / 2 * 8 + row] = sums[i][j];
+  }
+  assert(valid && "a sequence's length or block_tables leads outside the cache");
+  __syncthreads();
+#pragma unroll 1
+  for (int h = warp; h < heads.count; h += kWarps) {
+    float top = -FLT_MAX, weight = 0, merged[kSize / kWarp] = {};
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) top = fmaxf(top, shared.tops[w][h]);
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      const float factor = __expf(shared.tops[w][h] - top);
+      weight += factor * shared.totals[w][h];
+#pragma unroll
+      for (int i = 0; i < kSize / kWarp; ++i) merged[i] += factor * shared.sums[w][h][i * kWarp + thread % kWarp];
+    }
+    T* to = place_result(p, t, used == 1, heads.first + h, weight, top, thread % kWarp == 0) + thread % kWarp;
+    const float inverse = weight == 0 ? 0 : __fdividef(1, weight);
+#pragma unroll
+    for (int i = 0; i < kSize / kWarp; ++i)
+      if (kUsual || i * kWarp + thread % kWarp < size) narrow(to[i * kWarp], merged[i] * inverse);
+  }
+}
+
+template <class T, int kSize>
+Error attend(const AttentionPlan& p, const Tensors<T>& t, Executor stream) {
+  const Tiling tiling(p, kTile);
+  const bool usual = p.cache.head_size == kSize && p.cache.block_size == kStep;
+  const auto kernel = usual ? attend_kernel<T, kSize, true> : attend_kernel<T, kSize, false>;
+  return launch(kernel, tiling.grid(p), kThreads, stream, p, t, tiling);
 }
 
 }  // namespace
 
 template <class T>
 Error attend_on_tensor_cores(const AttentionPlan& p, const Tensors<T>& t, Executor stream) {
-  const Tiling tiling(p, kTile);
-  const auto kernel = p.partitions ? attend_kernel<T, true> : attend_kernel<T, false>;
-  return launch(kernel, tiling.grid(p), kThreads, stream, p, t, tiling);
+  const int64_t size = p.cache.head_size;
+  return (size <= 64 ? attend<T, 64> : size <= 128 ? attend<T, 128> : attend<T, kMaxHeadSize>)(p, t, stream);
 }
 
 template Error attend_on_tensor_cores(const AttentionPlan&, const Tensors<__half>&, Executor);
