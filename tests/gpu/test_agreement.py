@@ -4,6 +4,7 @@ With `-s` it prints the sizes that docs/agreement.md gives. Its 16 servers take 
 """
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -44,8 +45,13 @@ FLAGS = {
 }
 # The other harmless alterations round to 16 bits, which changes nothing here.
 HARMLESS = ("unaltered", "reference_ops", "double_norm", *FLAGS)
-SCALES = [f"attention_scale={scale}" for scale in (0.98, 0.96, 0.95, 0.94, 0.93, 0.92, 0.9, 0.88)]
-UNSEEN = {"float16": [], "bfloat16": []}
+SCALES = [f"attention_scale={scale}" for scale in (0.98, 0.97, 0.96, 0.95, 0.94, 0.92)]
+# Each with a probe that must name it. bfloat16's own noise hides one alteration, and another from the short context.
+WRONG = {
+    "float16": {**altered.WRONG, "attention_scale=0.96": "long prompt"},
+    "bfloat16": {**altered.WRONG, "attention_scale=0.94": "long prompt", "decode_position": "fixed prompts"},
+}
+del WRONG["bfloat16"]["norm_epsilon"]
 PLAIN_SERVERS = 4
 
 
@@ -57,12 +63,19 @@ class Server:
         for name, value in {**ARGS, "dtype": dtype, "port": port, **flags}.items():
             argv += [] if value is False else [f"--{name}" if value is True else f"--{name}={value}"]
         env = {**os.environ, **ENV, "PYTHONPATH": str(site), "ALTERATION": str(self.switch)}
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(argv, cwd=folder, env=env, stdout=log, stderr=log)
+        self.launch = functools.partial(subprocess.Popen, argv, cwd=folder, env=env, stderr=subprocess.STDOUT)
+        self.start()
         self.client = Client(SimpleNamespace(host="127.0.0.1", port=port, args={}))
         self.client.model = str(MODEL)
 
+    def start(self):
+        with self.log.open("w") as log:
+            self.process = self.launch(stdout=log)
+
     def is_ready(self):
+        # vLLM gives up if its neighbours free more of the GPU than it takes while it starts.
+        if self.process.poll() is not None and "Error in memory profiling" in self.log.read_text():
+            self.start()
         assert self.process.poll() is None, self.log.read_text()[-3000:]
         return self.client.is_healthy(1)
 
@@ -70,7 +83,7 @@ class Server:
         self.switch.write_text(name)
         known = numerics.of(str(MODEL), None, {"dtype": self.dtype}, "nvidia")
         probes = Probes(Asker(self.client, {}, 120), known, old, Wanted())
-        found = probes.run(CONTEXT)
+        found = probes.run(CONTEXT, has_gpu=True)
         failed = re.findall(r"The probe '(.*?)' failed", "\n".join(found.problems))
         print(f"{self.dtype} {name}: limit {found.limit:g}, {found.sizes}, failed {failed}, {found.notes}\n", end="")
         return SimpleNamespace(name=name, dtype=self.dtype, own=probes.own, found=found, failed=failed)
@@ -93,7 +106,7 @@ def runs(tmp_path_factory):
             for flags, names in shares:
                 server = Server(site, tmp_path_factory.mktemp("server"), dtype, flags)
                 work[stack.enter_context(contextlib.closing(server))] = names
-        wait_for(lambda: all(server.is_ready() for server in work), 300)
+        wait_for(lambda: sum(server.is_ready() for server in work) == len(work), 300)
         old = {run.dtype: run.own for run in pool.map(lambda one: one.probe("first"), list(work)[:: len(shares)])}
         done = pool.map(lambda server: [server.probe(name, old[server.dtype]) for name in work[server]], work)
         return [run for share in done for run in share]
@@ -103,12 +116,10 @@ def named(runs, dtype, name):
     return [run for run in runs if (run.dtype, run.name) == (dtype, name)]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "name"), [(dtype, name) for dtype in DTYPES for name in altered.WRONG if name not in UNSEEN[dtype]]
-)
+@pytest.mark.parametrize(("dtype", "name"), [(dtype, name) for dtype in DTYPES for name in WRONG[dtype]])
 def test_a_wrong_release_fails(runs, dtype, name):
     (run,) = named(runs, dtype, name)
-    assert any(altered.WRONG[name] in probe for probe in run.failed), run.found
+    assert any(WRONG[dtype][name] in probe for probe in run.failed), run.found
 
 
 @pytest.mark.parametrize("name", HARMLESS)

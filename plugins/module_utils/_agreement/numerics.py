@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Mapping, Optional
 
 # In the unit of samples.distance. docs/agreement.md has the measurements.
-LIMITS = {"float32": 0.001, "float16": 0.002, "bfloat16": 0.006}
-QUANTISED, EXPERTS = 0.05, 3
+LIMITS = {"float32": 0.001, "float16": 0.001, "bfloat16": 0.006}
+LIMITS_WITH_EXPERTS = {"float32": 0.001, "float16": 0.006, "bfloat16": 0.018}  # a rounding can flip a route
+QUANTISED = 0.05
 NOISE_FACTOR, MOST = 4, 0.1
 _DTYPES = {"half": "float16", "float": "float32"}
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -38,9 +39,11 @@ class Numerics:
         return [kind for kind, names in kinds.items() if changed.intersection(names)]
 
     def limit(self, noise: float) -> float:
-        own = QUANTISED if self.quantisation else LIMITS.get(self.dtype or "", max(LIMITS.values()))
-        is_routed = self.has_experts and self.dtype != "float32"
-        return min(max(own * (EXPERTS if is_routed else 1), NOISE_FACTOR * noise), MOST)
+        limits = LIMITS_WITH_EXPERTS if self.has_experts else LIMITS
+        own = limits.get(self.dtype or "", max(limits.values()))
+        if self.quantisation:
+            own = MOST if self.has_experts and self.dtype != "float32" else QUANTISED
+        return min(max(own, NOISE_FACTOR * noise), MOST)
 
 
 def of(model: str | None, content: str | None, flags: Mapping[str, Any], platform: str) -> Numerics:

@@ -17,9 +17,10 @@ from .samples import Gap, Sample
 
 LONG_TOKENS = 28
 NAMES = 16  # about so many of them repeat the ledger's names
+RECALLED = 3  # so many that are decoded first end a name which stands only in the ledger's middle
 PATIENCE = 5  # a long prompt may take so many times a request's timeout
 BETTER = 5  # nats: the fixed text is 150 times as likely, which chance alone gives less than once in 150
-FEW, FEWEST = 2, 3  # a probe of a few dozen tokens, or of two or three, has so many times the usual limit
+FEW, FEWEST = 2, 3  # a probe of a few dozen tokens, or of a handful, has so many times the usual limit
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Probes:
         self.found = Agreement(limit=self.limit)
         self.own: Baseline | None = None
 
-    def run(self, longest: int) -> Agreement:
+    def run(self, longest: int, has_gpu: bool = False) -> Agreement:
         """`longest` is the number of tokens that the long context may have."""
         with self._probing("any answers"):
             self.asker.begin()
@@ -63,7 +64,7 @@ class Probes:
             with self._probing("sampling"):
                 self.found.problems += sampling.problems(self.asker)
             with self._probing("a long context"):
-                self.own = replace(self.own, long=self._long_context(longest))
+                self.own = replace(self.own, long=self._long_context(longest, RECALLED if has_gpu else 0))
         if self.own:
             self.found.agrees_with = "itself"
         if self.own and self.old:
@@ -99,7 +100,7 @@ class Probes:
             raise Declined("its answers cannot be sent back as the same tokens")
         self._against_itself("decoding and prefill at a short context", gaps, ("prefill", "decoding"))
 
-    def _long_context(self, longest: int) -> dict[str, Sample]:
+    def _long_context(self, longest: int, recalled: int) -> dict[str, Sample]:
         lines = texts.ledger_lines(self.asker.count, longest - LONG_TOKENS)
         if lines is None:
             raise Declined("it does not count tokens, or takes too few")
@@ -108,9 +109,10 @@ class Probes:
         length = self.asker.prompt_tokens
         if len(decoded.tokens) < LONG_TOKENS:
             raise Declined("it ends its answer early")
-        gaps: list[Gap] = []
+        # Decoding that has lost the middle may be sure of a wrong name, and agree with prefill on all that follows.
+        gaps = list(self._as_prefill(prompt, decoded, range(1, 1 + recalled), length))
         # Each token costs a prefill. So take the one of which decoding was least sure: in the names, and after them.
-        for part in (range(1, NAMES), range(NAMES, LONG_TOKENS)):
+        for part in (range(1 + recalled, NAMES), range(NAMES, LONG_TOKENS)):
             places = sorted(part, key=lambda at: max(decoded.tops[at].values()))[:3]
             gaps += itertools.islice(self._as_prefill(prompt, decoded, places, length), 1)
         if not gaps:

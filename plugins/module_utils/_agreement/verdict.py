@@ -32,8 +32,9 @@ def reach(
     old = baseline.load(slot.store, service.last_good)
     asker, known = Asker(client, server.args, timeout), baseline.numerics_of(release, server)
     probes = Probes(asker, known, old, replace(wanted, is_gentle=not is_new))
-    longest = LONGEST_ON_CPU if release.platform == "cpu" else LONGEST
-    found = probes.run(min(longest, card.get("max_model_len") or longest))
+    has_gpu = release.platform != "cpu"
+    longest = LONGEST if has_gpu else LONGEST_ON_CPU
+    found = probes.run(min(longest, card.get("max_model_len") or longest), has_gpu)
     last_good = slot.kept_release(service.last_good)
     if probes.own and is_new:
         if old is None and last_good and last_good.server:

@@ -21,7 +21,7 @@ USUAL = Wanted()
 
 @pytest.fixture
 def probe(monkeypatch):
-    def run(old=None, known=FLOAT32, wanted=USUAL, flags=None, **faults):
+    def run(old=None, known=FLOAT32, wanted=USUAL, flags=None, has_gpu=False, **faults):
         monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(FAULTS=faults))
         spec = importlib.util.spec_from_file_location("toy", FAKE_VLLM / "vllm/toy.py")
         toy, sent = importlib.util.module_from_spec(spec), []
@@ -35,7 +35,7 @@ def probe(monkeypatch):
 
         random.seed(0)
         probes = Probes(Asker(SimpleNamespace(send=send), flags or {}, 1), known, old and old.own, wanted)
-        probes.run(800)
+        probes.run(800, has_gpu)
         probes.sent, probes.failed = sent, [problem.split("'")[1] for problem in probes.found.problems]
         return probes
 
@@ -61,6 +61,14 @@ def test_a_right_server_passes_every_probe_and_no_prompt_is_scored(probe):
     again = probe(probe())
     assert (again.failed, again.found.notes, len(again.found.sizes)) == ([], [], 7)
     assert not any({"echo", "prompt_logprobs", "n"} & set(body) for body in again.sent)
+
+
+def test_on_a_gpu_prefill_also_rereads_the_first_tokens_after_the_long_prompt(probe):
+    on_gpu, on_cpu = probe(has_gpu=True), probe()
+    (decoded,) = on_gpu.own.long.values()
+    ends = [body["prompt"].rpartition("Ysolde")[2] for body in on_gpu.sent if "Ysolde" in str(body.get("prompt"))]
+    assert {"".join(decoded.tokens[:count]) for count in (1, 2, 3)} <= set(ends)
+    assert (on_gpu.failed, len(on_gpu.sent)) == ([], len(on_cpu.sent) + 3)
 
 
 def test_a_gentle_probe_meets_no_cached_prefix_and_no_long_prompt(probe):
