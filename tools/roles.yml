@@ -127,7 +127,7 @@ vllm_server:
         C({host: NAME, path: PATH}).
       type: dict
     vllm_model_bandwidth:
-      description: The most MiB a second that the source host, the controller and each node send of it. 0 is no limit.
+      description: The most MiB a second that the hub or source host, the controller and each node send of it. 0 is no limit.
       type: float
       default: 0
     vllm_model_peers:

@@ -39,7 +39,6 @@ KEYWORDS = {
     "loop_control",
     "vars",
     "ignore_unreachable",
-    "delegate_to",
 }
 
 JINJA = jinja2.Environment(undefined=jinja2.StrictUndefined)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import loaders
@@ -16,6 +17,7 @@ from ...module_utils._model import contents, hashes, weights
 from ...module_utils._model.listing import File, Listing, refuse_outside
 from ...module_utils._store.store import Store
 from .. import libraries
+from .board import Board
 from .settings import Settings
 
 
@@ -25,11 +27,14 @@ class Hub:
     def __init__(self, settings: Settings, store: Store, commit: str = "") -> None:
         libraries.require("huggingface_hub")
         os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")  # in this worker only
+        if settings.bytes_a_second:
+            os.environ["HF_HUB_DISABLE_XET"] = "1"  # its threads cannot be held back
         import huggingface_hub
 
         self.library, self.settings, self.store, self.commit = huggingface_hub, settings, store, commit
         self.name = settings.source.hub
         self.api = huggingface_hub.HfApi(settings.source.endpoint, token=settings.token)
+        self.pacing = self._pacing() if settings.bytes_a_second else {}
 
     def resolve(self) -> Listing:
         """Sets `commit`, so that a branch that moves during the run changes nothing."""
@@ -84,7 +89,26 @@ class Hub:
         return File(hashes.learn(self.store, [path], read_only=False)[path], os.path.getsize(path))
 
     def _download(self, name: str, again: bool = False) -> str:
-        return str(self.api.hf_hub_download(self.name, name, revision=self.commit, force_download=again))
+        options = {"revision": self.commit, "force_download": again, **self.pacing}
+        return str(self.api.hf_hub_download(self.name, name, **options))
+
+    def _pacing(self) -> dict[str, Any]:
+        """The library tells its progress bar of each chunk, and reads no further until that returns."""
+        from huggingface_hub.utils.tqdm import tqdm
+
+        if "tqdm_class" not in inspect.signature(self.api.hf_hub_download).parameters:
+            raise FleetError(
+                f"The controller's huggingface_hub {self.library.__version__} cannot keep to vllm_model_bandwidth. "
+                "Upgrade it, or download the model yourself and name its folder as `controller` in vllm_model_source."
+            )
+        board, limit = Board(self.settings.key), self.settings.bytes_a_second
+
+        class Pace(tqdm):
+            def update(self, n: float | None = 1) -> None:
+                with board.paced("hub", max(int(n or 0), 0), limit):
+                    pass
+
+        return {"tqdm_class": Pace}
 
     @contextmanager
     def _asking(self) -> Iterator[None]:

@@ -15,8 +15,8 @@ argument_specs:
           PATH}) or C({host: NAME, path: PATH}).'
         type: dict
       vllm_model_bandwidth: &id003
-        description: The most MiB a second that the source host, the controller and each node send of it. 0 is no
-          limit.
+        description: The most MiB a second that the hub or source host, the controller and each node send of it.
+          0 is no limit.
         type: float
         default: 0
       vllm_model_peers: &id004

@@ -1,5 +1,6 @@
 """`vllm_model_source`: real files, huggingface_hub and rsync, mostly under simulated servers."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -228,6 +229,22 @@ def test_a_hub_sends_each_needed_file_once_and_a_commit_stays_put(fleet_for, hub
     assert set(fleet.bring({**hub.source, "revision": first}).results.values()) == {"unchanged"}
     assert set(fleet.bring(hub.source).results.values()) == {"deployed"}
     assert [name for name in hub.sent if name.endswith(".bin")] == [TWO]
+
+
+def test_a_hub_keeps_to_the_limit_too(fleet_for, hub, monkeypatch):
+    waits = []
+    monkeypatch.setenv("HF_HUB_DISABLE_XET", "0")
+    monkeypatch.setattr(board.Board, "paced", lambda _, *pace: waits.append(pace) or contextlib.nullcontext())
+    assert fleet_for(2).bring(hub.source, vllm_model_bandwidth=2).failed == []
+    assert {limit for _, _, limit in waits} == {2 * 2**20}
+    assert sum(size for sender, size, _ in waits if sender == "hub") == sum(len(FILES[name]) for name in hub.sent)
+
+
+def test_a_library_that_cannot_keep_to_the_limit_is_refused(fleet_for, hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_XET", "0")
+    monkeypatch.setattr("huggingface_hub.HfApi.hf_hub_download", lambda self, repo_id, filename: None)
+    assert "cannot keep to vllm_model_bandwidth" in failure(fleet_for(1).bring(hub.source, vllm_model_bandwidth=2))
+    assert hub.sent == []
 
 
 def test_what_can_go_wrong_on_a_hub_leaves_the_old_server(fleet_for, hub):
