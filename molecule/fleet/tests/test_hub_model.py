@@ -47,6 +47,6 @@ def test_the_controller_sends_one_copy_and_all_three_serve_it(empty_cache):
         assert not node.host.file(f"{STATE}/fleet-models/offer").exists
     size = node.host.file(WEIGHTS).size
     print(f"The controller sent {sent / size:.2f} times the size of the weights, modules included")
-    assert size < sent < 1.5 * size
+    assert 0.7 * size < sent < 1.2 * size  # SSH compresses weights by a fifth
 
     lab.run_playbook("deploy.yml", **SOURCE).expect(True, **dict.fromkeys(NODES, "unchanged"))

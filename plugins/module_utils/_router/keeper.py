@@ -40,9 +40,10 @@ TICK_SECONDS = 0.05
 def ask(url: str, path: str, key: str = "", body: object = None, timeout: float = 10) -> tuple[int, str]:
     """The status and the text, or 0 and why there is none. With a body it is a POST. http.client knows no proxy."""
     headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+    data = None if body is None else json.dumps(body)
     try:
         with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=timeout)) as connection:
-            connection.request(*(("GET", path, None) if body is None else ("POST", path, json.dumps(body))), headers)
+            connection.request("GET" if data is None else "POST", path, data, headers)
             response = connection.getresponse()
             return response.status, response.read().decode(errors="replace")
     except (OSError, UnicodeError, http.client.HTTPException) as error:
