@@ -10,8 +10,9 @@ from ..module_utils._base.errors import FleetError
 
 class Inventory:
     def __init__(self, task_vars: Mapping[str, Any]) -> None:
-        self.hosts = [str(host) for host in task_vars["groups"]["all"]]
-        self._hostvars = task_vars["hostvars"]
+        self._hostvars, listed = task_vars["hostvars"], set(task_vars["groups"]["all"])
+        # In the order of their first mention. That of the group `all` changes with the depth of a host's groups.
+        self.hosts = [str(host) for host in self._hostvars if host in listed]
 
     def value(self, host: str, name: str, default: Any = None) -> Any:
         variables = self._hostvars[host]
