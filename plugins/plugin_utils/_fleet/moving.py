@@ -116,7 +116,7 @@ class Moving:
 
     def _take_out(self) -> dict[str, Any] | None:
         target = self.target
-        if target is None or not self.settings.has(Hook.TAKE_OUT):
+        if target is None or not self.settings.has(Hook.TAKE_OUT) or (self.is_removal and self.node.runs_headless):
             return None
         is_in = target.snapshot.phase in (Phase.IN_SERVICE, Phase.VERIFIED)
         if self.is_reverting and not (is_in and START in target.todo):

@@ -45,7 +45,8 @@ class MovingRank(Moving):
         node.needs_closing = True
         if not self._goes_on():
             return None
-        if self._restarts:
+        has_nothing_to_start = self.is_reverting and given(self.target).release is None
+        if self._restarts and not has_nothing_to_start:
             self._refuse_mixed()
             self._rejoin()
         if self.is_reverting and not given(self.target).todo:
@@ -53,8 +54,8 @@ class MovingRank(Moving):
             return None
         if node.runs_headless and not self.is_reverting:  # so that no other run takes it before the head has stopped
             self.link.ask(Verb.LEAVE, switch=None if self.is_removal else self._switch(given(self.target)))
-        has_none_yet = node.snapshot is None or node.snapshot.release is None
-        return None if node.runs_headless or (has_none_yet and self._is_headless) else self._take_out()
+        takes_requests = node.snapshot and node.snapshot.release and not node.runs_headless
+        return self._take_out() if takes_requests or not self._is_headless else None
 
     def stop_head(self) -> dict[str, Any] | None:
         """Its requests need every rank until they are drained."""
@@ -66,8 +67,8 @@ class MovingRank(Moving):
             return self._remove()
         if START not in given(self.target).todo:
             return None
-        node.is_midway = True
         self.link.ask(Verb.SWITCH, switch=replace(self._switch(given(self.target)), only_stops=True))
+        node.is_midway = True  # not after a refusal, which has stopped nothing
         return {"changed": True}
 
     def start_rank(self) -> dict[str, Any] | None:
@@ -146,12 +147,11 @@ class MovingRank(Moving):
         """The nodes would refuse too, and wait for each other until vllm_ready_timeout."""
         ranks = {each.host: self._rank_after(each) for each in self.members}
         own = ranks[self.node.host]
-        others = (
-            [host for host in own.hosts if (ranks.get(host) or replace(own, parts=[])).parts != own.parts]
-            if own
-            else []
-        )
-        if others:
+        if own is None:
+            return
+        # A revert may return to a host that has left the inventory, and whose launcher still waits.
+        known = [host for host in own.hosts if host in ranks or not self.is_reverting]
+        if others := [host for host in known if (ranks.get(host) or replace(own, parts=[])).parts != own.parts]:
             raise FleetError(
                 f"Its release is not the one of the replica that {', '.join(others)} would start, so it was not "
                 "started. Deploy what the replica is to serve."

@@ -10,6 +10,7 @@ from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import runs
 from tests.support.fleet import free_port, release_pack, wait_for
 from tests.support.pack_files import write_files
 from tests.support.played_fleet import PlayedFleet
+from tests.support.player import run_module
 
 pytestmark = pytest.mark.slow
 BOTH = ("node1", "node2")
@@ -216,6 +217,57 @@ def test_two_servers_become_one_and_a_rollback_parts_them(fresh):
     assert (fresh.versions(), fresh.out) == (["2", None], {"node2"})
     assert fresh.play("rollback", **fresh.hooks).results == both("restored")
     assert (fresh.versions(), fresh.out) == (["1", "1"], set())
+
+
+@pytest.mark.long
+def test_a_head_that_refuses_keeps_the_replica_running_and_its_edit(pair):
+    before, file = pids(pair), pair.head.site / "vllm/__init__.py"
+    pair.once("before", "node1", "leave", lambda: file.write_text(file.read_text() + "# a hotfix\n"))
+    run = pair.deploy(2, "thinks", **pair.hooks)
+    assert run.results == both("failed") and "nothing was stopped" in run.summary("node1"), run.report
+    assert (pids(pair), "a hotfix" in file.read_text(), pair.out) == (before, True, set())
+
+
+@pytest.mark.long
+def test_a_failed_release_on_a_new_host_returns_to_the_host_that_it_replaces(fleet_of):
+    fleet = fleet_of(3, PlayedFleet)
+    join(fleet, "a", *fleet.hosts)
+    everyone, options = fleet.hosts, {"vllm_args": {"pipeline_parallel_size": 2}, **fleet.hooks}
+    try:
+        fleet.hosts = {name: everyone[name] for name in BOTH}
+        assert fleet.deploy(1, **options).results == both("deployed")
+        fleet.hosts = {name: everyone[name] for name in ("node1", "node3")}
+        run = fleet.deploy(2, "nonsense", **options)
+    finally:
+        fleet.hosts = everyone
+    assert run.results == {"node1": "rolled back", "node3": "stopped"}, run.report
+    assert (fleet.versions(), fleet.out) == (["1", None, None], set())
+
+
+@pytest.mark.long
+def test_the_router_follows_the_head_that_runs(pair, monkeypatch):
+    moves = []
+
+    def on_node(host, module, args, check_mode):
+        if not module.endswith("router") or args["step"] == "locate":
+            return run_module(module, args, check_mode)
+        moves.append((args["step"], args["call"]["name"]))
+        return {"changed": True, "msg": ""}
+
+    monkeypatch.setattr(pair, "on_node", on_node)
+    pair.hosts = dict(reversed(pair.hosts.items()))
+    routed = {"vllm_router_host": "node1", "vllm_replica_port": free_port()}
+    assert pair.deploy(1, "thinks", **routed).results == both("deployed")
+    assert pair.play("rollback", **routed).results == both("restored")
+    out = [("take_out", "node2"), ("take_out", "node1")]
+    assert moves == [*out, ("put_back", "node2"), *out, ("put_back", "node1")]
+
+
+@pytest.mark.long
+def test_removing_a_replica_that_is_down_runs_no_hook_for_a_rank(pair):
+    pair.head.stop()
+    wait_for(lambda: has_logged(pair.rank, "launcher: waiting for"))
+    assert pair.play("remove", **pair.hooks).results == both("removed") and hooks(pair) == [("node1", "out")]
 
 
 @pytest.mark.long
