@@ -53,7 +53,8 @@ class ActionModule(RuntimeAction):
         wanted = {"lock": str(LOCK), **(given["runtime"] or {})}
         runtime = self.read_runtime(wanted, "vllm_router_runtime", "vllm-router")
         options = {"state_dir": given["state_dir"], "secrets": self.inventory.key(list(members))}
-        order = codec.encode(Order(self.host, _settings(given), members, self._timeout(self.host)))
+        ranks = [host for host in self.inventory.naming(self.host) if host not in members]
+        order = codec.encode(Order(self.host, _settings(given), members, ranks, self._timeout(self.host)))
         self.call({**options, "step": "check", "call": order})
         python = self.provide(runtime, given, bool(self._task.check_mode))["python"]
         result = self.call({**options, "step": "present", "call": {**order, "python": python}})
@@ -66,13 +67,11 @@ class ActionModule(RuntimeAction):
         return result
 
     def _remove(self, args: dict[str, Any]) -> dict[str, Any]:
-        order = Order(self.host, _settings(args["settings"]), {}, 0)
+        order = Order(self.host, _settings(args["settings"]), {}, [], 0)
         return self.call({"state_dir": args["settings"]["state_dir"], "step": "absent", "call": codec.encode(order)})
 
     def _locate(self, args: dict[str, Any]) -> dict[str, Any]:
-        """On the server's host. After a revert or a rollback, its port is not the inventory's."""
-        if not self.inventory.serves_http(self.host):
-            return {"changed": False, "server": {}}
+        """On the server's host. After a revert or a rollback, its port and its rank are not the inventory's."""
         options = {"state_dir": args["state_dir"]} if args.get("state_dir") else {}
         target = self.call({**options, "step": "locate"})["target"]
         return {"changed": False, "server": {"listen": target["address"], "port": target["port"]} if target else {}}
@@ -80,9 +79,10 @@ class ActionModule(RuntimeAction):
     def _move(self, args: dict[str, Any]) -> dict[str, Any]:
         """For the server's host, and delegated to its router."""
         server, router = self.host, self.inventory.known(str(self.task_vars["vllm_router_host"]), self.host)
-        if not self.inventory.serves_http(server):
+        running = args.get("server", {})
+        url = self.inventory.url(server, router, **running) if running or self.inventory.serves_http(server) else None
+        if url is None and args["step"] == "put_back":
             return {"changed": False, "msg": "Only the head of a replica is a member of the router."}
-        url = self.inventory.url(server, router, **args.get("server", {}))
         move = codec.encode(Move(router, server, url, self._timeout(router)))
         self.host = router  # which a lost connection names
         result = self.call({"state_dir": self.inventory.state_dir(router), "step": args["step"], "call": move})

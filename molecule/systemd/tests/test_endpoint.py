@@ -132,7 +132,7 @@ def test_what_is_out_stays_out_across_a_restart_and_a_rerun(gateway):
     gateway.host.check_output("systemctl restart vllm-router")
     start = gateway.start()
     output = gateway.apply()
-    assert changes(output) == 0 and "node1 out, node2 in" in output
+    assert changes(output) == 0 and "node1 out, node2 in" in output and "node1 is out of the router" in output
     assert gateway.answering() == pids("node2")
     gateway.move("put_back", ["node1"])
     assert (gateway.answering(), gateway.start()) == (pids(*SERVERS), start)
@@ -206,6 +206,8 @@ def test_a_new_port_leaves_no_stale_worker_and_a_revert_returns_to_the_old_one(g
 @pytest.mark.long
 def test_a_change_of_members_restarts_nothing(gateway):
     start = gateway.start()
+    assert "node2 is no head" in gateway.apply(servers={name: {"vllm_replica": "a"} for name in SERVERS})
+    assert gateway.workers() == urls(*SERVERS)
     gateway.apply(servers={"node1": {"vllm_router_host": ""}})
     assert gateway.workers() == urls("node2")
     gateway.apply()

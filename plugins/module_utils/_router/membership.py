@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 from .._base import processes
-from .._base.errors import FleetError
+from .._base.errors import FleetError, given
 from .._store.store import Store
 from . import keeper, roster, settings
 from .roster import Member, Roster
@@ -18,7 +18,7 @@ from .unit import Report, Unit
 class Move:
     router: str
     name: str
-    url: str
+    url: Optional[str]  # None for taking out a host that the inventory gives no URL
     timeout: float
 
 
@@ -51,29 +51,30 @@ def take_out(store: Store, move: Move, check_mode: bool) -> dict[str, Any]:
 
 def put_back(store: Store, move: Move, check_mode: bool) -> dict[str, Any]:
     """Returns once the router counts the server among its healthy workers."""
-    member = Member(move.url, is_out=False)
+    url = given(move.url)
+    member = Member(url, is_out=False)
     installed, after, changed = _record(store, move, lambda before: before.with_member(move.name, member), check_mode)
     if not (installed and after):
         return _not_installed(move)
     unit = Unit(store, installed.service_name)
-    result = {"changed": changed, "msg": f"in the router on {move.router}, as {move.url}"}
+    result = {"changed": changed, "msg": f"in the router on {move.router}, as {url}"}
     if check_mode:
         return result
 
     def is_in() -> bool:
         report = _report(unit, after)
-        return bool(report and report.workers.get(move.url))
+        return bool(report and report.workers.get(url))
 
     if not processes.wait_until(is_in, move.timeout, 0.1):
         report = _report(unit, after)
         cause = (
-            f"it cannot use {move.url}: {report.ailments.get(move.url, 'its own checks fail')}. Check vllm_address, "
+            f"it cannot use {url}: {report.ailments.get(url, 'its own checks fail')}. Check vllm_address, "
             "vllm_host, and any firewall between them"
             if report
             else f"it is not running, or does not answer. See `journalctl -u {unit.name}` there, or run router.yml"
         )
         raise FleetError(f"The router on {move.router} has not taken {move.name} within {move.timeout:g} s: {cause}.")
-    if keeper.ask(move.url, "/v1/models", installed.key)[0] in (401, 403):
+    if keeper.ask(url, "/v1/models", installed.key)[0] in (401, 403):
         result["warnings"] = [f"{move.name} refuses the key that the router on {move.router} has. Run router.yml."]
     return result
 

@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 from dataclasses import dataclass
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
 from .._base import digests, durable, ports, processes
 from .._base.blanking import Blanker
@@ -31,6 +31,7 @@ class Order:
     router: str  # its inventory name
     settings: Settings
     members: Dict[str, str]  # URLs, by inventory name
+    ranks: List[str]  # the other hosts of their replicas
     timeout: float
     python: Optional[str] = None  # once its environment is made
 
@@ -132,7 +133,16 @@ class Service:
             if urls[name] in ailing and url not in ailing:
                 self.warnings.append(f"{name} answers at {url}, and not at {urls[name]}. The router keeps the first.")
                 urls[name] = url
-        return urls
+        return {**urls, **self._former_heads(before, urls)}
+
+    def _former_heads(self, before: Roster, urls: dict[str, str]) -> dict[str, str]:
+        """Those that still answer, because no deploy has made them a rank yet, or a rollback has undone that."""
+        former = {name: member.url for name, member in before.members.items() if name in self.order.ranks}
+        free = {name: url for name, url in former.items() if url and url not in urls.values()}
+        ailing = keeper.ailments(free.values())
+        kept = {name: url for name, url in free.items() if url not in ailing}
+        self.warnings += [f"{name} is no head in the inventory, but answers. The router keeps it." for name in kept]
+        return kept
 
     def _restart(self, earlier: dict[str, str | None]) -> None:
         """A router that does not come up, or lets strangers in, gives way to the one before it."""
@@ -167,6 +177,11 @@ class Service:
         members = {}
         for name, member in wanted.members.items():
             members[name] = "out" if member.is_out else "in" if report.workers.get(str(member.url)) else "down"
+            if member.is_out:
+                self.warnings.append(
+                    f"{name} is out of the router. If no run is working on it, deploy it with vllm_force_restart=true, "
+                    "or run the task file put_back of the role vllm_router for it."
+                )
             if members[name] == "down":
                 cause = report.ailments.get(str(member.url), "its own checks fail")
                 self.warnings.append(

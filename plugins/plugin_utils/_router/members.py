@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ipaddress
 import re
-from typing import Mapping
+from typing import Any, Mapping
 
 from ...module_utils._base.errors import FleetError, refuse
+from ...module_utils._engine import argv
 from ...module_utils._engine.traits import API_KEY
 from ...module_utils._router.settings import STATE_DIR
 from ...module_utils._slot import secrets
+from .._command import options
 from ..inventory import Inventory
 
 DEFAULT_PORT = 8000
@@ -32,10 +34,12 @@ class Routing(Inventory):
     def state_dir(self, router: str) -> str:
         return str(self.value(router, "vllm_router_state_dir", STATE_DIR))
 
+    def naming(self, router: str) -> list[str]:
+        return [host for host in self.hosts if str(self.value(host, "vllm_router_host", "")) == router]
+
     def members(self, router: str) -> dict[str, str]:
         """Their URLs."""
-        named = (host for host in self.hosts if str(self.value(host, "vllm_router_host", "")) == router)
-        urls = {host: self.url(host, router) for host in named if self.serves_http(host)}
+        urls = {host: self.url(host, router) for host in self.naming(router) if self.serves_http(host)}
         first = {url: host for host, url in reversed(urls.items())}
         refuse(
             f"Servers of the router on {router} share an address. Give each its own vllm_port or vllm_address:",
@@ -45,17 +49,18 @@ class Routing(Inventory):
 
     def url(self, host: str, router: str, listen: str | None = None, port: object = None) -> str:
         """Where `router` reaches the server. `listen` and `port` are the running server's, if they are known."""
-        args = self.value(host, "vllm_args", {})
-        if isinstance(args, Mapping) and (args.get("ssl_certfile") or args.get("ssl-certfile")):
+        server = self._server(host)
+        args = server["args"]
+        if isinstance(args, Mapping) and argv.normalise(args).get("ssl-certfile"):
             raise FleetError(
                 f"{host} serves HTTPS, and the router speaks plain HTTP to its servers. Take ssl_certfile out of its "
-                "vllm_args, or use HAProxy in place of vllm_router_host."
+                "flags, or use HAProxy in place of vllm_router_host."
             )
-        bound = str(listen or self.value(host, "vllm_host", DEFAULT_HOST))
+        bound = str(listen or server["host"])
         address = self.address(host)
         if _is_loopback(bound) and self._machine(host) == self._machine(router):
             address = bound
-        port = port or self.value(host, "vllm_port", DEFAULT_PORT)
+        port = port or server["port"]
         if not (re.fullmatch(r"[0-9]+", str(port)) and 0 < int(str(port)) < 65536):
             raise FleetError(f"vllm_port of {host} is {port!r}. Give a number from 1 to 65535.")
         return f"http://{_authority(host, address)}:{int(str(port))}"
@@ -70,6 +75,17 @@ class Routing(Inventory):
                 "of its servers the same vllm_api_key."
             )
         return secrets.seal({"api_key": keys[hosts[0]]})
+
+    def _server(self, host: str) -> Mapping[str, Any]:
+        """Its host, port and flags, which vllm_command may give too."""
+        defaults = {"host": DEFAULT_HOST, "port": DEFAULT_PORT, "args": {}}
+        server = {name: self.value(host, f"vllm_{name}", default) for name, default in defaults.items()}
+        try:
+            return dict(
+                options.for_stage({"command": self.value(host, "vllm_command"), "server": server}, ())["server"]
+            )
+        except FleetError as error:
+            raise FleetError(f"{host}: {error}") from error
 
     def _key(self, host: str) -> str:
         given = {"api_key": self.value(host, "vllm_api_key"), "env": self.value(host, "vllm_secret_env")}

@@ -1,6 +1,10 @@
 """Which servers a router has, and where it reaches them. molecule/systemd has the real router."""
 
 import pytest
+from ansible.inventory.manager import InventoryManager
+from ansible.parsing.dataloader import DataLoader
+from ansible.vars.hostvars import HostVars
+from ansible.vars.manager import VariableManager
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._router.roster import Member, Roster
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._router.members import Routing
@@ -19,6 +23,7 @@ def routing(**servers):
         ({}, "http://a:8000"),
         ({"ansible_host": "far", "vllm_port": "8001"}, "http://far:8001"),
         ({"ansible_host": "far", "vllm_address": "10.0.0.1"}, "http://10.0.0.1:8000"),
+        ({"vllm_command": "vllm serve /m --host 0.0.0.0 --port 8001"}, "http://a:8001"),
         ({"vllm_address": "fd00::1"}, "http://[fd00::1]:8000"),
         ({"ansible_host": "machine", "vllm_host": "127.0.0.1"}, "http://127.0.0.1:8000"),
     ],
@@ -32,6 +37,17 @@ def test_only_heads_that_name_the_router_are_members():
     assert (found.routers(), list(found.members("gate"))) == (["gate"], ["a", "d"])
 
 
+def test_another_group_does_not_move_the_head(tmp_path):
+    path, loader = tmp_path / "hosts.ini", DataLoader()
+    path.write_text("[a]\none vllm_replica=a\ntwo vllm_replica=a\n[gpus:children]\na\n[storage]\ntwo\n")
+    inventory = InventoryManager(loader, str(path))
+    groups, hostvars = inventory.get_groups_dict(), HostVars(inventory, VariableManager(loader, inventory), loader)
+    assert (groups["all"], Routing({"groups": groups, "hostvars": hostvars}).replica("a")) == (
+        ["two", "one"],
+        ["one", "two"],
+    )
+
+
 @pytest.mark.parametrize(
     ("variables", "said"),
     [
@@ -40,6 +56,8 @@ def test_only_heads_that_name_the_router_are_members():
         ({"vllm_address": "{{ nowhere }}"}, "vllm_address of b uses a variable that the inventory does not define"),
         ({"vllm_port": 70000}, "vllm_port of b is 70000"),
         ({"vllm_args": {"ssl_certfile": "/cert"}}, "b serves HTTPS"),
+        ({"vllm_command": "vllm serve /m --ssl-certfile /cert"}, "b serves HTTPS"),
+        ({"vllm_command": "vllm serve /m --port 1", "vllm_port": 2}, "b: vllm_command has --port 1"),
         ({"vllm_router_host": "gaet"}, "the inventory has no such host"),
         ({"vllm_api_key": "other"}, "a and b have different keys"),
     ],
