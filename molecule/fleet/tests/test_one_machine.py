@@ -63,7 +63,8 @@ def test_an_upgrade_and_its_rollback_lose_no_request(node):
 def test_a_failure_and_a_removal_of_one_leave_the_other_serving(node):
     other = pids(node)[1]
     with requests(node) as outcomes:
-        run("deploy.yml", ["left"], vllm_require_log=["never written"]).expect(False, left="rolled back")
+        failed = run("deploy.yml", ["left"], vllm_packs=PACKS, vllm_require_log=["never written"])
+        failed.expect(False, left="rolled back")
         run("remove.yml", ["left"]).expect(True, left="removed")
     print(f"{len(outcomes)} streams")
     assert len(outcomes) > 10 and set(outcomes) == {True}
