@@ -30,11 +30,10 @@ shared:
   - &environment {type: execution_environment, name: vLLM}
   - &project {type: project, name: vLLM, organization: *organization}
   - &workflow {type: workflow_job_template, name: vLLM approved deploy, organization: *organization}
-  - &job
+  - &unlimited_job
     project: *project
     inventory: *inventory
     execution_environment: *environment
-    limit: *limit
     ask_limit_on_launch: true
     become_enabled: true
     forks: 50
@@ -43,6 +42,7 @@ shared:
     # A cached outcome or answer would reach the next job.
     use_fact_cache: false
     allow_simultaneous: false
+  - &job {<<: *unlimited_job, limit: *limit}
 
   # Surveys have no boolean type, and every answer arrives as a string.
   - &text {type: text, required: false, default: "", min: 0, max: 255}
@@ -218,7 +218,7 @@ job_templates:
             question_name: Rounds
             question_description: How often each variant is started and measured. Empty takes the inventory's.
 
-  - <<: *job
+  - <<: *unlimited_job
     natural_key: {type: job_template, name: vLLM router, organization: *organization}
     name: vLLM router
     description: Install or update the router on each host that servers name in vllm_router_host.
