@@ -103,16 +103,16 @@ class MovingRank(Moving):
         if not self._goes_on():
             return None
         self._judge(target, questions, self.link.ask(Verb.EXAMINE, questions=questions), time.monotonic())
-        self.link.ask(Verb.ACCEPT, watch=node.watch)
-        node.is_midway = False
         return {}
 
     def admit(self) -> dict[str, Any] | None:
-        if not self._goes_on() or self._is_headless:
+        """All ranks in one step, and only once all are verified, so that they have the same last good release."""
+        if not self._goes_on():
             return None
-        if self.node.watch and not self.settings.has(Hook.PUT_BACK):
+        if self.node.watch and (self._is_headless or not self.settings.has(Hook.PUT_BACK)):
             self.link.ask(Verb.ACCEPT, watch=self.node.watch)
-        self._admit()
+        if not self._is_headless:
+            self._admit()
         self.node.is_midway = False
         return {}
 

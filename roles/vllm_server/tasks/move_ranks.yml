@@ -34,7 +34,7 @@
     step: verify_rank
     secrets: "{{ vllm_server_secrets }}"
 
-- name: Accept the release on the head
+- name: Accept the release on every rank
   fleetops.vllm.rollout:
     step: admit
     secrets: "{{ vllm_server_secrets }}"

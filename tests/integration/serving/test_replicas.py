@@ -171,6 +171,14 @@ def test_after_a_run_that_died_between_the_ranks_no_mixed_replica_forms(pair, re
 
 
 @pytest.mark.long
+def test_no_rank_accepts_a_release_before_all_are_verified(fleet_of):
+    fleet = fleet_of(3, PlayedFleet)
+    join(fleet, "a", *fleet.hosts)
+    assert not fleet.deploy(1).failed
+    assert [what for __, what in fleet.events if what in ("examine", "accept")][-4:] == ["examine", *["accept"] * 3]
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("word", "version"), [("out", "1"), ("in", "2")])
 def test_a_failed_hook_restarts_nothing_more(pair, word, version):
     before = pids(pair)
