@@ -15,12 +15,12 @@ from tools.lab import access
 SCENARIO = Path(__file__).parents[1]
 RANKS = ("node2", "node3")
 ROOT = "/opt/vllm/lib/python3.11/site-packages/vllm"
-TARGET = "vllm/model_executor/models/llama.py"
+TARGET = "vllm/model_executor/layers/logits_processor.py"
 REQUEST = {"model": "smollm2", "prompt": "The capital of Italy is Rome. The capital of France is", "max_tokens": 2}
-# Only the last rank has these layers' ends. The answers stay fluent.
+# Only the last rank computes logits. The answers stay fluent.
 WRONG = """
-_logits = LlamaForCausalLM.compute_logits
-LlamaForCausalLM.compute_logits = lambda *args, **kwargs: _logits(*args, **kwargs) * 0.8
+_logits = LogitsProcessor.forward
+LogitsProcessor.forward = lambda *args, **kwargs: _logits(*args, **kwargs) * 0.8
 """
 
 
