@@ -13,6 +13,7 @@ from .._engine.client import Client
 from .._release.record import Server
 from .._store.store import Store
 
+NAMED_PORTS = 3
 REFUSED = (401, 403)
 # Tried too, for a server that does not list its routes.
 KNOWN = (
@@ -66,5 +67,7 @@ def port_warnings(server: Server, members: Iterable[Process]) -> list[str]:
         if port != server.port and not ports.is_loopback(listener.address)
     }
     held = {beyond[inode]: each.pid for each in members for inode in processes.sockets(each.pid).intersection(beyond)}
-    named = ", ".join(f"{place} (pid {pid})" for place, pid in sorted(held.items()))
+    named = ", ".join(f"{place} (pid {pid})" for place, pid in sorted(held.items())[:NAMED_PORTS])
+    if len(held) > NAMED_PORTS:  # a rank holds dozens
+        named += f" and {len(held) - NAMED_PORTS} more, which `ss -ltnp` lists"
     return [f"The server also listens on {named}. No key guards that: close it with a firewall."] if held else []
