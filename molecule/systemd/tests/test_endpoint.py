@@ -25,7 +25,8 @@ class Gateway(Node):
     def __init__(self, folder):
         super().__init__("node2")
         self.inventory, self.key = folder / "hosts.json", access.API_KEY.read_text()
-        self.http = openai.DefaultHttpxClient(trust_env=False, base_url=self.url(8080), timeout=30)
+        closing = {"Connection": "close"}  # none is to outlive a reboot
+        self.http = openai.DefaultHttpxClient(trust_env=False, base_url=self.url(8080), timeout=30, headers=closing)
 
     def run(self, playbook, nodes, succeeds=True, servers=None, **variables):
         """`servers` has further variables, by host."""
@@ -80,7 +81,7 @@ def changes(output):
 def streams(gateway):
     """Each outcome is True for a whole answer, or else what went wrong. Each stream takes 0.4 s."""
     body = {"model": "fake", "prompt": "Hello", "max_tokens": 8, "stream": True, "seconds_per_token": 0.05}
-    headers = {"Authorization": f"Bearer {gateway.key}", "Connection": "close"}
+    headers = {"Authorization": f"Bearer {gateway.key}"}
 
     def request():
         answer = gateway.http.post("/v1/completions", json=body, headers=headers)
@@ -108,8 +109,9 @@ def test_the_router_answers_from_every_member_whatever_the_limit(gateway):
 def test_no_route_is_open_without_the_key(gateway, key):
     for path in ("/v1/models", "/debug", "/workers", "/health"):
         assert gateway.ask(path, key=key).status_code == 401, path
+    body = {"model": "fake", "prompt": "Hello", "query": "Hello", "documents": ["Hello"]}  # it is parsed first
     for path in ("/v1/completions", "/v1/rerank", f"/remove_worker?url={urls('node1')[0]}", "/add_worker?url=none"):
-        assert gateway.ask(path, {"model": "fake", "prompt": "Hello"}, key).status_code == 401, path
+        assert gateway.ask(path, body, key).status_code == 401, path
     assert gateway.workers() == urls(*SERVERS)
 
 
