@@ -7,6 +7,7 @@ import json
 import re
 import time
 from pathlib import Path
+from string import ascii_lowercase, ascii_uppercase
 
 import openai
 import pytest
@@ -229,7 +230,7 @@ def test_a_stopped_router_learns_at_its_start_what_was_taken_out(gateway):
 @pytest.mark.parametrize("victim", ["--oldest", "--newest"])
 def test_it_comes_back_when_either_of_its_processes_is_killed(gateway, victim):
     start = gateway.start()
-    gateway.host.check_output("kill -9 $(pgrep %s --uid vllm-router)", victim)
+    gateway.host.check_output("kill -9 $(pgrep %s -f 'keeper[.]py')", victim)
     wait_for(lambda: gateway.start() != start and gateway.host.service("vllm-router").is_running, "a restart", 30)
     assert gateway.answering() == pids(*SERVERS)
 
@@ -240,19 +241,19 @@ def test_each_policy_keeps_requests_from_a_server_that_is_out(gateway, policy):
     def tokens():
         return gateway.http.get(f"{urls('node1')[0]}/metrics").text.split()[1]
 
-    def ask_many():
+    def ask_many(words):
         for number in range(24):
-            request = {"model": "fake", "prompt": f"{number} " * 9, "max_tokens": 1, "stream": True}
+            request = {"model": "fake", "prompt": f"{words[number]} " * 9, "max_tokens": 1, "stream": True}
             assert gateway.ask("/v1/completions", request).status_code == 200
 
     gateway.apply(vllm_router_policy=policy)
-    ask_many()
+    ask_many(ascii_lowercase)
     gateway.move("take_out", ["node1"])
     before = tokens()
-    ask_many()
+    ask_many(ascii_lowercase)
     assert tokens() == before
     gateway.move("put_back", ["node1"])
-    ask_many()
+    ask_many(ascii_uppercase)  # known prompts may stay with the server that has them cached
     assert tokens() != before
 
 
