@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import lab
 from tests.support.lab import STATE, Node
-from tests.support.traffic import steady_requests
+from tests.support.traffic import ask, traffic
 from tests.support.wheelhouse import Wheelhouse
 from tools import runtimes
 from tools.layout import CHECKOUT
@@ -79,7 +79,8 @@ def test_an_upgrade_and_its_rollback_lose_no_request(balancer, tmp_path):
     assert served_version() == "0.34.0"
     first = installed()
 
-    with steady_requests(balancer.client(port=8080), most=10_000, pause=2) as outcomes:
+    client = balancer.client(port=8080)
+    with traffic(lambda: ask(client), clients=1, most=10_000, pause=2) as outcomes:
         upgrade = play("deploy.yml", new, "deployed")
         assert served_version() == "0.35.0"
         both = installed()
@@ -87,7 +88,7 @@ def test_an_upgrade_and_its_rollback_lose_no_request(balancer, tmp_path):
         assert served_version() == "0.34.0"
 
     print(len(outcomes), "requests")
-    assert [outcome for outcome in outcomes if not (isinstance(outcome, str) and "Paris" in outcome)] == []
+    assert [outcome for outcome in outcomes if "Paris" not in outcome] == []
     assert len(outcomes) >= 50
     assert "vLLM 0.34.0 -> 0.35.0" in upgrade.nodes["node1"]["summary"]
     locks = [set(runtimes.lock(series).read_text().splitlines()[1:]) for series in ("0.34", "0.35")]

@@ -3,6 +3,12 @@
 import threading
 from contextlib import contextmanager
 
+PROMPT = "The capital of Italy is Rome. The capital of France is"
+
+
+def ask(client):
+    return client.completions.create(model="smollm2", prompt=PROMPT, temperature=0, max_tokens=4).choices[0].text
+
 
 @contextmanager
 def traffic(request, clients=4, most=2000, pause=0.05):

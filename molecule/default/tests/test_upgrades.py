@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.support import lab
 from tests.support.lab import Node
-from tests.support.traffic import ask, steady_requests
+from tests.support.traffic import ask, traffic
 from tools.layout import CHECKOUT
 
 SCENARIO = Path(__file__).parents[1]
@@ -35,10 +35,10 @@ def test_a_rolling_upgrade_behind_haproxy_loses_no_request():
     upgrade.update(vllm_agreement=False)
     client = balancer.client(port=8080)
 
-    with steady_requests(client) as outcomes:
+    with traffic(lambda: ask(client), clients=1, pause=1) as outcomes:
         lab.run_playbook("deploy.yml", PAIR, **upgrade).expect(succeeded=True, node1="deployed", node2="deployed")
 
-    assert [outcome for outcome in outcomes if not (isinstance(outcome, str) and "Paris" in outcome)] == []
+    assert [outcome for outcome in outcomes if "Paris" not in outcome] == []
     assert len(outcomes) >= 10
     # One turn of the round robin: both upgraded nodes are back in it.
     owners = sorted(client.models.list().data[0].owned_by for _ in lab.NODES)
