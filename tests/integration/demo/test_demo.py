@@ -21,7 +21,9 @@ def port():
 
 
 @pytest.fixture
-def make(tmp_path, port):
+def make(tmp_path, port, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # beside other tests, torch's threads mostly wait for each other
+
     def run(target):
         command = ["make", target, f"DEMO_DIR={tmp_path}", f"DEMO_PORT={port}", f"PYTHON={shlex.quote(sys.executable)}"]
         env = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
