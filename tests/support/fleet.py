@@ -123,14 +123,14 @@ class Run:
 
 class Fleet:
     def __init__(self, folder, count):
-        self.folder, self.checkout = folder, ROOT
+        self.folder, self.checkout, self.programs = folder, ROOT, Path(sys.executable).parent
         self.hosts = {f"node{number}": Host(folder / f"node{number}") for number in range(1, count + 1)}
 
     def command(self, playbook, *words, **variables):
         hosts = {name: host.inventory() for name, host in self.hosts.items()}
         (self.folder / "hosts.json").write_text(json.dumps({"gpu-nodes": {"hosts": hosts}}))
         (self.folder / "variables.json").write_text(json.dumps(variables))
-        program = Path(sys.executable).with_name("ansible-playbook")
+        program = self.programs / "ansible-playbook"
         options = ["-i", self.folder / "hosts.json", "-l", "gpu-nodes", "-e", f"@{self.folder / 'variables.json'}"]
         return [program, f"{playbook}.yml", *options, *words]
 

@@ -10,7 +10,8 @@
       when: vllm_outcome.routing == 'take_out'
 
     - name: Run the hook
-      ansible.builtin.include_tasks: "{{ vllm_outcome.hook }}"
+      # If the hook imports a file, ansible-core 2.16 evaluates this again, without what the host has registered.
+      ansible.builtin.include_tasks: "{{ vllm_outcome.hook | default(vllm_server_hook) }}"
       when: vllm_outcome.hook is truthy
 
     - name: Put the server back into its router

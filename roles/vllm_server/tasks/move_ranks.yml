@@ -13,6 +13,8 @@
 
 - name: Run the hook that takes its head out of service
   ansible.builtin.import_tasks: hook.yml
+  vars:
+    vllm_server_hook: "{{ vllm_before_drain_tasks }}"
 
 - name: Drain and stop the head
   fleetops.vllm.rollout:
@@ -42,6 +44,8 @@
 
 - name: Run the hook that puts the head back in service
   ansible.builtin.import_tasks: hook.yml
+  vars:
+    vllm_server_hook: "{{ vllm_after_verify_tasks }}"
 
 - name: Return to service, and see that the replica stays well
   fleetops.vllm.rollout:

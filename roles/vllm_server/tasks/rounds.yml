@@ -1,6 +1,8 @@
 ---
 - name: Run the hook that takes the node out of service
   ansible.builtin.import_tasks: hook.yml
+  vars:
+    vllm_server_hook: "{{ vllm_before_drain_tasks }}"
 
 - name: Start and measure each variant, in rounds
   fleetops.vllm.rollout:

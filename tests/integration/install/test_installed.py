@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 import pytest
 
 from tests.support import clones
-from tests.support.pack_files import write_pack
+from tests.support.pack_files import write_files, write_pack
 from tests.support.patch_node import contents
 from tests.support.user import User
 from tools import environments, install
@@ -49,6 +49,16 @@ def assert_rendered(host):
     assert (host.site / "vllm" / "value.txt").read_bytes() == f"[{host.port}]\n".encode()
 
 
+def hooks_that_import(folder):
+    """Arguments for two hooks that each import a `step.yml` of their own, which leaves a file beside itself."""
+    words = []
+    for hook in ("before_drain", "after_verify"):
+        step = f"- ansible.builtin.raw: touch {folder / hook / 'ran'}\n"
+        write_files(folder / hook, {"hook.yml": "- ansible.builtin.import_tasks: step.yml\n", "step.yml": step})
+        words += ["-e", f"vllm_{hook}_tasks={folder / hook / 'hook.yml'}"]
+    return words
+
+
 def use_real_vllm(host):
     host.site, host.python, host.model = host.folder / "real", str(VENDOR_PYTHON), MODEL
     shutil.rmtree(host.site, ignore_errors=True)
@@ -70,7 +80,8 @@ def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_pat
     use_real_vllm(host)
     host.variables["vllm_packs"].append(with_template_pack(user))
 
-    assert "node1  deployed" in user.play("fleetops.vllm.deploy")
+    assert "node1  deployed" in user.play("fleetops.vllm.deploy", *hooks_that_import(tmp_path / "hooks"))
+    assert sorted(file.parent.name for file in tmp_path.glob("hooks/*/ran")) == ["after_verify", "before_drain"]
     question = {"model": "smollm2", "prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
     with closing(HTTPConnection("127.0.0.1", host.port, timeout=120)) as server:
         server.request("POST", "/v1/completions", json.dumps(question), {"Content-Type": "application/json"})

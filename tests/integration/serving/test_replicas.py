@@ -11,6 +11,7 @@ from tests.support.fleet import free_port, release_pack, wait_for
 from tests.support.pack_files import write_files
 from tests.support.played_fleet import PlayedFleet
 from tests.support.player import run_module
+from tools import environments
 
 pytestmark = pytest.mark.slow
 BOTH = ("node1", "node2")
@@ -328,8 +329,11 @@ def test_an_old_vllm_or_a_taken_port_on_one_rank_holds_both(fresh):
 
 
 @pytest.mark.long
-def test_under_ansible_itself_with_fewer_forks_than_ranks(fleet_of, tmp_path):
+@pytest.mark.parametrize("core", [None, "core-oldest"])
+def test_under_ansible_itself_with_fewer_forks_than_ranks(fleet_of, tmp_path, core):
     fleet = fleet_of(4)
+    if core:
+        fleet.programs = environments.programs(core)
     join(fleet, "a", "node1", "node2", "node4")
     targets = tmp_path / "targets.json"
     good = {"vllm_packs": [release_pack(tmp_path / "good")], "vllm_prometheus_file": str(targets)}
