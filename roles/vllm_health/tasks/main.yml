@@ -11,6 +11,6 @@
     min_tokens_per_second: "{{ vllm_min_tokens_per_second }}"
     max_slowdown: "{{ vllm_max_slowdown }}"
     agreement: "{{ vllm_agreement }}"
-    agreement_limit: "{{ vllm_agreement_limit | default(none, true) }}"
+    agreement_limit: "{{ vllm_agreement_limit | default(omit, true) }}"
     expect_change: "{{ vllm_expect_change }}"
   register: vllm_health_result

@@ -87,6 +87,7 @@ def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_pat
         server.request("POST", "/v1/completions", json.dumps(question), {"Content-Type": "application/json"})
         assert "Paris" in json.load(server.getresponse())["choices"][0]["text"]
     assert_rendered(host)
+    assert "node1  verified" in user.play("fleetops.vllm.verify")
 
 
 def test_a_git_url_deploys_on_the_newest_core(checkout, tarball, host, tmp_path):

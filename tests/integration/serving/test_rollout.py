@@ -12,6 +12,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._base import process
 
 from tests.support.fleet import Run, free_port, release_pack, wait_for
 from tests.support.service import Service
+from tools import environments
 
 pytestmark = pytest.mark.slow
 
@@ -34,8 +35,11 @@ def hooks(fleet):
     return log, variables
 
 
-def test_deploy_upgrade_fail_and_roll_back(fleet_of):
+@pytest.mark.parametrize("core", [None, pytest.param("core-oldest", marks=pytest.mark.long)])
+def test_deploy_upgrade_fail_and_roll_back(fleet_of, core):
     fleet = fleet_of(3)
+    if core:
+        fleet.programs = environments.programs(core)
     first, second, bad = packs(fleet, "1"), packs(fleet, "2"), packs(fleet, "3", "nonsense")
     predicted = fleet.run("deploy", "--check", "--diff", vllm_packs=first)
     assert (predicted.status, set(predicted.results.values())) == (0, {"would change"})
