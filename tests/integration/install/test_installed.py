@@ -76,7 +76,8 @@ def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_pat
     user = User(host, tmp_path / "home", programs)
     # 2.16.20 says this of the task that it makes itself from a role's argument spec.
     user.foreign_warnings = ["Using a mapping for `action` is deprecated"]
-    user.foreign_warnings.append("[node1] The server also listens on")  # torch's store, on every address
+    listens = "The server also listens on"  # torch's store, on every address
+    user.foreign_warnings += [listens, f"[node1] {listens}"]
     use_real_vllm(host)
     host.variables["vllm_packs"].append(with_template_pack(user))
 
