@@ -88,7 +88,7 @@ def test_an_upgrade_and_its_rollback_lose_no_request(balancer, tmp_path):
         assert served_version() == "0.34.0"
 
     print(len(outcomes), "requests")
-    assert [outcome for outcome in outcomes if "Paris" not in outcome] == []
+    assert [outcome for outcome in outcomes if not (isinstance(outcome, str) and "Paris" in outcome)] == []
     assert len(outcomes) >= 50
     assert "vLLM 0.34.0 -> 0.35.0" in upgrade.nodes["node1"]["summary"]
     locks = [set(runtimes.lock(series).read_text().splitlines()[1:]) for series in ("0.34", "0.35")]

@@ -20,7 +20,7 @@ def traffic(request, clients=4, most=2000, pause=0.05):
             try:
                 outcomes.append(request())
             except Exception as error:
-                outcomes.append(repr(error))
+                outcomes.append(error)
 
     senders = [threading.Thread(target=send) for __ in range(clients)]
     for sender in senders:

@@ -35,10 +35,10 @@ def test_a_rolling_upgrade_behind_haproxy_loses_no_request():
     upgrade.update(vllm_agreement=False)
     client = balancer.client(port=8080)
 
-    with traffic(lambda: ask(client), clients=1, pause=1) as outcomes:
+    with traffic(lambda: ask(client), clients=1, most=1500, pause=1) as outcomes:
         lab.run_playbook("deploy.yml", PAIR, **upgrade).expect(succeeded=True, node1="deployed", node2="deployed")
 
-    assert [outcome for outcome in outcomes if "Paris" not in outcome] == []
+    assert [outcome for outcome in outcomes if not (isinstance(outcome, str) and "Paris" in outcome)] == []
     assert len(outcomes) >= 10
     # One turn of the round robin: both upgraded nodes are back in it.
     owners = sorted(client.models.list().data[0].owned_by for _ in lab.NODES)

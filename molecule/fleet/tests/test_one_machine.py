@@ -6,12 +6,11 @@ import pytest
 
 from tests.support import lab
 from tests.support.lab import Node
-from tests.support.traffic import traffic
+from tests.support.traffic import PROMPT, traffic
 from tools.layout import CHECKOUT
 
 PAIR = ("left", "right")
 PACKS = ["cpu_backend", "honor_host", "hot_path", "extra_fields", CHECKOUT / "molecule/default/packs/greeting"]
-PROMPT = "The capital of Italy is Rome. The capital of France is"
 
 
 def run(playbook, hosts=PAIR, **variables):

@@ -172,7 +172,7 @@ def test_a_restart_in_mid_rollout_forgets_nothing_and_cuts_no_stream(gateway):
         gateway.deploy(vllm_force_restart=True, vllm_before_drain_tasks=hook)
     lost = [outcome for outcome in outcomes if outcome is not True]
     print(f"{len(outcomes)} streams, {len(lost)} refused")
-    assert [each for each in lost if "Connection refused" not in each] == []  # while the port is closed
+    assert [each for each in lost if "Connection refused" not in repr(each)] == []  # while the port is closed
     assert len(outcomes) - len(lost) > 50
     assert gateway.answering() == pids(*SERVERS) and gateway.start() != start
 
