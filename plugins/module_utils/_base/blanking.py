@@ -1,12 +1,27 @@
-"""Takes secrets out of what a run shows."""
+"""Tells secrets from other values, and takes them out of what a run shows."""
 
 from __future__ import annotations
 
 import json
+import re
 from typing import Any, Iterator, Mapping
 
 SHORTEST = 4
 BLANK = "********"
+
+LOGIN = re.compile(r"://([^/?#\s]+)@")  # a URL's user part, which alone may be a token
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:(?:API|ACCESS|AUTH)?(?:TOKEN|KEY)(?:_ID|_\d+)?$|(?:SECRET|PASS|PAT|CREDENTIAL|AUTH)$)|PASSW(?:OR)?D$",
+    re.IGNORECASE,
+)
+_SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30}|\bBearer(?: |%20)\S|[?&](?:\w*token|\w*key|sig|signature)=\w", re.I)
+_SETTING = re.compile(r"[\d.]{0,7}|true|false|yes|no|on|off|none|auto", re.IGNORECASE)  # as of MAX_BYTES_PER_TOKEN
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """Of a variable: people also put tokens and logins into vllm_env."""
+    is_named_so = _SECRET_NAME.search(name) and not _SETTING.fullmatch(value)
+    return bool(is_named_so or LOGIN.search(value) or _SECRET_VALUE.search(value))
 
 
 def spellings(secret: str) -> Iterator[str]:
@@ -22,6 +37,7 @@ def spellings(secret: str) -> Iterator[str]:
 class Blanker:
     def __init__(self, *secret_envs: Mapping[str, str]) -> None:
         secrets = {secret for env in secret_envs for secret in env.values() if len(secret) >= SHORTEST}
+        secrets |= {login.rpartition(":")[2] for secret in secrets for login in LOGIN.findall(secret)}
         found = {each for secret in secrets for each in spellings(secret) if len(each) >= SHORTEST}
         self._spellings = sorted(found, key=len, reverse=True)
 
