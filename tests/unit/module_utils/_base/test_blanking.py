@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.blanking import BLANK, Blanker, looks_secret
 from hypothesis import given, settings
 from hypothesis import strategies as st
