@@ -78,7 +78,10 @@ class Release:
     require_log: List[str] = field(default_factory=list)
     allow_log: List[str] = field(default_factory=list)
     locked: Dict[str, str] = field(default_factory=dict)  # the versions in its lock, by package
-    contents: Dict[str, str] = field(default_factory=dict)  # a digest of the model, and of what each flag names
+    # Digests of the model, and of what each flag names. The second has the rest of their files, unless it is older.
+    contents: Dict[str, str] = field(default_factory=dict)
+    further_contents: Optional[Dict[str, str]] = None
+    numbers: Dict[str, str] = field(default_factory=dict)  # digests of the model's weights, config and tokenizer
 
     @property
     def imported(self) -> str | None:
