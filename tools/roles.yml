@@ -124,7 +124,7 @@ vllm_server:
     vllm_model_source:
       description: >-
         Where the deploy gets the model, in place of C(vllm_model): C({hub: NAME, revision: R}), C({controller: PATH}) or
-        C({host: NAME, path: PATH}).
+        C({host: NAME, path: PATH}). Each takes C(include) and C(exclude), which are lists of patterns of files.
       type: dict
     vllm_model_bandwidth:
       description: The most MiB a second that the hub or source host, the controller and each node send of it. 0 is no limit.
@@ -371,8 +371,10 @@ vllm_health:
       type: float
       default: 120
     vllm_agreement:
-      description: Compare a new release's log-probabilities with the last good release's, and with its own.
-      type: bool
+      description: >-
+        Compare a new release's log-probabilities with the last good release's, and with its own. C(true), C(false),
+        or C(serial) for a server that survives only one prefill at a time.
+      type: raw
       default: true
     vllm_agreement_limit:
       description: The largest difference that passes. The default follows the dtype and the last good release's noise.
@@ -386,9 +388,10 @@ vllm_health:
       type: float
       default: 0
     vllm_max_slowdown:
-      description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
+      description: >-
+        Fail a new release that decodes more slowly than the last good one by more than this percentage. 100 allows any
+        speed. By default, one with the same model and flags fails if it is five times as slow.
       type: float
-      default: 100
 
 vllm_router:
   short_description: Run vllm-router under systemd, as one endpoint for the servers that name this host
