@@ -10,7 +10,7 @@ vllm_agreement: true
 vllm_agreement_limit: null
 vllm_expect_change: false
 vllm_min_tokens_per_second: 0
-vllm_max_slowdown: 100
+vllm_max_slowdown: null
 vllm_state_dir: "/var/lib/vllm-fleet"
 vllm_api_key: null
 vllm_secret_env: {}

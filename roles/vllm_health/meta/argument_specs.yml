@@ -37,8 +37,9 @@ argument_specs:
         type: float
         default: 120
       vllm_agreement:
-        description: Compare a new release's log-probabilities with the last good release's, and with its own.
-        type: bool
+        description: Compare a new release's log-probabilities with the last good release's, and with its own. C(true),
+          C(false), or C(serial) for a server that survives only one prefill at a time.
+        type: raw
         default: true
       vllm_agreement_limit:
         description: The largest difference that passes. The default follows the dtype and the last good release's
@@ -54,8 +55,8 @@ argument_specs:
         default: 0
       vllm_max_slowdown:
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
+          100 allows any speed. By default, one with the same model and flags fails if it is five times as slow.
         type: float
-        default: 100
       vllm_state_dir:
         description: The folder on the node for the store, the releases and the journal.
         type: str

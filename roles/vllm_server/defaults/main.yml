@@ -79,4 +79,4 @@ vllm_agreement: true
 vllm_agreement_limit: null
 vllm_expect_change: false
 vllm_min_tokens_per_second: 0
-vllm_max_slowdown: 100
+vllm_max_slowdown: null

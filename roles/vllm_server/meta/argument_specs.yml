@@ -12,7 +12,8 @@ argument_specs:
         type: str
       vllm_model_source: &id002
         description: 'Where the deploy gets the model, in place of C(vllm_model): C({hub: NAME, revision: R}), C({controller:
-          PATH}) or C({host: NAME, path: PATH}).'
+          PATH}) or C({host: NAME, path: PATH}). Each takes C(include) and C(exclude), which are lists of patterns
+          of files.'
         type: dict
       vllm_model_bandwidth: &id003
         description: The most MiB a second that the hub or source host, the controller and each node send of it.
@@ -333,8 +334,9 @@ argument_specs:
         type: float
         default: 120
       vllm_agreement: &id077
-        description: Compare a new release's log-probabilities with the last good release's, and with its own.
-        type: bool
+        description: Compare a new release's log-probabilities with the last good release's, and with its own. C(true),
+          C(false), or C(serial) for a server that survives only one prefill at a time.
+        type: raw
         default: true
       vllm_agreement_limit: &id078
         description: The largest difference that passes. The default follows the dtype and the last good release's
@@ -350,8 +352,8 @@ argument_specs:
         default: 0
       vllm_max_slowdown: &id081
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
+          100 allows any speed. By default, one with the same model and flags fails if it is five times as slow.
         type: float
-        default: 100
   stage:
     short_description: The deploy playbook's first step
     options:
