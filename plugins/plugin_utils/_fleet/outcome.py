@@ -65,6 +65,7 @@ class Outcome:
     seconds: Dict[str, float] = field(default_factory=dict)
     comparison: Optional[Comparison] = None
     needs_closing: bool = False
+    notes: List[str] = field(default_factory=list)  # sentences for the report, such as on requests that were cut
     # As one of a replica's hosts
     unit: List[str] = field(default_factory=list)  # all of them. The first stands for them in the plan.
     unit_kinds: str = ""

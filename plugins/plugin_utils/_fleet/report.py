@@ -122,6 +122,7 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
     result, summary = verdict(node, plan)
     payloads = node.prepared.payloads if node.prepared else []
     summary += "".join(f". {wording.left_out(reason)}" for reason in node.left_out)
+    summary = ". ".join([summary.rstrip("."), *node.notes]) if node.notes else summary
     summary += "".join(dict.fromkeys(f". Payload {each['ref']} at {each['commit'][:12]}" for each in payloads))
     seen = None if node.progress is Progress.UNREACHABLE else node.snapshot
     where_known = {

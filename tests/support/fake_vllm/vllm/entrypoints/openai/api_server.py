@@ -18,6 +18,7 @@ from vllm import FAULTS, ranks, toy
 
 PROSE = "it carries food to every cell , keeps the body cool and takes waste away while we sleep or work".split()  # noqa: SIM905
 KEY = os.environ.get("VLLM_API_KEY")
+KEYS = [KEY, *os.environ.get("FLEETOPS_VLLM_FURTHER_KEYS", "").split()]  # as the guard around uvicorn takes them
 running = set()
 busy = {"seconds": 0, "stuck": 0, "tokens": 0}
 
@@ -59,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def refused(self):
         guarded = KEY and self.path.startswith("/v1") and "no_auth" not in FAULTS
-        if guarded and self.headers.get("Authorization") != f"Bearer {KEY}":
+        if guarded and self.headers.get("Authorization") not in [f"Bearer {key}" for key in KEYS]:
             self.reply(401, {"error": "Unauthorized"})
             return True
         return False
