@@ -12,7 +12,7 @@ from . import environments, install
 from .commands import ToolError, exclusive, long_step, run_tool
 from .layout import RUNTIME_LOCKS, RUNTIME_PYTHON, RUNTIMES
 
-CURRENT = "0.35"
+CURRENT = "0.36"
 SERIES = sorted(source.stem.split("-")[1] for source in RUNTIME_LOCKS.glob("*.in"))
 
 OPTIONS = ("--no-deps", "--require-hashes", "--no-compile")

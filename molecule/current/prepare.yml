@@ -3,7 +3,7 @@
   hosts: gpu-nodes
   gather_facts: false
   vars:
-    shared: /opt/runtimes/0.35/lib/python3.11/site-packages
+    shared: /opt/runtimes/0.36/lib/python3.11/site-packages
     own: /opt/vllm/lib/python3.11/site-packages
   tasks:
     - name: Make an environment, with the Python that the lock is for
@@ -19,5 +19,5 @@
 
     - name: Give it a vLLM of its own
       ansible.builtin.command:
-        argv: [cp, -a, "{{ shared }}/vllm", "{{ shared }}/vllm-0.35.0.dist-info", "{{ own }}"]
+        argv: [cp, -a, "{{ shared }}/vllm", "{{ shared }}/vllm-0.36.0.dist-info", "{{ own }}"]
         creates: "{{ own }}/vllm"

@@ -50,7 +50,7 @@ options:
 EXAMPLES = r"""
 - name: Install the next vLLM ahead of its deploy
   fleetops.vllm.runtime:
-    runtime: {lock: vllm-0.35.txt}
+    runtime: {lock: vllm-0.36.txt}
 """
 
 RETURN = r"""

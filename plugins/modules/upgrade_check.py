@@ -46,7 +46,7 @@ EXAMPLES = r"""
 - name: Try our fixes on the next vLLM
   fleetops.vllm.upgrade_check:
     packs: [/srv/packs/hotfix]
-    to: "0.35.0"
+    to: "0.36.0"
 """
 
 RETURN = r"""

@@ -34,3 +34,10 @@ def test_greedy_output_equals_that_of_transformers(node):
     __, answer = node.post("/v1/completions", {"model": "model", "prompt": PROMPTS, "max_tokens": 8, "temperature": 0})
     reference = [VENDOR_PYTHON, CHECKOUT / "molecule" / "default" / "greedy_reference.py", MODEL, "8", *PROMPTS]
     assert [choice["text"] for choice in answer["choices"]] == json.loads(subprocess.check_output(reference))
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.001}])
+def test_sampling_among_one_token_is_greedy(node, narrowing):
+    request = {"model": "model", "prompt": PROMPTS[0], "max_tokens": 4}
+    greedy, sampled = (node.post("/v1/completions", {**request, **how})[1] for how in ({"temperature": 0}, narrowing))
+    assert sampled["choices"][0]["text"] == greedy["choices"][0]["text"]

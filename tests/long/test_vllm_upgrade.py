@@ -1,4 +1,4 @@
-"""From nothing but Python to vLLM 0.34, to 0.35 and back: on two lab nodes, behind HAProxy on the third. Needs root.
+"""From nothing but Python to vLLM 0.35, to 0.36 and back: on two lab nodes, behind HAProxy on the third. Needs root.
 
 With FLEETOPS_ONE_REAL_SERVER=1 the second node installs and upgrades the stand-in, which halves the work.
 With `-s` it prints what docs/upgrading.md shows.
@@ -74,23 +74,23 @@ def installed():
 
 
 def test_an_upgrade_and_its_rollback_lose_no_request(balancer, tmp_path):
-    old, new = (inventory(tmp_path, series) for series in ("0.34", "0.35"))
+    old, new = (inventory(tmp_path, series) for series in ("0.35", "0.36"))
     play("deploy.yml", old, "deployed")
-    assert served_version() == "0.34.0"
+    assert served_version() == "0.35.0"
     first = installed()
 
     client = balancer.client(port=8080)
     with traffic(lambda: ask(client), clients=1, most=10_000, pause=2) as outcomes:
         upgrade = play("deploy.yml", new, "deployed")
-        assert served_version() == "0.35.0"
+        assert served_version() == "0.36.0"
         both = installed()
         play("rollback.yml", new, "restored")
-        assert served_version() == "0.34.0"
+        assert served_version() == "0.35.0"
 
     print(len(outcomes), "requests")
     assert [outcome for outcome in outcomes if not (isinstance(outcome, str) and "Paris" in outcome)] == []
     assert len(outcomes) >= 50
-    assert "vLLM 0.34.0 -> 0.35.0" in upgrade.nodes["node1"]["summary"]
-    locks = [set(runtimes.lock(series).read_text().splitlines()[1:]) for series in ("0.34", "0.35")]
+    assert "vLLM 0.35.0 -> 0.36.0" in upgrade.nodes["node1"]["summary"]
+    locks = [set(runtimes.lock(series).read_text().splitlines()[1:]) for series in ("0.35", "0.36")]
     assert len(both - first) == len(locks[1] - locks[0]) + 1  # the wheels that differ, and the environment
     assert installed() == both

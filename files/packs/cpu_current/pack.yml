@@ -1,10 +1,10 @@
 ---
 format: 1
 name: cpu_current
-description: Makes the stock vLLM 0.34 or 0.35 wheel run on an x86 CPU, with nothing compiled.
+description: Makes the stock vLLM 0.34, 0.35 or 0.36 wheel run on an x86 CPU, with nothing compiled.
 requires:
   packages:
-    vllm: ">=0.34,<0.36"
+    vllm: ">=0.34,<0.37"
 steps:
   - copy: {src: cpu_current, dest: vllm/cpu_current/}
   - edit:
@@ -27,6 +27,12 @@ steps:
       find: "    dispatch_key: str = \"CPU\"\n"
       replace: "    dispatch_key: str = \"CPU\"\n    simple_compile_backend: str = \"eager\"\n"
     why: Otherwise the first request for log-probabilities runs a compiler for minutes.
+  - edit:
+      path: vllm/v1/sample/ops/topk_topp_sampler.py
+      find: "        return apply_top_k_top_p_cpu(logits, k, p)\n"
+      replace: "        return apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True)\n"
+    when: {vllm: ">=0.36"}
+    why: The first request with top_k or top_p would call a compiled op. It can go with a wheel that was built for CPUs.
 env:
   VLLM_TARGET_DEVICE: cpu
   VLLM_CPU_OMP_THREADS_BIND: nobind

@@ -40,7 +40,7 @@ demo_0_6_3:
 
 demo_current:
   folder: "{{ demo_dir }}/current"
-  python: "{{ demo_local }}/runtimes/0.35/bin/python"
+  python: "{{ demo_local }}/runtimes/0.36/bin/python"
   env:
     PYTHONPATH: "{{ demo_dir }}/current/site"
     OMP_NUM_THREADS: "1"  # more threads gain nothing on so small a model, and stall on a busy machine
