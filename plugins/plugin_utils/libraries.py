@@ -13,7 +13,11 @@ PURPOSES = {"jmespath": "to judge a server's answers", "huggingface_hub": "to ge
 
 def require(name: str) -> None:
     if find_spec(name) is None:
-        command = shlex.join([sys.executable, "-m", "pip", "install", name])
+        with_pip, with_uv = (
+            [sys.executable, "-m", "pip", "install"],
+            ["uv", "pip", "install", "--python", sys.executable],
+        )
+        command = shlex.join([*(with_pip if find_spec("pip") else with_uv), name])
         raise FleetError(
             f"The controller lacks {name}, which it needs {PURPOSES[name]}. Run `{command}`. "
             "Under AWX, add it to the execution environment."

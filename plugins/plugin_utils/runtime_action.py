@@ -45,8 +45,7 @@ class RuntimeAction(PackAction):
             step = codec.encode(Step(runtime.lock.digest, **parts))
             return self.call({**options, "step": step, "index": runtime.indexes}, "runtime")
 
-        pip = downloads.installer()
-        result = ask(hashes=[pip.sha, *(sha for package in runtime.lock.packages for sha in package.hashes)])
+        result = ask(hashes=[sha for package in runtime.lock.packages for sha in package.hashes])
         node = result.pop("lacking", None)
         if node is None:
             return result
@@ -56,6 +55,7 @@ class RuntimeAction(PackAction):
             return result
 
         versions = {package.name: package.version for package in packages}
+        pip = downloads.installer(runtime.lock, target)
         files = [] if pip.sha in node["held"] else [pip]
         if runtime.indexes:
             install = Install(pip.sha, versions, lines=[package.line for package in packages])

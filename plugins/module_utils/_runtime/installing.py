@@ -1,4 +1,4 @@
-"""Makes an environment with the controller's pip, while the old server keeps serving."""
+"""Makes an environment with a pip from the controller, while the old server keeps serving."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from .wheel_cache import WheelCache
 
 SPARE = 256 << 20  # what an install leaves to the server that is running
 BLOCK = 4096
+INSTALLER = "pip.zip"  # its name in the wheel cache
 _INHERITED = ("http_proxy", "https_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir", "pip_cert")
 # What pip prints, and what that means.
 _CAUSES = {
@@ -98,7 +99,8 @@ def _describe(store: Store, base: str, hashes: list[str]) -> dict[str, Any]:
     if not finished.ok:
         raise FleetError(f"The interpreter {base} {finished.explain()}\nSet vllm_python to a working Python.")
     existing = next(folder for folder in (Path(store.folder), *Path(store.folder).parents) if folder.exists())
-    held = WheelCache(store).sound(set(hashes))
+    cache = WheelCache(store)
+    held = cache.sound({*hashes, *cache.named(INSTALLER)})
     return {"target": target, "held": held, "free": shutil.disk_usage(existing).free, "state_dir": store.folder}
 
 
@@ -150,7 +152,7 @@ def _run_pip(environment: Environment, installer: str, lines: list[str], index: 
     env = service_environment(inherited, {"PIP_CONFIG_FILE": os.devnull, "TMPDIR": work})
     with zipfile.ZipFile(installer) as archive:  # from an archive, Python would compile each module twice
         archive.extractall(os.path.join(work, "installer"))
-    request = {"pip": os.path.join(work, "installer"), "wanted": wanted}
+    request = {"pip": os.path.join(work, "installer", "pip"), "wanted": wanted}
     finished, __ = children.run_helper(installing_helper, request, environment.python, env, environments.TIMEOUT)
     if not finished.ok:
         raise FleetError(f"The environment could not be made, and nothing was stopped. {explain(finished)}")

@@ -7,13 +7,13 @@ import fcntl
 import json
 import os
 import platform
-import runpy
+import subprocess
 import sys
 import sysconfig
 from typing import Any
 
 PIP = ("install", "--quiet", "--no-input", "--disable-pip-version-check", "--no-cache-dir", "--no-compile")
-EXACTLY = ("--require-hashes", "--no-deps", "--only-binary=:all:")
+EXACTLY = ("--require-hashes", "--no-deps", "--only-binary=:all:", "--ignore-installed")  # a lock may have pip itself
 
 
 def describe() -> dict[str, Any]:
@@ -37,15 +37,13 @@ def describe() -> dict[str, Any]:
 
 
 def install(pip: str, wanted: str) -> None:
-    fcntl.flock(os.open(sys.prefix, os.O_RDONLY), fcntl.LOCK_EX)  # until this process ends, even if its run is killed
+    held = os.open(sys.prefix, os.O_RDONLY)
+    fcntl.flock(held, fcntl.LOCK_EX)  # until this process and pip have ended, even if their run is killed
     os.nice(10)
-    sys.path.insert(0, pip)
-    sys.argv = ["pip", *PIP, *EXACTLY, "--requirement", wanted]
-    try:
-        runpy.run_module("pip", run_name="__main__")
-    except SystemExit as ending:
-        if ending.code:
-            raise
+    # In a process of its own: after an install, pip forbids imports.
+    status = subprocess.call([sys.executable, pip, *PIP, *EXACTLY, "--requirement", wanted], pass_fds=[held])
+    if status:
+        sys.exit(status)
     # The server cannot write bytecode here. pip would use one core, and also passes over files that do not compile.
     compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=min(len(os.sched_getaffinity(0)), 16))
 

@@ -25,6 +25,9 @@ class WheelCache:
         folder = os.path.join(self.folder, sha)
         return next((os.path.join(folder, name) for name in _names(folder)), None)
 
+    def named(self, name: str) -> list[str]:
+        return [sha for sha in _names(self.folder) if name in _names(os.path.join(self.folder, sha))]
+
     def sound(self, shas: Collection[str]) -> dict[str, str]:
         """The file's name for each of `shas` that is here."""
         found = {sha: self.find(sha) for sha in _names(self.folder) if sha in shas}

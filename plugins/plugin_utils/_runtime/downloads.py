@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 import tempfile
-import zipfile
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Dict, Iterable, Mapping, NamedTuple, Optional, Sequence
 
@@ -18,6 +15,7 @@ from ...module_utils._base import children, digests, locks
 from ...module_utils._base.errors import FleetError
 from ...module_utils._runtime import environments, installing
 from .._packs.loader import run_folder
+from . import pips
 from .lock import Lock, Package
 
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}  # by glibc's minor version
@@ -66,18 +64,35 @@ def _folder() -> Path:
     return folder
 
 
-def installer() -> File:
-    """The controller's own pip, which is plain Python. So a node needs neither pip nor ensurepip."""
-    spec, archive = find_spec("pip"), _folder() / "pip.zip"
-    if not (spec and spec.origin):
-        raise FleetError(f"The controller lacks pip, which vllm_runtime needs. Run `{sys.executable} -m ensurepip`.")
-    package = Path(spec.origin).parent
+def installer(lock: Lock, target: Target) -> File:
+    """A pip that runs on the node, which so needs none of its own. It is downloaded only if the controller has none."""
+    python = target.markers["python_version"]
+    usable = [pip for pip in pips.at_hand() if pip.admits(python)]
+    for pip in usable:
+        if pip.knows(python):
+            return _archived(pip, python)
+    (release,) = (each for each in pips.RELEASES if each.applies_to(target.markers))
+    for sources in [lock.sources, []] if lock.sources else [[]]:  # a lock's own index need not have pip
+        try:
+            return _archived(
+                pips.Pip(wheels(lock._replace(sources=sources), [release], target)["pip"].path, ""), python
+            )
+        except FleetError as error:
+            failure = error
+    if usable:
+        return _archived(usable[0], python)
+    raise FleetError(
+        f"No pip on the controller runs on the node's Python {python}, and pip {release.version} could not be "
+        f"downloaded. Put its wheel into a folder that the lock names with --find-links.\n{failure}"
+    )
+
+
+def _archived(pip: pips.Pip, python: str) -> File:
+    archive = _folder() / f"pip-for-{python}" / installing.INSTALLER
+    archive.parent.mkdir(exist_ok=True)
     with locks.locked(f"{archive}.lock", environments.TIMEOUT):
         if not archive.exists():
-            with zipfile.ZipFile(f"{archive}.new", "w") as zipped:
-                for file in sorted(package.rglob("*")):
-                    if file.is_file() and file.suffix != ".pyc":  # and without times, so that its hash stays
-                        zipped.writestr(zipfile.ZipInfo(str(file.relative_to(package.parent))), file.read_bytes())
+            pip.archive(f"{archive}.new")
             os.rename(f"{archive}.new", archive)
     return File(archive, digests.of_file(str(archive)))
 
@@ -103,7 +118,7 @@ def _download(lock: Lock, packages: Sequence[Package], target: Target, folder: P
     with tempfile.TemporaryDirectory(dir=folder.parent) as work:
         wanted = Path(work, "wanted.txt")
         wanted.write_text("\n".join([*lock.sources, *(package.line for package in packages)]), encoding="utf-8")
-        argv = [sys.executable, "-m", "pip", *_PIP, "--require-hashes", "--only-binary=:all:", "--implementation=cp"]
+        argv = [*pips.command(), *_PIP, "--require-hashes", "--only-binary=:all:", "--implementation=cp"]
         argv += [f"--python-version={target.markers['python_full_version'].rstrip('+')}", f"--abi={target.abi}"]
         argv += [*(f"--platform={name}" for name in target.platforms()), f"--dest={work}", f"--requirement={wanted}"]
         env = {**os.environ, "PIP_CONSTRAINT": os.devnull, "TMPDIR": work}  # the lock alone decides the versions

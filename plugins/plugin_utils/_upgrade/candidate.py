@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 import venv
 import zipfile
 import zlib
@@ -19,10 +18,10 @@ from ...module_utils._base.errors import FleetError
 from ...module_utils._patch import wheels
 from ...module_utils._probe.environment import service_environment
 from ...module_utils._probe.installs import Installs
-from .._runtime import lock
+from .._runtime import lock, pips
 
 DOWNLOAD_TIMEOUT = 3600
-_FORMS = 'Give a version in quotes, such as "0.35.0", or the path of a wheel, a lock or a site-packages folder.'
+_FORMS = 'Give a version in quotes, such as "0.36.0", or the path of a wheel, a lock or a site-packages folder.'
 # The nodes' wheels, whatever the controller is.
 _PLATFORMS = ["linux", "manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{n}" for n in range(5, 60))]
 _NODES = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
@@ -110,7 +109,7 @@ def _download(lines: list[str], start: str, folder: Path) -> list[Path]:
         return []
     folder.mkdir(exist_ok=True)
     (folder / "wanted.txt").write_text("\n".join(lines), encoding="utf-8")
-    argv = [sys.executable, "-m", "pip", "download", "--quiet", "--no-input", "--no-deps", "--only-binary=:all:"]
+    argv = [*pips.command(), "download", "--quiet", "--no-input", "--no-deps", "--only-binary=:all:"]
     argv += ["--ignore-requires-python", *(f"--platform={name}_x86_64" for name in _PLATFORMS)]
     env = {**os.environ, "PIP_CONSTRAINT": os.devnull, "TMPDIR": str(folder)}
     finished = children.run([*argv, f"--dest={folder}", "-r", f"{folder}/wanted.txt"], DOWNLOAD_TIMEOUT, env, start)
