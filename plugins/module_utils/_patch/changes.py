@@ -6,12 +6,14 @@ import os
 import shutil
 import tempfile
 import time
+from contextlib import suppress
 from typing import Iterable, Mapping
 
 from .._base import digests, durable, paths
 from .._base.errors import refuse
 from .._probe import installs_metadata
 from .._runtime import environments, views
+from .._runtime.mirror import NoRoom
 from .._store import bytecode, entries, releases, transaction
 from .._store.blobs import Blobs
 from .._store.records import Access, Entry, RootRecord
@@ -106,6 +108,8 @@ class Changes:
                 self.blobs.add_file(base.absolute(relative), live["sha"])
         self.blobs.keep(needed.union(also))
         if with_views:
+            with suppress(NoRoom):  # a deploy has been refused for it, and a rollback must go on
+                views.detach(self.survey.store, self.blobs)
             # The model's view only gains and loses links then, as the folder itself has gained and lost files.
             in_use = (each for each in self.old_views.values() if each["top"] != paths.MODEL or self._view_drift)
             self._build_views(leaving=set(filter(os.path.isdir, map(views.folder_of, in_use))))
@@ -124,7 +128,8 @@ class Changes:
 
     def _build_views(self, leaving: set[str]) -> None:
         wanted = ((path, record) for path, record in self.views.items() if views.folder_of(record) not in leaving)
-        views.build(((self.survey.base(path, record), record) for path, record in wanted), self.blobs)
+        sources = ((self.survey.base(path, record), record) for path, record in wanted)
+        views.build(self.survey.store, self.survey.state, sources, self.blobs)
 
     def _keep_edits(self) -> list[str]:
         if not self.edited:

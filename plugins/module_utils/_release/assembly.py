@@ -37,6 +37,7 @@ class Assembly(NamedTuple):
     warnings: list[str]
 
     def store_contents(self) -> None:
+        views.detach(self.session.survey.store, self.session.blobs)
         self.changes.store_contents(self.release.blobs + self.session.adopted_blobs, with_views=not self.unbuilt)
 
 

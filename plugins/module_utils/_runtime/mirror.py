@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import filecmp
 import os
 import shutil
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from typing import Iterable, Mapping, Optional, Sequence
 
 from .._base import durable, paths
+from .._base.errors import FleetError
 from .._store import bytecode, entries
 from .._store.blobs import Blobs
 from .._store.records import Entry
 
 Files = Mapping[str, Optional[Entry]]  # by path below a root. "" is the root itself, and None is no file.
 _NO_HARD_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP)
+_FICLONE = 0x40049409
+_SPARE = 256 << 20  # what copies leave to the server that is running, or a twentieth of a small disk
+
+
+class NoRoom(FleetError):
+    pass
 
 
 class Mirror:
@@ -62,8 +71,8 @@ class Mirror:
             self.written.add(os.path.dirname(path))
 
     def flush(self) -> None:
-        for path in sorted(filter(os.path.exists, self.written), reverse=True):
-            durable.sync(path)
+        with ThreadPoolExecutor(16) as pool:  # the disk takes those that wait together in one step
+            list(pool.map(durable.sync, filter(os.path.exists, self.written)))
         self.written.clear()
 
     def _show(self, source: str, target: str) -> None:
@@ -93,7 +102,7 @@ class Mirror:
         found = entries.observe(target)
         if found and (found["sha"], found["mode"]) == (entry["sha"], entry["mode"]):
             return
-        self.discard(target)  # it may be a hard link to the source
+        self.discard(target)  # other views may share it
         with open(target, "xb") as stream:
             self.blobs.copy_into(entry["sha"], stream)
         _give(target, entry["uid"], entry["gid"])
@@ -102,16 +111,26 @@ class Mirror:
         self.written.update((target, os.path.dirname(target)))
 
 
-class SolidMirror(Mirror):
-    """What is unchanged is a hard link, so that code which resolves its own path stays inside.
+class Repair(Mirror):
+    """Puts the changed files of a view right, and leaves the others. The view is its own source."""
 
-    Where the source allows none, it is one to an equal file in one of `others`, or else a copy.
+    def _show(self, source: str, target: str) -> None:
+        pass
+
+
+class SolidMirror(Mirror):
+    """What is unchanged is a copy, so that code which resolves its own path stays inside, and no later write to the
+    source reaches it. An equal file in one of `others` is shared by a hard link.
     """
 
     def __init__(self, blobs: Blobs, folder: str, others: Sequence[str]) -> None:
         super().__init__(blobs)
         self.folder = folder
         self.others = others
+
+    def detach(self, target: str) -> None:
+        """Replace a hard link that may lead to the source, in one step: a server may be running from it."""
+        self._share(target, target)
 
     def _show(self, source: str, target: str) -> None:
         found = os.lstat(source)
@@ -137,15 +156,31 @@ class SolidMirror(Mirror):
 
     def _share(self, source: str, target: str) -> None:
         self.written.add(os.path.dirname(target))
-        twins = (other + target[len(self.folder) :] for other in self.others)
-        if _link(source, target) or any(_is_equal(source, twin) and _link(twin, target) for twin in twins):
-            return
         part = os.path.join(os.path.dirname(target), paths.RESERVED_PREFIX + ".part")
-        shutil.copy2(source, part)
-        found = os.stat(source)
-        _give(part, found.st_uid, found.st_gid)
+        durable.remove(part)
+        twins = (other + target[len(self.folder) :] for other in self.others)
+        if not any(_is_equal(source, twin) and _link(twin, part) for twin in twins):
+            _copy(source, part)
+            self.written.add(target)
         os.rename(part, target)
-        self.written.add(target)
+        durable.remove(part)  # a rename leaves both names of one file
+
+
+def _copy(source: str, target: str) -> None:
+    found = os.stat(source)
+    try:
+        with open(source, "rb") as original, open(target, "xb") as copy:
+            fcntl.ioctl(copy, _FICLONE, original.fileno())  # on XFS and Btrfs it takes no space
+    except OSError:
+        disk = shutil.disk_usage(os.path.dirname(target))
+        if disk.free - found.st_size < min(_SPARE, disk.total // 20):
+            raise NoRoom(
+                f"The disk of {os.path.dirname(target)} has {disk.free >> 20} MiB free, which is too little for the "
+                "release's own copy of its packages. Nothing was stopped. Free some space, and run again."
+            ) from None
+        shutil.copyfile(source, target)
+    _give(target, found.st_uid, found.st_gid)
+    shutil.copystat(source, target)
 
 
 def _give(path: str, uid: int, gid: int) -> None:

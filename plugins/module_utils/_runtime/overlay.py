@@ -48,4 +48,4 @@ def _sources(changes: Changes, imported: dict[str, str]) -> dict[str, tuple[str,
         inside = (operation for operation in changes.files if paths.is_within(operation["path"], root))
         sources[top] = root, {operation["path"][len(root) + 1 :]: operation["after"] for operation in inside}
     sources.update((record["top"], (record["view"], views.changed_files(record))) for record in changes.views.values())
-    return {top: source for top, source in sources.items() if top != paths.MODEL}
+    return {top: source for top, source in sources.items() if not top.startswith((paths.MODEL, views.PAYLOAD))}

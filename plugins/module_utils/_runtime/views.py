@@ -6,6 +6,9 @@ A view is named by its content, so releases share one, and the next is built whi
     views/NAME/packages/TOP   a package, among links to its neighbours, which a binary may look for at $ORIGIN/..
     views/NAME/path/TOP       a link to that. This folder leads PYTHONPATH.
     views/NAME/hooks/         views_helper, where it is needed
+    views/NAME/files.json     the mode, size and time of each file in packages/, once the view is whole
+
+Until a release has served from it, a view of packages follows the vendor's files. From then on it stays as it is.
 """
 
 from __future__ import annotations
@@ -13,25 +16,30 @@ from __future__ import annotations
 import inspect
 import os
 import shutil
-from typing import Iterable, Iterator, Mapping, cast
+import stat
+from typing import Any, Iterable, Iterator, Mapping, cast
 
 from .._base import digests, durable, paths
-from .._patch.base import Base, Drift, untouched
-from .._store import entries
+from .._base.errors import Damaged
+from .._patch.base import Base, Drift, untouched, walk
+from .._store import entries, releases
 from .._store.blobs import Blobs
 from .._store.records import Entry, RootRecord, State, ViewedRecord, view_of
 from .._store.releases import ID_LENGTH
 from .._store.store import Store
 from . import views_helper
-from .mirror import Mirror, SolidMirror
+from .mirror import Mirror, NoRoom, Repair, SolidMirror
 
 FOLDER = "views"
+LISTING = "files.json"
+PAYLOAD = "payload-"  # begins the name of a root that holds a script's payload, and has its view from the start
 Roots = Mapping[str, RootRecord]
 
 
 def assign(store: Store, roots: Roots, model: str | None, beside: bool) -> dict[str, RootRecord]:
     """`roots`, with a view for the model, and with `beside` for every package."""
     assigned = dict(roots)
+    roots = {path: record for path, record in roots.items() if not view_of(record)}
     for is_model in (True, False) if beside else (True,):
         group = {path: record for path, record in roots.items() if (record["top"] == paths.MODEL) == is_model}
         folder = store.path(FOLDER, digests.of_value(group)[:ID_LENGTH], "model" if is_model else "packages")
@@ -86,20 +94,36 @@ def drift(state: State) -> Iterator[Drift]:
                 yield Drift(file, "edited" if found else "deleted")
 
 
-def build(sources: Iterable[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
+def build(store: Store, state: State, sources: Iterable[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
     """Make these views, or put them right. No server may be running from one."""
     by_folder: dict[str, list[tuple[Base, ViewedRecord]]] = {}
     for base, record in sources:
         by_folder.setdefault(os.path.dirname(record["view"]), []).append((base, record))
     for folder, group in by_folder.items():
-        durable.make_folder(folder)
-        is_model = group[0][0].top == paths.MODEL
-        mirror = Mirror(blobs) if is_model else SolidMirror(blobs, folder, _other_packages(folder))
-        for base, record in group:
-            mirror.update(base.path, record["view"], {**_originals_in_store(base), **changed_files(record)})
-        if not is_model:
-            _make_importable(mirror, folder, [record for __, record in group])
-        mirror.flush()
+        records = [record for __, record in group]
+        if records[0]["top"] == paths.MODEL:
+            _follow(Mirror(blobs), folder, group)
+        elif folder_of(records[0]) in _served(store, state) and _is_intact(folder, records):
+            repair = Repair(blobs)
+            for record in records:
+                repair.update(record["view"], record["view"], changed_files(record))
+            _make_importable(repair, folder, records)
+        else:
+            _build_packages(folder, group, blobs)
+
+
+def detach(store: Store, blobs: Blobs) -> None:
+    """A view without a listing may have hard links to the vendor's files. Give it files of its own."""
+    for name in _names(store.path(FOLDER)):
+        packages = store.path(FOLDER, name, "packages")
+        if os.path.isdir(packages) and not os.path.exists(_listing(packages)):
+            mirror = SolidMirror(blobs, packages, _other_packages(packages))
+            for path in [os.path.join(folder, file) for folder, __, files in os.walk(packages) for file in files]:
+                if os.path.isfile(path) and not os.path.islink(path) and os.stat(path).st_nlink > 1:
+                    mirror.detach(path)
+            mirror.flush()
+            if os.path.isdir(store.path(FOLDER, name, "path")):
+                _list(packages)
 
 
 def collect(store: Store, kept: Iterable[Roots]) -> None:
@@ -115,7 +139,66 @@ def _names(folder: str) -> list[str]:
 def _other_packages(folder: str) -> list[str]:
     views = os.path.dirname(os.path.dirname(folder))
     others = (os.path.join(views, name, "packages") for name in _names(views))
-    return [other for other in others if other != folder and os.path.isdir(other)]
+    return [other for other in others if other != folder and os.path.exists(_listing(other))]
+
+
+def _served(store: Store, state: State) -> set[str]:
+    """The folders of the views from which a kept release has served."""
+    service: Any = state["service"] or {}
+    ids = {service.get("last_good"), *(deploy["release"] for deploy in service.get("history", ()))}
+    kept = (release for release in releases.newest_first(store) if release.id in ids)
+    return {folder_of(record) for release in kept for record in among(release.roots).values()}
+
+
+def _listing(packages: str) -> str:
+    return os.path.join(os.path.dirname(packages), LISTING)
+
+
+def _summary(path: str) -> list[int] | None:
+    """In whole seconds, which is what an image or a backup keeps."""
+    try:
+        found = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return [found.st_mode, found.st_size, int(found.st_mtime)] if stat.S_ISREG(found.st_mode) else None
+
+
+def _list(packages: str) -> None:
+    found = ((path, _summary(os.path.join(packages, path))) for path in walk(packages))
+    durable.write_json(_listing(packages), {path: summary for path, summary in found if summary})
+
+
+def _is_intact(packages: str, records: list[ViewedRecord]) -> bool:
+    """But for the changed files, which the store has. Any other can only come from the vendor's again."""
+    try:
+        listed = durable.read_json(_listing(packages))
+    except Damaged:
+        return False
+    changed = {entries.join(record["top"], path) for record in records for path in record["files"]}
+    return listed is not None and all(
+        path in changed or _summary(os.path.join(packages, path)) == summary for path, summary in listed.items()
+    )
+
+
+def _follow(mirror: Mirror, folder: str, group: list[tuple[Base, ViewedRecord]]) -> None:
+    durable.make_folder(folder)
+    for base, record in group:
+        mirror.update(base.path, record["view"], {**_originals_in_store(base), **changed_files(record)})
+    mirror.flush()
+
+
+def _build_packages(packages: str, group: list[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
+    mirror, is_new = SolidMirror(blobs, packages, _other_packages(packages)), not os.path.isdir(packages)
+    needs_listing = is_new or os.path.exists(_listing(packages))  # otherwise `detach` has yet to see it
+    try:
+        _follow(mirror, packages, group)
+    except NoRoom:
+        if is_new:
+            shutil.rmtree(os.path.dirname(packages))
+        raise
+    _make_importable(mirror, packages, [record for __, record in group])
+    if needs_listing:
+        _list(packages)
 
 
 def _originals_in_store(base: Base) -> dict[str, Entry | None]:
@@ -142,6 +225,7 @@ def _make_importable(mirror: Mirror, packages: str, records: list[ViewedRecord])
             file = os.path.join(hooks, name)
             if entries.sha(entries.observe(file)) != digests.of_bytes(text.encode()):
                 durable.write(file, text.encode())
+    mirror.flush()
 
 
 def _modules(tops: Iterable[str]) -> set[str]:

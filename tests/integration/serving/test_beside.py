@@ -1,17 +1,18 @@
 """`vllm_install: beside`: the release's packages live in the state folder, and the vendor's install is only read."""
 
-import errno
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import mirror
 
 from tests.support.fleet import FAKE_VLLM
 from tests.support.pack_files import refusal, sha, write_files
-from tests.support.patch_node import delete, install, put, snapshot, write_wheel
+from tests.support.patch_node import contents, delete, install, put, snapshot, write_wheel
 
 SERVER = "vllm/entrypoints/openai/api_server.py"
 BESIDE = {"vllm_install": "beside"}
@@ -31,31 +32,100 @@ def version(host):
     return as_served(host, "import vllm; print(vllm.RELEASE, end='')").stdout
 
 
-def test_unchanged_files_are_the_vendors_own_and_changed_ones_are_not(node):
+def break_in_place(file):
+    """As an editor does that keeps the inode. Returns the content that it had."""
+    content = file.read_bytes()
+    file.write_text("raise SystemExit('broken by hand')\n")
+    return content
+
+
+def with_hard_links(host):
+    """Turns the views into those that the collection once made."""
+    for view in packages(host):
+        (view.parent / "files.json").unlink()
+        for file in [each for each in view.glob("vllm/**/*") if each.is_file()]:
+            vendors = host.site / file.relative_to(view)
+            if vendors.exists() and vendors.read_bytes() == file.read_bytes():
+                file.unlink()
+                os.link(vendors, file)
+
+
+def without_room(monkeypatch):
+    def no_reflink(*arguments):
+        raise OSError
+
+    monkeypatch.setattr(mirror, "fcntl", SimpleNamespace(ioctl=no_reflink))
+    full = SimpleNamespace(free=100 << 20, total=1 << 40)
+    monkeypatch.setattr(mirror, "shutil", SimpleNamespace(**{**vars(shutil), "disk_usage": lambda path: full}))
+
+
+def test_releases_share_one_copy_of_an_unchanged_file_and_the_vendor_has_none_of_it(node):
     before = snapshot(node.site)
-    node.stage(node.pack(), install="beside")
-    (view,) = packages(node)
-    assert (view / SERVER).samefile(node.site / SERVER)
-    assert not (view / SERVER).is_symlink()
-    assert "RELEASE = '1'" in (view / "vllm/__init__.py").read_text()
-    assert snapshot(node.site) == before
-
-
-def test_across_file_systems_releases_share_one_copy(node, monkeypatch):
-    link = os.link
-
-    def within_the_state_folder(source, target):
-        if not source.startswith(str(node.state)):
-            raise OSError(errno.EXDEV, "Invalid cross-device link")
-        link(source, target)
-
-    monkeypatch.setattr(os, "link", within_the_state_folder)
     for __ in range(2):
         node.stage(node.pack(), install="beside")
     first, second = packages(node)
-    assert (first / SERVER).samefile(second / SERVER)
+    assert (first / SERVER).samefile(second / SERVER) and not (first / SERVER).is_symlink()
     assert (first / SERVER).read_bytes() == (node.site / SERVER).read_bytes()
-    assert not (first / SERVER).samefile(node.site / SERVER)
+    assert {file.stat().st_nlink for file in node.site.rglob("*.py")} == {1}
+    assert "RELEASE = '1'" in (first / "vllm/__init__.py").read_text()
+    assert snapshot(node.site) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_change_to_the_vendors_files_reaches_no_kept_release(single, is_old):
+    host = single.node
+    for number in (2, 3):
+        single.deploy(number, **BESIDE)
+    if is_old:
+        with_hard_links(host)
+        pid = host.debug()["pid"]
+        assert single.deploy(3, **BESIDE).results == {"node1": "unchanged"}
+        assert host.debug()["pid"] == pid
+    first, second = kept = packages(host)
+    assert (first / SERVER).samefile(second / SERVER)
+    before = [contents(view / "vllm") for view in kept]
+    break_in_place(host.site / SERVER)
+    (host.site / "vllm/stray.py").touch()
+
+    assert single.deploy(3, **BESIDE).results == {"node1": "unchanged"}
+    assert single.play("rollback").results == {"node1": "restored"}
+    assert (version(host), [contents(view / "vllm") for view in kept]) == ("2", before)
+
+
+@pytest.mark.slow
+def test_a_release_that_never_served_gets_the_vendors_mended_file(single):
+    file = single.node.site / SERVER
+    single.deploy(2, **BESIDE)
+    content = break_in_place(file)
+    assert single.deploy(3, **BESIDE).results != {"node1": "deployed"}
+    assert version(single.node) == "2"
+    file.write_bytes(content)
+    assert single.deploy(3, **BESIDE).results == {"node1": "deployed"}
+
+
+@pytest.mark.slow
+def test_a_rollback_mends_a_kept_view(single):
+    for number in (2, 3):
+        single.deploy(number, **BESIDE)
+    (packages(single.node)[0] / SERVER).unlink()
+    assert single.play("rollback").results == {"node1": "restored"}
+
+
+def test_a_view_that_would_fill_the_disk_is_refused_and_takes_no_space(node, monkeypatch):
+    without_room(monkeypatch)
+    assert "has 100 MiB free" in refusal(node.stage, node.pack(), install="beside")
+    assert packages(node) == []
+
+
+@pytest.mark.slow
+def test_without_room_to_replace_hard_links_a_deploy_is_refused_and_a_rollback_works(single, monkeypatch):
+    for number in (2, 3):
+        single.deploy(number, **BESIDE)
+    with_hard_links(single.node)
+    without_room(monkeypatch)
+    assert "has 100 MiB free" in single.deploy(3, **BESIDE).summary("node1")
+    assert single.play("rollback").results == {"node1": "restored"}
 
 
 def test_the_rehearsal_sees_the_release(node):
