@@ -1,6 +1,6 @@
 ---
 # Every role variable, once. `python -m tools.generate` writes the roles' specs and defaults, and the reference, from it.
-# `also` lists the other roles whose variables a role reads, or single variables. `entry_points` are validated like `main`.
+# `also` lists the other roles whose variables a role reads, or single variables.
 
 vllm_probe:
   short_description: Find a node's GPUs, toolchains and vLLM installs, and refuse a node that is not ready
@@ -17,7 +17,9 @@ vllm_probe:
         come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).
       type: dict
     vllm_env:
-      description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
+      description: >-
+        The service's environment, above the platform's and the packs' defaults. Nothing else is inherited. A token or
+        a login in it is treated like one in C(vllm_secret_env).
       type: dict
       default: {}
     vllm_command:
@@ -26,7 +28,7 @@ vllm_probe:
         It is parsed, and never given to a shell.
       type: raw
     vllm_state_dir:
-      description: The folder on the node for the store, the releases and the journal.
+      description: The folder on the node for the store, the releases and the journal. It must be the server's own.
       type: str
       default: /var/lib/vllm-fleet
     vllm_preflight:
@@ -38,17 +40,14 @@ vllm_patch:
   short_description: Apply packs to a node's vLLM, all or nothing
   description: Commits the packs' steps with M(fleetops.vllm.patch). It builds nothing and restarts nothing.
   also: [vllm_probe, vllm_kernels, vllm_model]
-  entry_points:
-    stage: Stage files and kernels, for vllm_kernels
-    pin: Write packs' pins from the node's original files
   options:
     vllm_packs:
       description: >-
         The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name) or C(path),
-        and C(payload). An empty list stands for the vendor's files.
+        and C(payload). An empty list stands for the vendor's files. So does leaving it out of a deploy, unless the
+        node's release has packs.
       type: list
       elements: raw
-      required: true
     vllm_payload_ref:
       description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
       type: str
@@ -109,14 +108,10 @@ vllm_kernels:
 vllm_server:
   short_description: Leave a node serving a verified release, or as it was
   description: >-
-    The whole way through, with the other roles and their variables, for the hosts of the play's batch at once.
-    The deploy playbook adds canaries and batches. In a play with C(serial), the budget, C(vllm_min_available) and
+    The whole way through, with the other roles and their variables. It is the rollout of the deploy playbook, with
+    its canaries and batches. In a play with C(serial), the budget, C(vllm_min_available) and
     C(vllm_on_failure) see only that batch.
   also: [vllm_probe, vllm_patch, vllm_kernels, vllm_health]
-  entry_points:
-    stage: The deploy playbook's first step
-    stage_variants: The compare playbook's first step
-    stage_earlier: The rollback playbook's first step
   options:
     vllm_model:
       description: The model's folder on the node, or its name on a hub. Only an image can do without.
@@ -171,14 +166,14 @@ vllm_server:
       description: The inventory host that runs this server's router. Rollouts then take the server out and put it back.
       type: str
     vllm_api_key:
-      description: The key that clients must send. Changing it causes a rolling restart.
+      description: The key that clients must send, or a list of keys. A change causes a rolling restart.
       type: raw
     vllm_secret_env:
       description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.
       type: raw
       default: {}
     vllm_allow_unauthenticated:
-      description: Allow an address other than loopback without a key.
+      description: Allow an address other than loopback without a key, and taking the key from a server that has one.
       type: bool
       default: false
     vllm_service_manager:
@@ -214,9 +209,10 @@ vllm_server:
       type: raw
       default: false
     vllm_drain_timeout:
-      description: Seconds to wait for running and waiting requests before the stop.
+      description: >-
+        Seconds that requests in progress may take before the stop cuts them. The default is the
+        C(vllm_router_request_timeout) of the server's router, or else 1800.
       type: float
-      default: 120
     vllm_rehearsal_timeout:
       description: Seconds that each child process of a rehearsal, or each self-test, may take.
       type: float

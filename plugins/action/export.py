@@ -18,7 +18,7 @@ from ..plugin_utils.action import NodeAction
 
 class ActionModule(NodeAction):
     module = "export"
-    seals_secrets = False
+    takes_inputs = False
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         args = {name: value for name, value in args.items() if value not in (None, "")}

@@ -7,13 +7,18 @@ from dataclasses import replace
 from typing import Any, Callable
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
+from ansible.module_utils.common.validation import check_type_dict
+from ansible.module_utils.parsing.convert_bool import boolean
 from ansible.utils.display import Display
 
 from ..module_utils._agreement.probes import Agreement
 from ..module_utils._base.errors import FleetError
+from ..module_utils._slot import secrets
+from ..module_utils._slot.calls import Address
 from ..module_utils._slot.records import Intent
 from ..module_utils._slot.revert import Cause
 from ..module_utils._store import codec
+from ..plugin_utils._command import options as command_options
 from ..plugin_utils._fleet import report, runs, settings, wording
 from ..plugin_utils._fleet.comparing import Comparing
 from ..plugin_utils._fleet.fleet import Fleet
@@ -24,6 +29,7 @@ from ..plugin_utils._fleet.moving_ranks import MovingRank
 from ..plugin_utils._fleet.outcome import Note, Outcome, Progress
 from ..plugin_utils._fleet.plan import Plan
 from ..plugin_utils._fleet.preparing import Preparing
+from ..plugin_utils.action import ModuleFailed
 from ..plugin_utils.build_action import BuildAction
 from ..plugin_utils.scrape_action import ScrapeAction
 from ..plugin_utils.stage_action import StageAction
@@ -33,14 +39,14 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
     """Runs one step. A host's failure is noted in its outcome, and only the last step fails."""
 
     module = "rollout"
-    seals_secrets = False  # a secret that is refused is a failure like any other
+    takes_inputs = False  # a secret or a variable that is refused is a failure like any other
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         ledger, step = Ledger(), args["step"]
         once: dict[str, Callable[[Fleet], dict[str, Any]]] = {
             "choose_rollback": Fleet.choose_rollback,
             "plan": lambda fleet: fleet.make_plan(
-                bool(args.get("at_once")), bool(self._task.check_mode), self.task_vars.get("groups", {}).get("all", ())
+                bool(self._task.check_mode), self.task_vars.get("groups", {}).get("all", ())
             ),
             "next_turn": Fleet.next_turn,
             "report": Fleet.report,
@@ -93,17 +99,22 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
         if step == "note":
             return _note(node, args)
         if "settings" in args:
-            node.settings = settings.read(args["settings"])
+            self.check_variables()
+            node.settings = settings.read({name: value for name, value in args["settings"].items() if name != "server"})
             if step not in ("status", "logs"):
                 self._check_hooks(node.settings)
         if node.settings is None:
             return None
         if "variants" in args:  # which may override what the command says
-            args["release"] = self.spelled_out(args["release"])
-        sealed = self.sealed(args.get("secrets"))
+            args["release"] = self.spelled_out({**args["release"], "packs": args["release"]["packs"] or []})
+        self._node, self._secret_env = node, secrets.among(node.settings.env)
+        sealed = self.sealed(args.get("secrets"), self._secret_env)
         run = replace(runs.this_run(self.task_vars), host=self.host)
         link = Link(self, run, node.settings, sealed, reconnects="settings" not in args)
-        preparing, rank = Preparing(node, plan, link), MovingRank(node, plan, link, ledger.members(node))
+        preparing, rank = (
+            Preparing(node, plan, link, self._address(args)),
+            MovingRank(node, plan, link, ledger.members(node)),
+        )
         moving = rank if node.unit else Moving(node, plan, link)
         comparing, check_mode = Comparing(node, plan, link), bool(self._task.check_mode)
         hook_failure = ledger.pop_unreachable(self.host) or args.get("failure")
@@ -115,7 +126,7 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
             "stage": lambda: preparing.stage(args["release"], check_mode),
             "stage_rank": lambda: preparing.stage_rank(args["release"], check_mode, ledger),
             "read_history": preparing.read_history,
-            "stage_rollback": preparing.stage_rollback,
+            "stage_rollback": lambda: preparing.stage_rollback(boolean(args["allow_unauthenticated"])),
             "stage_removal": preparing.stage_removal,
             "offer_kernels": preparing.offer_kernels,
             "build": preparing.build,
@@ -140,12 +151,38 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
         }
         return steps[step]()
 
+    def _address(self, args: dict[str, Any]) -> Address | None:
+        if "settings" not in args:
+            return None
+        server = command_options.for_stage(args["settings"], ())["server"]
+        return Address(str(server["host"]), int(server["port"]))
+
     def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]:
-        """A step may make several calls, so their warnings are passed on here."""
-        result = super().call(args, module)
+        """A step may make several calls, so what they have to say is passed on here."""
+        if module in ("stage", "node_info") and "env" in args:
+            args = {**args, "env": self._without_secrets(args["env"])}
+        try:
+            result = super().call(args, module)
+        except ModuleFailed as error:
+            self._note(error.details)
+            raise
+        self._note(result)
         for warning in result.pop("node_warnings", []):
             Display().warning(f"[{self.host}] {warning}")
         return result
+
+    def _note(self, result: dict[str, Any]) -> None:
+        for note in result.pop("run_notes", []):
+            self.say(note, color="yellow")
+            self._node.notes.append(note)
+
+    def _without_secrets(self, given: object) -> dict[str, Any]:
+        """Those of vllm_env travel sealed, and so are in no release."""
+        env = dict(check_type_dict(given or {}))
+        found = secrets.among(env)
+        if others := sorted(name for name, _ in found.items() - self._secret_env.items()):
+            raise FleetError(f"A variant's {', '.join(others)} would be stored in its release. Use vllm_secret_env.")
+        return {name: value for name, value in env.items() if name not in found}
 
     def _check_hooks(self, given: settings.Settings) -> None:
         """Ansible reads a hook only when it is due, and ends the whole run if it cannot."""

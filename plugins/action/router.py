@@ -102,6 +102,6 @@ class ActionModule(RuntimeAction):
 
 
 def _settings(given: dict[str, Any]) -> Settings:
-    """The role's spec has validated them, but leaves a number from the command line as text."""
+    """They have been checked, but a number from the command line is still text."""
     kinds: dict[str, Callable[[Any], Any]] = {"str": str, "int": check_type_int, "bool": check_type_bool}
     return Settings(**{name: kinds[kind](given[name]) for name, kind in Settings.__annotations__.items()})

@@ -161,7 +161,9 @@ def step(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
         "earlier": lambda: rollback.stage_rollback(store, earlier, secret_env, patience, None, check_mode),
         "last_good": lambda: revert.stage_revert(store, revert.Revert(release), secret_env, patience, None),
         "absent": lambda: (
-            removal.predict(store, absent, patience, None, True) if check_mode else removal.remove(store, absent, None)
+            removal.predict(store, absent, patience, None, True)
+            if check_mode
+            else removal.remove(store, absent, patience, None)
         ),
     }
     return steps[options["state"]]()

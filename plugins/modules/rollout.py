@@ -29,8 +29,8 @@ options:
   variants:
     description: For a comparison, what each variant changes in O(release).
     type: raw
-  at_once:
-    description: For O(step=plan), whether all hosts move together, without canaries.
+  allow_unauthenticated:
+    description: For O(step=stage_rollback), whether a server may lose its key.
     type: bool
   failure:
     description: For O(step=hook_failed), the hook's error.
@@ -83,7 +83,7 @@ def main() -> None:
         "settings": {"type": "dict"},
         "release": {"type": "dict"},
         "variants": {"type": "raw"},
-        "at_once": {"type": "bool"},
+        "allow_unauthenticated": {"type": "bool"},
         "failure": {"type": "str"},
         "result": {"type": "dict"},
         "is_complete": {"type": "bool"},

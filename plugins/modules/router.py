@@ -72,7 +72,6 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.errors import given
 from ..module_utils._base.module import SECRETS, STATE_DIR, conclude
-from ..module_utils._engine.traits import API_KEY
 from ..module_utils._router import membership
 from ..module_utils._router.service import Order, Service
 from ..module_utils._slot import secrets, target
@@ -90,7 +89,7 @@ def answer(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
     if step in MOVES:
         return MOVES[step](store, codec.decode(membership.Move, options["call"]), check_mode)
     order = codec.decode(Order, options["call"])
-    service = Service(store, order, secrets.unseal(options["secrets"]).get(API_KEY, ""))
+    service = Service(store, order, "\n".join(secrets.keys(secrets.unseal(options["secrets"]))))
     if step == "check":
         return service.check()
     return service.remove(check_mode) if step == "absent" else service.install(given(order.python), check_mode)
@@ -106,7 +105,7 @@ def main() -> None:
         "call": {"type": "dict"},
     }
     module = AnsibleModule(spec, supports_check_mode=True)
-    conclude(module, lambda: answer(module.params, module.check_mode))
+    conclude(module, lambda: answer(module.params, module.check_mode), has_store=False)
 
 
 if __name__ == "__main__":

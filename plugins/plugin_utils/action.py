@@ -14,6 +14,7 @@ from ansible.utils.display import Display
 
 from ..module_utils._base.errors import FleetError
 from ..module_utils._slot import secrets
+from . import variables
 
 
 class ModuleFailed(FleetError):
@@ -29,7 +30,7 @@ class NodeAction(ActionBase):
 
     module = ""
     rescues_unreachable = True
-    seals_secrets = True
+    takes_inputs = True  # seals the secrets, and checks the variables
     _supports_check_mode = True
 
     def run(self, tmp: str | None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -42,8 +43,9 @@ class NodeAction(ActionBase):
         result: dict[str, Any] = super().run(tmp, task_vars)
         try:
             args = dict(self._task.args)
-            if self.seals_secrets and "secrets" in args:
-                args["secrets"] = self.sealed(args["secrets"])
+            if self.takes_inputs:
+                self.check_variables()
+                args.update({"secrets": self.sealed(args["secrets"])} if "secrets" in args else {})
             result.update(self.act(args))
             self._remove_tmp_path(self._connection._shell.tmpdir)
         except FleetError as error:
@@ -58,9 +60,15 @@ class NodeAction(ActionBase):
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         return self.call(args)
 
+    def check_variables(self) -> None:
+        """For a task of our roles. A module in the user's own task reads none."""
+        role = self._task._role
+        if role and role.get_name().startswith("fleetops.vllm."):
+            variables.check(self.task_vars, self._templar.template)
+
     @staticmethod
-    def sealed(given: object) -> dict[str, str] | None:
-        return None if given is None else secrets.seal(given)
+    def sealed(given: object, plain_env: dict[str, Any] | None = None) -> dict[str, str] | None:
+        return None if given is None else secrets.seal(given, plain_env)
 
     def say(self, text: str, color: str | None = None) -> None:
         """A line of progress."""

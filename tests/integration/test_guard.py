@@ -1,60 +1,18 @@
-"""The key's guard, put in place by the witness, around real FastAPI and uvicorn."""
+"""The key's guard and the workers' ports, around real uvicorn and torch."""
 
-import http.client
 import json
-import socket
 import subprocess
-from contextlib import closing, contextmanager
-from types import SimpleNamespace
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._engine.client import Client
 from ansible_collections.fleetops.vllm.plugins.module_utils._health import exposure
 from ansible_collections.fleetops.vllm.plugins.module_utils._slot import launcher_files
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 
-from tests.support.fleet import free_port, wait_for
+from tests.support.fleet import free_port
+from tests.support.guarded import KEY, serving
 from tools.layout import VENDOR_PYTHON
 
 pytestmark = pytest.mark.slow
-
-KEY = "s3cret-one"
-APP = """
-import sys, fastapi, uvicorn
-app, calls = fastapi.FastAPI(root_path="/api"), []
-for path in ("/health", "/metrics", "/v1/models", "/health_generate"):
-    app.get(path)(lambda: calls)
-app.post("/sleep")(lambda: calls.append("sleep"))
-app.delete("/hidden/{name}", include_in_schema=False)(lambda name: calls.append(name))
-uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]))
-"""
-
-
-@contextmanager
-def serving(folder, witnessed=True, key=KEY):
-    store, port = Store(str(folder)), free_port()
-    (folder / "run").mkdir()
-    launcher_files.install(store, "python3")
-    env = {"FLEETOPS_VLLM_RUN_DIR": store.path("run"), "PYTHONPATH": store.path("witness") * witnessed}
-
-    def listens():
-        assert child.poll() is None
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    def ask(method, path, authorization=None):
-        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-            connection.request(method, path, headers={"Authorization": authorization} if authorization else {})
-            answer = connection.getresponse()
-            return answer.status, json.load(answer)
-
-    client = Client(SimpleNamespace(host="127.0.0.1", port=port, args={}), key)
-    with subprocess.Popen([VENDOR_PYTHON, "-c", APP, str(port)], env={**env, "VLLM_API_KEY": key}) as child:
-        try:
-            wait_for(listens)
-            yield SimpleNamespace(ask=ask, store=store, problems=lambda: [*exposure.route_problems(store, client, 60)])
-        finally:
-            child.kill()
 
 
 def test_only_what_reports_answers_without_the_key(tmp_path):
@@ -71,10 +29,44 @@ def test_only_what_reports_answers_without_the_key(tmp_path):
 def test_verify_names_open_routes_without_running_them(tmp_path):
     with serving(tmp_path, witnessed=False) as server:
         (problem,) = server.problems()
-        assert "do not ask for it: GET /health_generate, GET /v1/models, POST /sleep. " in problem
+        assert (
+            "do not ask for it: GET /health_generate, GET /v1/models, POST /hold, POST /sleep, POST /v1/completions. "
+            in problem
+        )
         assert server.ask("GET", "/health") == (200, [])
 
 
 def test_without_a_key_nothing_is_closed(tmp_path):
     with serving(tmp_path, key="") as server:
         assert server.ask("POST", "/sleep")[0] == 200
+
+
+def test_each_key_of_a_list_works_and_vllm_sees_the_one_that_it_knows(tmp_path):
+    (tmp_path / "let-go").touch()
+    with serving(tmp_path, key=[KEY, "another one"]) as server:
+        for key in (KEY, "another one"):
+            assert server.ask("POST", "/hold", f"Bearer {key}") == (200, f"Bearer {KEY}")
+        assert server.ask("POST", "/hold", f"Bearer {[KEY, 'another one']}")[0] == 401
+        (problem,) = exposure.key_problems(server.described, [KEY, "another one", "third"], 60)
+        assert problem.startswith("The server refuses key 3 ")
+
+
+WORKER = """
+import json, sys, psutil, torch, torch.distributed as dist
+dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[1]}", world_size=1, rank=0)
+dist.all_reduce(torch.ones(1))
+shared = dist.TCPStore("127.0.0.1", int(sys.argv[1]), 1, True, multi_tenant=True)
+anywhere = dist.TCPStore(host_name="localhost", port=0, is_master=True, wait_for_workers=False)
+anywhere.set("key", "value")
+assert dist.TCPStore("127.0.0.1", anywhere.port).get("key") == b"value"
+print(json.dumps([each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]))
+"""
+
+
+def test_torch_listens_only_on_loopback_in_a_server_of_one_machine(tmp_path):
+    store = Store(str(tmp_path))
+    launcher_files.install(store, "python3")
+    env = {"PYTHONPATH": store.path("witness"), "VLLM_HOST_IP": "127.0.0.1"}
+    addresses = json.loads(subprocess.check_output([VENDOR_PYTHON, "-c", WORKER, str(free_port())], env=env))
+    assert len(addresses) >= 3
+    assert set(addresses) == {"127.0.0.1"}

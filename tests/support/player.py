@@ -172,7 +172,7 @@ class Player:
             return self.hook(host, args)
         action = action_plugin(module, self.folder, lambda name, args: self.execute(host, name, args, self.check_mode))
         action.host, action.task_vars, action._loader = host, self.variables[host], DataLoader()
-        action._task = SimpleNamespace(check_mode=self.check_mode)
+        action._task = SimpleNamespace(check_mode=self.check_mode, _role=None)
         action._connection = SimpleNamespace(transport="local")
         action.say = lambda text, color=None: self.lines.append(f"[{host}] {text}")
         try:

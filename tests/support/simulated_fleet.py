@@ -3,6 +3,7 @@
 The stores, the files and all decisions are real. What stands in is below the supervisor and the HTTP client.
 """
 
+import contextlib
 import ipaddress
 import itertools
 import json
@@ -103,7 +104,7 @@ class SimulatedFleet(PlayedFleet):
             (installs.Installs, "_ask", remembered),
             (rehearsal.Rehearsal, "try_python", lambda trial: None),
             (launcher_files, "install", lambda store, python: None),
-            (draining, "wait", lambda server, timeout: []),
+            (draining, "drained", lambda *arguments: contextlib.nullcontext([])),
             (processes, "is_frozen", self.is_frozen),
             (ports, "listeners", self.listeners),
             (ports, "can_bind", lambda host, port: True),

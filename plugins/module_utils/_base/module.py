@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from . import state_folder
 from .errors import FleetError
 
 STATE_DIR: dict[str, Any] = {"state_dir": {"type": "path", "default": "/var/lib/vllm-fleet"}}
@@ -25,9 +26,11 @@ PATIENCE: dict[str, Any] = {
 SECRETS: dict[str, Any] = {"secrets": {"type": "dict", "no_log": True}}
 
 
-def conclude(module: Any, work: Callable[[], dict[str, Any]]) -> None:
+def conclude(module: Any, work: Callable[[], dict[str, Any]], has_store: bool = True) -> None:
     """Exit the module with the result of `work`, or with its error and no traceback."""
     try:
+        if has_store and module.params.get("state_dir"):
+            state_folder.refuse_foreign(module.params["state_dir"])
         result = work()
     except FleetError as error:
         module.fail_json(msg=str(error), **error.details)

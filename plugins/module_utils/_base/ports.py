@@ -44,6 +44,12 @@ def reachable(host: str) -> str:
     return str(address) if not address.is_unspecified else "127.0.0.1" if address.version == 4 else "::1"
 
 
+def overlap(one: str, other: str) -> bool:
+    """Whether servers on these two addresses would be in each other's way on one port."""
+    addresses = resolve(one), resolve(other)
+    return addresses[0] == addresses[1] or any(each.is_unspecified for each in addresses)
+
+
 def listeners(host: str, port: int) -> list[Listener]:
     """The listening sockets on `port` that a client of `host` could reach, or that would be in a server's way."""
     wanted = resolve(host)

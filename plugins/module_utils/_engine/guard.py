@@ -1,15 +1,17 @@
-"""Runs in the server, and asks for the API key on every route but a few that only report.
+"""Runs in the server, and decides which requests reach vLLM: those with a key, and none while the server drains.
 
-vLLM asks for it under a few prefixes, and serves routes such as /invocations and /sleep beside them. It uses uvicorn
-in every version, so the guard goes around whatever uvicorn is given. It imports nothing of ours.
+vLLM asks for its key under a few prefixes, and serves routes such as /invocations and /sleep beside them. It uses
+uvicorn in every version, so the guard goes around whatever uvicorn is given. It imports nothing of ours.
 """
 
 from __future__ import annotations
 
+import fcntl
 import hmac
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import Any, Iterator
 
 # What probes, load balancers and Prometheus read, and the API's own description.
@@ -17,8 +19,14 @@ OPEN = (
     *("/health", "/ping", "/load", "/version", "/metrics", "/metrics/"),
     *("/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc"),
 )
+HEALTH = ("/health", "/ping")
+FURTHER_KEYS = "FLEETOPS_VLLM_FURTHER_KEYS"  # a line each. vLLM's own variable holds only one.
 ROUTES = "routes.json"  # in the run folder, for verify
-REFUSAL = b'{"error":"Unauthorized"}'
+REQUESTS = "requests"  # there too, as PID.requests: how many that process is answering
+DRAINS_OWN = "fleetops_vllm_drain"  # the query of a request by which a drain sees whether the engine hangs
+
+UNAUTHORIZED = {"error": "Unauthorized"}
+DRAINING = {"error": {"message": "The server is about to stop. Try again.", "type": "ServiceUnavailable", "code": 503}}
 
 
 def is_open(method: str, path: str) -> bool:
@@ -28,26 +36,74 @@ def is_open(method: str, path: str) -> bool:
     return method == "OPTIONS" or (method, path) == ("POST", "/ping")
 
 
-class Guard:
-    def __init__(self, app: Any, keys: list[str], root: str) -> None:
-        self.app, self.keys, self.root = app, [os.fsencode(key) for key in keys], root.rstrip("/")
+def is_draining(folder: int) -> bool:
+    """A drain holds a lock on the run folder. So one that is killed leaves the server open."""
+    try:
+        fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(folder, fcntl.LOCK_UN)
+    return False
 
-    def admits(self, scope: dict[str, Any]) -> bool:
-        path = scope["path"]
-        if is_open(scope.get("method", ""), path[len(self.root) :] if path.startswith(self.root + "/") else path):
-            return True
+
+class Tally:
+    """The requests that this process is answering, where a drain can read their number."""
+
+    def __init__(self, run_folder: str) -> None:
+        self.folder = os.open(run_folder, os.O_RDONLY)
+        self.file = os.open(os.path.join(run_folder, f"{os.getpid()}.{REQUESTS}"), os.O_WRONLY | os.O_CREAT, 0o644)
+        self.count = 0
+        self.add(0)
+
+    def add(self, step: int) -> None:
+        self.count += step
+        with suppress(OSError):  # a full disk must fail no request
+            os.pwrite(self.file, b"%9d" % self.count, 0)
+
+
+class Guard:
+    def __init__(self, app: Any, keys: list[str], root: str, tally: Tally | None) -> None:
+        """The first key is the one that vLLM knows."""
+        self.app, self.keys, self.root, self.tally = app, [os.fsencode(key) for key in keys], root.rstrip("/"), tally
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        path = scope.get("path", "")
+        path = path[len(self.root) :] if path.startswith(self.root + "/") else path
+        if scope["type"] == "lifespan" or is_open(scope.get("method", ""), path):
+            is_failed = path in HEALTH and self.tally and is_draining(self.tally.folder)
+            await (_refuse(scope, send, 503, DRAINING) if is_failed else self.app(scope, receive, send))
+        elif self.keys and not self._has_key(scope):
+            await _refuse(scope, send, 401, UNAUTHORIZED)
+        else:
+            await self._admit(scope, receive, send)
+
+    async def _admit(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if self.keys:
+            others = [header for header in scope["headers"] if header[0] != b"authorization"]
+            scope["headers"] = [*others, (b"authorization", b"Bearer " + self.keys[0])]
+        if self.tally is None or scope["query_string"] == DRAINS_OWN.encode():
+            await self.app(scope, receive, send)
+            return
+        self.tally.add(1)  # first, so that a drain which begins now either sees this request or turns it away
+        try:
+            is_turned_away = is_draining(self.tally.folder)
+            await (_refuse(scope, send, 503, DRAINING) if is_turned_away else self.app(scope, receive, send))
+        finally:
+            self.tally.add(-1)
+
+    def _has_key(self, scope: dict[str, Any]) -> bool:
         scheme, __, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         return scheme.lower() == b"bearer" and any(hmac.compare_digest(given, key) for key in self.keys)
 
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        if scope["type"] == "lifespan" or self.admits(scope):
-            await self.app(scope, receive, send)
-        elif scope["type"] == "websocket":
-            await send({"type": "websocket.close"})
-        else:
-            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(REFUSAL))]
-            await send({"type": "http.response.start", "status": 401, "headers": headers})
-            await send({"type": "http.response.body", "body": REFUSAL})
+
+async def _refuse(scope: dict[str, Any], send: Any, status: int, reason: object) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close"})
+        return
+    body = json.dumps(reason).encode()
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
 def routes(app: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -67,11 +123,16 @@ def protect(config: Any) -> None:
     if "/v1/models" not in (path for __, path in found):
         return
     flagged = getattr(getattr(config.app.state, "args", None), "api_key", None)  # an image may be run with the flag
-    keys = [os.environ.get("VLLM_API_KEY"), *([flagged] if isinstance(flagged, str) else flagged or [])]
-    if any(keys):
-        config.loaded_app = Guard(config.loaded_app, [key for key in keys if key], config.app.root_path or "")
-    if any(keys) and "FLEETOPS_VLLM_RUN_DIR" in os.environ:  # an export has none
-        path = os.path.join(os.environ["FLEETOPS_VLLM_RUN_DIR"], ROUTES)
+    keys = [
+        *([flagged] if isinstance(flagged, str) else flagged or []),
+        os.environ.get("VLLM_API_KEY", ""),
+        *os.environ.get(FURTHER_KEYS, "").splitlines(),
+    ]
+    folder = os.environ.get("FLEETOPS_VLLM_RUN_DIR")  # an export has none
+    tally = Tally(folder) if folder else None
+    config.loaded_app = Guard(config.loaded_app, list(filter(None, keys)), config.app.root_path or "", tally)
+    if folder:
+        path = os.path.join(folder, ROUTES)
         with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as stream:
             json.dump(found, stream)
         os.rename(stream.name, path)

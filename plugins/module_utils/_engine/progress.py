@@ -11,22 +11,37 @@ from .._base import ports
 from .._base.errors import FleetError
 from . import tasks
 from .client import Client, NoAnswer
-from .draining import in_flight
 
+_GAUGES = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? +(\S+)", re.MULTILINE)
 _COUNTERS = re.compile(
     r"^vllm:(?:iteration_tokens_total_count|prompt_tokens_total|generation_tokens_total)(?:\{.*\})? +(\S+)",
     re.MULTILINE,
 )
 
 
+def in_flight(metrics: str) -> float | None:
+    """None if the server does not count its requests. The gauges have no value before the first request."""
+    values = [float(value) for value in _GAUGES.findall(metrics)]
+    return sum(values) if values or "vllm:num_requests_running" in metrics else None
+
+
+def answers(client: Client, timeout: float, may_refuse: bool = False) -> bool:
+    """Whether its engine does the least work that it can be given. A refusal never reaches the engine."""
+    with suppress(FleetError):  # which leaves it unanswered
+        client.model = client.model_card(timeout)["id"]
+        status = client.send(tasks.SMALLEST[tasks.detect(client, timeout)], timeout)["status"]
+        return bool(status == 200 or (status < 500 and may_refuse))
+    return False
+
+
 class Watch:
     """vLLM's gauges can be stale, and miss a request whose first step never ends. So an open connection counts as a
     request too, and a suspect is asked for one token: a server that is merely idle answers."""
 
-    def __init__(self, client: Client, timeout: float) -> None:
+    def __init__(self, client: Client, timeout: float, has_loaded: bool = False) -> None:
         self.client, self.timeout = client, timeout
         self.interval = min(timeout / 8, 5)
-        self.counted: list[str] | None = None  # until the server has loaded
+        self.counted: list[str] | None = [] if has_loaded else None  # until the server has loaded
         self.since: float | None = None  # it has had requests, and made no progress
         self.question: threading.Thread | None = None
         self.answered = threading.Event()
@@ -57,8 +72,5 @@ class Watch:
         return None
 
     def _ask(self, has_requests: bool) -> None:
-        with suppress(FleetError):  # which leaves it unanswered
-            self.client.model = self.client.model_card(self.timeout)["id"]
-            status = self.client.send(tasks.SMALLEST[tasks.detect(self.client, self.timeout)], self.timeout)["status"]
-            if status == 200 or (status < 500 and not has_requests):  # a refusal never reaches the engine
-                self.answered.set()
+        if answers(self.client, self.timeout, may_refuse=not has_requests):
+            self.answered.set()

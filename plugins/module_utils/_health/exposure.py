@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Iterable, Iterator
 from urllib.parse import quote
 
 from .._base import durable, ports, processes
+from .._base.errors import given
 from .._base.processes import Process
-from .._engine import guard
+from .._engine import guard, loopback
 from .._engine.client import Client
-from .._release.record import Server
+from .._release.record import Release, Server
+from .._slot import witness
 from .._store.store import Store
 
 NAMED_PORTS = 3
@@ -59,15 +62,40 @@ def route_problems(store: Store, client: Client, timeout: float) -> Iterator[str
         )
 
 
-def port_warnings(server: Server, members: Iterable[Process]) -> list[str]:
-    """vLLM's workers talk through ports of their own, which no key guards."""
+def key_problems(server: Server, keys: Iterable[str], timeout: float) -> Iterator[str]:
+    for number, key in enumerate(keys, 1):
+        if Client(server, key).send({"path": "/v1/models"}, timeout)["status"] in REFUSED:
+            yield f"The server refuses key {number} of vllm_api_key. Several keys need vLLM's Python front end."
+
+
+def open_ports(store: Store, release: Release, members: Iterable[Process]) -> tuple[list[str], list[str]]:
+    """Problems and warnings. vLLM's workers talk through ports of their own, which no key guards.
+
+    Those of a server that spans machines are open by design, and so is a port that the user has named.
+    """
+    server = given(release.server)
+    if not loopback.is_wanted(release.env):
+        return [], []
+    chosen = {server.port, *map(int, re.findall(r"\b\d{2,5}\b", " ".join([*server.argv[1:], *release.env.values()])))}
     beyond = {
         listener.inode: f"{listener.address} port {port}"
         for port, listener in ports.every_listener()
-        if port != server.port and not ports.is_loopback(listener.address)
+        if port not in chosen and not ports.is_loopback(listener.address)
     }
     held = {beyond[inode]: each.pid for each in members for inode in processes.sockets(each.pid).intersection(beyond)}
+    if not held:
+        return [], []
     named = ", ".join(f"{place} (pid {pid})" for place, pid in sorted(held.items())[:NAMED_PORTS])
-    if len(held) > NAMED_PORTS:  # a rank holds dozens
+    if len(held) > NAMED_PORTS:
         named += f" and {len(held) - NAMED_PORTS} more, which `ss -ltnp` lists"
-    return [f"The server also listens on {named}. No key guards that: close it with a firewall."] if held else []
+    found = f"The server also listens on {named}, and no key guards that."
+    if not os.path.exists(store.path("witness", f"{witness.LOOPBACK}.py")):  # and an upgrade restarts no server
+        return [], [f"{found} Its next start closes it, as with vllm_force_restart."]
+    return [
+        f"{found} If other machines are meant to reach it, name the port in the server's flags or in vllm_env, or set "
+        "VLLM_HOST_IP there to the node's address. Then guard it with a firewall."
+    ], []
+
+
+def port_warnings(server: Server, members: Iterable[Process]) -> list[str]:
+    return []

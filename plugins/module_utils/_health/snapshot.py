@@ -8,6 +8,7 @@ from typing import Optional
 
 from .._base import ports, processes
 from .._base.processes import Process
+from .._engine import draining
 from .._engine.client import Client
 from .._release.record import Rank
 from .._slot import tether
@@ -19,6 +20,7 @@ from .._supervisor.supervisor import Supervisor
 class Health(Enum):
     ANSWERS = "answers"
     LOADING = "loading"
+    DRAINING = "draining"
     SILENT = "does not answer"
     FROZEN = "frozen"
     DOWN = "down"
@@ -74,4 +76,6 @@ def _health(supervisor: Supervisor, main: Process | None, patience: Patience) ->
         return Health.LOADING if main and processes.age(main) < patience.ready_timeout else Health.SILENT
     if Client(server).is_healthy(patience.request_timeout):
         return Health.ANSWERS
+    if draining.is_under_way(supervisor.store.path("run")):
+        return Health.DRAINING
     return Health.SILENT if supervisor.still_runs(main) else Health.DOWN

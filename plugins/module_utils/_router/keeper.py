@@ -70,8 +70,8 @@ class KeyServer(ThreadingHTTPServer):
 
     request_queue_size = 4096
 
-    def __init__(self, key: str) -> None:
-        self.expected = f"Bearer {key}".encode()
+    def __init__(self, keys: list[str]) -> None:
+        self.expected = [f"Bearer {key}".encode() for key in keys]
         super().__init__(("127.0.0.1", 0), KeyHandler)
 
 
@@ -81,7 +81,7 @@ class KeyHandler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         given = self.headers.get("Authorization", "").encode(errors="replace")
-        self.send_response_only(200 if hmac.compare_digest(given, self.server.expected) else 401)
+        self.send_response_only(200 if any(hmac.compare_digest(given, key) for key in self.server.expected) else 401)
         self.send_header("Content-Length", "0")
         self.end_headers()
 
@@ -91,7 +91,8 @@ class KeyHandler(BaseHTTPRequestHandler):
 
 class Keeper:
     def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings, self.key = settings, settings["key"]
+        self.settings, self.keys = settings, settings["key"].splitlines()
+        self.key = next(iter(self.keys), "")
         self.url = own_url(settings["listen"], settings["port"])
         self.roster = os.path.join(settings["state_dir"], ROSTER)
         self.revision, self.wanted = self._read()
@@ -100,7 +101,7 @@ class Keeper:
         self.is_stopping = False
 
     def run(self) -> int:
-        keys = KeyServer(self.key) if self.key else None
+        keys = KeyServer(self.keys) if self.key else None
         first = sorted(self.wanted.difference(ailments(self.wanted)))
         self.router = os.fork()  # while there is no other thread
         if self.router == 0:
@@ -140,6 +141,8 @@ class Keeper:
             health_success_threshold=1,
             # An open circuit shows nowhere, and would keep requests from a server that has been put back.
             disable_circuit_breaker=True,
+            # A request that kills an engine would go on to kill the others.
+            disable_retries=True,
             log_level="warn",
         ).start()
 

@@ -193,7 +193,7 @@ class Service:
             proof.refuses_strangers(url)
             proved.append("a request without the key is refused")
         if "in" in members.values():
-            proved.append(f"{proof.answers(url, self.key)} is answered")
+            proved.append(f"{proof.answers(url, self.key.splitlines()[-1] if self.key else '')} is answered")
         else:
             self.warnings.append("No server is in the router yet, so no request through it was tried.")
         return {"members": members, "proved": proved}

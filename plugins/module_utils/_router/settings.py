@@ -64,5 +64,5 @@ class Installed(Settings):
     """What the keeper reads."""
 
     state_dir: str
-    key: str
+    key: str  # several are a line each
     stamp: str  # of all that a start depends on. The running keeper reports its own.

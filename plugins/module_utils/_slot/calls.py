@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Callable, Dict, Iterator, Mapping, Optional
 
+from .._base import state_folder
 from .._base.errors import FleetError, given
 from .._health.examination import Examination, Questions
 from .._health.load import Load
@@ -15,7 +16,7 @@ from .._health.snapshot import Patience
 from .._probe import node
 from .._store import codec
 from .._store.store import Store
-from . import acceptance, holder, preparation, recheck, status
+from . import acceptance, holder, obstacles, preparation, recheck, status
 from .acceptance import Watch
 from .guard import Guard, hold
 from .holder import Run
@@ -58,6 +59,12 @@ class Interpreter:
 
 
 @dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
 class Rehearse:
     release: str
     first_of_kind: bool
@@ -73,6 +80,7 @@ class Call:
     run: Run
     patience: Patience
     interpreter: Optional[Interpreter] = None
+    expected: Optional[Address] = None  # where the inventory has the server
     lines: int = 0
     rehearse: Optional[Rehearse] = None
     rollback: Optional[Rollback] = None
@@ -90,6 +98,9 @@ class Call:
 
 def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[str, Any]:
     store, run, patience = Store(_expanded(call.state_dir)), call.run, call.patience
+    state_folder.refuse_foreign(store.folder)
+    if call.expected and Slot(store).service.release is None:
+        obstacles.refuse_other_folder(Slot(store), call.expected.host, call.expected.port)
     verbs: dict[Verb, Callable[[], dict[str, Any]]] = {
         Verb.STATUS: lambda: _status(store, call),
         Verb.HISTORY: lambda: codec.encode(status.read(Slot(store), _roots_if_new(store, call), patience)),
@@ -109,7 +120,7 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
         Verb.RECHECKED: lambda: recheck.conclude(store, str(given(call.questions).release), call.has_passed),
         Verb.ACCEPT: lambda: acceptance.accept(store, given(call.watch), secret_env, patience, run),
         Verb.SETTLE: lambda: acceptance.settle(store, given(call.watch), secret_env, patience, run),
-        Verb.REMOVE: lambda: remove(store, given(call.removal), run),
+        Verb.REMOVE: lambda: remove(store, given(call.removal), patience, run),
         Verb.CLOSE: lambda: acceptance.close(store, call.finished, patience, run),
     }
     return verbs[call.verb]()
@@ -153,10 +164,16 @@ def _rehearse(store: Store, asked: Rehearse) -> dict[str, Any]:
 
 def _switch(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str, Any]:
     """Goes on to the first look at the new server, which for a quick one is the only look."""
-    result = switch(store, given(call.switch), secret_env, call.run)
+    asked = replace(given(call.switch), request_timeout=call.patience.request_timeout)
+    result = switch(store, asked, secret_env, call.run)
     if call.questions is None:
         return result
-    return {**result, **_examine(store, replace(call.questions, pid=result["pid"]), call.run, secret_env)}
+    said = {name: result.get(name, []) for name in ("warnings", "run_notes")}
+    try:
+        found = _examine(store, replace(call.questions, pid=result["pid"]), call.run, secret_env)
+    except FleetError as error:
+        raise FleetError(str(error), **error.details, run_notes=said["run_notes"]) from error
+    return {**result, **found, "warnings": [*said["warnings"], *found["warnings"]]}
 
 
 def _examine(store: Store, questions: Questions, run: Run | None, secret_env: Mapping[str, str]) -> dict[str, Any]:

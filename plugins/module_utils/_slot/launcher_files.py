@@ -11,7 +11,7 @@ import zipfile
 from types import ModuleType
 
 from .._base import durable
-from .._engine import guard
+from .._engine import guard, loopback
 from .._store.store import Store
 from . import launcher, witness
 
@@ -46,8 +46,8 @@ def archive(python: str) -> bytes:
 
 
 def witness_files() -> dict[str, bytes]:
-    """The guard comes first, since the other imports it."""
-    modules = {f"{witness.GUARD}.py": guard, "sitecustomize.py": witness}
+    """The witness comes last, since it imports the others."""
+    modules = {f"{witness.GUARD}.py": guard, f"{witness.LOOPBACK}.py": loopback, "sitecustomize.py": witness}
     return {name: inspect.getsource(module).encode() for name, module in modules.items()}
 
 

@@ -5,17 +5,21 @@ from __future__ import annotations
 import os
 import shutil
 from collections import Counter
+from contextlib import suppress
 from typing import Iterable, Iterator, Mapping
 
 from .._base import ports
 from .._base.errors import FleetError, refuse
+from .._engine.client import Client, NoAnswer
+from .._engine.traits import API_KEY
 from .._model.hashes import Hashes
 from .._patch import markers
 from .._patch.changes import Changes, base_changes
 from .._probe.installs import Installs
 from .._release.record import Release, Server
 from .._store import releases
-from .._supervisor.registry import supervisor_of
+from .._supervisor import neighbours
+from .._supervisor.registry import serves, supervisor_of
 from . import models, secrets
 from .slot import Slot
 
@@ -28,6 +32,8 @@ def refuse_server(slot: Slot, server: Server | None, secret_env: Mapping[str, st
     secrets.refuse_exposure(server, secret_env)
     supervisor.check()
     ports.can_bind(server.host, server.port)  # refuses an address that the node lacks
+    if slot.service.installed is None:
+        refuse_other_folder(slot, server.host, server.port)
     previous = supervisor_of(slot.store, old) if old else None
     if not (previous and not previous.runs_launcher and previous.server.port == server.port):
         ports.refuse_strays(server.host, server.port, previous.members() if previous else [])
@@ -39,6 +45,36 @@ def refuse_server(slot: Slot, server: Server | None, secret_env: Mapping[str, st
         if not previous or previous.runs_launcher:
             ours = previous.members() if previous else []
             ports.refuse_strays("0.0.0.0", port, ours, "Stop it, or choose another vllm_replica_port.")
+
+
+def refuse_other_folder(slot: Slot, host: str, port: int) -> None:
+    """For a state folder without a service, which may be mistyped."""
+    for store in neighbours.stores(slot.store):
+        other = None
+        with suppress(FleetError):  # its damage is for its own runs to report
+            other = Slot(store).service.installed
+        if other and other.port == port and ports.overlap(host, other.host):
+            raise FleetError(
+                f"{slot.store.folder} has no service, and the server on port {port} belongs to the state folder "
+                f"{store.folder}. Correct vllm_state_dir, or give a second server its own vllm_port."
+            )
+
+
+def refuse_opening(slot: Slot, old: Server | None, secret_env: Mapping[str, str], is_allowed: bool) -> None:
+    """A variable that is missing, or a lookup that finds nothing, must not take the key from `old`."""
+    if old is None or is_allowed or secret_env.get(API_KEY) or not serves(old):
+        return
+    if supervisor_of(slot.store, old).runs_launcher:
+        has_key = bool(secrets.load(slot.store).get(API_KEY))
+    else:
+        has_key = False
+        with suppress(NoAnswer):
+            has_key = Client(old).send({"path": "/v1/models"}, 10)["status"] in (401, 403)
+    if has_key:
+        raise FleetError(
+            "The server has a key, and vllm_api_key is unset or empty in this run, so nothing was stopped. Give the "
+            "run that variable, or set vllm_allow_unauthenticated to take the key away."
+        )
 
 
 def refuse_release(changes: Changes, release: Release, read_only: bool = False) -> None:
@@ -63,14 +99,13 @@ def refuse_commit(changes: Changes, also: Iterable[str] = ()) -> set[str]:
 def refuse_switch(slot: Slot, changes: Changes, force: bool) -> set[str]:
     """The commit, and the revert that would follow a failure. Returns the contents that they need."""
     last_good = slot.kept_release(slot.service.last_good)
-    if last_good and base_changes(changes.survey, last_good.roots):  # the vendor's files have replaced it
-        return refuse_commit(changes)
-    needed = refuse_commit(changes, releases.contents(last_good.roots) if last_good else ())
+    replaced = base_changes(changes.survey, last_good.roots) if last_good else []  # by the vendor's files
+    needed = refuse_commit(changes, releases.contents(last_good.roots) if last_good and not replaced else ())
     if slot.service.last_good and slot.supervisor and slot.supervisor.is_running() and not force:
         refuse(
             f"Release {slot.service.last_good} could not be started again after a failure, so its server was not "
             "stopped. Put this right, or set vllm_force_restart to go on without a release to revert to:",
-            _missing(last_good) if last_good else [f"{slot.store.folder} no longer holds its record."],
+            replaced or (_missing(last_good) if last_good else [f"{slot.store.folder} no longer holds its record."]),
         )
     return needed
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import shutil
 from dataclasses import dataclass
 from typing import Any, List
 
 from .._agreement import baseline
-from .._base import detached, durable
+from .._base import detached, durable, state_folder
 from .._health import snapshot
 from .._health.snapshot import Patience
 from .._model import hashes, shelf
@@ -54,7 +53,7 @@ def predict(store: Store, asked: Removal, patience: Patience, run: Run | None, c
         return todo.nothing(slot, snapshot.take(slot, patience)).result(**result)
 
 
-def remove(store: Store, asked: Removal, run: Run | None) -> dict[str, Any]:
+def remove(store: Store, asked: Removal, patience: Patience, run: Run | None) -> dict[str, Any]:
     def work() -> dict[str, Any]:
         with Slot.locked(store) as slot, store.blobs() as blobs:
             holder.refuse_if_held(store, run)
@@ -62,8 +61,8 @@ def remove(store: Store, asked: Removal, run: Run | None) -> dict[str, Any]:
             result = _check(slot, changes, asked)
             if result["changed"]:
                 holder.take(store, run)
-                result["warnings"] = switch.drain(slot, asked.drain_timeout)
-                slot.stop(successor=None)
+                with switch.drained(slot, asked.drain_timeout, patience.request_timeout, {}) as result["run_notes"]:
+                    slot.stop(successor=None)
                 result["kept"] = slot.remove(changes.commit)
                 _forget(slot)
             return result
@@ -98,6 +97,6 @@ def _forget(slot: Slot) -> None:
 
 def _delete(store: Store, files: tuple[str, ...], folders: tuple[str, ...]) -> None:
     for folder in filter(os.path.isdir, map(store.path, folders)):
-        shutil.rmtree(folder)
+        state_folder.delete(folder)
     for name in files:
         durable.remove(store.path(name))

@@ -28,6 +28,7 @@ class Rollback:
     force: bool = False
     commit: Optional[str] = None  # the node's, when its history was read
     rehearse_only: bool = False
+    allow_unauthenticated: bool = False  # today, whatever that release was deployed with
 
 
 def stage_rollback(
@@ -56,6 +57,7 @@ def stage_rollback(
         obstacles.refuse_release(changes, release, check_mode)
         changes.refuse_edits(asked.overwrite_edits)
         obstacles.refuse_server(slot, release.server, secret_env, slot.service.installed)
+        obstacles.refuse_opening(slot, slot.service.installed, secret_env, asked.allow_unauthenticated)
         reasons = todo.restart_reasons(slot, changes, release, secret_env, seen)
         if reasons:
             obstacles.refuse_switch(slot, changes, asked.force)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import base64
+import glob
 import json
 import os
 from contextlib import suppress
-from typing import Dict, Mapping
+from typing import Any, Dict, Mapping
 
 from .._base import durable, ports
-from .._base.errors import FleetError
+from .._base.blanking import looks_secret
+from .._base.errors import Damaged, FleetError
+from .._engine.guard import FURTHER_KEYS
 from .._engine.traits import API_KEY
 from .._release.record import Server
 from .._store.store import Store, decoded
@@ -20,8 +23,8 @@ PREVIOUS_FILE = "secrets.previous.json"  # the same, from then until the run end
 FILES = (FILE, VERIFIED_FILE, PREVIOUS_FILE)
 
 
-def seal(given: object) -> dict[str, str]:
-    """On the controller: the `secrets` option as one opaque value.
+def seal(given: object, plain_env: Mapping[str, Any] | None = None) -> dict[str, str]:
+    """On the controller: the `secrets` option as one opaque value, with the secrets that stand in `plain_env`.
 
     Ansible blanks every occurrence of a no_log value in a result, so a secret "1" would ruin each hash in it.
     """
@@ -29,22 +32,46 @@ def seal(given: object) -> dict[str, str]:
         raise FleetError("`secrets` must be a mapping with `api_key`, `env` or both.")
     if not isinstance(given.get("env") or {}, Mapping):
         raise FleetError("vllm_secret_env must be a mapping of names to values.")
-    env = {str(name): str(value) for name, value in (given.get("env") or {}).items()}
+    env = {str(name): str(value) for name, value in (given.get("env") or {}).items() if value is not None}
     for number, (name, value) in enumerate(env.items(), 1):
         if not name or "=" in name or "\0" in name + value:  # such a name may hold the secret, so it is not shown
             raise FleetError(
                 f"Entry {number} of vllm_secret_env cannot be a variable: its name is empty or has `=`, or it holds a "
                 "NUL character. Write `NAME: value`."
             )
-    if given.get("api_key") not in (None, ""):
-        env[API_KEY] = str(given["api_key"])
-    key = env.get(API_KEY, "")
-    if key != key.strip() or not (key.isascii() and key.isprintable()):
-        raise FleetError(
-            "vllm_api_key has a line break, a space at one end, or a character outside ASCII, so no client could "
-            "send it. If it comes from a file or a vault, add `| trim`."
-        )
+    env = {**among(plain_env or {}), **env}
+    first, *further = _keys(env.get(API_KEY) if given.get("api_key") in (None, "", []) else given["api_key"]) or [""]
+    env.update((name, value) for name, value in ((API_KEY, first), (FURTHER_KEYS, "\n".join(further))) if value)
     return {"sealed": "sealed:" + base64.b64encode(json.dumps(env).encode()).decode()}
+
+
+def _keys(given: object) -> list[str]:
+    """No message shows one."""
+    listed = [] if given in (None, "") else given if isinstance(given, list) else [given]
+    if any(isinstance(key, (bool, float, list, Mapping)) for key in listed):
+        raise FleetError("vllm_api_key must be one key or a list of keys, each a text. Put quotes around each.")
+    found = list(dict.fromkeys("" if key is None else str(key) for key in listed))
+    for key in found:
+        if not key:
+            raise FleetError("vllm_api_key lists an empty key, as a lookup gives that finds nothing. Correct it.")
+        if key[0] + key[-1] == "[]":
+            raise FleetError('vllm_api_key is the text of a list. With -e, write JSON: {"vllm_api_key": ["A", "B"]}.')
+        if key != key.strip() or not (key.isascii() and key.isprintable()):
+            raise FleetError(
+                "vllm_api_key has a line break, a space at one end, or a character outside ASCII, so no client could "
+                "send it. If it comes from a file or a vault, add `| trim`."
+            )
+    return found
+
+
+def keys(env: Mapping[str, str]) -> list[str]:
+    return list(filter(None, [env.get(API_KEY), *env.get(FURTHER_KEYS, "").splitlines()]))
+
+
+def among(plain_env: Mapping[str, Any]) -> dict[str, str]:
+    """The secrets that stand in vllm_env. The key has a variable of its own, and is refused there."""
+    texts = {str(name): str(value) for name, value in plain_env.items() if value is not None and name != API_KEY}
+    return {name: value for name, value in texts.items() if looks_secret(name, value)}
 
 
 def unseal(option: Mapping[str, str] | None) -> dict[str, str]:
@@ -78,6 +105,15 @@ def save(store: Store, env: Mapping[str, str], owner: tuple[int, int] | None) ->
     if load(store) != env and not os.path.exists(store.path(VERIFIED_FILE)):
         durable.write_json(store.path(VERIFIED_FILE), load(store), 0o400)
     durable.write(store.path(FILE), json.dumps(env).encode(), 0o400, owner)
+
+
+def close_records(store: Store, owner: tuple[int, int] | None) -> None:
+    """A release that was stored with a secret in its environment is for the server's account alone to read."""
+    for path in glob.glob(os.path.join(glob.escape(store.path("releases")), "*.json")):
+        with suppress(Damaged, AttributeError):  # which is named where it is needed
+            if among(durable.read_json(path).get("env") or {}):
+                durable.set_owner(path, *(owner or (os.geteuid(), os.getegid())))
+                os.chmod(path, 0o400)
 
 
 def confirm(store: Store) -> None:

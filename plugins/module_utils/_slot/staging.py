@@ -30,6 +30,8 @@ from .staged import Staged
 def stage(
     request: Request, secret_env: Mapping[str, str], patience: Patience, run: Run | None, check_mode: bool, diff: bool
 ) -> dict[str, Any]:
+    if run and not check_mode:  # before the lock too, which a drain may hold for long
+        holder.refuse_if_held(Store(request.state_dir), run)
     with assembled(request, check_mode) as (slot, assembly, hashes):
         release, changes, survey = assembly.release, assembly.changes, assembly.session.survey
         if run and not check_mode:
@@ -39,6 +41,9 @@ def stage(
         _refuse_secrets_in(by_hand, secret_env)
         obstacles.refuse_server(slot, release.server, secret_env, by_hand or slot.service.installed)
 
+        if release.server:
+            is_allowed = release.server.allow_unauthenticated
+            obstacles.refuse_opening(slot, by_hand or slot.service.installed, secret_env, is_allowed)
         seen = snapshot.take(slot, patience, supervisor_of(slot.store, by_hand) if by_hand else None)
         reasons = todo.restart_reasons(slot, changes, release, secret_env, seen, request.force)
         if assembly.unbuilt and not reasons:

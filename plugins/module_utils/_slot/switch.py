@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Mapping, Optional
+from typing import Any, ContextManager, Mapping, Optional
 
 from .._agreement import baseline
 from .._base import detached, ports, processes
 from .._base.errors import FleetError, refuse
 from .._engine import draining
 from .._engine.traits import API_KEY
+from .._health.snapshot import Patience
 from .._patch.changes import Changes, base_changes
 from .._patch.survey import SERVICE, Survey
 from .._release import rehearsal
 from .._release.record import Release, Server
 from .._store import releases
 from .._store.blobs import Blobs
-from .._store.store import Store
+from .._store.store import LOCK_TIMEOUT, Store
 from .._supervisor import accounts
 from .._supervisor.registry import serves
 from . import as_found, holder, launcher_files, models, obstacles, reserve, retention, revert, secrets, staged
@@ -35,6 +37,7 @@ class Switch:
     intent: Optional[Intent] = None  # by default, that of the latest staging
     restarts: bool = True  # False only takes up a server that runs the release already
     drain_timeout: float = 0
+    request_timeout: float = Patience.request_timeout
     self_test_timeout: float = 600
     token: str = ""
     baseline_timeout: float = 120  # for asking an old server whose answers are not known. 0 does not ask.
@@ -55,6 +58,9 @@ def leave(store: Store, asked: Switch | None, run: Run | None) -> dict[str, Any]
 
 def switch(store: Store, asked: Switch, secret_env: Mapping[str, str], run: Run | None) -> dict[str, Any]:
     def work() -> dict[str, Any]:
+        holder.refuse_if_held(store, run)
+        with store.locked(create=False, timeout=asked.drain_timeout + LOCK_TIMEOUT):
+            pass  # the same call, whose connection was lost, may still be draining
         with Slot.locked(store) as slot, store.blobs() as blobs:
             holder.refuse_if_held(store, run)
             if _is_repeated(slot, asked):
@@ -105,15 +111,16 @@ def _restart(slot: Slot, blobs: Blobs, entry: Staged, asked: Switch, secret_env:
         as_found.record(slot, changes, release, entry.hand_started)
         changes = _changes(slot, blobs, entry)
     warnings = _ask_old_server(slot, entry, asked.baseline_timeout, secret_env)
-    warnings += drain(slot, asked.drain_timeout)
 
-    began = time.monotonic()
-    begin(slot, entry, asked)
-    slot.stop(successor=server)
+    with drained(slot, asked.drain_timeout, asked.request_timeout, secret_env) as notes:
+        began = time.monotonic()
+        begin(slot, entry, asked)
+        slot.stop(successor=server)
+    result = {"changed": True, "pid": None, "warnings": warnings, "run_notes": notes}
     if asked.only_stops:
         rest = replace(entry, hand_started=None, takes_back=TakesBack(), urgent=True)
         staged.save(slot, replace(rest, commit=slot.state["commit"]))
-        return {"changed": True, "pid": None, "warnings": warnings}
+        return result
     stopped = time.monotonic()
     if entry.request and not entry.self_tested and serves(server):
         with rehearsal.rehearsing(changes, entry.request.python, release, asked.self_test_timeout) as trial:
@@ -123,7 +130,6 @@ def _restart(slot: Slot, blobs: Blobs, entry: Staged, asked: Switch, secret_env:
     if server:
         _install(slot, release, server, secret_env)
     committing = time.monotonic()
-    result = {"changed": True, "pid": None, "warnings": warnings}
     on_other_model = entry.intent is Intent.REVERT and models.reverts_to_other_model(slot, release)
     result["kept"] = slot.commit(release, serves(server), changes.commit, on_other_model)
     seconds = {"stop": stopped - began, "commit": time.monotonic() - committing}
@@ -167,16 +173,28 @@ def _ask_old_server(slot: Slot, entry: Staged, timeout: float, secret_env: Mappi
         return []
     if not ports.listeners(old.server.host, old.server.port) or any(map(processes.is_frozen, old.members())):
         return []
-    key = (secrets.load(slot.store) if old.runs_launcher else secret_env).get(API_KEY)
+    key = _key_in_use(slot, secret_env)
     return baseline.ask_old_server(slot.store, slot.release(good), old.server, key, timeout)
 
 
-def drain(slot: Slot, timeout: float) -> list[str]:
-    """Returns warnings."""
+def _key_in_use(slot: Slot, secret_env: Mapping[str, str]) -> str | None:
+    is_ours = slot.supervisor and slot.supervisor.runs_launcher
+    return (secrets.load(slot.store) if is_ours else secret_env).get(API_KEY)
+
+
+def drained(
+    slot: Slot, timeout: float, request_timeout: float, secret_env: Mapping[str, str]
+) -> ContextManager[list[str]]:
+    """Stop the old server within this. It yields what the report is to say of requests that are cut."""
     old = slot.supervisor
-    if old is None or old.server.is_headless or not old.is_running() or any(map(processes.is_frozen, old.members())):
-        return []
-    return draining.wait(old.server, timeout)
+    if old is None or old.server.is_headless or not old.is_running():
+        return nullcontext([])
+    members = old.members()
+    if any(map(processes.is_frozen, members)):
+        return nullcontext([])
+    limits = draining.Limits(timeout, hang=old.server.hang_timeout or 2 * request_timeout)
+    pids = [each.pid for each in members]
+    return draining.drained(old.server, _key_in_use(slot, secret_env), slot.store.path("run"), pids, limits)
 
 
 def _install(slot: Slot, release: Release, server: Server, secret_env: Mapping[str, str]) -> None:
@@ -186,5 +204,7 @@ def _install(slot: Slot, release: Release, server: Server, secret_env: Mapping[s
         accounts.give_folders(store, account)
         launcher_files.install(store, server.argv[0])
     if supervisor.serves_here:
-        secrets.save(store, secret_env, account[:2] if account else None)
+        owner = account[:2] if account else None
+        secrets.save(store, secret_env, owner)
+        secrets.close_records(store, owner)
     supervisor.install(release.paths())

@@ -1,6 +1,7 @@
 """Installed as the service's `sitecustomize`: each process notes which vLLM it imports, and for which release.
 
-Verify reads the notes. It also puts the key's guard in place, and runs the `sitecustomize` that it hides.
+Verify reads the notes. It also puts the guard in place, keeps the workers' ports on loopback, and runs
+the `sitecustomize` that it hides.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import os
 import sys
 from typing import Any
 
-GUARD = "fleetops_vllm_guard"  # _engine/guard.py, which lies beside this file
+# _engine/guard.py and _engine/loopback.py, which lie beside this file
+GUARD, LOOPBACK = "fleetops_vllm_guard", "fleetops_vllm_loopback"
 
 
 class Witness:
@@ -21,11 +23,18 @@ class Witness:
     def __init__(self) -> None:
         self.root: str | None = None
         self.guards = False
+        self.loopback = importlib.import_module(LOOPBACK)
+        self.has_store_to_confine = self.loopback.is_wanted(os.environ)
+        if self.has_store_to_confine:
+            self.loopback.choose_interfaces()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if name == "uvicorn.main" and not self.guards:  # uvicorn has just imported its Config
             self.guards = True
             importlib.import_module(GUARD).install()
+        if self.has_store_to_confine and hasattr(sys.modules.get("torch.distributed"), "TCPStore"):
+            self.has_store_to_confine = False
+            self.loopback.confine_store()
         if name == "vllm" and self.root is None and "FLEETOPS_VLLM_RUN_DIR" in os.environ:  # an export has none
             specs = (
                 hook.find_spec(name, path) for hook in sys.meta_path if hook is not self and hasattr(hook, "find_spec")

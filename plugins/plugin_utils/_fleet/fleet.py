@@ -42,7 +42,7 @@ class Fleet:
 
         return self._deciding(choose if readings else None)
 
-    def make_plan(self, at_once: bool, check_mode: bool, inventory: Collection[str]) -> dict[str, Any]:
+    def make_plan(self, check_mode: bool, inventory: Collection[str]) -> dict[str, Any]:
         machines.refuse_clashes(self.nodes, inventory)
         replicas.unite(self.nodes, inventory)
         sound = [node for node in self.nodes if not node.failure]
@@ -57,7 +57,7 @@ class Fleet:
                 self.plan.act = deploys.deploy(prepared, settings.label)
             elif intent is Intent.REMOVE:
                 self.plan.act = deploys.removal()
-            planning.make(self.plan, self.nodes, settings, at_once, check_mode)
+            planning.make(self.plan, self.nodes, settings, check_mode)
 
         self._deciding(make if sound else None)
         return {"has_work": planning.has_work(self.plan, self.nodes)}

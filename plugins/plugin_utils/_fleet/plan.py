@@ -38,7 +38,7 @@ class Plan:
     testers: List[str] = field(default_factory=list)  # whose GPU may meet an untried kernel
 
 
-def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, at_once: bool, check_mode: bool) -> None:
+def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, check_mode: bool) -> None:
     """Complete `plan`, once every node is staged."""
     total = len(_leads(nodes))
     plan.budget = count(settings.failure_budget, total, "vllm_failure_budget", 0)
@@ -46,9 +46,9 @@ def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, at_once: bool
     plan.min_available = count(settings.min_available, total, "vllm_min_available", 0, math.ceil)
     plan.undoes = settings.on_failure == "undo" and _is(plan, Intent.DEPLOY)
     plan.prepares, plan.rolls = not check_mode, not (check_mode or settings.rehearse_only)
-    if at_once or _is(plan, Intent.REMOVE):
+    if _is(plan, Intent.REMOVE):
         plan.has_canaries, plan.batch_size = False, total
-    if _is(plan, Intent.REMOVE):  # one node's refusal is no reason to keep the others
+        # One node's refusal is no reason to keep the others.
         plan.budget, plan.min_available, plan.rolls = total, 0, not check_mode
     _share_kernels(plan, nodes)
     if not _has_halted(plan, nodes):

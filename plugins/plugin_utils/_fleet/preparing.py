@@ -8,8 +8,8 @@ from typing import Any
 
 from ...module_utils._base.errors import FleetError, given
 from ...module_utils._health.examination import Findings, Questions
-from ...module_utils._slot import todo
-from ...module_utils._slot.calls import Interpreter, Rehearse, Verb
+from ...module_utils._slot import secrets, todo
+from ...module_utils._slot.calls import Address, Interpreter, Rehearse, Verb
 from ...module_utils._slot.records import Intent
 from ...module_utils._slot.removal import Removal
 from ...module_utils._slot.rollback import Rollback
@@ -27,12 +27,15 @@ from .plan import Plan
 class Preparing:
     """Each step returns what it adds to the task's result, or None if it is not due."""
 
-    def __init__(self, node: Outcome, plan: Plan, link: Link) -> None:
+    def __init__(self, node: Outcome, plan: Plan, link: Link, expected: Address | None) -> None:
         self.node, self.plan, self.link, self.settings = node, plan, link, link.settings
-        self.interpreter = Interpreter(self.settings.python, self.settings.env)
+        hidden = secrets.among(self.settings.env)
+        env = {name: value for name, value in self.settings.env.items() if name not in hidden}
+        # For a first call, which has to tell a new node from a mistyped state folder.
+        self.first = {"interpreter": Interpreter(self.settings.python, env), "expected": expected}
 
     def status(self) -> dict[str, Any]:
-        answer = self.link.ask(Verb.STATUS, interpreter=self.interpreter)
+        answer = self.link.ask(Verb.STATUS, **self.first)
         status = self._take_reading(answer).status
         self.node.facts, self.node.left_out = answer["node"], status.left_out
         self.node.note = Note("ok", f"release {status.release}" if status.release else "never deployed")
@@ -42,7 +45,7 @@ class Preparing:
         return {}
 
     def logs(self) -> dict[str, Any]:
-        answer = self.link.ask(Verb.LOG, interpreter=self.interpreter, lines=self.settings.log_lines)
+        answer = self.link.ask(Verb.LOG, lines=self.settings.log_lines, **self.first)
         self.node.log = answer["log"]
         self.node.note = Note("ok", f"{len(answer['log'].splitlines())} lines", answer["release"])
         return {}
@@ -72,7 +75,12 @@ class Preparing:
         return {"changed": changed}
 
     def _stage(self, release: dict[str, Any]) -> dict[str, Any]:
-        result = self.link.stage(release)
+        result = self.link.stage({**release, "packs": release["packs"] or []})
+        if release["packs"] is None and (lost := [each for each in result["differences"] if each.startswith("pack ")]):
+            raise FleetError(
+                f"vllm_packs is not set, and the node's release has packs ({', '.join(lost)}), so nothing was stopped. "
+                "List them, or write `vllm_packs: []` for the vendor's files."
+            )
         shown: dict[str, Any] = {name: result.pop(name) for name in ("diff", "node") if name in result}
         self.node.left_out = result["left_out"]
         return {**self._take_staged(result, bool(result["todo"])), **shown}
@@ -104,17 +112,19 @@ class Preparing:
     def read_history(self) -> dict[str, Any]:
         self.node.intent = Intent.ROLLBACK
         libraries.require("jmespath")  # verify needs it, and by then the old server has stopped
-        self._take_reading(self.link.ask(Verb.HISTORY, interpreter=self.interpreter))
+        self._take_reading(self.link.ask(Verb.HISTORY, **self.first))
         return {}
 
-    def stage_rollback(self) -> dict[str, Any] | None:
+    def stage_rollback(self, allow_unauthenticated: bool) -> dict[str, Any] | None:
         act, reading = self.plan.act, self.node.reading
         as_of = deploys.as_of(act, reading) if act and reading and not self.node.failure else None
         if act is None or reading is None or as_of is None:
             return None
         chosen = self.settings
         asked = Rollback(act, as_of, chosen.overwrite_edits, chosen.force_restart, reading.commit, chosen.rehearse_only)
-        result = self.link.ask(Verb.STAGE_ROLLBACK, rollback=asked)
+        result = self.link.ask(
+            Verb.STAGE_ROLLBACK, rollback=replace(asked, allow_unauthenticated=allow_unauthenticated)
+        )
         taken = self._take_staged(result, bool(result["todo"]))
         self._announce()
         return taken
@@ -122,7 +132,7 @@ class Preparing:
     def stage_removal(self) -> dict[str, Any]:
         self.node.intent = Intent.REMOVE
         asked = Removal([], self.settings.overwrite_edits, self.settings.drain_timeout)
-        result = self.link.ask(Verb.STAGE_REMOVAL, interpreter=self.interpreter, removal=asked)
+        result = self.link.ask(Verb.STAGE_REMOVAL, removal=asked, **self.first)
         return self._take_staged(result, result["changed"])
 
     def offer_kernels(self) -> dict[str, Any] | None:

@@ -8,7 +8,6 @@ from typing import Any, Mapping
 
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._engine import argv
-from ...module_utils._engine.traits import API_KEY
 from ...module_utils._router.settings import STATE_DIR
 from ...module_utils._slot import secrets
 from .._command import options
@@ -66,7 +65,7 @@ class Routing(Inventory):
         return f"http://{_authority(host, address)}:{int(str(port))}"
 
     def key(self, hosts: list[str]) -> dict[str, str]:
-        """The one key of these servers, sealed."""
+        """The keys that these servers share, sealed."""
         keys = {host: self._key(host) for host in hosts}
         others = [host for host in hosts if keys[host] != keys[hosts[0]]]
         if others:
@@ -87,9 +86,9 @@ class Routing(Inventory):
         except FleetError as error:
             raise FleetError(f"{host}: {error}") from error
 
-    def _key(self, host: str) -> str:
+    def _key(self, host: str) -> list[str]:
         given = {"api_key": self.value(host, "vllm_api_key"), "env": self.value(host, "vllm_secret_env")}
-        return secrets.unseal(secrets.seal(given)).get(API_KEY, "")
+        return secrets.keys(secrets.unseal(secrets.seal(given)))
 
     def _machine(self, host: str) -> str:
         is_local = self.value(host, "ansible_connection") in ("local", "ansible.builtin.local")

@@ -8,33 +8,31 @@ argument_specs:
       vllm_checks:
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
           model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
-        type: list
-        elements: raw
+          It is a list.
+        type: raw
         default:
           - default
       vllm_forbid_log:
-        description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
-        type: list
-        elements: str
+        description: Texts that must not be in the server's log, beyond the collection's and the packs' own. It
+          is a list.
+        type: raw
         default: []
       vllm_require_log:
-        description: Texts that must be in the server's log, beyond the packs' own.
-        type: list
-        elements: str
+        description: Texts that must be in the server's log, beyond the packs' own. It is a list.
+        type: raw
         default: []
       vllm_allow_log:
-        description: A line of the log that has one of these texts is never forbidden.
-        type: list
-        elements: str
+        description: A line of the log that has one of these texts is never forbidden. It is a list.
+        type: raw
         default: []
       vllm_ready_timeout:
-        description: Seconds that the server may take to load. A process that dies fails at once.
-        type: float
+        description: Seconds that the server may take to load. A process that dies fails at once. It is a number.
+        type: raw
         default: 1800
       vllm_request_timeout:
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
-          as not answering, and a deploy restarts it.
-        type: float
+          as not answering, and a deploy restarts it. It is a number.
+        type: raw
         default: 120
       vllm_agreement:
         description: Compare a new release's log-probabilities with the last good release's, and with its own. C(true),
@@ -43,26 +41,29 @@ argument_specs:
         default: true
       vllm_agreement_limit:
         description: The largest difference that passes. The default follows the dtype and the last good release's
-          noise.
-        type: float
+          noise. It is a number.
+        type: raw
       vllm_expect_change:
-        description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
-        type: bool
+        description: This deploy is meant to change the answers. Report the difference, and do not fail on it. It
+          is true or false.
+        type: raw
         default: false
       vllm_min_tokens_per_second:
-        description: Fail a new release that decodes more slowly than this.
-        type: float
+        description: Fail a new release that decodes more slowly than this. It is a number.
+        type: raw
         default: 0
       vllm_max_slowdown:
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
           100 allows any speed. By default, one with the same model and flags fails if it is five times as slow.
-        type: float
+          It is a number.
+        type: raw
       vllm_state_dir:
-        description: The folder on the node for the store, the releases and the journal.
-        type: str
+        description: The folder on the node for the store, the releases and the journal. It must be the server's
+          own. It is a text.
+        type: raw
         default: /var/lib/vllm-fleet
       vllm_api_key:
-        description: The key that clients must send. Changing it causes a rolling restart.
+        description: The key that clients must send, or a list of keys. A change causes a rolling restart.
         type: raw
       vllm_secret_env:
         description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.

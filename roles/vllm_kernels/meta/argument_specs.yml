@@ -7,8 +7,8 @@ argument_specs:
       no installed file.
     options:
       vllm_toolchain:
-        description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
-        type: str
+        description: C(host), C(nvcc) or C(corex). The default follows the node's platform. It is a text.
+        type: raw
       vllm_kernel_arch:
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.

@@ -5,128 +5,85 @@ argument_specs:
     short_description: Apply packs to a node's vLLM, all or nothing
     description: Commits the packs' steps with M(fleetops.vllm.patch). It builds nothing and restarts nothing.
     options:
-      vllm_packs: &id001
+      vllm_packs:
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
-          or C(path), and C(payload). An empty list stands for the vendor's files.
-        type: list
-        elements: raw
-        required: true
-      vllm_payload_ref: &id002
-        description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
-        type: str
-      vllm_payload_commits: &id003
+          or C(path), and C(payload). An empty list stands for the vendor's files. So does leaving it out of a deploy,
+          unless the node's release has packs. It is a list.
+        type: raw
+      vllm_payload_ref:
+        description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads. It is a text.
+        type: raw
+      vllm_payload_commits:
         description: For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed
-          there, and is taken at that commit wherever its ref has moved.
-        type: list
-        elements: dict
-      vllm_roots: &id004
-        description: C(all) changes every distinct install, C(active) only the one that the service imports.
-        type: str
-        choices:
-          - all
-          - active
+          there, and is taken at that commit wherever its ref has moved. It is a list.
+        type: raw
+      vllm_roots:
+        description: C(all) changes every distinct install, C(active) only the one that the service imports. It
+          is one of all, active.
+        type: raw
         default: all
-      vllm_install: &id005
+      vllm_install:
         description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
-          state folder, and the vendor's install is only read.
-        type: str
-        choices:
-          - in_place
-          - beside
+          state folder, and the vendor's install is only read. It is one of in_place, beside.
+        type: raw
         default: in_place
-      vllm_overwrite_edits: &id006
+      vllm_overwrite_edits:
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
-        type: bool
+          It is true or false.
+        type: raw
         default: false
-      vllm_keep_releases: &id007
-        description: How many releases the node keeps for rollbacks. The one before the latest always stays.
-        type: int
+      vllm_keep_releases:
+        description: How many releases the node keeps for rollbacks. The one before the latest always stays. It
+          is a whole number.
+        type: raw
         default: 5
-      vllm_originals: &id008
+      vllm_originals:
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id009
-        description: Let the pin playbook pin files that were changed after they were installed.
-        type: bool
+      vllm_trust_modified:
+        description: Let the pin playbook pin files that were changed after they were installed. It is true or false.
+        type: raw
         default: false
-      vllm_python: &id010
-        description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
-        type: str
-      vllm_runtime: &id011
+      vllm_python:
+        description: The service's interpreter. The default is the first C(python3) on the service's C(PATH). It
+          is a text.
+        type: raw
+      vllm_runtime:
         description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
-          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).'
-        type: dict
-      vllm_env: &id012
+          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).
+          It is a mapping.'
+        type: raw
+      vllm_env:
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
-        type: dict
+          A token or a login in it is treated like one in C(vllm_secret_env). It is a mapping.
+        type: raw
         default: {}
-      vllm_command: &id013
+      vllm_command:
         description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
           It is parsed, and never given to a shell.
         type: raw
-      vllm_state_dir: &id014
-        description: The folder on the node for the store, the releases and the journal.
-        type: str
+      vllm_state_dir:
+        description: The folder on the node for the store, the releases and the journal. It must be the server's
+          own. It is a text.
+        type: raw
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id015
-        description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
-        type: bool
+      vllm_preflight:
+        description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk. It is
+          true or false.
+        type: raw
         default: true
-      vllm_toolchain: &id016
-        description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
-        type: str
-      vllm_kernel_arch: &id017
+      vllm_toolchain:
+        description: C(host), C(nvcc) or C(corex). The default follows the node's platform. It is a text.
+        type: raw
+      vllm_kernel_arch:
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id018
+      vllm_build_jobs:
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_model: &id019
-        description: The model's folder on the node, or its name on a hub. Only an image can do without.
-        type: str
-  stage:
-    short_description: Stage files and kernels, for vllm_kernels
-    options:
-      vllm_packs: *id001
-      vllm_payload_ref: *id002
-      vllm_payload_commits: *id003
-      vllm_roots: *id004
-      vllm_install: *id005
-      vllm_overwrite_edits: *id006
-      vllm_keep_releases: *id007
-      vllm_originals: *id008
-      vllm_trust_modified: *id009
-      vllm_python: *id010
-      vllm_runtime: *id011
-      vllm_env: *id012
-      vllm_command: *id013
-      vllm_state_dir: *id014
-      vllm_preflight: *id015
-      vllm_toolchain: *id016
-      vllm_kernel_arch: *id017
-      vllm_build_jobs: *id018
-      vllm_model: *id019
-  pin:
-    short_description: Write packs' pins from the node's original files
-    options:
-      vllm_packs: *id001
-      vllm_payload_ref: *id002
-      vllm_payload_commits: *id003
-      vllm_roots: *id004
-      vllm_install: *id005
-      vllm_overwrite_edits: *id006
-      vllm_keep_releases: *id007
-      vllm_originals: *id008
-      vllm_trust_modified: *id009
-      vllm_python: *id010
-      vllm_runtime: *id011
-      vllm_env: *id012
-      vllm_command: *id013
-      vllm_state_dir: *id014
-      vllm_preflight: *id015
-      vllm_toolchain: *id016
-      vllm_kernel_arch: *id017
-      vllm_build_jobs: *id018
-      vllm_model: *id019
+      vllm_model:
+        description: The model's folder on the node, or its name on a hub. Only an image can do without. It is a
+          text.
+        type: raw

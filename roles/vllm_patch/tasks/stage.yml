@@ -5,7 +5,7 @@
     env: "{{ vllm_env }}"
     command: "{{ vllm_command }}"
     state_dir: "{{ vllm_state_dir }}"
-    packs: "{{ vllm_packs }}"
+    packs: "{{ vllm_packs or [] }}"
     payload_ref: "{{ vllm_payload_ref }}"
     payload_commits: "{{ vllm_payload_commits }}"
     roots: "{{ vllm_roots }}"

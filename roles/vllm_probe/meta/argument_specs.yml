@@ -7,25 +7,30 @@ argument_specs:
       nothing, except that it makes the environment of C(vllm_runtime) if the node lacks that.
     options:
       vllm_python:
-        description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
-        type: str
+        description: The service's interpreter. The default is the first C(python3) on the service's C(PATH). It
+          is a text.
+        type: raw
       vllm_runtime:
         description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
-          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).'
-        type: dict
+          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).
+          It is a mapping.'
+        type: raw
       vllm_env:
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
-        type: dict
+          A token or a login in it is treated like one in C(vllm_secret_env). It is a mapping.
+        type: raw
         default: {}
       vllm_command:
         description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
           It is parsed, and never given to a shell.
         type: raw
       vllm_state_dir:
-        description: The folder on the node for the store, the releases and the journal.
-        type: str
+        description: The folder on the node for the store, the releases and the journal. It must be the server's
+          own. It is a text.
+        type: raw
         default: /var/lib/vllm-fleet
       vllm_preflight:
-        description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
-        type: bool
+        description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk. It is
+          true or false.
+        type: raw
         default: true

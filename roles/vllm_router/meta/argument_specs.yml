@@ -8,66 +8,63 @@ argument_specs:
       C(put_back) run for a server's host.
     options:
       vllm_router_state:
-        description: C(absent) stops the router, and deletes its unit and its state folder.
-        type: str
-        choices:
-          - present
-          - absent
+        description: C(absent) stops the router, and deletes its unit and its state folder. It is one of present,
+          absent.
+        type: raw
         default: present
       vllm_router_listen:
-        description: The IPv4 address to listen on. One other than loopback needs a key.
-        type: str
+        description: The IPv4 address to listen on. One other than loopback needs a key. It is a text.
+        type: raw
         default: 127.0.0.1
       vllm_router_port:
-        description: The port that clients use.
-        type: int
+        description: The port that clients use. It is a whole number.
+        type: raw
         default: 8080
       vllm_router_allow_unauthenticated:
         description: Allow an address other than loopback without a key. Any client can then add and remove workers.
-        type: bool
+          It is true or false.
+        type: raw
         default: false
       vllm_router_policy:
-        description: How vllm-router chooses a server for a request.
-        type: str
-        choices:
-          - round_robin
-          - random
-          - power_of_two
-          - cache_aware
-          - consistent_hash
+        description: How vllm-router chooses a server for a request. It is one of round_robin, random, power_of_two,
+          cache_aware, consistent_hash.
+        type: raw
         default: round_robin
       vllm_router_metrics_listen:
-        description: The IPv4 address of the router's Prometheus metrics, which ask for no key.
-        type: str
+        description: The IPv4 address of the router's Prometheus metrics, which ask for no key. It is a text.
+        type: raw
         default: 127.0.0.1
       vllm_router_metrics_port:
-        description: The port of those metrics.
-        type: int
+        description: The port of those metrics. It is a whole number.
+        type: raw
         default: 29000
       vllm_router_request_timeout:
-        description: Seconds that a request through the router may take.
-        type: int
+        description: Seconds that a request through the router may take. It is a whole number.
+        type: raw
         default: 1800
       vllm_router_stop_timeout:
         description: Seconds that running requests get when the router stops or restarts. It takes no new ones meanwhile.
-        type: int
+          It is a whole number.
+        type: raw
         default: 30
       vllm_router_member_timeout:
-        description: Seconds that a run waits for the router to take a server, or to let go of one.
-        type: float
+        description: Seconds that a run waits for the router to take a server, or to let go of one. It is a number.
+        type: raw
         default: 60
       vllm_router_python:
         description: The interpreter that the router's environment is made from. The default is the first C(python3).
-        type: str
+          It is a text.
+        type: raw
       vllm_router_runtime:
         description: 'Like C(vllm_runtime): C(lock) in place of the collection''s own lock of vllm-router, and C(index)
-          for a host that downloads the wheel by itself.'
-        type: dict
+          for a host that downloads the wheel by itself. It is a mapping.'
+        type: raw
       vllm_router_service_name:
-        description: The name of the systemd unit.
-        type: str
+        description: The name of the systemd unit. It is a text.
+        type: raw
         default: vllm-router
       vllm_router_state_dir:
-        description: The folder for the router's environment, settings and members. Nothing else may be in it.
-        type: str
+        description: The folder for the router's environment, settings and members. Nothing else may be in it. It
+          is a text.
+        type: raw
         default: /var/lib/vllm-router

@@ -22,7 +22,7 @@ vllm_user: null
 vllm_stop_timeout: 30
 vllm_hang_timeout: 0
 vllm_load: false
-vllm_drain_timeout: 120
+vllm_drain_timeout: null
 vllm_rehearsal_timeout: 600
 vllm_rehearse_only: false
 vllm_force_restart: false
@@ -58,6 +58,7 @@ vllm_env: {}
 vllm_command: null
 vllm_state_dir: "/var/lib/vllm-fleet"
 vllm_preflight: true
+vllm_packs: null
 vllm_payload_ref: null
 vllm_payload_commits: null
 vllm_roots: "all"

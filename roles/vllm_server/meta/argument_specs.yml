@@ -3,577 +3,353 @@
 argument_specs:
   main:
     short_description: Leave a node serving a verified release, or as it was
-    description: The whole way through, with the other roles and their variables, for the hosts of the play's batch
-      at once. The deploy playbook adds canaries and batches. In a play with C(serial), the budget, C(vllm_min_available)
-      and C(vllm_on_failure) see only that batch.
+    description: The whole way through, with the other roles and their variables. It is the rollout of the deploy
+      playbook, with its canaries and batches. In a play with C(serial), the budget, C(vllm_min_available) and C(vllm_on_failure)
+      see only that batch.
     options:
-      vllm_model: &id001
-        description: The model's folder on the node, or its name on a hub. Only an image can do without.
-        type: str
-      vllm_model_source: &id002
+      vllm_model:
+        description: The model's folder on the node, or its name on a hub. Only an image can do without. It is a
+          text.
+        type: raw
+      vllm_model_source:
         description: 'Where the deploy gets the model, in place of C(vllm_model): C({hub: NAME, revision: R}), C({controller:
           PATH}) or C({host: NAME, path: PATH}). Each takes C(include) and C(exclude), which are lists of patterns
-          of files.'
-        type: dict
-      vllm_model_bandwidth: &id003
+          of files. It is a mapping.'
+        type: raw
+      vllm_model_bandwidth:
         description: The most MiB a second that the hub or source host, the controller and each node send of it.
-          0 is no limit.
-        type: float
+          0 is no limit. It is a number.
+        type: raw
         default: 0
-      vllm_model_peers: &id004
+      vllm_model_peers:
         description: Let nodes pass the model on to each other with rsync, over a connection that is not encrypted.
-        type: bool
+          It is true or false.
+        type: raw
         default: false
-      vllm_model_peer_address: &id005
-        description: The node's address for that. The default is C(vllm_address).
-        type: str
-      vllm_model_peer_port: &id006
-        description: The node's port for that. 0 is any free one.
-        type: int
+      vllm_model_peer_address:
+        description: The node's address for that. The default is C(vllm_address). It is a text.
+        type: raw
+      vllm_model_peer_port:
+        description: The node's port for that. 0 is any free one. It is a whole number.
+        type: raw
         default: 0
-      vllm_args: &id007
+      vllm_args:
         description: The server's flags, with dashes or underscores. True turns a switch on and false turns it off,
-          null is left out, a list is several values, and a mapping is JSON.
-        type: dict
+          null is left out, a list is several values, and a mapping is JSON. It is a mapping.
+        type: raw
         default: {}
-      vllm_host: &id008
-        description: The address to listen on. One other than loopback needs a key.
-        type: str
+      vllm_host:
+        description: The address to listen on. One other than loopback needs a key. It is a text.
+        type: raw
         default: 127.0.0.1
-      vllm_port: &id009
-        description: The port to listen on.
-        type: int
+      vllm_port:
+        description: The port to listen on. It is a whole number.
+        type: raw
         default: 8000
-      vllm_address: &id010
+      vllm_address:
         description: 'The address at which other machines reach this one: a router, and the other ranks of its replica.
-          The default is C(ansible_host). Set it in the inventory.'
-        type: str
-      vllm_replica: &id011
+          The default is C(ansible_host). Set it in the inventory. It is a text.'
+        type: raw
+      vllm_replica:
         description: Hosts with the same value form one server, whose head is the first of them. Set it in the inventory.
         type: raw
-      vllm_replica_port: &id012
-        description: The head's port at which a replica's ranks meet. It takes the next one too.
-        type: int
-        default: 29501
-      vllm_router_host: &id013
-        description: The inventory host that runs this server's router. Rollouts then take the server out and put
-          it back.
-        type: str
-      vllm_api_key: &id014
-        description: The key that clients must send. Changing it causes a rolling restart.
+      vllm_replica_port:
+        description: The head's port at which a replica's ranks meet. It takes the next one too. It is a whole number.
         type: raw
-      vllm_secret_env: &id015
+        default: 29501
+      vllm_router_host:
+        description: The inventory host that runs this server's router. Rollouts then take the server out and put
+          it back. It is a text.
+        type: raw
+      vllm_api_key:
+        description: The key that clients must send, or a list of keys. A change causes a rolling restart.
+        type: raw
+      vllm_secret_env:
         description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.
         type: raw
         default: {}
-      vllm_allow_unauthenticated: &id016
-        description: Allow an address other than loopback without a key.
-        type: bool
+      vllm_allow_unauthenticated:
+        description: Allow an address other than loopback without a key, and taking the key from a server that has
+          one. It is true or false.
+        type: raw
         default: false
-      vllm_service_manager: &id017
+      vllm_service_manager:
         description: C(systemd), or C(process) for a detached process group. C(auto) takes what the node has. The
-          bake playbook sets C(baked).
-        type: str
-        choices:
-          - auto
-          - systemd
-          - process
-          - baked
+          bake playbook sets C(baked). It is one of auto, systemd, process, baked.
+        type: raw
         default: auto
-      vllm_service_name: &id018
-        description: The systemd unit's name.
-        type: str
+      vllm_service_name:
+        description: The systemd unit's name. It is a text.
+        type: raw
         default: vllm
-      vllm_user: &id019
+      vllm_user:
         description: The server's account, created as a system account if need be. The default is C(vllm) under
-          systemd, and otherwise the account that deploys.
-        type: str
-      vllm_stop_timeout: &id020
-        description: Seconds between SIGTERM and SIGKILL.
-        type: int
+          systemd, and otherwise the account that deploys. It is a text.
+        type: raw
+      vllm_stop_timeout:
+        description: Seconds between SIGTERM and SIGKILL. It is a whole number.
+        type: raw
         default: 30
-      vllm_hang_timeout: &id021
+      vllm_hang_timeout:
         description: Seconds after which the node restarts a server that has requests and makes no progress. It
-          must be longer than the longest prefill. C(0) never does.
-        type: int
+          must be longer than the longest prefill. C(0) never does. It is a whole number.
+        type: raw
         default: 0
-      vllm_load: &id022
+      vllm_load:
         description: The load that a new release must survive. True sends prompts near C(max_model_len). A mapping
           sets C(prompt_tokens), C(max_tokens), C(concurrency), C(requests) and C(timeout), or a C(file) of your
           own requests.
         type: raw
         default: false
-      vllm_drain_timeout: &id023
-        description: Seconds to wait for running and waiting requests before the stop.
-        type: float
-        default: 120
-      vllm_rehearsal_timeout: &id024
-        description: Seconds that each child process of a rehearsal, or each self-test, may take.
-        type: float
+      vllm_drain_timeout:
+        description: Seconds that requests in progress may take before the stop cuts them. The default is the C(vllm_router_request_timeout)
+          of the server's router, or else 1800. It is a number.
+        type: raw
+      vllm_rehearsal_timeout:
+        description: Seconds that each child process of a rehearsal, or each self-test, may take. It is a number.
+        type: raw
         default: 600
-      vllm_rehearse_only: &id025
-        description: Stop after the rehearsal.
-        type: bool
+      vllm_rehearse_only:
+        description: Stop after the rehearsal. It is true or false.
+        type: raw
         default: false
-      vllm_force_restart: &id026
+      vllm_force_restart:
         description: Restart nodes that run the release already, and also stop a server that could not be started
-          again.
-        type: bool
+          again. It is true or false.
+        type: raw
         default: false
-      vllm_label: &id027
+      vllm_label:
         description: This deploy's name across the fleet. The default is the time in UTC.
         type: raw
-      vllm_batch_size: &id028
+      vllm_batch_size:
         description: How many nodes restart at once after the canaries, or a percentage. The first host's value
           counts.
         type: raw
         default: 1
-      vllm_failure_budget: &id029
+      vllm_failure_budget:
         description: How many nodes may fail before the rollout halts, or a percentage. The first host's value counts.
         type: raw
         default: 0
-      vllm_on_failure: &id030
+      vllm_on_failure:
         description: Once the budget is spent, C(halt) leaves the nodes that took the deploy as they are, and C(undo)
-          takes it back on them too. The first host's value counts.
-        type: str
-        choices:
-          - halt
-          - undo
+          takes it back on them too. The first host's value counts. It is one of halt, undo.
+        type: raw
         default: halt
-      vllm_min_available: &id031
+      vllm_min_available:
         description: How many of the run's nodes must keep serving, or a percentage, which is rounded up. Batches
           shrink to fit, and a step that cannot is refused. The first host's value counts.
         type: raw
         default: 0
-      vllm_soak_seconds: &id032
-        description: How long a deploy's canary must stay well in service before the rollout goes on.
-        type: float
+      vllm_soak_seconds:
+        description: How long a deploy's canary must stay well in service before the rollout goes on. It is a number.
+        type: raw
         default: 0
-      vllm_before_drain_tasks: &id033
-        description: The absolute path of a task file that takes the node out of a load balancer.
-        type: str
-      vllm_after_verify_tasks: &id034
-        description: The absolute path of a task file that puts it back, once a release is verified.
-        type: str
-      vllm_rollback_to: &id035
+      vllm_before_drain_tasks:
+        description: The absolute path of a task file that takes the node out of a load balancer. It is a text.
+        type: raw
+      vllm_after_verify_tasks:
+        description: The absolute path of a task file that puts it back, once a release is verified. It is a text.
+        type: raw
+      vllm_rollback_to:
         description: The label of the deploy to which the rollback playbook returns. By default it undoes the latest.
         type: raw
-      vllm_fail_on_drift: &id036
-        description: Let the status playbook fail where managed files have drifted. It shows them either way.
-        type: bool
+      vllm_fail_on_drift:
+        description: Let the status playbook fail where managed files have drifted. It shows them either way. It
+          is true or false.
+        type: raw
         default: true
-      vllm_log_lines: &id037
-        description: How many lines the logs playbook shows of each node.
-        type: int
+      vllm_log_lines:
+        description: How many lines the logs playbook shows of each node. It is a whole number.
+        type: raw
         default: 100
-      vllm_prometheus_file: &id038
+      vllm_prometheus_file:
         description: A C(.json) file on the controller, in which the playbooks list the servers for Prometheus's
-          file discovery.
-        type: str
-      vllm_prometheus_address: &id039
+          file discovery. It is a text.
+        type: raw
+      vllm_prometheus_address:
         description: Where Prometheus reaches the node, as C(HOST) or C(HOST:PORT). The default is the server's
-          own address.
-        type: str
-      vllm_prometheus_labels: &id040
-        description: Further labels for the server's metrics.
-        type: dict
+          own address. It is a text.
+        type: raw
+      vllm_prometheus_labels:
+        description: Further labels for the server's metrics. It is a mapping.
+        type: raw
         default: {}
-      vllm_export_dir: &id041
+      vllm_export_dir:
         description: The folder on the controller in which the export playbook makes a folder for each host's release.
-        type: str
+          It is a text.
+        type: raw
         default: exports
-      vllm_export_release: &id042
+      vllm_export_release:
         description: The label or id of the release to export. The default is the node's last good one.
         type: raw
-      vllm_export_image: &id043
+      vllm_export_image:
         description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
-        type: str
-      vllm_upgrade_to: &id044
+          It is a text.
+        type: raw
+      vllm_upgrade_to:
         description: For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
           or a site-packages folder on the controller. A list can add other packages, as C(NAME==VERSION).
         type: raw
-      vllm_write_pins: &id045
-        description: Let the upgrade_check playbook add the new pins to your packs.
-        type: bool
+      vllm_write_pins:
+        description: Let the upgrade_check playbook add the new pins to your packs. It is true or false.
+        type: raw
         default: false
-      vllm_variants: &id046
+      vllm_variants:
         description: For the compare playbook, names mapped to what each changes in the inventory's release. C(args)
-          and C(env) are merged, C(packs) replaces the list, and C(add_packs) extends it.
-        type: dict
+          and C(env) are merged, C(packs) replaces the list, and C(add_packs) extends it. It is a mapping.
+        type: raw
         default: {}
-      vllm_compare_rounds: &id047
-        description: How often the compare playbook starts and measures each variant, from 2 to 20.
-        type: int
+      vllm_compare_rounds:
+        description: How often the compare playbook starts and measures each variant, from 2 to 20. It is a whole
+          number.
+        type: raw
         default: 3
-      vllm_compare_silence: &id048
+      vllm_compare_silence:
         description: Seconds without a call from the compare playbook, after which the node returns to its release
-          by itself.
-        type: float
+          by itself. It is a number.
+        type: raw
         default: 60
-      vllm_compare_dir: &id049
-        description: The folder on the controller for the compare playbook's JSON and HTML.
-        type: str
+      vllm_compare_dir:
+        description: The folder on the controller for the compare playbook's JSON and HTML. It is a text.
+        type: raw
         default: comparisons
-      vllm_legacy_stop: &id050
-        description: At first contact, the shell command that stops a hand-started server.
-        type: str
-      vllm_legacy_start: &id051
+      vllm_legacy_stop:
+        description: At first contact, the shell command that stops a hand-started server. It is a text.
+        type: raw
+      vllm_legacy_start:
         description: The shell command that starts that server again, if the first deploy fails or is rolled back.
-          It finds C(vllm_api_key) in C($FLEETOPS_VLLM_API_KEY).
-        type: str
-      vllm_legacy_port: &id052
-        description: That server's port, if it is not C(vllm_port).
-        type: int
-      vllm_python: &id053
-        description: The service's interpreter. The default is the first C(python3) on the service's C(PATH).
-        type: str
-      vllm_runtime: &id054
+          It finds C(vllm_api_key) in C($FLEETOPS_VLLM_API_KEY). It is a text.
+        type: raw
+      vllm_legacy_port:
+        description: That server's port, if it is not C(vllm_port). It is a whole number.
+        type: raw
+      vllm_python:
+        description: The service's interpreter. The default is the first C(python3) on the service's C(PATH). It
+          is a text.
+        type: raw
+      vllm_runtime:
         description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
-          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).'
-        type: dict
-      vllm_env: &id055
+          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).
+          It is a mapping.'
+        type: raw
+      vllm_env:
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
-        type: dict
+          A token or a login in it is treated like one in C(vllm_secret_env). It is a mapping.
+        type: raw
         default: {}
-      vllm_command: &id056
+      vllm_command:
         description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
           It is parsed, and never given to a shell.
         type: raw
-      vllm_state_dir: &id057
-        description: The folder on the node for the store, the releases and the journal.
-        type: str
+      vllm_state_dir:
+        description: The folder on the node for the store, the releases and the journal. It must be the server's
+          own. It is a text.
+        type: raw
         default: /var/lib/vllm-fleet
-      vllm_preflight: &id058
-        description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk.
-        type: bool
+      vllm_preflight:
+        description: Refuse a node without vLLM, enough healthy GPUs, a complete model or room on its disk. It is
+          true or false.
+        type: raw
         default: true
-      vllm_packs: &id059
+      vllm_packs:
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
-          or C(path), and C(payload). An empty list stands for the vendor's files.
-        type: list
-        elements: raw
-        required: true
-      vllm_payload_ref: &id060
-        description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
-        type: str
-      vllm_payload_commits: &id061
+          or C(path), and C(payload). An empty list stands for the vendor's files. So does leaving it out of a deploy,
+          unless the node's release has packs. It is a list.
+        type: raw
+      vllm_payload_ref:
+        description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads. It is a text.
+        type: raw
+      vllm_payload_commits:
         description: For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed
-          there, and is taken at that commit wherever its ref has moved.
-        type: list
-        elements: dict
-      vllm_roots: &id062
-        description: C(all) changes every distinct install, C(active) only the one that the service imports.
-        type: str
-        choices:
-          - all
-          - active
+          there, and is taken at that commit wherever its ref has moved. It is a list.
+        type: raw
+      vllm_roots:
+        description: C(all) changes every distinct install, C(active) only the one that the service imports. It
+          is one of all, active.
+        type: raw
         default: all
-      vllm_install: &id063
+      vllm_install:
         description: Where a deploy puts the packs' changes. C(in_place) is the vendor's install. C(beside) is the
-          state folder, and the vendor's install is only read.
-        type: str
-        choices:
-          - in_place
-          - beside
+          state folder, and the vendor's install is only read. It is one of in_place, beside.
+        type: raw
         default: in_place
-      vllm_overwrite_edits: &id064
+      vllm_overwrite_edits:
         description: Replace managed files that were edited by hand. A copy of each is kept in the state folder.
-        type: bool
+          It is true or false.
+        type: raw
         default: false
-      vllm_keep_releases: &id065
-        description: How many releases the node keeps for rollbacks. The one before the latest always stays.
-        type: int
+      vllm_keep_releases:
+        description: How many releases the node keeps for rollbacks. The one before the latest always stays. It
+          is a whole number.
+        type: raw
         default: 5
-      vllm_originals: &id066
+      vllm_originals:
         description: For a node that a script has patched already, a folder or archive on the controller with the
           package as the vendor shipped it, or a list of them.
         type: raw
-      vllm_trust_modified: &id067
-        description: Let the pin playbook pin files that were changed after they were installed.
-        type: bool
+      vllm_trust_modified:
+        description: Let the pin playbook pin files that were changed after they were installed. It is true or false.
+        type: raw
         default: false
-      vllm_toolchain: &id068
-        description: C(host), C(nvcc) or C(corex). The default follows the node's platform.
-        type: str
-      vllm_kernel_arch: &id069
+      vllm_toolchain:
+        description: C(host), C(nvcc) or C(corex). The default follows the node's platform. It is a text.
+        type: raw
+      vllm_kernel_arch:
         description: The GPU architectures to build for, such as C(ivcore10) or C(sm_90), as a list or a string.
           The default is those of the node's GPUs.
         type: raw
-      vllm_build_jobs: &id070
+      vllm_build_jobs:
         description: The most compilers to run at once. Cores and free memory cap it too.
         type: raw
-      vllm_checks: &id071
+      vllm_checks:
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
           model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
-        type: list
-        elements: raw
+          It is a list.
+        type: raw
         default:
           - default
-      vllm_forbid_log: &id072
-        description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
-        type: list
-        elements: str
+      vllm_forbid_log:
+        description: Texts that must not be in the server's log, beyond the collection's and the packs' own. It
+          is a list.
+        type: raw
         default: []
-      vllm_require_log: &id073
-        description: Texts that must be in the server's log, beyond the packs' own.
-        type: list
-        elements: str
+      vllm_require_log:
+        description: Texts that must be in the server's log, beyond the packs' own. It is a list.
+        type: raw
         default: []
-      vllm_allow_log: &id074
-        description: A line of the log that has one of these texts is never forbidden.
-        type: list
-        elements: str
+      vllm_allow_log:
+        description: A line of the log that has one of these texts is never forbidden. It is a list.
+        type: raw
         default: []
-      vllm_ready_timeout: &id075
-        description: Seconds that the server may take to load. A process that dies fails at once.
-        type: float
+      vllm_ready_timeout:
+        description: Seconds that the server may take to load. A process that dies fails at once. It is a number.
+        type: raw
         default: 1800
-      vllm_request_timeout: &id076
+      vllm_request_timeout:
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
-          as not answering, and a deploy restarts it.
-        type: float
+          as not answering, and a deploy restarts it. It is a number.
+        type: raw
         default: 120
-      vllm_agreement: &id077
+      vllm_agreement:
         description: Compare a new release's log-probabilities with the last good release's, and with its own. C(true),
           C(false), or C(serial) for a server that survives only one prefill at a time.
         type: raw
         default: true
-      vllm_agreement_limit: &id078
+      vllm_agreement_limit:
         description: The largest difference that passes. The default follows the dtype and the last good release's
-          noise.
-        type: float
-      vllm_expect_change: &id079
-        description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
-        type: bool
+          noise. It is a number.
+        type: raw
+      vllm_expect_change:
+        description: This deploy is meant to change the answers. Report the difference, and do not fail on it. It
+          is true or false.
+        type: raw
         default: false
-      vllm_min_tokens_per_second: &id080
-        description: Fail a new release that decodes more slowly than this.
-        type: float
+      vllm_min_tokens_per_second:
+        description: Fail a new release that decodes more slowly than this. It is a number.
+        type: raw
         default: 0
-      vllm_max_slowdown: &id081
+      vllm_max_slowdown:
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
           100 allows any speed. By default, one with the same model and flags fails if it is five times as slow.
-        type: float
-  stage:
-    short_description: The deploy playbook's first step
-    options:
-      vllm_model: *id001
-      vllm_model_source: *id002
-      vllm_model_bandwidth: *id003
-      vllm_model_peers: *id004
-      vllm_model_peer_address: *id005
-      vllm_model_peer_port: *id006
-      vllm_args: *id007
-      vllm_host: *id008
-      vllm_port: *id009
-      vllm_address: *id010
-      vllm_replica: *id011
-      vllm_replica_port: *id012
-      vllm_router_host: *id013
-      vllm_api_key: *id014
-      vllm_secret_env: *id015
-      vllm_allow_unauthenticated: *id016
-      vllm_service_manager: *id017
-      vllm_service_name: *id018
-      vllm_user: *id019
-      vllm_stop_timeout: *id020
-      vllm_hang_timeout: *id021
-      vllm_load: *id022
-      vllm_drain_timeout: *id023
-      vllm_rehearsal_timeout: *id024
-      vllm_rehearse_only: *id025
-      vllm_force_restart: *id026
-      vllm_label: *id027
-      vllm_batch_size: *id028
-      vllm_failure_budget: *id029
-      vllm_on_failure: *id030
-      vllm_min_available: *id031
-      vllm_soak_seconds: *id032
-      vllm_before_drain_tasks: *id033
-      vllm_after_verify_tasks: *id034
-      vllm_rollback_to: *id035
-      vllm_fail_on_drift: *id036
-      vllm_log_lines: *id037
-      vllm_prometheus_file: *id038
-      vllm_prometheus_address: *id039
-      vllm_prometheus_labels: *id040
-      vllm_export_dir: *id041
-      vllm_export_release: *id042
-      vllm_export_image: *id043
-      vllm_upgrade_to: *id044
-      vllm_write_pins: *id045
-      vllm_variants: *id046
-      vllm_compare_rounds: *id047
-      vllm_compare_silence: *id048
-      vllm_compare_dir: *id049
-      vllm_legacy_stop: *id050
-      vllm_legacy_start: *id051
-      vllm_legacy_port: *id052
-      vllm_python: *id053
-      vllm_runtime: *id054
-      vllm_env: *id055
-      vllm_command: *id056
-      vllm_state_dir: *id057
-      vllm_preflight: *id058
-      vllm_packs: *id059
-      vllm_payload_ref: *id060
-      vllm_payload_commits: *id061
-      vllm_roots: *id062
-      vllm_install: *id063
-      vllm_overwrite_edits: *id064
-      vllm_keep_releases: *id065
-      vllm_originals: *id066
-      vllm_trust_modified: *id067
-      vllm_toolchain: *id068
-      vllm_kernel_arch: *id069
-      vllm_build_jobs: *id070
-      vllm_checks: *id071
-      vllm_forbid_log: *id072
-      vllm_require_log: *id073
-      vllm_allow_log: *id074
-      vllm_ready_timeout: *id075
-      vllm_request_timeout: *id076
-      vllm_agreement: *id077
-      vllm_agreement_limit: *id078
-      vllm_expect_change: *id079
-      vllm_min_tokens_per_second: *id080
-      vllm_max_slowdown: *id081
-  stage_variants:
-    short_description: The compare playbook's first step
-    options:
-      vllm_model: *id001
-      vllm_model_source: *id002
-      vllm_model_bandwidth: *id003
-      vllm_model_peers: *id004
-      vllm_model_peer_address: *id005
-      vllm_model_peer_port: *id006
-      vllm_args: *id007
-      vllm_host: *id008
-      vllm_port: *id009
-      vllm_address: *id010
-      vllm_replica: *id011
-      vllm_replica_port: *id012
-      vllm_router_host: *id013
-      vllm_api_key: *id014
-      vllm_secret_env: *id015
-      vllm_allow_unauthenticated: *id016
-      vllm_service_manager: *id017
-      vllm_service_name: *id018
-      vllm_user: *id019
-      vllm_stop_timeout: *id020
-      vllm_hang_timeout: *id021
-      vllm_load: *id022
-      vllm_drain_timeout: *id023
-      vllm_rehearsal_timeout: *id024
-      vllm_rehearse_only: *id025
-      vllm_force_restart: *id026
-      vllm_label: *id027
-      vllm_batch_size: *id028
-      vllm_failure_budget: *id029
-      vllm_on_failure: *id030
-      vllm_min_available: *id031
-      vllm_soak_seconds: *id032
-      vllm_before_drain_tasks: *id033
-      vllm_after_verify_tasks: *id034
-      vllm_rollback_to: *id035
-      vllm_fail_on_drift: *id036
-      vllm_log_lines: *id037
-      vllm_prometheus_file: *id038
-      vllm_prometheus_address: *id039
-      vllm_prometheus_labels: *id040
-      vllm_export_dir: *id041
-      vllm_export_release: *id042
-      vllm_export_image: *id043
-      vllm_upgrade_to: *id044
-      vllm_write_pins: *id045
-      vllm_variants: *id046
-      vllm_compare_rounds: *id047
-      vllm_compare_silence: *id048
-      vllm_compare_dir: *id049
-      vllm_legacy_stop: *id050
-      vllm_legacy_start: *id051
-      vllm_legacy_port: *id052
-      vllm_python: *id053
-      vllm_runtime: *id054
-      vllm_env: *id055
-      vllm_command: *id056
-      vllm_state_dir: *id057
-      vllm_preflight: *id058
-      vllm_packs: *id059
-      vllm_payload_ref: *id060
-      vllm_payload_commits: *id061
-      vllm_roots: *id062
-      vllm_install: *id063
-      vllm_overwrite_edits: *id064
-      vllm_keep_releases: *id065
-      vllm_originals: *id066
-      vllm_trust_modified: *id067
-      vllm_toolchain: *id068
-      vllm_kernel_arch: *id069
-      vllm_build_jobs: *id070
-      vllm_checks: *id071
-      vllm_forbid_log: *id072
-      vllm_require_log: *id073
-      vllm_allow_log: *id074
-      vllm_ready_timeout: *id075
-      vllm_request_timeout: *id076
-      vllm_agreement: *id077
-      vllm_agreement_limit: *id078
-      vllm_expect_change: *id079
-      vllm_min_tokens_per_second: *id080
-      vllm_max_slowdown: *id081
-  stage_earlier:
-    short_description: The rollback playbook's first step
-    options:
-      vllm_model: *id001
-      vllm_model_source: *id002
-      vllm_model_bandwidth: *id003
-      vllm_model_peers: *id004
-      vllm_model_peer_address: *id005
-      vllm_model_peer_port: *id006
-      vllm_args: *id007
-      vllm_host: *id008
-      vllm_port: *id009
-      vllm_address: *id010
-      vllm_replica: *id011
-      vllm_replica_port: *id012
-      vllm_router_host: *id013
-      vllm_api_key: *id014
-      vllm_secret_env: *id015
-      vllm_allow_unauthenticated: *id016
-      vllm_service_manager: *id017
-      vllm_service_name: *id018
-      vllm_user: *id019
-      vllm_stop_timeout: *id020
-      vllm_hang_timeout: *id021
-      vllm_load: *id022
-      vllm_drain_timeout: *id023
-      vllm_rehearsal_timeout: *id024
-      vllm_rehearse_only: *id025
-      vllm_force_restart: *id026
-      vllm_label: *id027
-      vllm_batch_size: *id028
-      vllm_failure_budget: *id029
-      vllm_on_failure: *id030
-      vllm_min_available: *id031
-      vllm_soak_seconds: *id032
-      vllm_before_drain_tasks: *id033
-      vllm_after_verify_tasks: *id034
-      vllm_rollback_to: *id035
-      vllm_fail_on_drift: *id036
-      vllm_log_lines: *id037
-      vllm_prometheus_file: *id038
-      vllm_prometheus_address: *id039
-      vllm_prometheus_labels: *id040
-      vllm_export_dir: *id041
-      vllm_export_release: *id042
-      vllm_export_image: *id043
-      vllm_upgrade_to: *id044
-      vllm_write_pins: *id045
-      vllm_variants: *id046
-      vllm_compare_rounds: *id047
-      vllm_compare_silence: *id048
-      vllm_compare_dir: *id049
-      vllm_legacy_stop: *id050
-      vllm_legacy_start: *id051
-      vllm_legacy_port: *id052
+          It is a number.
+        type: raw

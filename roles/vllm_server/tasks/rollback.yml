@@ -7,6 +7,7 @@
 - name: Stage the release that the node served then
   fleetops.vllm.rollout:
     step: stage_rollback
+    allow_unauthenticated: "{{ vllm_allow_unauthenticated }}"
     secrets: "{{ vllm_server_secrets }}"
 
 - name: Roll it out

@@ -2,7 +2,6 @@
 - name: Plan the rollout
   fleetops.vllm.rollout:
     step: plan
-    at_once: "{{ vllm_server_at_once | default(false) }}"
   run_once: true
   register: vllm_server_plan
 

@@ -72,14 +72,19 @@ vllm_server_node:
   python: "{{ vllm_python }}"
   env: "{{ vllm_env }}"
   command: "{{ vllm_command }}"
+  server:
+    host: "{{ vllm_host }}"
+    port: "{{ vllm_port }}"
   ready_timeout: "{{ vllm_ready_timeout }}"
   request_timeout: "{{ vllm_request_timeout }}"
   fail_on_drift: "{{ vllm_fail_on_drift }}"
   log_lines: "{{ vllm_log_lines }}"
 
+vllm_server_request_limit: >-
+  {{ hostvars[vllm_router_host or inventory_hostname].vllm_router_request_timeout | default(1800) }}
 vllm_server_stopping:
   overwrite_edits: "{{ vllm_overwrite_edits }}"
-  drain_timeout: "{{ vllm_drain_timeout }}"
+  drain_timeout: "{{ vllm_server_request_limit if vllm_drain_timeout is none else vllm_drain_timeout }}"
   before_drain_tasks: "{{ vllm_before_drain_tasks }}"
   after_verify_tasks: "{{ vllm_after_verify_tasks }}"
   router_host: "{{ vllm_router_host }}"

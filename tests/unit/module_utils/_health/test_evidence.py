@@ -2,7 +2,7 @@ import ipaddress
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import ports
-from ansible_collections.fleetops.vllm.plugins.module_utils._engine import draining
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine import progress
 from ansible_collections.fleetops.vllm.plugins.module_utils._health import evidence
 
 from tests.support.records import server
@@ -26,4 +26,4 @@ def test_the_listening_address_must_be_the_one_asked_for(monkeypatch, asked, lis
     ],
 )
 def test_requests_in_flight_are_counted_by_exact_names(metrics, expected):
-    assert draining.in_flight(metrics) == expected
+    assert progress.in_flight(metrics) == expected

@@ -19,7 +19,7 @@ def staged(host, kind="a", todo=("rehearse", "start", "verify"), kernels=(), cac
 
 def plan(nodes, **settings):
     made = planning.Plan()
-    planning.make(made, nodes, Settings("/", None, {}, 1, 1, **settings), at_once=False, check_mode=False)
+    planning.make(made, nodes, Settings("/", None, {}, 1, 1, **settings), check_mode=False)
     return made
 
 

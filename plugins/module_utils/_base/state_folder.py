@@ -1,0 +1,74 @@
+"""Which names in a state folder are ours. We delete what has them, so a folder in which another uses one is refused."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+
+from . import durable
+from .errors import Damaged, FleetError
+
+_HASH = r"[0-9a-f]{12,}(\..*)?"
+# What may be there before state.json is, each with the names that we give to what is in it.
+_EARLY_FOLDERS = {
+    "blobs": _HASH,
+    "releases": r"(0-)?[0-9a-f]{10,}\..*",
+    "kernels": rf"{_HASH}|locks",
+    "views": _HASH,
+    "runtimes": _HASH,
+    "wheels": _HASH,
+    "overlays": r"tmp\w{8}|fleetops-.*",
+    "fleet-models": r".*",
+}
+_LOGS = r"server\.log.*|guard\.log|start-failed"
+_LATER = ("home", "run", "logs", "witness", "baselines", "launcher", "reserve")
+_RECORDS = ("state.json", "journal.json", "staged.json", "holder.json", "accounts.json", "process.json")
+_SECRETS = ("secrets.json", "secrets.verified.json", "secrets.previous.json")
+
+
+def refuse_foreign(folder: str) -> None:
+    if not os.path.isabs(folder) or not os.path.isdir(folder) or _has_served(folder):
+        return
+    theirs = [name for name in sorted(os.listdir(folder)) if _is_anothers(os.path.join(folder, name))]
+    if theirs:
+        raise FleetError(
+            f"{folder} is in use: it has {', '.join(theirs)}, which fleetops.vllm did not make, and would replace or "
+            "delete. Nothing was changed. Set vllm_state_dir to a folder of its own."
+        )
+
+
+def delete(path: str) -> None:
+    """One of our folders. What someone else has put among our logs or kernels stays."""
+    ours = {"logs": _LOGS, "kernels": _EARLY_FOLDERS["kernels"]}.get(os.path.basename(path), r"(?s).*")
+    for entry in [each for each in os.scandir(path) if re.fullmatch(ours, each.name)]:
+        shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)
+    if not (os.listdir(path) or os.path.islink(path) or os.path.ismount(path)):
+        os.rmdir(path)
+
+
+def _has_served(folder: str) -> bool:
+    """Also if its state.json has since been lost or damaged, which has a message of its own."""
+    is_there = os.path.exists(os.path.join(folder, "witness", "sitecustomize.py"))
+    return is_there or _is_record(os.path.join(folder, "state.json"), "format", "roots")
+
+
+def _is_record(path: str, *keys: str) -> bool:
+    try:
+        record = durable.read_json(path)
+    except (Damaged, IsADirectoryError):
+        return False
+    return isinstance(record, dict) and all(key in record for key in keys)
+
+
+def _is_anothers(path: str) -> bool:
+    folder, name = os.path.split(path)
+    if name in _RECORDS:  # one of ours may be damaged
+        return not (_is_record(path, "format") or os.path.isdir(os.path.join(folder, "blobs")))
+    if name not in (*_EARLY_FOLDERS, *_LATER, *_SECRETS):
+        return False
+    if not os.path.isdir(path):
+        return True
+    return not all(
+        re.fullmatch(_EARLY_FOLDERS.get(name, ""), each) for each in os.listdir(path) if each != "lost+found"
+    )
