@@ -146,6 +146,17 @@ def test_a_worker_that_is_not_a_member_is_removed_again(gateway):
     wait_for(lambda: gateway.workers() == urls(*SERVERS), "the stray worker to go", 10)
 
 
+def test_a_request_that_a_server_fails_reaches_no_other(gateway):
+    def failures():
+        logs = (Node(name).host.check_output("journalctl --sync; journalctl -u vllm -o cat") for name in SERVERS)
+        return sum(log.count("TypeError") for log in logs)
+
+    before, fatal = failures(), {"model": "fake", "prompt": "Hello", "max_tokens": 1, "seconds_per_token": "x"}
+    assert gateway.ask("/v1/completions", fatal).status_code >= 500
+    wait_for(lambda: failures() > before, "the failure in a log", 10)
+    assert failures() == before + 1
+
+
 @pytest.mark.long
 def test_all_hosts_move_at_once_and_a_second_time_changes_nothing(gateway):
     for move, expected in (("take_out", []), ("put_back", urls(*SERVERS))):
@@ -272,6 +283,16 @@ def test_refusals_and_a_failed_start_leave_the_router_serving(gateway):
     output = gateway.apply(succeeds=False, vllm_router_python="/root/python3")
     assert "The router did not start. It runs again as it did before." in output
     assert gateway.answering() == pids(*SERVERS)
+
+
+@pytest.mark.long
+def test_each_key_of_a_list_passes_the_router(gateway):
+    keys = [gateway.key, "a-further-key"]
+    gateway.deploy(vllm_api_key=keys)
+    gateway.apply(vllm_api_key=keys)
+    assert [gateway.ask("/v1/models", key=key).status_code for key in (*keys, "another")] == [200, 200, 401]
+    gateway.apply()
+    gateway.deploy()
 
 
 @pytest.mark.long

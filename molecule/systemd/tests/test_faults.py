@@ -212,11 +212,9 @@ def test_an_interpreter_that_the_sandbox_hides_is_found_before_the_stop(node):
     assert "rehearsal" not in node.host.check_output("systemctl list-units --all")
 
 
-def test_another_port_that_the_server_holds_is_reported(node):
+def test_another_port_beyond_loopback_reverts_a_server_of_one_machine(node):
     run = deploy([node.name], vllm_env={"PYTHONPATH": "/opt/stand-in", "FAKE_FAULTS": "second_port"})
-    assert "The server also listens on 0.0.0.0 port" in run.expect(succeeded=True, node1="deployed").output
-    run = lab.run_playbook("verify.yml", [node.name], [SCENARIO / "inventory"])
-    assert (run.status, "The server also listens on 0.0.0.0 port" in run.output) == (0, True), run.output
+    assert "The server also listens on 0.0.0.0 port" in run.expect(succeeded=False, node1="rolled back").output
 
 
 @pytest.mark.long

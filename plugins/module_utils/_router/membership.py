@@ -74,7 +74,7 @@ def put_back(store: Store, move: Move, check_mode: bool) -> dict[str, Any]:
             else f"it is not running, or does not answer. See `journalctl -u {unit.name}` there, or run router.yml"
         )
         raise FleetError(f"The router on {move.router} has not taken {move.name} within {move.timeout:g} s: {cause}.")
-    if keeper.ask(url, "/v1/models", installed.key)[0] in (401, 403):
+    if keeper.ask(url, "/v1/models", installed.key.partition("\n")[0])[0] in (401, 403):
         result["warnings"] = [f"{move.name} refuses the key that the router on {move.router} has. Run router.yml."]
     return result
 

@@ -58,6 +58,11 @@ class Service:
                 f"The router in {self.store.folder} is called {installed.service_name}. To rename it, run router.yml "
                 "with `-e vllm_router_state=absent`, and then without."
             )
+        if installed and installed.key and not (self.key or self.settings.allow_unauthenticated):
+            raise FleetError(
+                "The router has a key, and its servers' vllm_api_key is unset or empty in this run. Give the run that "
+                "variable, or set vllm_router_allow_unauthenticated to take the key away."
+            )
         held = (installed.port, installed.metrics_port) if installed and self.unit.is_running() else ()
         _refuse_port("vllm_router_", self.settings.listen, self.settings.port, held)
         _refuse_port("vllm_router_metrics_", self.settings.metrics_listen, self.settings.metrics_port, held)

@@ -1,4 +1,4 @@
-"""The phases of a server's life, and the one table of moves between them. docs/architecture.md draws it."""
+"""The phases of a server's life, and the one table of moves between them. docs/operating.md draws it."""
 
 from __future__ import annotations
 

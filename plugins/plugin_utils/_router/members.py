@@ -59,6 +59,11 @@ class Routing(Inventory):
         address = self.address(host)
         if _is_loopback(bound) and self._machine(host) == self._machine(router):
             address = bound
+        elif _is_loopback(bound) and not (self.value(host, "vllm_address") or _is_loopback(address)):
+            raise FleetError(
+                f"{host} listens on {bound}, where the router on {router} cannot reach it. Set its vllm_host to "
+                "0.0.0.0, with a vllm_api_key."
+            )
         port = port or server["port"]
         if not (re.fullmatch(r"[0-9]+", str(port)) and 0 < int(str(port)) < 65536):
             raise FleetError(f"vllm_port of {host} is {port!r}. Give a number from 1 to 65535.")

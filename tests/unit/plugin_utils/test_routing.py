@@ -73,3 +73,8 @@ def test_a_new_list_keeps_a_member_out_and_a_url_has_one_owner():
     assert roster.with_urls({"a": "http://a", "b": "http://b"}) is roster
     assert roster.with_urls({"a": "http://new"}) == Roster("gate", 2, {"a": Member("http://new", is_out=True)})
     assert roster.with_member("renamed", Member("http://b", is_out=True)).members["b"].url is None
+
+
+def test_a_member_that_listens_only_on_another_machines_loopback_is_refused():
+    with pytest.raises(FleetError, match="where the router on gate cannot reach it"):
+        routing(a={"vllm_host": "127.0.0.1"}).members("gate")
