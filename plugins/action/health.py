@@ -9,6 +9,7 @@ from ..module_utils._base.errors import given
 from ..module_utils._health.examination import Findings
 from ..module_utils._store import codec
 from ..plugin_utils import libraries
+from ..plugin_utils._fleet import settings
 from ..plugin_utils._health import checks, verification
 from ..plugin_utils.action import NodeAction
 
@@ -18,6 +19,7 @@ class ActionModule(NodeAction):
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         libraries.require("jmespath")
+        args = {**args, "agreement": settings.value_of("agreement", args.get("agreement", True)).value}
         chosen = None if args.get("checks") is None else checks.resolve(args["checks"])
         began, first = time.monotonic(), self.call({**args, "step": "wait", "checks": None})
         findings, limits = codec.decode(Findings, first["findings"]), codec.decode(verification.Limits, first["limits"])

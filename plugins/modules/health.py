@@ -14,7 +14,7 @@ description:
     this release from the patched root, and that the log has no forbidden line.
   - Measures decode speed and time to first token.
   - Compares a new release's log-probabilities with the last good one's and with its own, and stores them for its
-    successor. A server that is in service gets only short prompts, and nothing is stored.
+    successor. A server that is in service gets only short prompts, one at a time, and nothing is stored.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
@@ -39,11 +39,13 @@ options:
     description: Fail below this decode speed.
     type: float
   max_slowdown:
-    description: Fail if the decode speed is lower than the last good release's by more than this percentage.
+    description:
+      - Fail if the decode speed is lower than the last good release's by more than this percentage.
+      - By default, a new release with the same model and flags fails if it is five times as slow.
     type: float
   agreement:
-    description: Whether to compare log-probabilities.
-    type: bool
+    description: Whether to compare log-probabilities. V(serial) does, and sends a new release too one prompt at a time.
+    type: raw
     default: true
   agreement_limit:
     description: The largest difference that passes. The default follows the dtype and the last good release's noise.
@@ -114,9 +116,8 @@ LIMITS = ("ready_timeout", "request_timeout", "min_tokens_per_second", "max_slow
 def examine(options: dict[str, Any]) -> dict[str, Any]:
     wanted = {"expect_change": options["expect_change"], "limit": options["agreement_limit"]}
     checks = options["checks"] if options["step"] == "ask" else None
-    questions = codec.decode(
-        Questions, {**options, "checks": checks, "agreement": wanted if options["agreement"] else None}
-    )
+    probing = {"agreement": wanted if options["agreement"] else None, "is_serial": options["agreement"] == "serial"}
+    questions = codec.decode(Questions, {**options, "checks": checks, **probing})
     todays = secrets.unseal(options["secrets"])
     examination = Examination(Slot(Store(options["state_dir"])), questions, todays, todays.get(API_KEY))
     findings, limits = codec.encode(examination.run()), {name: options[name] for name in LIMITS}
@@ -133,7 +134,7 @@ def main() -> None:
         "pid": {"type": "int"},
         "min_tokens_per_second": {"type": "float", "no_log": False},
         "max_slowdown": {"type": "float"},
-        "agreement": {"type": "bool", "default": True},
+        "agreement": {"type": "raw", "default": True},
         "agreement_limit": {"type": "float"},
         "expect_change": {"type": "bool", "default": False},
         "step": {"type": "str", "choices": ["wait", "ask"]},

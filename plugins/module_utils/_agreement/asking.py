@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Any, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator, Mapping, Sequence
 
 from .._base.errors import FleetError
 from .._engine.client import Client
@@ -16,46 +17,100 @@ from .samples import Sample, Top
 
 TOP, GROUP, SHOWN = 20, 8, 120
 # Newer vLLMs take what a request leaves out from the model's generation_config.json.
-NEUTRAL = {"temperature": 0, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+NEUTRAL = {
+    "temperature": 0,
+    "top_p": 1,
+    "top_k": -1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "ignore_eos": True,
+}
+SERIAL = "If it survives only one prefill at a time, set vllm_agreement: serial"
 
 
 class Declined(FleetError):
     """The server is well, and does not offer this. The message says what it answered."""
 
 
+class Broken(Declined):
+    """The server met an error of its own, which no release is meant to."""
+
+
+class Unsuitable(FleetError):
+    """The server has answered, but the probe can make nothing of this model's words."""
+
+
 class Asker:
-    def __init__(self, client: Client, flags: Mapping[str, Any], timeout: float, deadline: float = math.inf) -> None:
+    def __init__(
+        self,
+        client: Client,
+        flags: Mapping[str, Any],
+        timeout: float,
+        deadline: float = math.inf,
+        is_serial: bool = False,
+    ) -> None:
         """`timeout` is for one request, and the monotonic `deadline` for all."""
-        self.client, self.timeout, self.deadline = client, timeout, deadline
+        self.client, self.timeout, self.deadline, self.is_serial = client, timeout, deadline, is_serial
+        self.offers: dict[str, bool] = {}  # by probe
+        self.refusals: dict[str, Declined] = {}
         allowed = str(flags.get("max-logprobs", TOP))
         self.top = min(int(allowed), TOP) if allowed.isdecimal() else TOP
         self.prompt_tokens = 0  # of the latest request
 
-    def begin(self, patience: float = 1) -> None:
-        """Any refusal of this first, least request counts as not having the feature."""
+    @contextmanager
+    def probing(self, name: str, is_optional: bool = False) -> Iterator[None]:
+        """Notes whether the server offers what is asked in here. Only of an optional thing may it say so with a 500."""
         try:
-            (sample,) = self.complete(["Hello"], 2, patience)
-        except (Declined, Refused) as error:
-            raise Declined(f"it gives no log-probabilities ({error})") from error
+            yield
+        except FleetError as error:
+            if isinstance(error, Unsuitable) or "probe" in error.details:
+                raise
+            is_batch = error.details.get("is_batch")
+            if is_batch or not isinstance(error, Declined) or (isinstance(error, Broken) and not is_optional):
+                way_on = SERIAL if is_batch else "Correct the release, or set vllm_agreement to false"
+                how = "got no answer to several prompts at once" if is_batch else "got no answer"
+                raise FleetError(f"The probe '{name}' {how}. {way_on}.\n{error}", probe=name) from error
+            if isinstance(error, Broken):
+                with self.probing(name):  # its engine may have died of this one
+                    self.count("Hello")
+            self.offers[name], self.refusals[name] = False, error
+        else:
+            self.offers[name] = True
+
+    def begin(self, patience: float = 1) -> None:
+        """The least request for log-probabilities."""
+        (sample,) = self.complete(["Hello"], 2, patience)
         if any(len(top) < 2 for top in sample.tops):
             raise Declined("it gives no log-probabilities of other tokens than its own")
         if any(max(top.values()) > 0.01 or sum(map(math.exp, top.values())) > 1.05 for top in sample.tops):
             raise Declined("it gives logits in place of log-probabilities")
 
     def complete(self, prompts: Sequence[str], tokens: int, patience: float = 1, **sampling: float) -> list[Sample]:
-        """A few prompts at a time, which the server runs as one batch."""
-        found = []
-        for at in range(0, len(prompts), GROUP):
-            group = list(prompts[at : at + GROUP])
-            body = {**NEUTRAL, "prompt": group if len(group) > 1 else group[0], "logprobs": self.top, **sampling}
-            answer = self.post("/v1/completions", {**body, "max_tokens": tokens}, patience)
+        """A few prompts at a time, which the server runs as one batch. One at a time, if it is to be serial."""
+        found, step = [], 1 if self.is_serial else GROUP
+        for at in range(0, len(prompts), step):
+            group = list(prompts[at : at + step])
             try:
-                lists = [each["logprobs"] for each in sorted(answer["choices"], key=lambda each: each["index"])]
-                pairs = [(lists[index]["tokens"], lists[index]["top_logprobs"]) for index in range(len(group))]
-                found += [_sample(prompt, *pair) for prompt, pair in zip(group, pairs)]
-            except (TypeError, LookupError, AttributeError, ValueError) as error:
-                raise Declined("its answer holds none") from error
+                found += self._complete(group, {**sampling, "max_tokens": tokens}, patience)
+            except FleetError as error:
+                error.details["is_batch"] = len(group) > 1
+                raise
         return found
+
+    def _complete(self, group: list[str], options: Mapping[str, float], patience: float) -> list[Sample]:
+        body = {**NEUTRAL, "prompt": group if len(group) > 1 else group[0], "logprobs": self.top, **options}
+        answer = self.post("/v1/completions", body, patience)
+        try:
+            lists = [each["logprobs"] for each in sorted(answer["choices"], key=lambda each: each["index"])]
+            return [_sample(prompt, lists[at]["tokens"], lists[at]["top_logprobs"]) for at, prompt in enumerate(group)]
+        except (TypeError, LookupError, AttributeError, ValueError) as error:
+            raise Declined("it gives no log-probabilities") from error
+
+    def plain_chat(self) -> None:
+        if not self.post("/v1/chat/completions", {"messages": texts.CHAT, "max_tokens": 2}).get("choices"):
+            raise Broken("its answer to a chat is empty")
 
     def chat(self, tokens: int) -> Sample:
         body = {**NEUTRAL, "messages": texts.CHAT, "max_tokens": tokens, "logprobs": True, "top_logprobs": self.top}
@@ -73,28 +128,25 @@ class Asker:
 
     def has_dated_template(self) -> bool:
         """Some chat templates put today's date into every prompt."""
-        try:
+        with suppress(Declined):  # not every server has these routes
             tokens = self.post("/tokenize", {"messages": texts.CHAT}).get("tokens")
             return time.strftime("%Y") in str(self.post("/detokenize", {"tokens": tokens}).get("prompt"))
-        except (Declined, Refused):
-            return False
+        return False
 
     def post(self, path: str, body: Mapping[str, Any], patience: float = 1) -> dict[str, Any]:
         timeout = min(self.timeout * patience, max(self.deadline - time.monotonic(), 0.001))
         answer = self.client.send({"path": path, "body": body}, timeout)
         if answer["status"] != 200 or not isinstance(answer["body"], dict):
-            kind = Refused if answer["status"] == 500 else Declined
+            kind = {429: FleetError, 500: Broken, 503: FleetError}.get(answer["status"], Declined)  # two say "not now"
             raise kind(f"{path} answered {answer['status']}: {str(answer['body'])[:200]}")
         self.prompt_tokens = (answer["body"].get("usage") or {}).get("prompt_tokens") or 0
         return answer["body"]
 
 
-class Refused(FleetError):
-    """The server met an error of its own."""
-
-
 def _sample(prompt: str, tokens: Sequence[str], tops: Sequence[Top]) -> Sample:
     if not (tops and all(tops) and len(tops) == len(tokens)):
         raise ValueError
+    if any(math.isnan(value) for top in tops for value in top.values()):  # which would exceed no limit
+        raise Broken("its log-probabilities are NaN")
     rounded = [{token: round(max(float(value), -99), 5) for token, value in top.items()} for top in tops]
     return Sample(prompt[-SHOWN:], [str(token) for token in tokens], rounded)

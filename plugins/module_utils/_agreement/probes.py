@@ -10,8 +10,8 @@ from typing import Dict, Iterator, List, Optional, Sequence
 
 from .._base.errors import FleetError
 from . import baseline, samples, sampling, texts
-from .asking import Asker, Declined
-from .baseline import Baseline, key
+from .asking import Asker, Broken, Declined, Unsuitable
+from .baseline import CHAT, CHAT_ODDS, ODDS, Baseline, key
 from .numerics import Numerics
 from .samples import Gap, Sample
 
@@ -21,13 +21,15 @@ RECALLED = 3  # so many that are decoded first end a name which stands only in t
 PATIENCE = 5  # a long prompt may take so many times a request's timeout
 BETTER = 5  # nats: the fixed text is 150 times as likely, which chance alone gives less than once in 150
 FEW, FEWEST = 2, 3  # a probe of a few dozen tokens, or of a handful, has so many times the usual limit
+STORY_TOKENS = 256  # the most that the cached prefix needs
+LAST_GOOD = "the last good release"
 
 
 @dataclass(frozen=True)
 class Wanted:
     expect_change: bool = False
     limit: Optional[float] = None
-    is_gentle: bool = False  # for a server in service, which gets no long prompt and no cached prefix
+    is_gentle: bool = False  # for a server in service, which gets no batch, long prompt or cached prefix
 
 
 @dataclass
@@ -40,56 +42,98 @@ class Agreement:
 
 
 class Probes:
-    def __init__(self, asker: Asker, known: Numerics, old: Baseline | None, wanted: Wanted) -> None:
-        self.asker, self.known, self.old, self.wanted = asker, known, old, wanted
+    def __init__(
+        self, asker: Asker, known: Numerics, old: Baseline | None, wanted: Wanted, against: str = LAST_GOOD
+    ) -> None:
+        """`against` says whose numbers `old` has."""
+        self.asker, self.known, self.old, self.wanted, self.against = asker, known, old, wanted, against
+        asker.is_serial = asker.is_serial or wanted.is_gentle
         self.changes = known.changes_since(old.numerics) if old else []
-        self.limit = wanted.limit or known.limit(old.noise if old and not self.changes else 0)
+        if old and not self.changes:
+            usual = replace(known, cache=known.cache or old.numerics.cache).limit(old.noise)
+        else:
+            usual = known.limit(0)
+        self.limit = wanted.limit or usual
         self.found = Agreement(limit=self.limit)
-        self.own: Baseline | None = None
+        self.own = Baseline(known, offers=asker.offers)
 
     def run(self, longest: int, has_gpu: bool = False) -> Agreement:
         """`longest` is the number of tokens that the long context may have."""
-        with self._probing("any answers"):
-            self.asker.begin()
-            own, batch = baseline.take(self.asker, self.known)
-            self.own = own
-            self._against_itself("alone and in a batch", batch, ("alone, it", "in a batch, it"))
-            self._greedy(list(own.fixed.values()))
-        if self.own and not self.wanted.is_gentle:
-            with self._probing("decoding and prefill"):
-                self._short_context(self.own)
-            with self._probing("a cached prefix"):
-                cold, cached = (self.asker.complete([texts.STORY], baseline.TOKENS)[0] for __ in range(2))
-                self._against_itself("a cached prefix", list(samples.gaps(cold, cached)), ("cold, it", "cached, it"))
-            with self._probing("sampling"):
-                self.found.problems += sampling.problems(self.asker)
-            with self._probing("a long context"):
-                self.own = replace(self.own, long=self._long_context(longest, RECALLED if has_gpu else 0))
-        if self.own:
+        try:
+            twice = baseline.take(self.asker, self.own)
+            if twice:
+                sides = ("first, it", "then, it") if self.asker.is_serial else ("alone, it", "in a batch, it")
+                self._against_itself(baseline.repetition(self.asker), twice, sides)
+            self._greedy(list(self.own.fixed.values()))
+            if self.own.offers.get(baseline.FIXED) and not self.wanted.is_gentle:
+                self._out_of_service(longest, has_gpu)
+        except FleetError as error:  # what follows would only wait for the same dead engine
+            self.found.problems.insert(0, str(error))
+            return self.found
+        for name, refusal in self.asker.refusals.items():
+            self._judge_refusal(name, refusal)
+        if self.own.fixed:
             self.found.agrees_with = "itself"
-        if self.own and self.old:
+        if self.own.fixed and self.old and self.old.fixed:
             self._against_old(self.old, self.own)
         return self.found
 
+    def _out_of_service(self, longest: int, has_gpu: bool) -> None:
+        with self._probing("decoding and prefill"):
+            self._short_context(self.own)
+        with self._probing("a cached prefix"):
+            if longest < STORY_TOKENS:
+                raise Unsuitable("it takes too few tokens")
+            cold, cached = (self.asker.complete([texts.STORY], baseline.TOKENS)[0] for __ in range(2))
+            self._against_itself("a cached prefix", list(samples.gaps(cold, cached)), ("cold, it", "cached, it"))
+        with self._probing("sampling"):
+            self.found.problems += sampling.problems(self.asker)
+        with self._probing("a long context"):
+            self._long_context(longest, RECALLED if has_gpu else 0)
+
     @contextmanager
-    def _probing(self, what: str) -> Iterator[None]:
+    def _probing(self, name: str) -> Iterator[None]:
         try:
-            yield
-        except Declined as error:
-            self.found.notes.append(f"Not compared: {what}, since {error}")
-        except FleetError as error:
-            raise FleetError(f"the probe of {what} got no answer: {error}") from error
+            with self.asker.probing(name):
+                yield
+        except Unsuitable as error:
+            self.found.notes.append(f"Not compared: {name}, since {error}")
+
+    def _judge_refusal(self, name: str, refusal: Declined) -> None:
+        """What the last good release could do, this one must do."""
+        could = self.old.offers.get(name) if self.old else None
+        is_new_model = "model" in self.changes
+        may_be_meant = name != CHAT and not isinstance(refusal, Broken)
+        if name == CHAT and is_new_model:
+            is_due = self.known.has_template
+        elif name == CHAT_ODDS and is_new_model:
+            is_due = False
+        elif could is None and not self.wanted.is_gentle:
+            is_due = self.known.has_template if name == CHAT else name not in (ODDS, CHAT_ODDS)
+        else:
+            is_due = bool(could)
+        if is_due and not (may_be_meant and self.wanted.expect_change):
+            which = "that the last good release answered" if could else "that it should answer"
+            way_on = "vllm_expect_change=true" if may_be_meant else "vllm_agreement=false"
+            self.found.problems.append(
+                f"The probe '{name}' failed: the server refuses a request {which}: {refusal}.\n"
+                f"If that is meant, deploy once with {way_on}."
+            )
+        elif name != CHAT or could:  # a base model has no template
+            self.found.notes.append(f"Not compared: {'any answers' if name == ODDS else name}, since {refusal}")
 
     def _greedy(self, found: Sequence[Sample]) -> None:
-        steps = [(sample, token, top) for sample in found for token, top in zip(sample.tokens, sample.tops)]
-        for sample, token, top in steps:
-            best = max(top, key=top.__getitem__)
-            if samples.is_plain(token) and top.get(token, math.inf) < top[best] - sampling.SLACK:
-                self.found.problems.append(
-                    f"The probe 'sampling at temperature 0' failed: continuing {sample.prompt[-70:]!r}, the server "
-                    f"chose {token!r} ({math.exp(top[token]):.1%}) over {best!r} ({math.exp(top[best]):.1%})."
-                )
-                return
+        """A server's penalties may lower a token that it has generated, and do not show in what it reports."""
+        for sample in found:
+            for at, (token, top) in enumerate(zip(sample.tokens, sample.tops)):
+                best = max(top, key=top.__getitem__)
+                is_plain = samples.is_plain(token) and best not in sample.tokens[:at]
+                if is_plain and top.get(token, math.inf) < top[best] - sampling.SLACK:
+                    self.found.problems.append(
+                        f"The probe 'sampling at temperature 0' failed: continuing {sample.prompt[-70:]!r}, the server "
+                        f"chose {token!r} ({math.exp(top[token]):.1%}) over {best!r} ({math.exp(top[best]):.1%})."
+                    )
+                    return
 
     def _short_context(self, own: Baseline) -> None:
         gaps: list[Gap] = []
@@ -97,18 +141,18 @@ class Probes:
             decoded = own.fixed[key(window.prompt)]
             gaps += self._as_prefill(window.prompt, decoded, _rereadable(decoded)[-1:])
         if not gaps:
-            raise Declined("its answers cannot be sent back as the same tokens")
+            raise Unsuitable("its answers cannot be sent back as the same tokens")
         self._against_itself("decoding and prefill at a short context", gaps, ("prefill", "decoding"))
 
-    def _long_context(self, longest: int, recalled: int) -> dict[str, Sample]:
+    def _long_context(self, longest: int, recalled: int) -> None:
         lines = texts.ledger_lines(self.asker.count, longest - LONG_TOKENS)
         if lines is None:
-            raise Declined("it does not count tokens, or takes too few")
+            raise Unsuitable("it does not count tokens, or takes too few")
         prompt = texts.ledger(lines)
         (decoded,) = self.asker.complete([prompt], LONG_TOKENS, PATIENCE)
-        length = self.asker.prompt_tokens
+        length, self.own.long[key(prompt)] = self.asker.prompt_tokens, decoded
         if len(decoded.tokens) < LONG_TOKENS:
-            raise Declined("it ends its answer early")
+            raise Unsuitable("it ends its answer early")
         # Decoding that has lost the middle may be sure of a wrong name, and agree with prefill on all that follows.
         gaps = list(self._as_prefill(prompt, decoded, range(1, 1 + recalled), length))
         # Each token costs a prefill. So take the one of which decoding was least sure: in the names, and after them.
@@ -116,10 +160,9 @@ class Probes:
             places = sorted(part, key=lambda at: max(decoded.tops[at].values()))[:3]
             gaps += itertools.islice(self._as_prefill(prompt, decoded, places, length), 1)
         if not gaps:
-            raise Declined("its answers cannot be sent back as the same tokens")
+            raise Unsuitable("its answers cannot be sent back as the same tokens")
         name = "decoding and prefill at a long context"
         self._against_itself(name, gaps, ("prefill", "decoding"), FEWEST)
-        return {key(prompt): decoded}
 
     def _as_prefill(self, prompt: str, decoded: Sample, places: Sequence[int], length: int = 0) -> Iterator[Gap]:
         """What prefill says where `decoded` has what decoding said. `length` is the prompt's, in tokens."""
@@ -146,28 +189,29 @@ class Probes:
 
     def _against_old(self, old: Baseline, own: Baseline) -> None:
         excuse, differing = self._excuse(old, own), []
+        is_partial = len(old.fixed) < len(own.fixed) / 2  # its server was too busy for all of them
         for name, before, now, factor in (
-            ("fixed prompts", old.fixed, own.fixed, 1),
+            ("fixed prompts", old.fixed, own.fixed, FEW if is_partial else 1),
             ("a chat", old.chat, own.chat, FEW),
             ("a long prompt", old.long, own.long, FEW),
         ):
             gaps = [gap for prompt in before if prompt in now for gap in samples.gaps(before[prompt], now[prompt])]
             if not gaps and before and not (self.wanted.is_gentle and before is old.long):
-                self.found.notes.append(f"Not compared with the last good release: {name}")
+                self.found.notes.append(f"Not compared with {self.against}: {name}")
             by = self._exceeds(name, gaps, factor) if gaps else None
-            is_new_template = before is old.chat and old.numerics.template not in (None, own.numerics.template)
+            is_new_template = before is old.chat and own.numerics.prompts_otherwise(old.numerics)
             if by and (excuse or is_new_template):
                 differing.append(f"{self.found.sizes[name]:g} on {name}")
             elif by:
                 self.found.problems.append(
-                    f"The probe '{name}' failed: the answers differ from the last good release's by {by}.\n"
-                    f"{samples.parting(gaps, ('the last good release', 'this one'))}\n"
+                    f"The probe '{name}' failed: the answers differ from {self.against}'s by {by}.\n"
+                    f"{samples.parting(gaps, (self.against, 'this one'))}\n"
                     "If they are meant to change, deploy with vllm_expect_change=true."
                 )
         if differing:
             self.found.notes.append(f"The answers differ by {', '.join(differing)} ({excuse or 'new chat template'})")
         elif "fixed prompts" in self.found.sizes:
-            self.found.agrees_with = "its baseline" if self.wanted.is_gentle else "the last good release"
+            self.found.agrees_with = "its baseline" if self.wanted.is_gentle else self.against
 
     def _excuse(self, old: Baseline, own: Baseline) -> str | None:
         if self.changes:
@@ -177,7 +221,7 @@ class Probes:
         sequels = {key(window.prompt): window.sequel for window in texts.WINDOWS}
         sequels.update(dict.fromkeys(own.long, texts.LEDGER_SEQUEL))
         before, now = {**old.fixed, **old.long}, {**own.fixed, **own.long}
-        gain = sum(samples.gain(before[name], now[name], sequels[name]) for name in sequels if name in before)
+        gain = sum(samples.gain(before[name], now[name], sequels[name]) for name in {*sequels} & {*before} & {*now})
         return "it predicts the fixed text better" if gain > BETTER else None
 
 

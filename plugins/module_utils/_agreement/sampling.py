@@ -7,7 +7,7 @@ import math
 from typing import Iterator, NamedTuple, Sequence, Tuple
 
 from . import texts
-from .asking import Asker, Declined
+from .asking import Asker, Unsuitable
 from .samples import Sample, is_plain
 
 DRAWS, MOST_DRAWS = 32, 320
@@ -40,7 +40,7 @@ def _suitability(sample: Sample) -> float:
 def problems(asker: Asker) -> Iterator[str]:
     reference = max(asker.complete(texts.OPEN_ENDED, 1), key=_suitability)
     if _suitability(reference) == -math.inf:
-        raise Declined("its likeliest tokens are too few, or too alike")
+        raise Unsuitable("its likeliest tokens are too few, or too alike")
     prompt, best = reference.prompt, ranked(reference)
     odds = [math.exp(value) for __, value in best]
     for setting in (

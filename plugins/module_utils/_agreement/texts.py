@@ -91,6 +91,7 @@ _WHO = ("miller", "captain", "weaver", "doctor", "farmer", "priest", "tailor")
 _DID = ("bought", "sold", "lost", "stored", "borrowed")
 _WHAT = ("salt", "wool", "rope", "tea", "nails", "paper", "honey", "coal", "glass", "rice", "soap")
 _GUESTS = ("Odrun Velmaquist of Tarnwick", "Ysolde Brakkenhurst of Quillmere", "Fenwald Okonkwe of Zarrowby")
+FILLED = 0.97  # of the tokens that are asked for
 LEDGER_SEQUEL = " Brakkenhurst of Quillmere"
 
 
@@ -107,4 +108,4 @@ def ledger(lines: int, title: str = "Ledger of the harbour") -> str:
 def ledger_lines(count: Callable[[str], int], tokens: int) -> int | None:
     """How long a ledger has just under so many tokens, by the server's `count` of two short ones."""
     least, more = (count(ledger(lines, f"{lines} of the harbour")) for lines in (0, 22))
-    return int(0.97 * (tokens - least) * 22 / (more - least)) if 0 < least < min(more, tokens) else None
+    return int(FILLED * (tokens - least) * 22 / (more - least)) if 0 < least < min(more, tokens) else None

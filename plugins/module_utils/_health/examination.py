@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Mapping, NoReturn, Optional
 
-from .._agreement import verdict
+from .._agreement import baseline, verdict
+from .._agreement.asking import SERIAL, Asker
 from .._agreement.probes import Agreement, Wanted
 from .._base import ports, processes
 from .._base.blanking import Blanker
 from .._base.errors import FleetError, given, refuse, tail
-from .._engine import tasks
-from .._engine.client import Client, NoModel
+from .._engine import draining, tasks
+from .._engine.client import Client, NoAnswer, NoModel
 from .._engine.tasks import Task
 from .._engine.traits import API_KEY
 from .._probe import gpu_memory
@@ -36,7 +38,8 @@ class Questions:
     request_timeout: float
     agreement: Optional[Wanted] = None
     min_tokens_per_second: Optional[float] = None
-    max_slowdown: Optional[float] = None
+    max_slowdown: Optional[float] = None  # None is the default, which holds only for the same model and flags
+    is_serial: bool = False  # a new release too gets one prompt at a time
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Findings:
     last_good_speed: Optional[Dict[str, float]] = None
     agreement: Optional[Agreement] = None
     rank: int = 0
+    slowdown: Optional[float] = None  # of a new release, as a factor
 
 
 class Examination:
@@ -70,6 +74,8 @@ class Examination:
         self.client = Client(self.server, key or self.held_key)
         self.main = supervisor.main()
         self.since = slot.service.started_at
+        self.is_on_trial = verdict.is_on_trial(slot, self.release)
+        self.is_serial = questions.is_serial or not self.is_on_trial
         self.warnings: list[str] = []
 
     def run(self) -> Findings:
@@ -85,6 +91,9 @@ class Examination:
     def endure(self, load: Load) -> dict[str, float]:
         """Returns what was measured, unless the server fails."""
         trial, figures = Trial(self.client, load, self.server.args, self._model_card()), {}
+        if load.is_rehearsal:
+            refuse("vllm_load cannot be used:", [each[:500] for each in self.blank(trial.obstacles())])
+            return {}
         is_cpu = self.release.platform == "cpu"
         try:
             figures = trial.run(lambda: None if is_cpu else gpu_memory.fullest(self.release.env))
@@ -99,7 +108,8 @@ class Examination:
 
     def _ask(self, checks: list[dict[str, Any]]) -> dict[str, Any]:
         card, timeout, wanted = self._model_card(), self.questions.request_timeout, self.questions.agreement
-        answers, problems, measured, agreement, doing = [], [], None, None, "Asking what the model does"
+        answers, measured, slowdown, agreement, doing = [], None, None, None, "Asking what the model does"
+        problems: list[str] = []
         last_good_speed = self.slot.service.speeds.get(self.slot.service.last_good or "")
         try:
             task = tasks.detect(self.client, timeout)
@@ -108,10 +118,11 @@ class Examination:
                 answers.append(self._answer(check) if task.value in check["tasks"] else None)
             doing = "Measuring the speed"
             if self.supervisor.runs_launcher and task is Task.GENERATE:
-                measured = speed.measure(self.client, timeout, self._floor(last_good_speed))
+                measured, slowdown = self._measure(last_good_speed, problems)
             doing = "Comparing its answers"
             if self.supervisor.runs_launcher and wanted:
-                agreement = verdict.reach(self.slot, self.release, self.client, card, task, wanted, timeout)
+                asker = Asker(self.client, self.server.args, timeout, is_serial=self.is_serial)
+                agreement = verdict.reach(self.slot, self.release, asker, card, task, wanted)
         except FleetError as error:  # what follows would only wait for the same dead engine
             problems.append(f"{doing}: {error}.")
         if agreement:
@@ -121,6 +132,7 @@ class Examination:
             "answers": self.blank(answers),
             "problems": self.blank(problems),
             "speed": measured,
+            "slowdown": slowdown,
             "last_good_speed": last_good_speed,
             "agreement": agreement and replace(agreement, notes=self.blank(agreement.notes), problems=[]),
         }
@@ -131,10 +143,39 @@ class Examination:
         problems, number = self._afterwards(), given(self.server.rank).number
         return {"answers": self.blank(answers), "problems": self.blank(problems), "rank": number}
 
-    def _floor(self, last_good: Mapping[str, float] | None) -> float:
-        """The least speed that the gates allow."""
-        drop, before = self.questions.max_slowdown, (last_good or {}).get("tokens_per_second", 0)
-        return max(self.questions.min_tokens_per_second or 0, 0 if drop is None else before * (1 - drop / 100))
+    def _measure(
+        self, before: Mapping[str, float] | None, problems: list[str]
+    ) -> tuple[dict[str, float] | None, float | None]:
+        """The speed, and a new release's slowdown. One that is too much by default is added to `problems`."""
+        drop, rate = self.questions.max_slowdown, (before or {}).get("tokens_per_second", 0)
+        is_held = bool(drop is None and before and self.is_on_trial and self._has_same_model_and_flags())
+        share = 1 - drop / 100 if drop is not None else is_held / speed.FAR
+        floor = max(self.questions.min_tokens_per_second or 0, rate * share)
+        began, waited = time.monotonic(), speed.waits(self.supervisor.members() if is_held else [])
+        measured = speed.measure(self.client, self.questions.request_timeout, floor)
+        if not (measured and before and self.is_on_trial):
+            return measured, None
+        factor = speed.slowdown(measured, before)
+        if is_held and factor >= speed.FAR and (factor >= speed.FAR_IF_DISTURBED or self._was_alone(began, waited)):
+            problems.append(
+                f"The server is {factor:g} times as slow as the last good release, with the same model and flags: it "
+                f"decodes {measured['tokens_per_second']:g} tokens a second, and that decoded {rate:g}.\n"
+                "Look for a slow path in what has changed. If this is meant, deploy with vllm_max_slowdown=100."
+            )
+        return measured, factor
+
+    def _has_same_model_and_flags(self) -> bool:
+        old = self.slot.kept_release(self.slot.service.last_good)
+        if not (old and old.server and old.server.args == self.server.args):
+            return False
+        now, before = (baseline.numerics_of(self.store, each) for each in (self.release, old))
+        return "model" not in now.changes_since(before)
+
+    def _was_alone(self, since: float, waited: Mapping[str, float]) -> bool:
+        """Whether the server has had its CPUs and no clients. Its gauge may still count our own request."""
+        lost = sum(now - waited.get(name, 0) for name, now in speed.waits(self.supervisor.members()).items())
+        metrics = self.client.send({"path": "/metrics"}, self.questions.request_timeout)["body"]
+        return lost < speed.DISTURBED * (time.monotonic() - since) and (draining.in_flight(str(metrics)) or 0) <= 1
 
     def _is_alive(self) -> bool:
         return self.questions.pid in (None, self.main and self.main.pid) and self.supervisor.still_runs(self.main)
@@ -168,8 +209,18 @@ class Examination:
         if "inspect" in check:
             return {"processes": self._witnessed()}
         if "request" in check:
-            return self.client.send(check["request"], timeout)
-        return {name: self.client.send(request, timeout) for name, request in check["requests"]}
+            return self._send(check["request"], timeout)
+        return {name: self._send(request, timeout) for name, request in check["requests"]}
+
+    def _send(self, request: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+        if self.is_serial:
+            return tasks.send_singly(self.client, request, timeout)
+        try:
+            return self.client.send(request, timeout)
+        except NoAnswer as error:
+            if tasks.is_batch(request):
+                raise NoAnswer(f"several texts at once got no answer. {SERIAL}.\n{error}") from error
+            raise
 
     def _witnessed(self) -> list[dict[str, Any]]:
         return evidence.witnessed(self.store, self.supervisor.members())

@@ -19,6 +19,7 @@ from .speed import STREAM, Timing, timing
 
 MOST_AT_ONCE, USUAL_AT_ONCE = 256, 4
 SHOWN = 5
+_LENGTHENING = ("n", "best_of", "min_tokens", "max_completion_tokens", "stream", "stream_options")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Load:
     timeout: float = 1800
     file: Optional[str] = None  # on the controller
     lines: List[Line] = field(default_factory=list)
+    is_rehearsal: bool = False  # only finds out, gently, whether the server can be sent this
 
 
 class Trial:
@@ -86,6 +88,24 @@ class Trial:
         }
         return {name: round(value, 5) for name, value in figures.items() if value is not None}
 
+    def obstacles(self) -> list[str]:
+        """Of a file, the first request for each route and model is tried, cut short."""
+        try:
+            if not self.load.lines:
+                self._made_up(tasks.detect(self.client, self._left()))
+        except FleetError as error:
+            return [f"{error}."]
+        firsts = {(line.path, str(line.body.get("model"))): line for line in reversed(self.load.lines)}
+        found = []
+        for line in firsts.values():
+            body = dict(line.body)
+            if line.path.endswith("/completions"):
+                body = {name: value for name, value in body.items() if name not in _LENGTHENING}
+                body["max_tokens"] = 1
+            fault = _fault(tasks.send_singly(self.client, {"path": line.path, "body": body}, self._left()))
+            found += [f"The server refuses line {line.number} of {self.load.file}: {fault}."] * bool(fault)
+        return found
+
     def _left(self) -> float:
         return max(self.deadline - time.monotonic(), 0.001)
 
@@ -101,9 +121,17 @@ class Trial:
         if not (self.load.prompt_tokens or limit):
             raise FleetError("The server does not tell its max_model_len. Set prompt_tokens in vllm_load")
         wanted = self.load.prompt_tokens or int(limit or 0) - generated
+        if limit and texts.FILLED * wanted + generated > limit:
+            raise FleetError(
+                f"Prompts of {wanted} tokens, with {generated} more to generate, do not fit the server's max_model_len "
+                f"of {limit}. Lower prompt_tokens or max_tokens in vllm_load"
+            )
         lines = texts.ledger_lines(lambda text: self._count(task, text), wanted)
         if lines is None:
-            raise FleetError(f"Prompts of {wanted} tokens cannot be made for this server. Give vllm_load a file")
+            raise FleetError(
+                f"Prompts of {wanted} tokens cannot be made for this server. "
+                "Raise prompt_tokens in vllm_load, or give it a file"
+            )
         more = {"max_tokens": generated, "ignore_eos": True, **STREAM} if generated else {}
 
         def make(number: int) -> tuple[str, dict[str, Any]]:

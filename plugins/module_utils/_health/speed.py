@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import glob
 import statistics
-from typing import Any, Mapping, NamedTuple
+import time
+from typing import Any, Iterable, Mapping, NamedTuple
 
+from .._base import processes
 from .._base.errors import FleetError
+from .._base.processes import Process
 from .._engine.client import Client
 
 TOKENS, RUNS, MOST_RUNS = 32, 3, 12
+# By default, a release with the same model and flags may not be so many times as slow as the last good one.
+FAR, FAR_IF_DISTURBED = 5, 25
+DISTURBED = 0.25  # of the time, which the server's threads have spent waiting for a CPU
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _BODY = {"prompt": "A short history of the bicycle:", "max_tokens": TOKENS, "ignore_eos": True, "temperature": 0}
 
@@ -30,13 +37,15 @@ def timing(answer: Mapping[str, Any]) -> Timing:
 
 
 def measure(client: Client, timeout: float, floor: float) -> dict[str, float] | None:
-    """The median of the three best runs. Other work only slows a run, so one below `floor` gets more of them.
+    """The median of the three best runs. Other work only slows a run, so one below `floor` gets more of them,
+    for up to `timeout` seconds.
 
     None for a server that does not take such a request, unless there is a floor to meet.
     """
     rates: list[float] = []
     delays: list[float] = []
-    while len(rates) < RUNS or (_typical(rates) < floor and len(rates) < MOST_RUNS):
+    deadline = time.monotonic() + timeout
+    while len(rates) < RUNS or (_typical(rates) < floor and len(rates) < MOST_RUNS and time.monotonic() < deadline):
         answer = client.send({"path": "/v1/completions", "body": {**_BODY, **STREAM}}, timeout)
         __, first_token, per_token = timing(answer)
         if 400 <= answer["status"] < 500 and not floor:
@@ -53,3 +62,20 @@ def measure(client: Client, timeout: float, floor: float) -> dict[str, float] | 
 
 def _typical(rates: list[float]) -> float:
     return statistics.median(sorted(rates)[-RUNS:])
+
+
+def slowdown(now: Mapping[str, float], before: Mapping[str, float]) -> float:
+    """How many times as slow. Tokens that arrive in a burst look fast, so the whole answer must be as much slower."""
+    each = [(TOKENS - 1) / max(speed["tokens_per_second"], 0.05) for speed in (now, before)]
+    whole = [decoding + speed["first_token_seconds"] for decoding, speed in zip(each, (now, before))]
+    return round(min(each[0] / each[1], whole[0] / whole[1]), 1)
+
+
+def waits(members: Iterable[Process]) -> dict[str, float]:
+    """For each of their threads, the seconds in which it could have run, and no CPU was free."""
+    found = {}
+    for process in members:
+        for path in glob.glob(f"/proc/{process.pid}/task/*/schedstat"):
+            counts = processes.read(process.pid, path.split("/", 3)[3]).split()
+            found[path] = int(counts[1]) / 1e9 if counts else 0
+    return found

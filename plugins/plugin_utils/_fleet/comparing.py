@@ -27,7 +27,7 @@ from .ledger import Ledger
 from .link import Link
 from .outcome import Note, Outcome, Progress
 from .plan import Plan
-from .settings import Hook
+from .settings import Hook, Probing
 
 PROMPT_TOKENS, ROUNDS = 512, range(2, 21)
 
@@ -42,7 +42,7 @@ class Comparing:
     def load(self) -> Load:
         """Nothing in it follows the server, or a variant's flags would change its requests."""
         asked = self.settings.load or Load()
-        at_once = asked.concurrency or USUAL_AT_ONCE
+        at_once = asked.concurrency or (1 if self.settings.agreement is Probing.SERIAL else USUAL_AT_ONCE)
         if asked.file:
             return replace(asked, concurrency=at_once)
         tokens, count = asked.prompt_tokens or PROMPT_TOKENS, asked.requests or 4 * at_once
@@ -59,7 +59,7 @@ class Comparing:
             raise FleetError(f"A comparison takes one node out of service, and this run has {hosts}. Add -l NODE.")
         if self.settings.compare_rounds not in ROUNDS:
             raise FleetError(f"vllm_compare_rounds is {self.settings.compare_rounds}. Give a number from 2 to 20.")
-        loads.with_lines(self.load, self.link.action.find)
+        load = loads.with_lines(self.load, self.link.action.find)
         if not check_mode:
             self._folder()
             self.link.ask(Verb.HOLD)
@@ -76,6 +76,7 @@ class Comparing:
         if check_mode:
             node.note = Note("would change", f"would compare {', '.join(releases)}")
             return {"changed": True}
+        self._rehearse_load(load, given(node.prepared))
         node.comparison = Comparison(str(given(node.prepared).previous), tried)
         return {"changed": True}
 
@@ -110,6 +111,11 @@ class Comparing:
             node.progress = Progress.BROKEN
         if not all(each.failure or len(each.rounds) == self.settings.compare_rounds for each in comparison.variants):
             return None
+        if not node.failure and all(each.failure for each in comparison.variants):
+            node.reverted_to = None
+            failures = [f"{each.name}: {each.failure}" for each in reversed(comparison.variants)]
+            node.failure = "Nothing was measured:\n- " + "\n- ".join(failures)
+            return {"changed": True}
         found = results.data(comparison, node.host)
         written = page.write(found, self._folder())
         if not node.failure:
@@ -118,6 +124,13 @@ class Comparing:
             summary = f"{wording.serving(given(node.snapshot))} Wrote {' and '.join(written)}.{charts}"
             node.note = Note("compared", summary, details=results.table(found), data={"comparison": found})
         return {"changed": True}
+
+    def _rehearse_load(self, load: Load, inventory: todo.Prepared) -> None:
+        """On the server in service. If the inventory has other flags or another model, that may refuse more."""
+        is_alike = not any(each.startswith(("flag ", "model ")) for each in inventory.differences)
+        if inventory.snapshot.is_available and is_alike:
+            questions = Questions(None, None, None, self.settings.ready_timeout, self.settings.request_timeout)
+            self.link.ask(Verb.ENDURE, load=replace(load, is_rehearsal=True), questions=questions)
 
     def _folder(self) -> Path:
         folder = Path(self.settings.compare_dir).expanduser().absolute()
@@ -162,9 +175,11 @@ class Comparing:
     def _measure(self, variant: Variant, prepared: todo.Prepared) -> None:
         """On a server that has just started, so that no round finds another's prompts in the cache."""
         settings, is_first = self.settings, not variant.rounds
-        wanted = Wanted(expect_change=True, limit=settings.agreement_limit) if settings.agreement and is_first else None
+        probes = settings.agreement.value and is_first
+        wanted = Wanted(expect_change=True, limit=settings.agreement_limit) if probes else None
         checks = verification.choose(given(prepared.brief))
         questions = Questions(prepared.release, None, checks, settings.ready_timeout, settings.request_timeout, wanted)
+        questions = replace(questions, max_slowdown=100, is_serial=settings.agreement is Probing.SERIAL)
         asked = Switch(str(prepared.release), given(self.plan.act), Intent.DEPLOY, **settings.switching)
         began = time.monotonic()
         findings = self.link.wait(self.link.ask(Verb.SWITCH, switch=asked, questions=questions), questions, began)

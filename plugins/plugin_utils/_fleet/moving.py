@@ -191,7 +191,7 @@ class Moving:
     def _verify(self, findings: Findings, questions: Questions) -> None:
         settings = self.settings
         if not self.is_reverting:
-            self.node.agreement = findings.agreement
+            self.node.agreement, self.node.slowdown = findings.agreement, findings.slowdown
         limits = verification.Limits(settings.ready_timeout, questions.min_tokens_per_second, questions.max_slowdown)
         passed = verification.conclude(findings, questions.checks or [], limits)
         self.say(f"verified: {', '.join(passed) or 'it answers'}")

@@ -60,6 +60,7 @@ class Outcome:
     hook: Optional[Hook] = None  # that is to run now
     watch: Optional[Watch] = None  # the server that this run has verified
     speed: Optional[Dict[str, float]] = None
+    slowdown: Optional[float] = None  # against the last good release, as a factor
     agreement: Optional[Agreement] = None
     load: Optional[Dict[str, float]] = None
     seconds: Dict[str, float] = field(default_factory=dict)

@@ -13,16 +13,19 @@ from . import tables, wording
 from .outcome import Outcome, Progress
 from .plan import Plan
 
+NOTABLE = 1.5  # a smaller slowdown may be noise
+
 
 class Verdict(NamedTuple):
     result: str
     summary: str
 
 
-def speed(measured: dict[str, float] | None) -> str:
+def speed(measured: dict[str, float] | None, slowdown: float | None = None) -> str:
     if not measured:
         return ""
-    return f", {measured['tokens_per_second']:g} tokens/s, first token in {measured['first_token_seconds']:g} s"
+    slower = f" ({slowdown:g} times as slow as the last good release)" if slowdown and slowdown >= NOTABLE else ""
+    return f", {measured['tokens_per_second']:g} tokens/s{slower}, first token in {measured['first_token_seconds']:g} s"
 
 
 def agreement(found: Agreement | None) -> str:
@@ -84,7 +87,8 @@ def _change(node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
             tests = "".join(f", the self-test of {name}" for name in node.untested)
             return Verdict("baked", f"{release}. Left out: the checks of the GPUs and the model, verify{tests}")
         result = "deployed" if node.intent is Intent.DEPLOY else "restored"
-        return Verdict(result, f"{release} ({what}){speed(node.speed)}{agreement(node.agreement)}{_load(node.load)}")
+        measured = speed(node.speed, node.slowdown) + agreement(node.agreement) + _load(node.load)
+        return Verdict(result, f"{release} ({what}){measured}")
     if prepared.only_checks:
         return Verdict("unchanged", f"{release} would be verified again without a restart ({what})")
     if not plan.prepares:
@@ -131,6 +135,7 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
         "status": codec.encode(node.reading.status) if node.reading and not node.prepared else None,
         "log": node.log,
         **(node.note.data if node.note else {}),
+        "slowdown": node.slowdown,
         "load": node.load,
         "agreement": node.agreement and {name: getattr(node.agreement, name) for name in ("sizes", "limit", "notes")},
     }

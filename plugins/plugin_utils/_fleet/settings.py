@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Callable, Dict, Mapping, Optional, get_type_hints
 
@@ -24,6 +24,14 @@ class Hook(Enum):
 
     TAKE_OUT = "take_out"
     PUT_BACK = "put_back"
+
+
+class Probing(Enum):
+    """The values of vllm_agreement."""
+
+    OFF = False
+    ON = True
+    SERIAL = "serial"
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Settings:
     rehearsal_timeout: float = 0
     min_tokens_per_second: Optional[float] = None
     max_slowdown: Optional[float] = None
-    agreement: bool = False
+    agreement: Probing = Probing.OFF
     agreement_limit: Optional[float] = None
     expect_change: bool = False
     load: Optional[Load] = None
@@ -91,7 +99,7 @@ class Settings:
         return {
             "drain_timeout": self.drain_timeout,
             "self_test_timeout": self.rehearsal_timeout,
-            "baseline_timeout": self.request_timeout * self.agreement,
+            "baseline_timeout": self.request_timeout if self.agreement.value else 0,
             "token": uuid.uuid4().hex,
         }
 
@@ -99,7 +107,8 @@ class Settings:
     def demands(self) -> dict[str, Any]:
         """What a new release must meet beyond its checks, as fields of Questions."""
         return {
-            "agreement": Wanted(self.expect_change, self.agreement_limit) if self.agreement else None,
+            "agreement": Wanted(self.expect_change, self.agreement_limit) if self.agreement.value else None,
+            "is_serial": self.agreement is Probing.SERIAL,
             "min_tokens_per_second": self.min_tokens_per_second,
             "max_slowdown": self.max_slowdown,
         }
@@ -112,6 +121,13 @@ def _amount(value: object) -> float:
     return number
 
 
+def _probing(value: object) -> Probing:
+    try:
+        return Probing("serial" if str(value).strip().lower() == "serial" else validation.check_type_bool(value))
+    except TypeError:
+        raise TypeError("it must be true, false or serial") from None
+
+
 _READERS: dict[object, Callable[[Any], object]] = {
     str: str,
     Optional[str]: lambda value: None if value in (None, "") else str(value),
@@ -119,20 +135,25 @@ _READERS: dict[object, Callable[[Any], object]] = {
     int: validation.check_type_int,
     float: _amount,
     Optional[float]: lambda value: None if value in (None, "") else _amount(value),
+    Probing: _probing,
     Optional[Load]: loads.settings,
     Dict[str, Any]: validation.check_type_dict,
 }
 _KINDS = get_type_hints(Settings)
 
 
-def read(given: Mapping[str, Any]) -> Settings:
+def value_of(name: str, given: object) -> Any:
     """A survey or `-e` gives every value as text."""
-    values: dict[str, Any] = {}
-    for name, value in options.for_interpreter(given).items():
-        try:
-            values[name] = _READERS[_KINDS[name]](value)
-        except TypeError as error:
-            raise FleetError(f"vllm_{name} is {value!r}: {error}. Correct it.") from error
+    try:
+        return _READERS[_KINDS[name]](given)
+    except TypeError as error:
+        raise FleetError(f"vllm_{name} is {given!r}: {error}. Correct it.") from error
+
+
+def read(given: Mapping[str, Any]) -> Settings:
+    values = {name: value_of(name, value) for name, value in options.for_interpreter(given).items()}
+    if values.get("agreement") is Probing.SERIAL and values.get("load"):
+        values["load"] = replace(values["load"], concurrency=values["load"].concurrency or 1)
     if values.get("log_lines", 1) < 1:
         raise FleetError(f"vllm_log_lines is {values['log_lines']}. Give a whole number of 1 or more.")
     return Settings(**values)

@@ -85,5 +85,5 @@ def test_a_server_in_service_is_compared_with_its_own_baseline(node):
     found = node.verify()["agreement"]
     assert (found["agrees_with"], set(found["sizes"])) == (
         "its baseline",
-        {"alone and in a batch", "fixed prompts", "a chat"},
+        {"the same request twice", "fixed prompts", "a chat"},
     )

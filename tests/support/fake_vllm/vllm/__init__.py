@@ -12,7 +12,8 @@ pack's file). `name=value` gives it a number.
     log_secrets        logs $SECRET_* in four ways       flood=M         logs M MiB while it loads
     embeds             only embeds                       memory=N        fails past N prompt tokens at once
     thinks             gives log-probabilities, from toy.py, which has faults of its own
-    reranks            only reranks
+    reranks            only reranks                      no_chat         answers each chat with 400
+    no_logprobs=N      answers them with status N        one_prefill     exits at a request with several prompts
     open_route         lists a route that needs no key   log_text        logs $FAKE_LOG
     second_port        also listens on another port of its host
     fill_disk          fills the disk of its working folder

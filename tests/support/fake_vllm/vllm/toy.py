@@ -47,7 +47,11 @@ def generate(prompt, request, index):
             or ("bad_decode" in FAULTS and step)
         )
         top = think(context + tokens, 1 if is_wrong else FAULTS.get("drift", 0))
-        tokens.append(draw(top, request))
+        penalty = FAULTS.get("firm_penalty") or request.get("presence_penalty", FAULTS.get("presence_penalty", 0))
+        lowered = sorted(
+            ((word, value - penalty * (word in tokens)) for word, value in top.items()), key=lambda p: -p[1]
+        )
+        tokens.append(draw(dict(lowered), request))
         tops.append(dict(list(top.items())[: request.get("top_logprobs") or request["logprobs"]]))
     return tokens, tops
 

@@ -91,6 +91,9 @@ class Handler(BaseHTTPRequestHandler):
             busy.update(request)
             self.reply(200, "")
             return
+        texts = request.get("prompt") or request.get("input") or request.get("documents")
+        if "one_prefill" in FAULTS and isinstance(texts, list) and len(texts) > 1:
+            os._exit(0)
         if self.path == "/v1/embeddings" and "embeds" in FAULTS:
             texts = request["input"] if isinstance(request.get("input"), list) else [request.get("input", "")]
             data = [{"embedding": embed(str(text))} for text in texts]
@@ -111,6 +114,12 @@ class Handler(BaseHTTPRequestHandler):
             threading.Event().wait(600)
         if "fallback" in FAULTS:
             print("ERROR Error in calling custom op topk_softmax")
+        if "no_chat" in FAULTS and "messages" in request:
+            self.reply(400, {"error": "the template cannot be used"})
+            return
+        if "no_logprobs" in FAULTS and request.get("logprobs"):
+            self.reply(int(FAULTS["no_logprobs"]), {"error": "no log-probabilities"})
+            return
         if "thinks" in FAULTS and request.get("logprobs"):
             try:
                 self.reply(200, toy.answer(request))
@@ -186,6 +195,7 @@ if __name__ == "__main__":
         "--rope-scaling",
         "--dtype",
         "--device",
+        "--kv-cache-dtype",
     ):
         parser.add_argument(flag)
     for flag in ("--port", "--max-model-len", "--max-num-seqs", "--tensor-parallel-size"):
