@@ -13,7 +13,7 @@ from .._agreement.probes import Agreement, Wanted
 from .._base import ports, processes
 from .._base.blanking import Blanker
 from .._base.errors import FleetError, given, refuse, tail
-from .._engine import draining, tasks
+from .._engine import progress, tasks
 from .._engine.client import Client, NoAnswer, NoModel
 from .._engine.tasks import Task
 from .._engine.traits import API_KEY
@@ -175,7 +175,7 @@ class Examination:
         """Whether the server has had its CPUs and no clients. Its gauge may still count our own request."""
         lost = sum(now - waited.get(name, 0) for name, now in speed.waits(self.supervisor.members()).items())
         metrics = self.client.send({"path": "/metrics"}, self.questions.request_timeout)["body"]
-        return lost < speed.DISTURBED * (time.monotonic() - since) and (draining.in_flight(str(metrics)) or 0) <= 1
+        return lost < speed.DISTURBED * (time.monotonic() - since) and (progress.in_flight(str(metrics)) or 0) <= 1
 
     def _is_alive(self) -> bool:
         return self.questions.pid in (None, self.main and self.main.pid) and self.supervisor.still_runs(self.main)
@@ -238,7 +238,11 @@ class Examination:
             ]
             if self.held_key and not self.server.is_headless:
                 problems += exposure.route_problems(self.store, self.client, self.questions.request_timeout)
-            self.warnings += exposure.port_warnings(self.server, self.supervisor.members())
+                keys = secrets.keys(secrets.load(self.store))
+                problems += exposure.key_problems(self.server, keys, self.questions.request_timeout)
+            open_ports, warnings = exposure.open_ports(self.store, self.release, self.supervisor.members())
+            problems += open_ports
+            self.warnings += warnings
             # Its supervisor may have restarted it since the deploy, and an earlier process's log is not its own.
             self.since = max(self.since, os.path.getmtime(self.store.path("run", launcher.STARTED)))
         try:
