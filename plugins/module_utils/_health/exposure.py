@@ -95,7 +95,3 @@ def open_ports(store: Store, release: Release, members: Iterable[Process]) -> tu
         f"{found} If other machines are meant to reach it, name the port in the server's flags or in vllm_env, or set "
         "VLLM_HOST_IP there to the node's address. Then guard it with a firewall."
     ], []
-
-
-def port_warnings(server: Server, members: Iterable[Process]) -> list[str]:
-    return []
