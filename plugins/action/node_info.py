@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..module_utils._engine import argv
 from ..plugin_utils._command import options
 from ..plugin_utils.action import NodeAction
 
@@ -13,4 +14,8 @@ class ActionModule(NodeAction):
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         args, command = options.for_probe(args)
-        return {**self.call(args), "command": {"env": command.env, "model": command.own.get("model")}}
+        argv.normalise(options.flags_of(args))  # Ansible logs a module's options on the node, a key among them too
+        result = self.call(args)
+        found = result.pop("model")
+        model = command.own.get("model") or (found if found != args.get("model") else None)
+        return {**result, "env": args.get("env", {}), "command": {"env": command.env, "model": model}}

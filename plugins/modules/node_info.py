@@ -27,7 +27,7 @@ options:
     type: path
   env:
     description:
-      - The service's environment, above the platform's defaults.
+      - The service's environment, above the platform's defaults. A list of C(name) and C(value) is taken too.
       - E(COREX_HOME), E(CUDA_HOME) and E(CXX) in it name a CoreX folder, a CUDA toolkit and a C++ compiler.
     type: dict
     default: {}
@@ -39,6 +39,7 @@ options:
     description:
       - Fail, with every reason, if the node has no vLLM, too little disk, or CoreX's Triton on a BI-V100.
       - With O(model), also if its folder is incomplete, or if the GPUs that O(args) needs are missing or sick.
+      - With O(model) on a GPU, also if this vLLM needs Triton, and the node lacks a C compiler or C(Python.h).
     type: bool
     default: false
   model:
@@ -85,6 +86,11 @@ command:
   description: The C(env) and the C(model) that O(command) gives.
   returned: success
   type: dict
+env:
+  description: O(env) as a mapping, with what O(command) adds to it.
+  returned: success
+  type: dict
+  version_added: 0.2.0
 node:
   description: The facts.
   returned: when the interpreter works, also if the preflight fails
@@ -185,11 +191,12 @@ def main() -> None:
     params = module.params
     try:
         facts = node.observe(params["python"], params["env"], params["gpu_timeout"])
+        model, args = node.model_and_args(facts, params["model"], params["args"])
         if params["preflight"]:
-            node.refuse_unready(facts, params["model"], params["args"], params["env"], params["state_dir"])
+            node.refuse_unready(facts, model, args, params["env"], params["state_dir"])
     except FleetError as error:
         module.fail_json(msg=str(error), **error.details)
-    module.exit_json(changed=False, node=facts)
+    module.exit_json(changed=False, node=facts, model=model)
 
 
 if __name__ == "__main__":

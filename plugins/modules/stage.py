@@ -285,13 +285,17 @@ KERNELS = {"toolchain": {"type": "str"}, "arch": {"type": "raw"}, "jobs": {"type
 LEGACY = {"stop": {"type": "str"}, "start": {"type": "str"}, "port": {"type": "int"}}
 
 
-def probe(options: dict[str, Any]) -> dict[str, Any]:
-    facts, server = node.observe(options["python"], options["env"]), options["server"]
-    if options["preflight"]:
+def probed(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with the node's facts."""
+    facts, server = options["node"] or node.observe(options["python"], options["env"]), options["server"]
+    if server:
+        model, args = node.model_and_args(facts, server["model"] or None, server["args"])
+        server = {**server, "model": model, "args": args}
+    if options["preflight"] and not options["node"]:
         is_served = server and (server["manager"] == "auto" or BY_NAME[server["manager"]].serves_here)
         model, args = (server["model"], server["args"]) if is_served else (None, {})
         node.refuse_unready(facts, model, args, options["env"], options["state_dir"])
-    return facts
+    return {**options, "node": facts, "server": server}
 
 
 def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
@@ -305,7 +309,7 @@ def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, An
                 return staging.without_environment(environment.store, codec.decode(Patience, options))
             raise FleetError("The node lacks the lock's environment. Run again.", lacks_environment=True)
         options = {**options, "python": environment.python, "environment": environment.name}
-    request = codec.decode(Request, {**options, "node": options["node"] or probe(options)})
+    request = codec.decode(Request, probed(options))
     run = codec.decode(Run, options["run"]) if options["run"] else None
     secret_env, patience = secrets.unseal(options["secrets"]), codec.decode(Patience, options)
     return staging.stage(request, secret_env, patience, run, check_mode, diff)

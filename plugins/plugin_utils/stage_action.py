@@ -29,7 +29,7 @@ HASHING_SECONDS = 24 * 3600
 def _serving(server: dict[str, Any], copy: dict[str, Any]) -> dict[str, Any]:
     """The copy's folder differs for each revision, so clients call the model by its source."""
     flags = argv.normalise(check_type_dict(server["args"]))
-    named = {**flags, SERVED_NAME: flags.get(SERVED_NAME) or copy["name"]}
+    named = flags if argv.value_of(flags, SERVED_NAME) else {**flags, SERVED_NAME: copy["name"]}
     return {**server, "model": copy["path"], "args": named}
 
 
@@ -38,6 +38,8 @@ class StageAction(RuntimeAction):
         """With the command, the model's copy and the replica as the plain options that they stand for."""
         own = self.task_vars["hostvars"][self.host] if args.get("command") else ()  # it has no role's defaults
         args = command_options.for_stage(args, own)
+        if args.get("server"):  # Ansible logs a module's options on the node, so a key among them must not get there
+            argv.normalise(command_options.flags_of(args["server"]))
         if copy := args.pop("model_copy", None):
             args["server"] = _serving(args["server"], copy)
         replica = args.pop("replica", None)

@@ -3,6 +3,7 @@
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.dialect import Dialect
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine.options import Takes
 
 from tests.support.real_parsers import RealParser
 from tools import install, runtimes
@@ -16,7 +17,9 @@ def vllm(request, tmp_path_factory):
 
 
 def test_false_turns_off_every_switch_and_short_flags_are_vllms_own(vllm, capfd):
-    (switches, short), dialect = vllm.survey(), Dialect(vllm.read)
+    (switches, short, spellings), dialect = vllm.survey(), Dialect(vllm.read)
+    read = {flag: [each.negates or each.name, each.takes is Takes.NOTHING] for flag, each in dialect.options.items()}
+    assert {flag: read.get(flag) for flag in spellings} == spellings
     given = {name for name in switches if dialect.off(name)}
     assert {name for name, default in switches.items() if default} - given == set()
     assert {name for name in given if switches[name] is False} == set()  # such a server keeps its command line
@@ -40,7 +43,23 @@ def test_false_turns_off_every_switch_and_short_flags_are_vllms_own(vllm, capfd)
         ({"enable_auto_tool_choice": True, "tool_call_parser": "hermez"}, "hermez"),
         ({"reasoning_parser": "qwen33"}, "qwen33"),
         ({"chat_template": "/no/such/template.jinja"}, "/no/such/template.jinja"),
+        ({"chat_template": "{% for each in messages %}"}, "The chat template in vllm_args does not compile"),
+        ({"enable_prefx_caching": False}, "Did you mean enable-prefix-caching?"),
+        ({"enforce_eager": "never"}, "enforce-eager is a switch"),
     ],
 )
 def test_a_mistake_that_the_parser_accepts_is_refused(vllm, args, named):
     assert named in vllm.refusal(args)
+
+
+def test_a_false_that_leaves_its_switch_on_is_refused(vllm):
+    name = (
+        "enable-sliding-window" if "--enable-sliding-window" in Dialect(vllm.read).options else "use-v2-block-manager"
+    )
+    if f"--{name}" not in Dialect(vllm.read).options:
+        pytest.skip("false turns off every switch of this version")
+    assert f"{name}: false does not turn it off" in vllm.refusal({name: False})
+
+
+def test_abbreviations_and_a_quoted_false_pass(vllm):
+    assert vllm.rehearse({"tensor_parallel": 2, "enforce_eager": "false", "enable_chunked_prefill": "False"})["changed"]

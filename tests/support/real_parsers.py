@@ -9,7 +9,8 @@ from tests.support.service import Service
 from tools import install, runtimes
 from tools.layout import MODEL, VENDOR_PYTHON, VENDOR_SITE
 
-# Prints the switches that are on or left to vLLM by default, all switches, and the short flags.
+# Prints the switches that are on or left to vLLM by default, all switches, the short flags, and for each
+# spelling of a flag its first long name and whether it takes no value.
 SURVEY = """
 import argparse, importlib, json, sys
 from vllm.platforms import current_platform
@@ -20,7 +21,9 @@ kinds = {"BooleanOptionalAction", "StoreBoolean"}
 found = [a for a in parser._actions if kinds & {k.__name__ for k in type(a).__mro__}]
 switches = {a.option_strings[0][2:]: a.default for a in found}
 short = {s[1:]: a.option_strings for a in parser._actions for s in a.option_strings if s[1] != "-"}
-print(json.dumps([switches, short]))
+long = lambda a: next(s[2:] for s in a.option_strings if s[1] == "-")
+spellings = {s: [long(a), a.nargs == 0] for s, a in parser._option_string_actions.items() if long(a) != "help"}
+print(json.dumps([switches, short, spellings]))
 """
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
+from .._base.blanking import LOGIN
 from .._base.errors import refuse
 
 # Flags that have a variable of their own, or that must not be in an argv.
@@ -17,7 +18,8 @@ RESERVED = {
     "hf-token": "Set HF_TOKEN in vllm_secret_env: a flag would show in `ps` and in the log.",
     "config": "Put its content in vllm_args, so that it is part of the release.",
 }
-# Short flags go under their long names, so that everything that reads a flag finds it.
+_SECRET = ("api-key", "hf-token")
+# Frozen, since a release's id hashes these names. reading.py takes all short flags from the node's vLLM.
 SHORT = {
     "ac": "attention-config",
     "asc": "api-server-count",
@@ -51,20 +53,35 @@ def long_name(given: str) -> str:
     return given if re.match(r"-[A-Za-z]\w{0,2}(\.|$)", given) else head.replace("_", "-") + dot + rest
 
 
+def abbreviated(given: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that `given` is, or is short for. For flags that begin with no other flag's whole name."""
+    return next((name for name in names if len(given) > 1 and name.startswith(given)), None)
+
+
+def value_of(flags: Mapping[str, Any], name: str) -> Any:
+    """For the controller, which has no vLLM to ask about an abbreviation."""
+    return next((value for given, value in normalise(flags).items() if abbreviated(given, [name])), None)
+
+
 def normalise(args: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags under their long names."""
+    """The flags as a release's id hashes them: with dashes, and the usual short ones spelled out."""
     flags: dict[str, Any] = {}
     problems = []
     for given, value in args.items():
         name = long_name(str(given))
         if not re.fullmatch(r"-?[A-Za-z][\w.-]*", name):
             problems.append(f"{given!r} is not a flag's name. Write `name: value`.")
-        elif name in RESERVED:
-            problems.append(f"{given} does not belong there. {RESERVED[name]}")
+        elif reserved := name if name in RESERVED else abbreviated(name, _SECRET):
+            problems.append(f"{given} does not belong there. {RESERVED[reserved]}")
         elif name in flags:
             problems.append(f"{name} is given twice, in two spellings. Keep one.")
         elif any("\0" in word for word in _words(name, value)):
             problems.append(f"{given} has a NUL character, which no argument can hold. Remove it.")
+        elif any(LOGIN.search(word) for word in _words(name, value)):
+            problems.append(
+                f"{given} has a URL with a login, which would show in `ps` and in the log. "
+                "Take that out, and give it in a variable of vllm_secret_env."
+            )
         flags[name] = value
     refuse("vllm_args cannot be used:", problems)
     return flags

@@ -6,18 +6,37 @@ puts the command line that follows from these readings to the real parser.
 
 from __future__ import annotations
 
+import functools
+import os
 import re
-from typing import Callable
+from typing import Any, Callable, Mapping
+
+from .options import Option, declared
 
 API_SERVER = "vllm/entrypoints/openai/api_server.py"
 SERVE_COMMAND = "vllm/entrypoints/cli/main.py"
 PARSERS = ("vllm/engine/arg_utils.py", "vllm/entrypoints/openai/cli_args.py", "vllm/entrypoints/common/cli_args.py")
+_SIZE_THE_CACHE = ("kv-cache-memory-bytes", "num-gpu-blocks-override", "enable-elastic-ep")
+_OLDEST_SHARE = 0.9
 
 
 class Dialect:
     def __init__(self, read: Callable[[str], bytes | None]) -> None:
         """`read` gives a file of the release."""
         self._read = read
+
+    @classmethod
+    def installed(cls, package: str | None) -> Dialect:
+        """Of the vLLM in this folder, for what is judged before the packs are applied."""
+
+        def read(path: str) -> bytes | None:
+            file = os.path.join(package or os.devnull, os.path.relpath(path, "vllm"))
+            if not os.path.isfile(file):
+                return None
+            with open(file, "rb") as stream:
+                return stream.read()
+
+        return cls(read)
 
     def _text(self, *paths: str) -> str:
         return "\n".join((self._read(path) or b"").decode(errors="replace") for path in paths)
@@ -26,6 +45,11 @@ class Dialect:
     def has_serve(self) -> bool:
         """Whether it has the command that deprecates the API server's module."""
         return self._read(SERVE_COMMAND) is not None
+
+    @functools.cached_property
+    def options(self) -> dict[str, Option]:
+        has_opposites = "EnableDisableAction" in self._text("vllm/utils/argparse_utils.py")
+        return declared(self._text(*PARSERS, API_SERVER), has_opposites)
 
     @property
     def has_nodes(self) -> bool:
@@ -42,6 +66,24 @@ class Dialect:
         """Whether it calls int() on the entries of CUDA_VISIBLE_DEVICES, and so fails on a UUID."""
         text = self._text("vllm/platforms/cuda.py", "vllm/platforms/interface.py")
         return "int(physical_device_id)" in text and "HandleByUUID" not in text
+
+    def memory_share(self, flags: Mapping[str, Any]) -> float:
+        """What the server takes of each GPU's memory if gpu-memory-utilization is not given."""
+        config = self._text("vllm/config/cache.py", *PARSERS[:1], "vllm/config.py")
+        is_sized = any(flags.get(name) for name in _SIZE_THE_CACHE) or flags.get("enable-extensible-kv-cache") is False
+        if "if self.enable_extensible_kv_cache:\n            return 1.0" in config and not is_sized:
+            return 1.0
+        found = re.search(
+            r"(?i)^ +\w*gpu_memory_utilization: \S+ = (?:Field\(default=)?(\d\.\d+)", config, re.MULTILINE
+        )
+        return float(found[1]) if found else _OLDEST_SHARE
+
+    def needs_triton(self, flags: Mapping[str, Any], env: Mapping[str, str]) -> bool:
+        """Whether every server on a GPU runs Triton kernels: through torch.compile, or in the model runner itself."""
+        optional = re.search(r"VLLM_USE_V1: bool = (True|False)", self._text("vllm/envs.py"))
+        if not self.has_serve or (optional and env.get("VLLM_USE_V1", str(int(optional[1] == "True"))) == "0"):
+            return False
+        return not (optional and flags.get("enforce-eager"))
 
     def off(self, name: str) -> list[str]:
         """The words that turn a switch off. There are none if it is off unless it is given."""

@@ -10,6 +10,15 @@ from .dialect import Dialect
 
 NODES = "nnodes"
 _OF_A_RANK = ("node-rank", "master-addr", "master-port", "headless")
+# With these, vLLM listens for other machines, or tells them its address.
+_REACH_OTHERS = (
+    "data-parallel-address",
+    "kv-transfer-config",
+    "kv-events-config",
+    "ec-transfer-config",
+    "ec-events-config",
+    "weight-transfer-config",
+)
 _PER_REPLICA = ("tensor-parallel-size", "pipeline-parallel-size", "prefill-context-parallel-size")
 
 
@@ -25,7 +34,8 @@ def uses_ray(flags: Mapping[str, Any]) -> bool:
 
 
 def may_span_nodes(flags: Mapping[str, Any]) -> bool:
-    return uses_ray(flags) or _size(flags, "nnodes") > 1 or bool(flags.get("data-parallel-address"))
+    has_peers = any(value and name.partition(".")[0] in _REACH_OTHERS for name, value in flags.items())
+    return uses_ray(flags) or _size(flags, "nnodes") > 1 or has_peers
 
 
 def over_nodes(flags: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -37,13 +47,15 @@ def over_nodes(flags: Mapping[str, Any], count: int) -> dict[str, Any]:
     return {**flags, NODES: count}
 
 
-def with_rank(flags: Mapping[str, Any], rank: Rank, dialect: Dialect) -> dict[str, Any]:
+def of_rank(flags: Mapping[str, Any], rank: Rank, dialect: Dialect) -> dict[str, Any]:
+    """The flags that one rank adds to those that all share."""
+    over_nodes({name: value for name, value in flags.items() if name != NODES}, len(rank.hosts))  # abbreviated ones
     if not dialect.has_nodes:
         raise FleetError(
             "This vLLM spans nodes only through Ray. Upgrade it, or unset vllm_replica and follow docs/topologies.md."
         )
     local_gpus(flags)  # refuses sizes that do not fit the nodes
-    return {**flags, **dict(zip(_OF_A_RANK, (rank.number, rank.head, rank.port, bool(rank.number) or None)))}
+    return dict(zip(_OF_A_RANK, (rank.number, rank.head, rank.port, bool(rank.number) or None)))
 
 
 def local_gpus(flags: Mapping[str, Any]) -> int:

@@ -45,3 +45,16 @@ def observe(program: str, env: Mapping[str, str]) -> Compiler:
     version = parse_version(finished.output) if finished.ok else None
     error_text = None if version else f"`{program} --version` named no version. It {finished.explain()}"
     return Compiler(path=program, version=version, error=error_text)
+
+
+def lack_for_extensions(include: str, env: Mapping[str, str]) -> str | None:
+    """Why the compiler that Triton would choose cannot build a Python extension. None if it can."""
+    names = [env["CC"]] if "CC" in env else ["gcc", "clang"]
+    program = next(filter(None, (shutil.which(name, path=env["PATH"]) for name in names)), None)
+    if program is None:
+        return f"the server's PATH has no {' or '.join(names)}."
+    finished = children.run(
+        [program, "-E", f"-I{include}", "-include", "Python.h", "-xc", os.devnull, "-o", os.devnull], DEADLINE, env
+    )
+    error = next((line.strip() for line in finished.output.splitlines() if "error" in line), finished.explain())
+    return None if finished.ok else f"{program} cannot read Python.h of {include} ({error})."

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
-from typing import Mapping
+from typing import Any, Mapping
 
 from . import gpus
-from .preflight import visible_gpus
+from .preflight import offered_gpus
 
 
-def fullest(service_env: Mapping[str, str]) -> int | None:
+def fullest(service_env: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> int | None:
     """In MiB. None where no tool tells."""
     env = {**service_env}
     for name in ("PATH", "LD_LIBRARY_PATH"):  # a container may show the driver only to the shell that Ansible runs in
@@ -19,6 +19,6 @@ def fullest(service_env: Mapping[str, str]) -> int | None:
         tool = shutil.which(vendor.tool, path=env["PATH"])
         if tool:
             found = {"platform": vendor.platform, "gpus": gpus.observe(vendor, tool, env, gpus.DEADLINE)[0]}
-            cards = visible_gpus(found, service_env)
+            cards = offered_gpus(found, flags or {}, service_env)
             return max(filter(None, (card["memory_used_mib"] for card in cards)), default=None)
     return None

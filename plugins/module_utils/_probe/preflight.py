@@ -8,11 +8,18 @@ from typing import Any, Iterator, Mapping
 
 from .._base.errors import FleetError
 from .._engine import parallelism
+from .._engine.dialect import Dialect
 from .._model import folder as model_folder
+from . import compilers
+from .environment import service_environment
 from .gpus import CUDA, HIP, ROCR, Gpu
 
 STATE_DIR_MIB = 256
 ROOT_MIB = 64
+
+
+def vllm_folder(facts: Mapping[str, Any]) -> str | None:
+    return next((root["path"] for root in facts["roots"]["vllm"]), None)
 
 
 def _selectors(platform: str, env: Mapping[str, str]) -> list[str]:
@@ -27,6 +34,21 @@ def visible_gpus(facts: Mapping[str, Any], env: Mapping[str, str]) -> list[Gpu]:
     for name in _selectors(facts["platform"], env):
         numbered = {str(number): gpu for number, gpu in enumerate(_chosen(numbered, env[name]))}
     return list(numbered.values())
+
+
+def _device_ids(args: Mapping[str, Any]) -> str | None:
+    """Ray's workers ignore the flag."""
+    ids = args.get("device-ids")
+    return None if ids in (None, "") or args.get("distributed-executor-backend") == "ray" else str(ids)
+
+
+def offered_gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> list[Gpu]:
+    """Those from which the server takes its own, in order. The numbers of device-ids count among the visible ones."""
+    visible, ids = visible_gpus(facts, env), _device_ids(args)
+    if ids is None:
+        return visible
+    is_all = not _selectors(facts["platform"], env)
+    return _chosen({str(gpu["index"] if is_all else number): gpu for number, gpu in enumerate(visible)}, ids)
 
 
 def _chosen(numbered: Mapping[str, Gpu], entries: str) -> list[Gpu]:
@@ -59,8 +81,12 @@ def _software(facts: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
+def _uses_gpus(args: Mapping[str, Any], env: Mapping[str, str]) -> bool:
+    return "cpu" not in (args.get("device"), env.get("VLLM_TARGET_DEVICE"))
+
+
 def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> Iterator[str]:
-    if args.get("device") == "cpu" or env.get("VLLM_TARGET_DEVICE") == "cpu":
+    if not _uses_gpus(args, env):
         return
     try:
         needed = parallelism.local_gpus(args)
@@ -74,9 +100,15 @@ def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, s
         return
     if "MIG-" in env.get("CUDA_VISIBLE_DEVICES", ""):  # the tool lists whole cards only
         return
-    visible = visible_gpus(facts, env)
-    if len(visible) < needed:
-        chosen = " with ".join(f"{name}={env[name]}" for name in _selectors(facts["platform"], env))
+    visible, ids = offered_gpus(facts, args, env), _device_ids(args)
+    if ids and len(visible) < len(ids.split(",")):
+        yield (
+            f"device-ids is {ids}, and the server sees {len(visible_gpus(facts, env))} GPUs. "
+            "Give their numbers, which start at 0, each once and with commas between them."
+        )
+    elif len(visible) < needed:
+        limits = [f"{name}={env[name]}" for name in _selectors(facts["platform"], env)]
+        chosen = " with ".join([*limits, f"device-ids {ids}"] if ids else limits)
         limit = f", of which {chosen} leaves {len(visible)}" if chosen else ""
         yield (
             f"The server needs {needed} GPU{'s' * (needed > 1)}, but the node has {len(facts['gpus'])}{limit}. "
@@ -88,6 +120,21 @@ def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, s
                 f"GPU {gpu['index']} ({gpu['name']}) is sick: {gpu['fault']}. "
                 "Reset or replace it, or leave it out with CUDA_VISIBLE_DEVICES in vllm_env."
             )
+
+
+def _tritons_compiler(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> Iterator[str]:
+    """Triton compiles its driver at first use, which comes after the old server's stop."""
+    if facts["platform"] not in ("nvidia", "amd") or not facts["roots"]["triton"] or not _uses_gpus(args, env):
+        return
+    if not Dialect.installed(vllm_folder(facts)).needs_triton(args, env):
+        return
+    python = facts["python"]
+    if lack := compilers.lack_for_extensions(python["include"], service_environment(facts["env"], env)):
+        series = ".".join(python["version"].split(".")[:2])
+        yield (
+            f"This vLLM needs Triton, which compiles C code as the server starts, and {lack} Install gcc, libc6-dev "
+            f"and python{series}-dev, or with dnf gcc and python{series}-devel. CC in vllm_env names another compiler."
+        )
 
 
 def _disk(path: str, needed_mib: int) -> Iterator[str]:
@@ -108,6 +155,7 @@ def problems(
         if os.access(root["path"], os.W_OK):  # otherwise it is served beside, or refused as read-only
             found += _disk(root["path"], ROOT_MIB)
     if model is not None:
-        found += _gpus(facts, args, {name: str(value) for name, value in env.items()})
-        found += model_folder.problems(model, args, next((root["path"] for root in facts["roots"]["vllm"]), None))
+        texts = {name: str(value) for name, value in env.items()}
+        found += [*_gpus(facts, args, texts), *_tritons_compiler(facts, args, texts)]
+        found += model_folder.problems(model, args, vllm_folder(facts))
     return found

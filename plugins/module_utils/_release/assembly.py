@@ -8,6 +8,7 @@ from typing import Iterator, NamedTuple
 
 from .._base import digests
 from .._base.errors import FleetError
+from .._engine import argv
 from .._kernels import plan as kernel_plan
 from .._kernels import spec as kernel_spec
 from .._kernels.cache import Cache
@@ -65,7 +66,7 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
         locked = environments.locked(session.survey.store, request.environment, session.survey.installs)
         plan = Plan(session.survey, session.blobs, packs, sharing=session.sharing)
         release = _without_kernels(request, plan, env, kernels)
-        release_id = identity.on_node(session.survey.store, release)
+        release_id = identity.on_node(session.survey.store, _as_spelled(release, request))
         unbuilt, left_out = _add_kernels(plan, session, kernels, release_id)
         release = replace(
             release,
@@ -79,6 +80,13 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
             session.survey.leave_as_found()
         changes = Changes(session.survey, release.roots, session.blobs)
         yield Assembly(session, release, changes, kernels, unbuilt, left_out, plan.warnings)
+
+
+def _as_spelled(release: Release, request: Request) -> Release:
+    """An id hashes the flags as the user wrote them, so that a better reading of them restarts no server."""
+    if not (release.server and request.server):
+        return release
+    return replace(release, server=replace(release.server, args=argv.normalise(request.server.args)))
 
 
 def _roots(request: Request, plan: Plan) -> dict[str, RootRecord]:

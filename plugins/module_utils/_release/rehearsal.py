@@ -44,6 +44,7 @@ class Rehearsal:
             "models": [server.model] if server and server.model_id else [],
             "imports": self.release.imports,
             "argv": server.argv[2:] if server else None,
+            "flags": server.args if server else {},
             "off": argv.switched_off(server.args) if server else [],
             "for_another_machine": not registry.serves(server),
         }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import importlib
 import importlib.util
 import json
 import os
 import runpy
+import ssl
 import sys
 import traceback
 from typing import Any, Callable, Iterator
@@ -17,6 +19,10 @@ WARNINGS: list[str] = []
 
 class Parsed(BaseException):
     """Leaves the entry point as soon as it has read its arguments."""
+
+
+class Refused(Exception):
+    """Our own finding, whose message says it all."""
 
 
 def compile_file(path: str) -> None:
@@ -33,12 +39,19 @@ def read_model(model: str) -> None:
 
 def parse(request: dict[str, Any]) -> None:
     original, argv = argparse.ArgumentParser.parse_args, request["argv"]
+    mistakes: list[str] = []
 
     def parse_args(self: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        known = actions(self)
+        if "--port" in known:
+            mistakes[:] = filter(None, (mistake(name, value, known) for name, value in request["flags"].items()))
         namespace = original(self, *args, **kwargs)
         if hasattr(namespace, "port"):
-            raise Parsed(namespace, actions(self))
+            raise Parsed(namespace, known)
         return namespace
+
+    def reject(parser: argparse.ArgumentParser, message: str) -> None:
+        raise Refused(f"{message}. {' '.join(mistakes) or 'Correct vllm_args.'}")
 
     argparse.ArgumentParser.parse_args = parse_args  # type: ignore[method-assign]
     argparse.ArgumentParser.print_usage = lambda *args: None  # type: ignore[method-assign]
@@ -50,23 +63,42 @@ def parse(request: dict[str, Any]) -> None:
         runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
     except Parsed as parsed:
         namespace, known = parsed.args
-        prove_off(request["off"], namespace, known)
-        validate(namespace, known)
     else:
-        raise ValueError(f"{argv[0]} ended without reading its arguments")
-
-
-def reject(parser: argparse.ArgumentParser, message: str) -> None:
-    raise ValueError(f"{message}. Correct vllm_args, or add the pack that brings this flag.")
+        raise Refused(f"{argv[0]} ended without reading its arguments")
+    mistakes += filter(None, (stays_on(name, namespace, known) for name in request["off"]))
+    if mistakes:
+        raise Refused(" ".join(mistakes))
+    validate(namespace, known)
+    if not request["for_another_machine"]:
+        load_certificates(namespace)
+    for origin, template in chat_templates(namespace):
+        compile_template(origin, template)
 
 
 def actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
     """By flag, with those of the `serve` command."""
-    found = {flag: action for action in parser._actions for flag in action.option_strings}
+    found = dict(parser._option_string_actions)
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction) and "serve" in action.choices:
             found.update(actions(action.choices["serve"]))
     return found
+
+
+def mistake(name: str, value: object, known: dict[str, argparse.Action]) -> str | None:
+    """`name` is what the collection took the flag for. The parser's own message often names only a stray word."""
+    flag = name if name.startswith("-") else f"--{name}"
+    if value is None or value == [] or flag.startswith("-O"):
+        return None
+    if flag not in known:
+        whole = [each for each in known if each.startswith(flag)]
+        likely = [each.lstrip("-") for each in whole[:5] or difflib.get_close_matches(flag, known, 1, 0.8)]
+        advice = "Take it out of vllm_args, or add the pack that brings it."
+        return f"This vLLM has no flag {name}. " + (f"Did you mean {' or '.join(likely)}?" if likely else advice)
+    if known[flag].nargs == 0 and not isinstance(value, bool):
+        return f"{name} is a switch. Set it to true or false."
+    if known[flag].nargs is None and isinstance(value, list) and value[1:]:
+        return f"{name} takes one value, and has {len(value)}. A list that is one value needs quotes."
+    return None
 
 
 def assume_a_device() -> None:
@@ -83,40 +115,40 @@ def find(name: str) -> Any:
     return next((vars(module)[name] for module in modules if name in vars(module)), None)
 
 
-def prove_off(names: list[str], args: argparse.Namespace, known: dict[str, argparse.Action]) -> None:
-    for name in names:
-        action = known.get(f"--{name}")
-        if action is None:
-            WARNINGS.append(f"vllm_args sets {name} to false, and this vLLM has no such flag. Check its spelling.")
-        elif action.dest == name.replace("-", "_") and not isinstance(action, argparse._StoreFalseAction):
-            value = getattr(args, action.dest, None)
-            value = getattr(find("EngineArgs"), action.dest, None) if value is None else value
-            if value is not False and f"--no-{name}" in known:
-                raise ValueError(f"{name}: false does not turn it off in this vLLM. Write `no-{name}: true`.")
-            if value is True:
-                WARNINGS.append(f"vllm_args sets {name} to false, and this vLLM has no way to turn it off.")
+def stays_on(name: str, args: argparse.Namespace, known: dict[str, argparse.Action]) -> str | None:
+    """Why `name: false` is not the opposite of `name: true`."""
+    flag = f"--{name}"
+    action = known.get(flag)
+    if action is None or action.nargs not in (0, "?"):
+        return None
+    if_given = argparse.Namespace()
+    action(argparse.ArgumentParser(), if_given, "true" if action.nargs else [], flag)
+    on, value = getattr(if_given, action.dest, None), getattr(args, action.dest, None)
+    value = getattr(find("EngineArgs"), action.dest, None) if value is None else value
+    spellings = [each for each in known if known[each] is action and each.startswith("--")]
+    opposite = next((each[2:] for each in (f"--no-{name}", *spellings) if each in spellings and each != flag), None)
+    if value is on is not None or (value is None and on is True and f"--no-{name}" in known):
+        advice = f"Write `{opposite}: true`." if opposite else "Nothing does, so take it out of vllm_args."
+        return f"{name}: false does not turn it off in this vLLM. {advice}"
+    return None
 
 
 def validate(args: argparse.Namespace, known: dict[str, argparse.Action]) -> None:
     """What vLLM checks only after parsing. Where its own check cannot be found, that is said."""
-    unchecked = []
     if find("validate_parsed_serve_args"):
         find("validate_parsed_serve_args")(args)
-    elif getattr(args, "chat_template", None):
-        unchecked.append("chat-template")
     tool_parser = getattr(args, "enable_auto_tool_choice", False) and getattr(args, "tool_call_parser", None)
     for kind, flag, chosen in (
         ("tool", "tool-call-parser", tool_parser),
         ("reasoning", "reasoning-parser", getattr(args, "reasoning_parser", None)),
     ):
         if chosen and not has_parser(kind, chosen, args) and not getattr(known.get(f"--{flag}"), "choices", None):
-            unchecked.append(flag)
+            WARNINGS.append(
+                f"The rehearsal found no validator for {flag} in this vLLM. "
+                "A mistake in it shows only when the server starts."
+            )
     if find("validate_api_server_args"):
         find("validate_api_server_args")(args)
-    WARNINGS.extend(
-        f"The rehearsal found no validator for {flag} in this vLLM. A mistake in it shows only when the server starts."
-        for flag in unchecked
-    )
 
 
 def has_parser(kind: str, name: str, args: argparse.Namespace) -> bool:
@@ -128,6 +160,78 @@ def has_parser(kind: str, name: str, args: argparse.Namespace) -> bool:
         getattr(manager, f"import_{kind}_parser")(getattr(args, f"{kind}_parser_plugin"))
     getattr(manager, f"get_{kind}_parser")(name)
     return True
+
+
+def load_certificates(args: argparse.Namespace) -> None:
+    """The server opens them only after it has loaded the model."""
+    files = {name: getattr(args, f"ssl_{name}", None) or None for name in ("certfile", "keyfile", "ca_certs")}
+    if not (files["certfile"] or files["keyfile"]):
+        return
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(files["certfile"] or "", files["keyfile"], password=lambda: "")
+        if files["ca_certs"]:
+            context.load_verify_locations(files["ca_certs"])
+    except OSError as error:
+        given = ", ".join(f"ssl-{name.replace('_', '-')} {path}" for name, path in files.items() if path)
+        raise Refused(
+            f"TLS cannot use {given}: {error.strerror}. Give a certificate and its key, as PEM files without a "
+            "password that the server's account can read."
+        ) from None
+
+
+def read_text(path: str) -> str:
+    with open(path, encoding="utf-8") as stream:
+        return stream.read()
+
+
+def chat_templates(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Those that a chat would use, each with its origin. The model's folder is the one with the packs' changes."""
+    given = getattr(args, "chat_template", None)
+    if given:
+        is_inline = bool(set(given) & set("{}\n")) and not os.path.isfile(given)
+        if not (find("load_chat_template") or is_inline or os.path.isfile(given)):
+            raise Refused(f"chat-template names {given}, which is no file. Correct vllm_args.")
+        load = find("load_chat_template") or (str if is_inline else read_text)
+        yield "in vllm_args" if is_inline else given, load(given)
+    elif getattr(args, "tokenizer_mode", "auto") in ("auto", "slow", "hf") and not getattr(
+        args, "skip_tokenizer_init", 0
+    ):
+        folder = getattr(args, "tokenizer", None) or getattr(args, "model_tag", None) or getattr(args, "model", None)
+        yield from templates_in(folder) if folder else ()
+
+
+def templates_in(folder: str) -> Iterator[tuple[str, str]]:
+    """As transformers has it: files of their own replace what the tokenizer's settings hold."""
+    own = [os.path.join(folder, name) for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")]
+    yield from ((path, read_text(path)) for path in own if os.path.isfile(path))
+    for name in ["chat_template.json"] + ["tokenizer_config.json"] * (not os.path.isfile(own[0])):
+        path = os.path.join(folder, name)
+        try:
+            held = json.loads(read_text(path)).get("chat_template") if os.path.isfile(path) else None
+        except (ValueError, AttributeError):
+            raise Refused(f"{path} is no JSON object. Copy or download it again.") from None
+        named = {each["name"]: each["template"] for each in held} if isinstance(held, list) else held
+        used = [named.get("default"), named.get("tool_use")] if isinstance(named, dict) else [named]
+        yield from ((f"in {path}", template) for template in used if template)
+
+
+def compile_template(origin: str, template: str) -> None:
+    """vLLM starts with one that does not compile, and then answers each chat with an error."""
+    if not importlib.util.find_spec("jinja2"):  # so nothing here renders a template
+        return
+    jinja2, compile_it = importlib.import_module("jinja2"), None
+    if importlib.util.find_spec("transformers"):  # it adds tags and filters
+        compile_it = vars(importlib.import_module("transformers.utils.chat_template_utils")).get(
+            "_compile_jinja_template"
+        )
+    try:
+        (compile_it or jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse)(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise Refused(
+            f"The chat template {origin} does not compile. Line {error.lineno}: {error.message} "
+            "Correct it, or the pack that edits it, or name another with chat_template in vllm_args."
+        ) from None
 
 
 def trials(request: dict[str, Any]) -> Iterator[tuple[str, Callable[[Any], object], Any]]:
@@ -157,7 +261,8 @@ def main() -> None:
         except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if os.path.isabs(frame.filename)]
             place = "" if frames[-1].filename == __file__ else f"\nat {frames[-1].filename}:{frames[-1].lineno}"
-            problems.append(f"{doing}: {''.join(traceback.format_exception_only(type(error), error)).strip()}{place}")
+            what = "".join(traceback.format_exception_only(type(error), error)).strip()
+            problems.append(f"{doing}: {error if isinstance(error, Refused) else what + place}")
     report(None)
     sys.stdout.flush()
     os._exit(0)  # an import may have started threads that never end

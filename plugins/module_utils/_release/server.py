@@ -7,11 +7,12 @@ import re
 from dataclasses import replace
 
 from .._base.errors import FleetError, refuse
-from .._engine import argv, parallelism, traits
+from .._engine import argv, parallelism, reading, traits, unusable
 from .._engine.dialect import Dialect
 from .._model.identity import model_id
 from .._patch.tree import Tree
 from .._probe.environment import service_environment
+from .._probe.preflight import vllm_folder
 from .._supervisor import registry
 from . import ranks
 from .record import Server
@@ -19,7 +20,8 @@ from .request import Request, ServerRequest
 
 
 def environment(request: Request) -> dict[str, str]:
-    defaults = traits.default_env(argv.normalise(request.server.args) if request.server else {})
+    dialect = Dialect.installed(vllm_folder(request.node))
+    defaults = traits.default_env(reading.read(request.server.args, dialect).read if request.server else {})
     as_rank = ranks.environment(request.server.rank) if request.server and request.server.rank else {}
     layers = (defaults, request.node["env"], *(pack["env"] for pack in request.packs), as_rank, request.env)
     env = service_environment(*layers)
@@ -34,7 +36,10 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
     manager = request.node["service_manager"] if given.manager == "auto" else given.manager
     supervisor, model = registry.BY_NAME[manager], given.model or None
     if model is None and supervisor.serves_here:
-        raise FleetError("vllm_model is not set. Set it to the model's folder on the node, or to its name on a hub.")
+        raise FleetError(
+            "vllm_model is not set. Set it to the model's folder on the node, or to its name on a hub. "
+            "In vllm_command, put the model right after `serve`."
+        )
     if not 0 < given.port < 65536:
         raise FleetError(f"vllm_port is {given.port}. Give a number from 1 to 65535.")
     for variable, value in (("vllm_service_name", given.name), ("vllm_user", given.user or "unset")):
@@ -48,7 +53,9 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
             f"This vLLM ignores --host, and would listen on every interface instead of {given.host}. "
             "Add honor_host to vllm_packs."
         )
-    flags = argv.normalise(given.args)
+    flags, passed = reading.read(given.args, dialect)
+    unreachable = unusable.unreachable(flags) if supervisor.serves_here else ()
+    refuse("The server's flags cannot be used:", [*unreachable, *unusable.relative_paths(model, flags)])
     if given.hang_timeout < 0:
         raise FleetError(f"vllm_hang_timeout is {given.hang_timeout}. Give a number of seconds, or 0 for none.")
     if given.hang_timeout and flags.get("disable-log-stats"):
@@ -58,7 +65,7 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
     rank = ranks.describe(given.rank) if given.rank else None
     if rank and not supervisor.serves_here:
         raise FleetError("An image cannot be a rank of a replica. Unset vllm_replica.")
-    all_flags = parallelism.with_rank(flags, rank, dialect) if rank else flags
+    all_flags = {**passed, **parallelism.of_rank(flags, rank, dialect)} if rank else passed
     server = Server(
         manager=manager,
         name=given.name,

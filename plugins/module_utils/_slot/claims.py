@@ -10,14 +10,14 @@ from typing import Any, Iterator, List, Mapping, Optional
 from .._base import processes
 from .._base.errors import FleetError, given, refuse
 from .._engine import parallelism
-from .._probe.preflight import visible_gpus
+from .._engine.dialect import Dialect
+from .._probe.preflight import offered_gpus
 from .._release.record import Release
 from .._supervisor import accounts, neighbours
 from . import holder
 from .slot import Slot
 
 HEADLINE = "Two servers would be in each other's way on this machine, so nothing was stopped:"
-USUAL_SHARE = 0.9  # vLLM's default for gpu-memory-utilization
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,7 @@ def of(slot: Slot, release: Release, facts: Mapping[str, Any]) -> Claim:
     server, last, installed = given(release.server), holder.read(slot.store), slot.service.installed
     is_other = installed and (installed.port, installed.name) != (server.port, server.name)
     uses_gpus = release.platform != "cpu" and server.args.get("device") != "cpu"
-    cards = visible_gpus(facts, release.env)[: parallelism.local_gpus(server.args)] if uses_gpus else []
-    share = USUAL_SHARE
-    with suppress(KeyError, TypeError, ValueError):  # the rehearsal refuses what is no number
-        share = float(server.args["gpu-memory-utilization"])
+    cards = offered_gpus(facts, server.args, release.env)[: parallelism.local_gpus(server.args)] if uses_gpus else []
     return Claim(
         f"{processes.boot_id()} {os.readlink('/proc/self/ns/mnt')} {os.readlink('/proc/self/ns/net')}",
         os.path.realpath(slot.store.folder),
@@ -50,10 +47,17 @@ def of(slot: Slot, release: Release, facts: Mapping[str, Any]) -> Claim:
         server.name if server.unit else None,
         release.root if release.imported == release.root else None,
         [card["index"] for card in cards],
-        share,
+        _share(server.args, release.root),
         last.run.host if last and is_other else None,
         [server.rank.port, server.rank.tether_port] if server.rank and not server.is_headless else [],
     )
+
+
+def _share(flags: Mapping[str, Any], vllm: str | None) -> float:
+    try:
+        return float(flags["gpu-memory-utilization"])
+    except (KeyError, TypeError, ValueError):  # the rehearsal refuses what is no number
+        return Dialect.installed(vllm).memory_share(flags)
 
 
 def clashes(own: Claim, others: Mapping[str, Claim]) -> Iterator[str]:

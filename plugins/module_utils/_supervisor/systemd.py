@@ -61,7 +61,7 @@ class Systemd(Supervisor):
     def install(self, needed_paths: Sequence[str]) -> bool:
         files = {
             self.file: self.server.unit or "",
-            self.drop_in: unit.mounts_drop_in([self.store.folder, *needed_paths]),
+            self.drop_in: unit.drop_in([self.store.folder, *needed_paths]),
         }
         stale = {path: text for path, text in files.items() if _text(path) != text}
         if not stale and self._properties("UnitFileState", "NeedDaemonReload") == ["enabled", "no"]:

@@ -13,6 +13,16 @@ from .._store.store import Store
 
 HEADER = "# Managed by fleetops.vllm. Put your own settings in a drop-in."
 REFUSED = 78  # the launcher's exit status when a restart cannot help
+# CUDA fails on a machine with NVSwitch until the fabric manager is up. A node that lacks a unit does not wait for it.
+# CUDA also loads its modules and makes their devices at first use, which the sandbox forbids. So root does that first.
+_NVIDIA = """After=nvidia-fabricmanager.service nvidia-persistenced.service
+
+[Service]
+ExecStartPre=-+/bin/sh -c 'exec >/dev/null 2>&1; command -v nvidia-smi || exit 0; \\
+  test -e /dev/nvidiactl && test -e /dev/nvidia0 && test -e /dev/nvidia-uvm && exit 0; \\
+  nvidia-smi -L; nvidia-modprobe -u -c 0 && exit 0; modprobe nvidia-uvm; \\
+  grep " nvidia-uvm$$" /proc/devices | while read -r major name; do mknod -m 666 /dev/nvidia-uvm c $$major 0; done'
+"""
 
 
 def _is_plain(text: str) -> bool:
@@ -26,14 +36,15 @@ def _word(text: str) -> str:
     return f'"{escaped}"' if " " in text else escaped
 
 
-def mounts_drop_in(used_paths: Iterable[str]) -> str:
-    """Makes the unit wait for the file systems behind links too. It is in no release, so it restarts nothing."""
+def drop_in(used_paths: Iterable[str]) -> str:
+    """What a boot needs, and the file systems behind links too. It is in no release, so it restarts nothing."""
     folders = set()
     for path in (spell(used) for used in used_paths for spell in (os.path.normpath, os.path.realpath)):
         while not _is_plain(path):
             path = os.path.dirname(path)
         folders.add(path)
-    return f"{HEADER}\n[Unit]\n" + "".join(f"RequiresMountsFor={_word(path)}\n" for path in sorted(folders))
+    mounts = "".join(f"RequiresMountsFor={_word(path)}\n" for path in sorted(folders))
+    return f"{HEADER}\n[Unit]\n{mounts}{_NVIDIA}"
 
 
 def render(server: Server, store: Store, used_paths: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from ansible.module_utils.common.validation import check_type_dict
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import argv
-from .parsing import Command, flag_name, parse, subject
+from .parsing import Command, environment, flag_name, parse, subject
 from .words import refusal
 
 _DEFAULTS = {"host": "127.0.0.1", "port": "8000"}
@@ -45,6 +45,8 @@ def for_stage(options: Mapping[str, Any], inventory: Container[str]) -> dict[str
 def _take(options: Mapping[str, Any]) -> tuple[Command | None, dict[str, Any]]:
     rest = dict(options)
     given = rest.pop("command", None)
+    if "env" in rest:
+        rest["env"] = environment(rest["env"], "vllm_env")
     return None if given in (None, "") else parse(given), rest
 
 
@@ -52,15 +54,17 @@ def _twice(what: str, variable: str) -> FleetError:
     return refusal(f"sets {what}, and so does {variable}. Keep one.")
 
 
-def _mapping(options: Mapping[str, Any], name: str) -> dict[str, Any]:
+def flags_of(options: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        return dict(check_type_dict(options.get(name) or {}))
+        return dict(check_type_dict(options.get("args") or {}))
     except TypeError as error:
-        raise FleetError(f"vllm_{name} is no mapping. Correct it.") from error
+        raise FleetError(
+            "vllm_args is no mapping. Write `name: value`, or put a list of words in vllm_command."
+        ) from error
 
 
 def _interpreter(command: Command, options: Mapping[str, Any]) -> dict[str, Any]:
-    python, env = options.get("python"), _mapping(options, "env")
+    python, env = options.get("python"), options.get("env", {})
     if python and command.python not in (None, python):
         raise _twice("the interpreter", "vllm_python")
     if both := sorted(set(env) & set(command.env)):
@@ -69,7 +73,7 @@ def _interpreter(command: Command, options: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _served(command: Command, options: Mapping[str, Any]) -> dict[str, Any]:
-    model, args = options.get("model"), _mapping(options, "args")
+    model, args = options.get("model"), flags_of(options)
     if model and "model" in command.own:
         raise _twice("the model", "vllm_model")
     theirs = {subject(flag_name(flag)) for flag in command.args}

@@ -7,18 +7,20 @@ import posixpath
 import re
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Deque, Dict, Iterator, Optional
+from typing import Any, Deque, Dict, Iterator, Mapping, Optional
+
+from ansible.module_utils.common.validation import check_type_dict
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import argv, traits
 from .words import Word, refusal, split
 
 _PREFIXES = ("env", "exec", "export", "nohup")
+_CONTAINER = ("command", "args", "env")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
 _FLAG = re.compile(r"(--?[A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
 _API_SERVER = "vllm.entrypoints.openai.api_server"
 _COMMAND_LINES = ("vllm.entrypoints.cli.main", "vllm.scripts")  # what the program `vllm` runs
-_OWN_VARIABLES = ("model", "host", "port")
 _SECRETS = {traits.API_KEY: "vllm_api_key", "HF_TOKEN": "vllm_secret_env", "HUGGING_FACE_HUB_TOKEN": "vllm_secret_env"}
 
 
@@ -31,8 +33,34 @@ class Command:
     args: Dict[str, Any] = field(default_factory=dict)
 
 
+def environment(given: object, variable: str) -> dict[str, Any]:
+    """From a mapping, or from a list of `name` and `value`, as in a container's manifest."""
+    if not isinstance(given, list):
+        try:
+            return dict(check_type_dict(given or {}))
+        except TypeError as error:
+            raise FleetError(f"{variable} is no mapping, and no list of `name` and `value`. Correct it.") from error
+    env = {}
+    for number, item in enumerate(given, 1):
+        if not (isinstance(item, Mapping) and set(item) - {"value"} == {"name"}):
+            raise FleetError(f"Item {number} of {variable} must have a `name` and a `value`, and nothing else.")
+        if str(item["name"]) in env:
+            raise FleetError(f"{variable} sets {item['name']} twice. Keep one.")
+        env[str(item["name"])] = "" if item.get("value") is None else item["value"]
+    return env
+
+
+def _words(given: object) -> list[Word]:
+    """A container's `command`, `args` and `env` are one command line."""
+    if not (isinstance(given, Mapping) and given and set(given) <= set(_CONTAINER)):
+        return split(given)
+    env = environment(given.get("env"), "The env of vllm_command")
+    assignments = [f"{name}={value}" for name, value in env.items()]
+    return [word for part in (assignments, given.get("command"), given.get("args")) for word in split(part or [])]
+
+
 def parse(given: object) -> Command:
-    words, command = deque(split(given)), Command()
+    words, command = deque(_words(given)), Command()
     _take_environment(words, command)
     takes_model = _take_program(words, command)
     if any(word.starts_line and not _FLAG.fullmatch(word) for word in words):
@@ -41,17 +69,22 @@ def parse(given: object) -> Command:
         command.own["model"] = str(words.popleft())
     seen = set(command.own)
     for flag, values in _flags(words):
-        is_own = flag.lstrip("-") in _OWN_VARIABLES
-        name = flag.lstrip("-") if is_own else flag_name(flag)
+        own = "model" if flag == "--model" else argv.abbreviated(flag.lstrip("-"), ("host", "port"))
+        name = own or flag_name(flag)
+        if own and len(values) == 2:
+            words.appendleft(Word(values.pop()))
+        if takes_model and "model" not in {*seen, own} and words and not words[0].startswith("-"):
+            command.own["model"] = str(words.popleft())  # only the node can tell one that follows another flag's value
+            seen.add("model")
         if subject(name) in seen:
             raise refusal(f"sets {subject(name)} twice. Keep one.")
         seen.add(subject(name))
-        if not is_own:
+        if not own:
             command.args[flag] = [*map(_value, values)] if values[1:] else _value(values[0]) if values else True
         elif len(values) == 1 and values[0]:
             command.own[name] = values[0]
         else:
-            raise refusal(f"gives {flag} {len(values)} values. Give it one. A model belongs right after `serve`.")
+            raise refusal(f"gives {flag} {len(values)} values. Give it one.")
     if not re.fullmatch(r"\d{1,5}", command.own.get("port", "0"), re.ASCII):
         raise refusal(f"has --port {command.own['port']}. Give a number from 1 to 65535.")
     return command
@@ -73,7 +106,8 @@ def subject(name: str) -> str:
 
 def _take_environment(words: Deque[Word], command: Command) -> None:
     while words and ((assignment := _ASSIGNMENT.fullmatch(words[0])) or words[0] in _PREFIXES):
-        words.popleft()
+        if words.popleft() == "env" and words and words[0] == "--":
+            words.popleft()
         if not assignment:
             continue
         name, value = assignment.groups()
@@ -90,6 +124,10 @@ def _take_program(words: Deque[Word], command: Command) -> bool:
     def take() -> str:
         return str(words.popleft()) if words else ""
 
+    if words and (words[0] == "serve" or _FLAG.fullmatch(words[0])):  # the arguments of vLLM's image
+        if words[0] == "serve":
+            take()
+        return True
     program = take()
     folder, name = posixpath.split(program)
     module = _COMMAND_LINES[0] if name == "vllm" else None

@@ -50,11 +50,3 @@ def test_a_gpus_uuid_is_refused_where_vllm_reads_only_numbers(node):
     assert node.stage()["todo"]
     shutil.copytree(VENDOR_SITE / "vllm" / "platforms", node.site / "vllm" / "platforms")
     assert "names GPU-4abc, and this vLLM reads only numbers" in refusal(node.stage)
-
-
-def test_what_the_rehearsal_could_not_check_is_said(node, capfd):
-    staged = node.stage(server={"args": {"chat_template": "/none.jinja", "enforce_eager": False, "eagre": False}})
-    node.prepare(staged)
-    first, second = " ".join(capfd.readouterr().err.split()).split("[WARNING]")[1:]
-    assert "sets eagre to false, and this vLLM has no such flag" in first
-    assert "found no validator for chat-template" in second

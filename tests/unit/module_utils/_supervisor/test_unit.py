@@ -27,8 +27,8 @@ def test_tmp_is_private_unless_the_release_lives_there(used, private):
 
 def test_the_unit_waits_for_where_links_lead_and_no_path_becomes_a_setting(tmp_path):
     (tmp_path / "models").symlink_to("/mnt/n f s/%h")
-    lines = unit.mounts_drop_in([f"{tmp_path}/models/m", "/srv/a\nUser=root/b"]).splitlines()[2:]
-    assert set(lines) == {
+    lines = unit.drop_in([f"{tmp_path}/models/m", "/srv/a\nUser=root/b"]).splitlines()
+    assert {line for line in lines if "MountsFor" in line or "root" in line} == {
         f"RequiresMountsFor={path}" for path in ('"/mnt/n f s/%%h/m"', "/srv", f"{tmp_path}/models/m")
     }
 

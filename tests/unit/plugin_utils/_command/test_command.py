@@ -114,6 +114,42 @@ def test_the_interpreter(program, python, expected):
     assert staged(program, python=python)["python"] == expected
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "A=1 vllm serve --port 9 /m --dtype=half",
+        "A=1 vllm serve --dtype=half /m --por 9",
+        "env -- A=1 vllm serve --dtype half --port=9 /m",
+        ["A=1", "--model", "/m", "--dtype", "half", "--port", 9],
+        {"env": [{"name": "A", "value": "1"}], "args": ["--model", "/m", "--dtype", "half", "--port", 9]},
+        {"env": {"A": 1}, "command": ["vllm"], "args": ["serve", "/m", "--dtype", "half", "--port", 9]},
+    ],
+)
+def test_the_model_need_not_come_first_and_an_images_arguments_need_no_program(command):
+    found = staged(command)
+    assert [found[name] for name in ("model", "port", "args", "env")] == ["/m", "9", {"--dtype": "half"}, {"A": "1"}]
+
+
+@pytest.mark.parametrize("command", [None, ["--model", "/m"]])
+def test_the_environment_may_be_a_list_of_names_and_values(command):
+    assert staged(command, env=[{"name": "A", "value": "1"}, {"name": "B"}])["env"] == {"A": "1", "B": ""}
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (["A=s3cret"], "Item 1 of vllm_env must have a `name` and a `value`"),
+        ([{"name": "A"}, {"name": "B", "valueFrom": {}}], "Item 2 of vllm_env"),
+        ([{"name": "A"}, {"name": "A"}], "vllm_env sets A twice"),
+        (7, "vllm_env is no mapping, and no list"),
+    ],
+)
+def test_an_environment_of_another_shape_is_refused(env, message):
+    with pytest.raises(FleetError, match=message) as refusal:
+        staged(None, env=env)
+    assert "s3cret" not in str(refusal.value)
+
+
 def test_the_other_variables_add_to_it():
     found = staged("A=1 vllm serve --x 1 --port 9", ["vllm_port"], env={"B": 2}, model="/m", args={"y": 2}, port=9)
     assert (found["env"], found["model"], found["args"]) == ({"A": "1", "B": 2}, "/m", {"--x": 1, "y": 2})
@@ -133,7 +169,10 @@ def test_the_other_variables_add_to_it():
         (f"/a/python {MODULE}", {"python": "/b/python"}, "the interpreter, and so does vllm_python"),
         ("vllm serve /m --port 1", {"port": 2}, "--port 1, and vllm_port is 2"),
         ("vllm serve /m --host 0.0.0.0", {"inventory": ["vllm_host"]}, "vllm_host is 127.0.0.1"),
-        ("vllm serve --port 1 /m", {}, "gives --port 2 values"),
+        ("vllm serve --port 1 /m /n", {}, "gives --port 3 values"),
+        ("vllm serve /m --port 1 /n", {}, "a word after --port"),
+        ("vllm serve /m --api-k s3cret", {}, "Set vllm_api_key"),
+        ({"command": ["vllm", "serve"], "env": [{"name": "HF_TOKEN", "value": "s3cret"}]}, {}, "vllm_secret_env"),
         ("vllm serve /m --port x", {}, "--port x. Give a number"),
         ("vllm serve /m --api-key s3cret", {}, "Set vllm_api_key"),
         ("vllm serve /m --hf_token=s3cret x", {}, "vllm_secret_env"),
