@@ -18,4 +18,4 @@ class ActionModule(NodeAction):
         result = self.call(args)
         found = result.pop("model")
         model = command.own.get("model") or (found if found != args.get("model") else None)
-        return {**result, "env": args.get("env", {}), "command": {"env": command.env, "model": model}}
+        return {**result, "command": {"env": command.env, "model": model}}

@@ -86,11 +86,6 @@ command:
   description: The C(env) and the C(model) that O(command) gives.
   returned: success
   type: dict
-env:
-  description: O(env) as a mapping, with what O(command) adds to it.
-  returned: success
-  type: dict
-  version_added: 0.2.0
 node:
   description: The facts.
   returned: when the interpreter works, also if the preflight fails

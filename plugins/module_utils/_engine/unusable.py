@@ -58,5 +58,5 @@ def _is_relative(key: str, text: str) -> bool:
     if re.match(r"(\.\.?|~\w*)/", text) or _ALWAYS_A_PATH.fullmatch(key):
         return True
     if key in _PATH_OR_HUB_NAME:  # a hub's names have one slash, or two before a GGUF file
-        return text in (".", "..") or text.count("/") > 1 + text.endswith(".gguf")
+        return text in (".", "..") or text.split(" ")[0].count("/") > 1 + text.endswith(".gguf")
     return (key == "chat-template" or key.endswith("-plugin")) and ("/" in text or text.endswith(".py"))
