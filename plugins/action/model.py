@@ -5,20 +5,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
 
 from ..module_utils._base.errors import FleetError
 from ..module_utils._base.module import explain
-from ..module_utils._model.orders import Order
+from ..module_utils._model.orders import Order, Verb
 from ..module_utils._store import codec
 from ..plugin_utils._sources import settings
 from ..plugin_utils._sources.delivery import Delivery
-from ..plugin_utils.action import NodeAction
+from ..plugin_utils.runtime_action import RuntimeAction
 
 
-class ActionModule(NodeAction):
+class ActionModule(RuntimeAction):
     module = "model"
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +40,17 @@ class ActionModule(NodeAction):
 
     def order(self, order: Order, password: str | None = None) -> Any:
         return self.call({**self._place, "order": codec.encode(order), "password": password})["answer"]
+
+    def prefers_mistral(self, where: Mapping[str, Any]) -> bool:
+        """Of the node's vLLM. That of a lock which check mode cannot install is taken for a current one."""
+        python, env = where.get("python"), where.get("env", {})
+        if "runtime" in where:
+            check_mode = bool(self._task.check_mode)
+            made = self.provide(self.read_runtime(where["runtime"]), {**where, **self._place}, check_mode)
+            if check_mode and made["changed"]:
+                return True
+            python = made["python"]
+        return bool(self.order(Order(Verb.PREFERS_MISTRAL, python=python, env=env)))
 
     def download(self, remote: str, local: str) -> None:
         self._connection.fetch_file(remote, local)

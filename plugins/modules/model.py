@@ -8,8 +8,8 @@ module: model
 short_description: Take one step of bringing a model to the nodes
 version_added: 0.2.0
 description:
-  - Copies the files that vLLM will load from a hub, the controller or one host into the nodes' state folders, and
-    verifies each. It touches no server.
+  - Copies a model's files, but for the unused ones, from a hub, the controller or one host into the nodes' state
+    folders, and verifies each. It touches no server.
   - The C(vllm_server) role calls it for C(vllm_model_source), with each step in turn for all hosts. Use that role.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)

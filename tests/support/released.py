@@ -6,12 +6,12 @@ import tarfile
 
 from tests.support.clones import ROOT
 
-COMMIT = "bbceb81"
+COMMIT, SECOND = "bbceb81", "47e367c"
 
 
-def checkout(folder):
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True, check=False)
-    assert archive.returncode == 0, f"This clone lacks commit {COMMIT}. Run `git fetch --unshallow`. {archive.stderr}"
+def checkout(folder, commit=COMMIT):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=False)
+    assert archive.returncode == 0, f"This clone lacks commit {commit}. Run `git fetch --unshallow`. {archive.stderr}"
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as members:
         members.extractall(folder)
     return folder

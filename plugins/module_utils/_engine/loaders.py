@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from typing import Any, Mapping, NamedTuple
 
 INDEX = "model.safetensors.index.json"
 NOT_WEIGHTS = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
-DUMMY = "dummy"
+DUMMY, MISTRAL = "dummy", "mistral"
 
 
 class Layout(NamedTuple):
@@ -23,7 +24,7 @@ USUAL = [_SAFETENSORS, _PICKLED, Layout("*.pt")]
 _FORMATS = {
     **dict.fromkeys(("auto", "hf", "bitsandbytes"), USUAL),
     **{name: [_SAFETENSORS] for name in ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer")},
-    "mistral": [_MISTRAL],
+    MISTRAL: [_MISTRAL],
     "pt": [Layout("*.pt")],
     "npcache": [_PICKLED],
     "gguf": [Layout("*.gguf")],
@@ -50,12 +51,20 @@ def layouts(flags: Mapping[str, Any], vllm: str | None) -> list[Layout] | None:
         return [Layout(re.sub(r"\{\w*\}", "*", str(extra.get("pattern") or "model-*-part-*.safetensors")))]
     if chosen == "tensorizer" and not extra:
         return [Layout("*.tensors")]
-    if chosen == "auto" and vllm and _prefers_mistral(vllm):
+    if chosen == "auto" and vllm and prefers_mistral(vllm):
         return [_MISTRAL, *USUAL]
     return _FORMATS.get(chosen)
 
 
-def _prefers_mistral(vllm: str) -> bool:
+def is_auto(flags: Mapping[str, Any]) -> bool:
+    return str(flags.get("load-format") or "auto").lower() == "auto"
+
+
+def is_mistral(name: str) -> bool:
+    return fnmatch.fnmatchcase(name, _MISTRAL.pattern)
+
+
+def prefers_mistral(vllm: str) -> bool:
     """Versions that do so have the format `hf`, with which to ask for the other files."""
     try:
         with open(os.path.join(vllm, "model_executor", "model_loader", "default_loader.py"), "rb") as stream:

@@ -8,9 +8,10 @@ import re
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from .._engine import loaders
-from . import weights
+from . import contents, weights
 
 _TOKENIZER = re.compile(r"tokenizer|tekken|vocab|.*\.(model|tiktoken)$")
+_CONFIGS = ("config.json", "params.json")
 _ADAPTER = [loaders.Layout("adapter_model.safetensors"), loaders.Layout("adapter_model.bin")]
 _Gaps = Callable[[str], Iterable[str]]
 
@@ -18,8 +19,10 @@ _Gaps = Callable[[str], Iterable[str]]
 def gaps(folder: str, args: Mapping[str, Any], vllm: str | None = None) -> Iterator[str]:
     """`vllm` is the folder of the package that will load it."""
     names = sorted(os.listdir(folder))
-    if not args.get("hf-config-path") or {"config.json", "params.json"} & set(names):
-        yield from _config_gaps(folder, "config.json", "params.json")
+    unusable = {name: weights.obstacle(os.path.join(folder, name)) for name in filter(contents.is_setting, names)}
+    yield from (f"{name} {why}" for name, why in unusable.items() if why and name not in _CONFIGS)
+    if not args.get("hf-config-path") or set(_CONFIGS) & set(names):
+        yield from _config_gaps(folder, *_CONFIGS)
     has_tokenizer = any(_TOKENIZER.match(name) and name != "tokenizer_config.json" for name in names)
     if not (has_tokenizer or args.get("tokenizer") or args.get("skip-tokenizer-init")):
         yield "there is no tokenizer file, such as tokenizer.json"
@@ -32,6 +35,10 @@ def _config_gaps(folder: str, *names: str) -> Iterator[str]:
     config = next((name for name in names if os.path.lexists(os.path.join(folder, name))), None)
     if config is None:
         yield f"{names[0]} is missing"
+        return
+    why = weights.obstacle(os.path.join(folder, config))
+    if why:
+        yield f"{config} {why}"
         return
     try:
         weights.json_object(os.path.join(folder, config))

@@ -13,8 +13,9 @@ from .._base.errors import FleetError
 from .._store.store import Store
 
 FILE = "model-hashes.json"
-ROOM = 5000  # files; the oldest are forgotten
+ROOM = 100_000  # files; the oldest are forgotten
 MOST_READERS = 8
+SAVING_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Hashes:
 
     def __init__(self, store: Store, read_only: bool, known: Mapping[str, str] | None = None) -> None:
         file = store.read_disposable(_File, FILE)
-        self._store, self._read_only = store, read_only
+        self.store, self._read_only = store, read_only
         self._saved = {each[0]: each[1] for each in file.hashes if len(each) == 2} if file else {}
         self._known = {**self._saved, **(known or {})}
 
@@ -48,17 +49,20 @@ class Hashes:
         unread = {name: path for path, name in stamps.items() if name not in self._known}
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_READERS)) as pool:
             reading = {pool.submit(_read, path, name): name for name, path in unread.items()}
-            for done in as_completed(reading):
+            saved = 0.0
+            for count, done in enumerate(as_completed(reading), 1):
                 self._known[reading[done]] = done.result()
-                if keeps_each and not self._read_only:
-                    with self._store.locked(create=True):
+                is_due = count == len(reading) or time.monotonic() - saved > SAVING_SECONDS
+                if keeps_each and is_due and not self._read_only:
+                    with self.store.locked(create=True):
                         self.save()
+                    saved = time.monotonic()
         return {path: self._known[name] for path, name in stamps.items()}
 
     def save(self) -> None:
         """The caller holds the store's lock."""
         if self._known != self._saved and not self._read_only:
-            self._store.write(_File(list(map(list, self._known.items()))[-ROOM:]), FILE)
+            self.store.write(_File(list(map(list, self._known.items()))[-ROOM:]), FILE)
             self._saved = dict(self._known)
 
 

@@ -11,10 +11,15 @@ WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 
 def model_id(model: str | None) -> str | None:
     """Changes when a local model's configuration, or the name or size of a weight file, does."""
-    if not (model and os.path.isabs(model) and os.path.exists(model)):
+    if not (model and os.path.isabs(model) and os.access(model, os.R_OK)):
         return None
     if not os.path.isdir(model):
         return digests.of_value(os.path.getsize(model))
     files = {name: os.path.join(model, name) for name in os.listdir(model)}
-    sizes = {name: os.path.getsize(path) for name, path in files.items() if name.endswith(WEIGHTS)}
-    return digests.of_value([sizes, digests.of_file(files["config.json"]) if "config.json" in files else None])
+    sizes = {
+        name: os.path.getsize(path) for name, path in files.items() if name.endswith(WEIGHTS) and os.path.exists(path)
+    }
+    config = os.path.join(model, "config.json")
+    return digests.of_value(
+        [sizes, digests.of_file(config) if os.path.isfile(config) and os.access(config, os.R_OK) else None]
+    )

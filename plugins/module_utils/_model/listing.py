@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
-from typing import Any, Dict, Mapping
+from typing import Dict, Mapping
 
 from .._base import digests
 from .._base.errors import refuse
 from .._store import codec
 from .._store.releases import ID_LENGTH
-from .._store.store import Store
-from . import contents, folder, hashes
 
 
 @dataclass(frozen=True)
@@ -44,12 +41,3 @@ class Listing:
 def refuse_outside(names: Mapping[str, object]) -> None:
     outside = (name for name in names if {"", ".", ".."} & set(name.split("/")))
     refuse("The model names files outside its folder. Use one that has its own:", outside)
-
-
-def of_folder(path: str, flags: Mapping[str, Any], store: Store, read_only: bool) -> Listing:
-    """What vLLM would load of it. `store` remembers the hashes."""
-    refuse("vllm_model_source cannot be used:", filter(None, [folder.problem_of_source(path, flags)]))
-    found = contents.of_model(path, flags, None)
-    single = os.path.basename(path) if "" in found else ""
-    known = hashes.learn(store, found.values(), read_only)
-    return Listing({name or single: File(known[file], os.path.getsize(file)) for name, file in found.items()}, single)

@@ -8,9 +8,12 @@ from enum import Enum
 from typing import Any, Callable, Dict, Optional
 
 from .._base.errors import given
+from .._engine import loaders
+from .._probe import node
 from .._store import codec
 from .._store.store import Store
-from . import listing, peers
+from . import choosing, peers
+from .choosing import Wish
 from .listing import Listing
 from .peers import Peer
 from .shelf import Shelf
@@ -19,6 +22,7 @@ from .shelf import Shelf
 class Verb(Enum):
     LIST = "list"  # these two go to the host that is the source
     READ = "read"
+    PREFERS_MISTRAL = "prefers_mistral"
     WANT = "want"
     APPEND = "append"
     FETCH = "fetch"
@@ -37,26 +41,34 @@ class Piece:
 class Order:
     verb: Verb
     path: str = ""
-    flags: Dict[str, Any] = field(default_factory=dict)
+    wish: Wish = field(default_factory=Wish)
     model: Optional[Listing] = None
+    core: str = ""  # see Choice
     sizes: Dict[str, int] = field(default_factory=dict)  # of the files that it is about, by hash
     piece: Optional[Piece] = None
     peer: Optional[Peer] = None
     bytes_a_second: float = 0
+    python: Optional[str] = None
+    env: Dict[str, Any] = field(default_factory=dict)
 
 
 def carry_out(order: Order, store: Store, password: str, check_mode: bool) -> dict[str, Any]:
     shelf = Shelf(store)
     verbs: dict[Verb, Callable[[], Any]] = {
-        Verb.LIST: lambda: codec.encode(listing.of_folder(order.path, order.flags, store, check_mode)),
+        Verb.LIST: lambda: codec.encode(choosing.of_folder(order.path, order.wish, store, check_mode)),
         Verb.READ: lambda: cut(order.path, given(order.piece)),
-        Verb.WANT: lambda: want(shelf, given(order.model), check_mode),
+        Verb.PREFERS_MISTRAL: lambda: _prefers_mistral(order.python, order.env),
+        Verb.WANT: lambda: want(shelf, given(order.model), check_mode, order.core),
         Verb.APPEND: lambda: append(shelf, order.sizes, given(order.piece)),
         Verb.FETCH: lambda: _fetch(shelf, order, password),
         Verb.OFFER: lambda: codec.encode(peers.offer(shelf, given(order.peer), password)),
         Verb.WITHDRAW: lambda: peers.withdraw(shelf),
     }
     return {"answer": verbs[order.verb]()}
+
+
+def _prefers_mistral(python: str | None, env: dict[str, Any]) -> bool:
+    return any(loaders.prefers_mistral(root["path"]) for root in node.observe(python, env)["roots"]["vllm"][:1])
 
 
 def cut(path: str, piece: Piece) -> None:
@@ -69,18 +81,16 @@ def cut(path: str, piece: Piece) -> None:
         os.fchmod(target.fileno(), 0o644)  # the account that logs in fetches it, from a folder of its own
 
 
-def want(shelf: Shelf, model: Listing, check_mode: bool) -> dict[str, Any]:
+def want(shelf: Shelf, model: Listing, check_mode: bool, core: str = "") -> dict[str, Any]:
     if not check_mode and os.path.isdir(shelf.files):  # from now on, no other run collects the files that are there
-        shelf.want(model)
+        shelf.want(model, core)
     lacking = shelf.lacking(model, check_mode)
     shelf.require_room(sum(model.sizes[sha] - arrived for sha, arrived in lacking.items()))
     if not check_mode:
-        shelf.want(model)
-    return {
-        "path": shelf.path(model),
-        "lacking": lacking,
-        "is_there": not lacking and os.path.exists(shelf.path(model)),
-    }
+        shelf.want(model, core)
+    is_there = not lacking and os.path.exists(shelf.path(model))
+    narrow = shelf.narrow_copy(model, core) if check_mode and not is_there else None
+    return {"path": narrow or shelf.path(model), "lacking": lacking, "is_there": is_there or bool(narrow)}
 
 
 def append(shelf: Shelf, sizes: dict[str, int], piece: Piece) -> dict[str, Any]:

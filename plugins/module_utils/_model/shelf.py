@@ -1,6 +1,7 @@
 """The models that were brought to a node. Each is a folder of links, so that a file is stored once.
 
 ID/NAME       a link to the file
+ID.whole      a link to the copy with all of that model's files. It is another if ID has only their core.
 files/SHA     whole and verified
 incoming/SHA  the start of one
 wanted        a link to the model that the inventory names, which stays although no release has it
@@ -23,6 +24,7 @@ from .listing import Listing
 FOLDER = "fleet-models"  # a user may keep a `models` beside our files
 SPARE = 512 << 20  # bytes that stay free, for the running server's log and for the deploy itself
 _ID = re.compile(r"[0-9a-f]{12}")
+_WHOLE = ".whole"
 _LOCK_SECONDS = 3600
 
 
@@ -57,7 +59,7 @@ class Shelf:
                 f"{(needed + SPARE) >> 20} MiB there. Nothing was stopped. Free some space, or keep fewer releases."
             )
 
-    def want(self, model: Listing) -> None:
+    def want(self, model: Listing, core: str) -> None:
         """Makes its folder, whose links lead nowhere until the files have arrived."""
         with self.store.locked(create=True):
             for folder in (self.files, self.incoming):
@@ -65,6 +67,20 @@ class Shelf:
             _link(self._wanted, self.store.path(FOLDER, model.id))
             for name, file in model.files.items():
                 _link(self.store.path(FOLDER, model.id, name), os.path.join(self.files, file.sha))
+            for copy in filter(None, (self.store.path(FOLDER, model.id), self.narrow_copy(model, core))):
+                if not os.path.islink(copy + _WHOLE):
+                    _link(copy + _WHOLE, self.store.path(FOLDER, model.id))
+
+    def narrow_copy(self, model: Listing, core: str) -> str | None:
+        """The copy of only its core, if the node has one that is not known to be of another model."""
+        copy = os.path.normpath(self.store.path(FOLDER, core))
+        is_free = not os.path.islink(copy + _WHOLE) or self.stands_for(copy, self.path(model))
+        return copy if core not in ("", model.id) and os.path.isdir(copy) and is_free else None
+
+    def stands_for(self, copy: str, model: str) -> bool:
+        """Whether `copy` is the core of `model`, which is another copy."""
+        link = copy + _WHOLE
+        return copy != model and os.path.islink(link) and os.path.realpath(link) == os.path.realpath(model)
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
@@ -111,12 +127,14 @@ class Shelf:
         if not os.path.isdir(self.files):
             return
         kept = [*map(os.path.realpath, map(_folder_of, used)), os.path.realpath(self._wanted)]
+        kept += [os.path.realpath(folder + _WHOLE) for folder in kept]
         needed: set[str] = set()
         for folder in (
             self.store.path(FOLDER, name) for name in os.listdir(self.store.path(FOLDER)) if _ID.fullmatch(name)
         ):
             if os.path.realpath(folder) not in kept:
                 shutil.rmtree(folder)
+                durable.remove(folder + _WHOLE)
                 continue
             links = (os.path.join(inner, name) for inner, __, names in os.walk(folder) for name in names)
             needed.update(os.path.basename(os.path.realpath(link)) for link in links)

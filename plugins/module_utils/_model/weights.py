@@ -15,7 +15,19 @@ _SHARD = re.compile(r"(.+-)(\d{5})(-of-(\d{5})\.\w+)")
 _LARGEST_HEADER = 100_000_000  # the safetensors format's own limit
 
 
+def obstacle(path: str) -> str | None:
+    """Why this file cannot be opened."""
+    if os.path.islink(path) and not os.path.exists(path):
+        return f"is a link to {os.readlink(path)}, which leads to no file"
+    if not os.path.isfile(path):
+        return "is missing"
+    return None if os.access(path, os.R_OK) else "cannot be read by this account"
+
+
 def json_object(path: str) -> dict[str, Any]:
+    why = obstacle(path)
+    if why:
+        raise ValueError(f"{os.path.basename(path)} {why}")
     with open(path, "rb") as stream:
         value = json.load(stream)
     if not isinstance(value, dict):
@@ -58,8 +70,9 @@ def _with_all_shards(found: set[str]) -> set[str]:
 
 
 def damage(path: str) -> str | None:
-    if not os.path.isfile(path):
-        return "is missing"
+    why = obstacle(path)
+    if why:
+        return why
     size = os.path.getsize(path)
     with open(path, "rb") as stream:
         start = stream.read(8)

@@ -103,11 +103,19 @@ def _changed(what: str, old: object, new: object) -> Iterator[Difference]:
 def _contents(old: Release, new: Release, before: Server, after: Server) -> Iterator[Difference]:
     """What has changed behind the same name."""
     changed = {part for part, digest in new.contents.items() if old.contents.get(part, digest) != digest}
+    further = new.further_contents or {}
+    if old.further_contents is not None and new.further_contents is not None:
+        changed.update(part for part, __ in old.further_contents.items() ^ further.items())
+
+    def now(part: str) -> object:
+        core = new.contents.get(part, after.model_id if part == MODEL else None)
+        return [core, further[part]] if part in further else core
+
     if before.model == after.model and (before.model_id != after.model_id or MODEL in changed):
-        yield Difference(f"model {_shown(after.model)} has other files", new.contents.get(MODEL, after.model_id))
+        yield Difference(f"model {_shown(after.model)} has other files", now(MODEL))
     for flag in sorted(changed - {MODEL}):
         if before.args.get(flag) == after.args.get(flag):
-            yield Difference(f"--{flag} has other files", new.contents[flag])
+            yield Difference(f"--{flag} has other files", now(flag))
 
 
 def _servers(old: Server, new: Server) -> Iterator[Difference]:

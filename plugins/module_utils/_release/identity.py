@@ -47,5 +47,6 @@ def configuration(release: Release) -> str:
         server and [server.args, server.model_id or server.model, server.manager, server.user],
         *([release.locked] if release.locked else []),
         release.contents,
+        *([release.further_contents] if release.further_contents else []),
     ]
     return digests.of_value(parts)[:ID_LENGTH]

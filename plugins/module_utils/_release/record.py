@@ -82,6 +82,7 @@ class Release:
     contents: Dict[str, str] = field(default_factory=dict)
     further_contents: Optional[Dict[str, str]] = None
     numbers: Dict[str, str] = field(default_factory=dict)  # digests of the model's weights, config and tokenizer
+    bare_id: str = ""  # what its id would be without the content of those files
 
     @property
     def imported(self) -> str | None:

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Iterator, NamedTuple
 
 from .._model.hashes import Hashes
+from .._model.shelf import Shelf
 from .._release import ranks
 from .._release.assembly import Assembly, assemble
+from .._release.record import Release
 from .._release.request import Request
 from .._store.store import Store
 from . import models
@@ -24,10 +26,12 @@ class Assembled(NamedTuple):
 @contextmanager
 def assembled(request: Request, read_only: bool) -> Iterator[Assembled]:
     """Holds the store's lock."""
-    as_cpu = _as_cpu(request)
-    if as_cpu:
-        with _assembled(as_cpu, read_only) as found:
-            if found.assembly.release.id == found.slot.service.release:
+    slot = Slot(Store(request.state_dir))
+    committed = slot.kept_release(slot.service.release)
+    as_before = _on_narrow_copy(_as_cpu(request, committed), committed, slot.store) if committed else request
+    if committed and as_before != request:
+        with _assembled(as_before, read_only) as found:
+            if models.own_id(found.assembly.release) == models.own_id(committed):
                 yield found
                 return
     with _assembled(request, read_only) as found:
@@ -45,11 +49,17 @@ def _assembled(request: Request, read_only: bool) -> Iterator[Assembled]:
         yield Assembled(slot, assembly._replace(release=release), hashes)
 
 
-def _as_cpu(request: Request) -> Request | None:
+def _as_cpu(request: Request, committed: Release) -> Request:
     """The collection's first release took an AMD node for a CPU. That alone must not restart its server."""
-    if request.node["platform"] != "amd" or any("cpu" not in (pack["platforms"] or ["cpu"]) for pack in request.packs):
-        return None
-    slot = Slot(Store(request.state_dir))
-    committed = slot.kept_release(slot.service.release)
-    is_old = committed and committed.platform == "cpu"
-    return replace(request, node={**request.node, "platform": "cpu", "gpu_groups": []}) if is_old else None
+    is_old = (request.node["platform"], committed.platform) == ("amd", "cpu")
+    if not is_old or any("cpu" not in (pack["platforms"] or ["cpu"]) for pack in request.packs):
+        return request
+    return replace(request, node={**request.node, "platform": "cpu", "gpu_groups": []})
+
+
+def _on_narrow_copy(request: Request, committed: Release, store: Store) -> Request:
+    """Nor must it that the collection once brought only the core of a model. The next release gets all of it."""
+    asked, served = request.server, committed.server and committed.server.model
+    if request.force or not (asked and asked.model and served and Shelf(store).stands_for(served, asked.model)):
+        return request
+    return replace(request, server=replace(asked, model=served))

@@ -86,6 +86,7 @@ class Service:
     checkpoint: Optional[Checkpoint] = None
     rollback: Optional[Act] = None  # the latest
     on_other_model: bool = False  # a revert started it, when its model had been changed in place
+    credentials: Optional[str] = None  # a digest of the certificates that it was started with, if that is known
 
 
 EMPTY = Service(None, Phase.NEW, None, None, 0, [], None, {})

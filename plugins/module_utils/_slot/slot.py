@@ -15,7 +15,7 @@ from .._store.records import State
 from .._store.store import Store
 from .._supervisor.registry import supervisor_of
 from .._supervisor.supervisor import Supervisor
-from . import history, phases
+from . import credentials, history, phases
 from .phases import Move, Phase
 from .records import EMPTY, Act, Attempt, Checkpoint, Deploy, Intent, read_service
 
@@ -141,7 +141,7 @@ class Slot:
 
     def commit(self, release: Release, serves: bool, commit: Commit, on_other_model: bool = False) -> list[str]:
         self._set(Move.COMMIT if release.server else Move.COMMIT_FILES, release=release.id, started_at=time.time())
-        self._set(on_other_model=on_other_model)
+        self._set(on_other_model=on_other_model, credentials=credentials.digest(release.server) or None)
         if not serves:  # nothing will verify it
             self._set(attempt=None)
         return commit()
@@ -197,6 +197,10 @@ class Slot:
         """The release in service has a record that says more of the same files."""
         if self.service.records.get(release_id, release_id) != record:
             self._save(records=self._records_with(release_id, record))
+
+    def note_credentials(self, digest: str) -> None:
+        if digest:
+            self._save(credentials=digest)
 
     def remove(self, commit: Commit) -> list[str]:
         """It stays there, empty, for a run that has to finish this one."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Mapping, Optional
 
 from .._engine.traits import API_KEY
@@ -11,10 +11,10 @@ from .._health.brief import Brief, brief
 from .._health.snapshot import Health, Snapshot
 from .._patch.changes import Changes
 from .._release import differences, identity
-from .._release.record import Rank, Release
+from .._release.record import Rank, Release, Server
 from .._store import codec
 from .._supervisor.registry import serves, supervisor_of
-from . import secrets
+from . import models, secrets
 from .claims import Claim
 from .phases import Phase
 from .records import Deploy
@@ -72,19 +72,33 @@ def nothing(slot: Slot, seen: Snapshot) -> Prepared:
 def restart_reasons(
     slot: Slot, changes: Changes, release: Release, secret_env: Mapping[str, str], seen: Snapshot, force: bool = False
 ) -> list[str]:
-    if slot.service.release != release.id:
-        return ["new release"]
+    """Also refuses a release whose server could not start on the files that are there."""
+    is_new = slot.service.release != release.id
+    reasons = ["new release"] if is_new else _reasons_in_service(slot, changes, release, secret_env, seen, force)
+    models.refuse_unusable(release, is_to_start=bool(reasons))
+    return reasons
+
+
+def _reasons_in_service(
+    slot: Slot, changes: Changes, release: Release, secret_env: Mapping[str, str], seen: Snapshot, force: bool
+) -> list[str]:
     server, reasons = release.server, {"files drifted": changes.is_needed, "forced": force}
     if server and serves(server):
         supervisor = supervisor_of(slot.store, server)
         reasons["secrets changed"] = supervisor.runs_launcher and secrets.load(slot.store) != secret_env
-        reasons["unit changed"] = slot.service.installed != server or not supervisor.is_installed()
+        reasons["certificate or key file changed"] = models.has_other_credentials(slot, server)
+        reasons["unit changed"] = not _runs_alike(slot.service.installed, server) or not supervisor.is_installed()
         reasons["started on other files of the model"] = slot.service.on_other_model
         reasons["not running"] = seen.health in (Health.DOWN, Health.NO_SERVER)
         reasons["not answering"] = seen.health in (Health.SILENT, Health.FROZEN)
     elif server is None:
         reasons["still running"] = slot.service.installed is not None
     return [reason for reason, holds in reasons.items() if holds]
+
+
+def _runs_alike(installed: Server | None, server: Server) -> bool:
+    """`args` is only our reading of `argv`, and an earlier release of the collection may have read it otherwise."""
+    return installed is not None and replace(installed, args=server.args) == server
 
 
 def prepared(

@@ -17,6 +17,7 @@ from .origins import Line, origin_of
 from .settings import Settings
 
 CONTROLLER = "the controller"
+MOST_NAMED = 20
 
 
 class Delivery:
@@ -30,17 +31,32 @@ class Delivery:
         return {}
 
     def ask(self) -> dict[str, Any]:
-        model, name = self.origin.model, self.settings.source.name
-        answer = self.line.order(Order(Verb.WANT, model=model))
+        choice, name = self.origin.choose(), self.settings.source.name
+        model = self.origin.model
+        answer = self.line.order(Order(Verb.WANT, model=model, core=choice.core))
         self.board.post("lacking", self.host, {} if self.check_mode else answer["lacking"])
         if answer["lacking"]:
             remaining = Arrival(model, answer["lacking"], self.line.say).remaining
             self.line.say(f"model: the node lacks {amount(remaining)} of {amount(sum(model.sizes.values()))}")
+        if choice.left_out:
+            self.board.once(f"left out of {model.id}", lambda: self._say_left_out(choice.left_out))
         # What has no folder yet cannot be judged, and goes on like a name on a hub.
         return {
             "name": name,
             "path": f"a copy of {name}" if self.check_mode and not answer["is_there"] else answer["path"],
         }
+
+    def _say_left_out(self, left_out: Mapping[str, str]) -> bool:
+        for why in sorted(set(left_out.values())):
+            names = sorted(name for name in left_out if left_out[name] == why)
+            more = f", and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+            self.line.say(f"model: left out ({why}): {', '.join(names[:MOST_NAMED])}{more}")
+        return True
+
+    @property
+    def _peers(self) -> str:
+        """The board's topic for the nodes that offer the same files."""
+        return f"peer-{self.origin.model.id}"
 
     def pull(self) -> dict[str, Any]:
         lacking = self.board.read("lacking", self.host)
@@ -57,7 +73,7 @@ class Delivery:
             except FleetError as error:
                 self.line.say(f"model: this node cannot pass it on. {error}", color="yellow")
             else:
-                self.board.post("peer", self.host, peer)
+                self.board.post(self._peers, self.host, peer)
         return {}
 
     def send(self) -> dict[str, Any]:
@@ -71,9 +87,9 @@ class Delivery:
         return {"changed": True}
 
     def close(self) -> dict[str, Any]:
-        if self.board.read("peer", self.host):
+        if self.board.read(self._peers, self.host):
             self.line.order(Order(Verb.WITHDRAW))
-            self.board.post("peer", self.host, None)
+            self.board.post(self._peers, self.host, None)
         if not (self.check_mode or any(self.board.all("lacking").values())):
             self.origin.close()
         return {}
@@ -81,9 +97,10 @@ class Delivery:
     def _from_whoever_is_free(self, arrival: Arrival) -> None:
         """A sender serves one node at a time, which then becomes a sender too. The controller is the last resort."""
         failed: set[str] = set()
+        topic = self._peers
 
         def peers() -> dict[str, Any]:
-            return {host: peer for host, peer in self.board.all("peer").items() if peer and host not in failed}
+            return {host: peer for host, peer in self.board.all(topic).items() if peer and host not in failed}
 
         while arrival.lacking:
             for sender, peer in peers().items() or [(CONTROLLER, None)]:

@@ -9,12 +9,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator, Mapping
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import loaders
-from ...module_utils._model import contents, hashes, weights
-from ...module_utils._model.listing import File, Listing, refuse_outside
+from ...module_utils._model import choosing, hashes, weights
+from ...module_utils._model.choosing import Choices
+from ...module_utils._model.listing import File, refuse_outside
 from ...module_utils._store.store import Store
 from .. import libraries
 from .board import Board
@@ -33,18 +34,16 @@ class Hub:
 
         self.library, self.settings, self.store, self.commit = huggingface_hub, settings, store, commit
         self.name = settings.source.hub
+        self._described: dict[str, File] = {}
         self.api = huggingface_hub.HfApi(settings.source.endpoint, token=settings.token)
         self.pacing = self._pacing() if settings.bytes_a_second else {}
 
-    def resolve(self) -> Listing:
+    def resolve(self) -> Choices:
         """Sets `commit`, so that a branch that moves during the run changes nothing."""
         with self._asking():
             info = self.api.model_info(self.name, revision=self.settings.source.revision, timeout=60)
             self.commit = str(info.sha)
-            names = self._needed([each.rfilename for each in info.siblings or []])
-            with ThreadPoolExecutor(8) as pool:
-                described = dict(zip(names, pool.map(self._describe, names)))
-            return Listing({name: file or self._downloaded(name) for name, file in described.items()})
+            return self._choose([each.rfilename for each in info.siblings or []])
 
     def file(self, name: str, sha: str) -> str:
         """Its path on the controller. One that the cache has spoilt is downloaded again."""
@@ -58,24 +57,37 @@ class Hub:
             "Nothing was stopped. Try again later, or name another `endpoint` in vllm_model_source."
         )
 
-    def _needed(self, names: list[str]) -> list[str]:
-        """Chosen as in a folder, from empty files and the real indexes."""
+    def _choose(self, names: list[str]) -> Choices:
+        """As in a folder, from empty files and the real indexes."""
         refuse_outside(dict.fromkeys(names))
-        flags = self.settings.flags
-        layouts = loaders.layouts(flags, None)
-        with tempfile.TemporaryDirectory() as folder:
-            for name in names:
-                is_index = name in [layout.index_file for layout in layouts or loaders.USUAL]
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, name).write_bytes(Path(self._download(name)).read_bytes() if is_index else b"")
-            wanted = weights.wanted(folder, layouts or [])
+
+        def check(flags: Mapping[str, Any]) -> None:
+            layouts = loaders.layouts(flags, None) or []
+            for index in {layout.index_file or "" for layout in layouts or loaders.USUAL}.intersection(names):
+                Path(folder, index).write_bytes(Path(self._download(index)).read_bytes())
+            try:
+                wanted = weights.wanted(folder, layouts)
+            except ValueError as error:
+                raise FleetError(f"The index of {self.name} is damaged ({error}). Name another revision.") from error
             if layouts and (not wanted or wanted - set(names)):
                 absent = sorted(wanted - set(names)) or [layout.pattern for layout in layouts]
                 raise FleetError(
                     f"{self.name} lacks the weights that vLLM would load: {', '.join(absent[:3])}. "
                     "Check vllm_model_source, and load-format in vllm_args."
                 )
-            return list(contents.of_model(folder, flags, None))
+
+        with tempfile.TemporaryDirectory() as folder:
+            for name in names:
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).touch()
+            return choosing.among(folder, self.settings.wish, check, self._describe_all)
+
+    def _describe_all(self, names: Iterable[str]) -> dict[str, File]:
+        new = [name for name in names if name not in self._described]
+        with ThreadPoolExecutor(8) as pool:
+            for name, file in zip(new, list(pool.map(self._describe, new))):
+                self._described[name] = file or self._downloaded(name)
+        return self._described
 
     def _describe(self, name: str) -> File | None:
         """A hub announces the SHA-256 of large files only."""

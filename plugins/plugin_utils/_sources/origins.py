@@ -7,8 +7,9 @@ import shutil
 import tempfile
 from typing import Any, Mapping, Protocol
 
-from ...module_utils._base.errors import FleetError
-from ...module_utils._model import listing, orders
+from ...module_utils._base.errors import FleetError, given
+from ...module_utils._model import choosing, orders
+from ...module_utils._model.choosing import Choice, Choices
 from ...module_utils._model.listing import Listing
 from ...module_utils._model.orders import Order, Piece, Verb
 from ...module_utils._model.shelf import Shelf
@@ -26,6 +27,7 @@ class Line(Protocol):
     host: str
 
     def order(self, order: Order, password: str | None = None) -> Any: ...
+    def prefers_mistral(self, where: Mapping[str, Any]) -> bool: ...
     def upload(self, local: str) -> str: ...
     def scratch(self, name: str) -> str: ...
     def download(self, remote: str, local: str) -> None: ...
@@ -47,12 +49,28 @@ class Origin:
     def list(self) -> None:
         self.board.once("listing", self._list)
 
+    def choose(self) -> Choice:
+        """For this host. Its vLLM is looked for only if the source has two formats."""
+        if self._choices.mistral:
+            self.board.post("mistral", self.line.host, self.line.prefers_mistral(self.settings.vllm))
+        if self._choice.problem:
+            raise FleetError(self._choice.problem)
+        return self._choice
+
     @property
     def model(self) -> Listing:
-        return codec.decode(Listing, self.board.read("once", "listing"))
+        return given(self._choice.model)
+
+    @property
+    def _choices(self) -> Choices:
+        return codec.decode(Choices, self.board.read("once", "listing"))
+
+    @property
+    def _choice(self) -> Choice:
+        return given(self._choices.mistral) if self.board.read("mistral", self.line.host) else self._choices.usual
 
     def _list(self) -> Any:
-        return codec.encode(listing.of_folder(self.source.controller, self.settings.flags, _cache(), read_only=False))
+        return codec.encode(choosing.of_folder(self.source.controller, self.settings.wish, _cache(), read_only=False))
 
     def pull(self, shas: Mapping[str, int]) -> None:
         """Gets what `file` cannot get by itself."""
@@ -72,9 +90,9 @@ class Origin:
 class HubOrigin(Origin):
     def _list(self) -> Any:
         hub = Hub(self.settings, _cache())
-        model = hub.resolve()
+        choices = hub.resolve()
         self.line.say(f"model: {hub.name} at {self.source.revision} is commit {hub.commit}")
-        return {**codec.encode(model), "commit": hub.commit}
+        return {**codec.encode(choices), "commit": hub.commit}
 
     def file(self, sha: str) -> str:
         def download() -> str:
@@ -90,7 +108,7 @@ class HostOrigin(Origin):
 
     def _list(self) -> Any:
         try:
-            return self.line.order(Order(Verb.LIST, self.source.path, self.settings.flags))
+            return self.line.order(Order(Verb.LIST, self.source.path, self.settings.wish))
         except FleetError as error:
             raise FleetError(f"On {self.source.host}: {error}") from error
 

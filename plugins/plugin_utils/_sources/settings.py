@@ -11,7 +11,9 @@ from ansible.module_utils.common import validation
 from ...module_utils._base import digests
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import argv
+from ...module_utils._model.choosing import Wish
 from ...module_utils._model.peers import Peer
+from ...module_utils._slot import secrets
 from .._command import options
 
 _FORMS = ({"hub", "revision", "endpoint"}, {"controller"}, {"host", "path"})
@@ -35,7 +37,8 @@ class Source:
 @dataclass(frozen=True)
 class Settings:
     source: Source
-    flags: Dict[str, Any]  # those that decide which files are needed
+    wish: Wish
+    vllm: Dict[str, Any]  # python, env and runtime, which say where the node's vLLM is
     bytes_a_second: float  # 0 for no limit
     peer: Optional[Peer]  # where this node serves the others, if they may pass files on
     token: Optional[str] = field(repr=False)
@@ -43,7 +46,7 @@ class Settings:
     @property
     def key(self) -> str:
         """Equal for hosts that need the same files."""
-        return digests.of_value([vars(self.source), self.flags])
+        return digests.of_value([vars(self.source), vars(self.wish)])
 
 
 def read(given: Mapping[str, Any]) -> Settings:
@@ -54,7 +57,8 @@ def read(given: Mapping[str, Any]) -> Settings:
 
 
 def _read(given: Mapping[str, Any]) -> Settings:
-    served = options.for_probe({name: given[name] or None for name in ("command", "model", "args")})[0]
+    names = ("command", "model", "args", "python", "env", "runtime")
+    served = options.for_probe({name: given.get(name) or None for name in names})[0]
     if served["model"]:
         variable = "vllm_model" if given["model"] else "vllm_command"
         raise FleetError(f"vllm_model_source names the model, and so does {variable}. Keep one.")
@@ -64,21 +68,38 @@ def _read(given: Mapping[str, Any]) -> Settings:
         raise FleetError(f"vllm_model_bandwidth is {bandwidth:g}. Give MiB a second, or 0 for no limit.")
     if not 0 <= port < 65536:
         raise FleetError(f"vllm_model_peer_port is {port}. Give a number up to 65535, or 0 for any.")
-    secret_env = given["secret_env"]
+    env = validation.check_type_dict(served["env"] or {})
+    hidden = secrets.among(env)
+    served["env"] = {name: value for name, value in env.items() if name not in hidden}
+    secret_env = {**hidden, **given["secret_env"]} if isinstance(given["secret_env"], Mapping) else hidden
+    source = dict(validation.check_type_dict(given["source"]))
+    include, exclude = (_patterns(name, source.pop(name, None)) for name in ("include", "exclude"))
     return Settings(
-        _source(validation.check_type_dict(given["source"])),
-        {name: flags[name] for name in _LOADING if name in flags},
+        _source(source),
+        Wish({name: flags[name] for name in _LOADING if name in flags}, include, exclude),
+        {name: served[name] for name in ("python", "env", "runtime") if served[name]},
         bandwidth * 2**20,
         Peer(str(given["peer_address"]), port) if validation.check_type_bool(given["peers"]) else None,
-        str(secret_env.get("HF_TOKEN") or "").strip() or None if isinstance(secret_env, Mapping) else None,
+        str(secret_env.get("HF_TOKEN") or "").strip() or None,
     )
+
+
+def _patterns(name: str, given: object) -> list[str]:
+    patterns = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(isinstance(each, str) and each and not os.path.isabs(each) for each in patterns):
+        raise FleetError(
+            f"vllm_model_source has {name}: {given!r}. Give a list of names or patterns within the model's folder, "
+            'such as ["audio", "*.onnx"].'
+        )
+    return list(map(str, patterns))
 
 
 def _source(given: Mapping[str, Any]) -> Source:
     if not ("hub" in given and set(given) <= _FORMS[0]) and set(given) not in _FORMS:
         raise FleetError(
             f"vllm_model_source has {', '.join(map(str, given))}. Give {{hub: NAME}}, with a `revision` and an "
-            "`endpoint` if you like, or {controller: PATH}, or {host: NAME, path: PATH}."
+            "`endpoint` if you like, or {controller: PATH}, or {host: NAME, path: PATH}. Each takes `include` and "
+            "`exclude` too."
         )
     for name, value in given.items():
         if not (isinstance(value, str) and value):  # YAML reads a short commit such as 0123456 as a number
