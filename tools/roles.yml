@@ -19,8 +19,8 @@ vllm_probe:
     vllm_env:
       description: >-
         The service's environment, above the platform's and the packs' defaults. Nothing else is inherited. A token or
-        a login in it is treated like one in C(vllm_secret_env).
-      type: dict
+        a login in it is treated like one in C(vllm_secret_env). A mapping, or a list of C(name) and C(value).
+      type: raw
       default: {}
     vllm_command:
       description: >-

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, Callable
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
-from ansible.module_utils.common.validation import check_type_dict
 from ansible.module_utils.parsing.convert_bool import boolean
 from ansible.utils.display import Display
 
@@ -159,8 +158,8 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
 
     def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]:
         """A step may make several calls, so what they have to say is passed on here."""
-        if module in ("stage", "node_info") and "env" in args:
-            args = {**args, "env": self._without_secrets(args["env"])}
+        if module == "stage":
+            self._refuse_variants_secret(args.get("env") or {})
         try:
             result = super().call(args, module)
         except ModuleFailed as error:
@@ -176,13 +175,10 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
             self.say(note, color="yellow")
             self._node.notes.append(note)
 
-    def _without_secrets(self, given: object) -> dict[str, Any]:
-        """Those of vllm_env travel sealed, and so are in no release."""
-        env = dict(check_type_dict(given or {}))
-        found = secrets.among(env)
-        if others := sorted(name for name, _ in found.items() - self._secret_env.items()):
-            raise FleetError(f"A variant's {', '.join(others)} would be stored in its release. Use vllm_secret_env.")
-        return {name: value for name, value in env.items() if name not in found}
+    def _refuse_variants_secret(self, env: dict[str, Any]) -> None:
+        """Only those of the inventory travel sealed."""
+        if others := sorted(name for name, __ in secrets.among(env).items() - self._secret_env.items()):
+            raise FleetError(f"A variant sets {', '.join(others)}, which is a secret. Put it in vllm_secret_env.")
 
     def _check_hooks(self, given: settings.Settings) -> None:
         """Ansible reads a hook only when it is due, and ends the whole run if it cannot."""

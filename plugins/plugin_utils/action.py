@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import gc
+import re
 from typing import Any
 
 from ansible.errors import AnsibleConnectionFailure
@@ -19,6 +20,12 @@ from . import variables
 
 class ModuleFailed(FleetError):
     """The node's module failed. `details` is the rest of its result."""
+
+
+def _without_secrets(env: dict[str, Any], downloads: bool) -> dict[str, Any]:
+    """The node logs a module's options, and stores a release's. Only pip may need a login, for its proxy or index."""
+    hidden = [name for name in secrets.among(env) if not (downloads and re.search("^pip_|_proxy$", name.lower()))]
+    return {name: value for name, value in env.items() if name not in hidden}
 
 
 class NodeAction(ActionBase):
@@ -60,10 +67,13 @@ class NodeAction(ActionBase):
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         return self.call(args)
 
+    @property
+    def _is_in_our_role(self) -> bool:
+        """A module in the user's own task reads no variable, and takes its options as they are."""
+        return bool(self._task._role and self._task._role.get_name().startswith("fleetops.vllm."))
+
     def check_variables(self) -> None:
-        """For a task of our roles. A module in the user's own task reads none."""
-        role = self._task._role
-        if role and role.get_name().startswith("fleetops.vllm."):
+        if self._is_in_our_role:
             variables.check(self.task_vars, self._templar.template)
 
     @staticmethod
@@ -77,6 +87,8 @@ class NodeAction(ActionBase):
     def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]:
         """One round trip."""
         name = f"fleetops.vllm.{module or self.module}"
+        if self._is_in_our_role and isinstance(args.get("env"), dict):
+            args = {**args, "env": _without_secrets(args["env"], downloads=bool(args.get("index")))}
         result: dict[str, Any] = self._execute_module(name, args, task_vars=self.task_vars)
         result.pop("invocation", None)  # the packs in full, which nobody wants to read
         if "ansible_facts" in result:  # the discovered interpreter, which the next call need not discover again

@@ -61,7 +61,7 @@ def action_plugin(name, folder, execute):
     action.task_vars, action.host, action.find = {}, "node", os.path.abspath
     action._execute_module = lambda module, args, task_vars: execute(module, args)
     action.upload = lambda local, name="upload": str(shutil.copy(local, folder / name))
-    action.forget_connection = lambda: None
+    action.forget_connection, action._task = lambda: None, SimpleNamespace(_role=None)
     return action
 
 
@@ -172,7 +172,9 @@ class Player:
             return self.hook(host, args)
         action = action_plugin(module, self.folder, lambda name, args: self.execute(host, name, args, self.check_mode))
         action.host, action.task_vars, action._loader = host, self.variables[host], DataLoader()
-        action._task = SimpleNamespace(check_mode=self.check_mode, _role=None)
+        role = SimpleNamespace(get_name=lambda: "fleetops.vllm.vllm_server")
+        action._task = SimpleNamespace(check_mode=self.check_mode, _role=role)
+        action._templar = SimpleNamespace(template=lambda value: template(value, self.variables[host]))
         action._connection = SimpleNamespace(transport="local")
         action.say = lambda text, color=None: self.lines.append(f"[{host}] {text}")
         try:

@@ -50,7 +50,7 @@ class Routing(Inventory):
         """Where `router` reaches the server. `listen` and `port` are the running server's, if they are known."""
         server = self._server(host)
         args = server["args"]
-        if isinstance(args, Mapping) and argv.normalise(args).get("ssl-certfile"):
+        if isinstance(args, Mapping) and argv.value_of(args, "ssl-certfile"):
             raise FleetError(
                 f"{host} serves HTTPS, and the router speaks plain HTTP to its servers. Take ssl_certfile out of its "
                 "flags, or use HAProxy in place of vllm_router_host."
