@@ -56,7 +56,8 @@ argument_specs:
         type: raw
       vllm_env:
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.
-          A token or a login in it is treated like one in C(vllm_secret_env). It is a mapping.
+          A token or a login in it is treated like one in C(vllm_secret_env). A mapping, or a list of C(name) and
+          C(value).
         type: raw
         default: {}
       vllm_command:
