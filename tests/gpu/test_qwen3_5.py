@@ -12,6 +12,7 @@ from tests.packs.qwen3_5.engines import PACKS, Engine
 from tests.support.gpu_node import ROOT
 from tests.support.gpu_node import seeded_prompt as tokens
 from tests.support.qwen3_5_deploy import deployed_distance
+from tests.support.qwen3_5_images import PROCESSOR, chat, picture, write_seeing
 from tests.support.qwen3_5_reference import SMALL, Reference
 from tests.support.trees import patched_site
 from tests.support.vllm_process import ENV, VllmProcess
@@ -41,6 +42,9 @@ MODES = {
     "all": {**CHUNKS, **CACHING, **GRAPHS},
 }
 ROUNDING = 0.05
+# The published tower, with fewer blocks.
+TOWER = {"depth": 2, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "num_position_embeddings": 2304}
+SCALING = {**PROCESSOR, "size": {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +61,10 @@ def patched():
 
 @pytest.fixture(scope="module")
 def models(reference, tmp_path_factory):
-    return {kind: reference.write(tmp_path_factory.mktemp(kind), {**RANK, **KINDS[kind]}) for kind in KINDS}
+    return {
+        kind: write_seeing(reference, tmp_path_factory.mktemp(kind), {**RANK, **KINDS[kind]}, TOWER, SCALING)
+        for kind in KINDS
+    }
 
 
 def traffic(engine):
@@ -91,6 +98,15 @@ def test_float16_is_within_its_rounding(patched, reference, models, kind, mode):
 def test_float32_matches_with_experts(patched, reference, models):
     engine = Engine(patched, models["experts"], **{**ENGINE, "dtype": "float32"}, **MODES["all"])
     assert distances(reference, models["experts"], traffic(engine))[-1] < 1e-3
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", ROUNDING), ("float32", 1e-3)])
+def test_images_beside_text_in_a_padded_graph(patched, reference, models, dtype, tolerance):
+    engine = Engine(patched, models["dense"], **{**ENGINE, "dtype": dtype}, **MODES["all"])
+    screen, several = [chat("Read ", picture(1920, 1080))], [chat(picture(333, 97), "or", picture(45, 700), " one")]
+    answers = engine.generate(screen, tokens=8) + engine.generate(several, tokens(50), screen, tokens=8)
+    assert answers[-1].cached > 2000
+    assert distances(reference, models["dense"], answers)[-1] < tolerance
 
 
 def test_preempted_sequences_keep_their_states(patched, reference, models):

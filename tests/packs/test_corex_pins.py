@@ -19,7 +19,7 @@ def hashes(file):
         ("hot_path", 1),
         ("paged_attention_v2", 1),
         ("qwen3_parsers", 1),
-        ("qwen3_5", 0),
+        ("qwen3_5", 1),
     ],
 )
 def test_each_file_that_a_pack_changes_is_pinned_as_the_fork_has_it(pack, differing):

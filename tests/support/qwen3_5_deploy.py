@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 
 from tests.support.gpu_node import PACKS, Node, seeded_prompt
+from tests.support.qwen3_5_images import ask, chat, picture, write_seeing
 from tests.support.qwen3_5_reference import EXPERTS, SMALL, Answer, Reference
 
 
 def deployed_distance(reference, folder, model, args, first_packs=(), **options):
-    """The largest difference of a log-probability, for prompts alone, in a batch, and with two choices."""
+    """The largest difference of a log-probability, for prompts alone, in a batch, with two choices and with images."""
     node, answers = Node(folder, model), []
     try:
         server = node.deploy(args, packs=(*first_packs, *PACKS, "qwen3_parsers", "qwen3_5"), **options)
@@ -22,6 +23,8 @@ def deployed_distance(reference, folder, model, args, first_packs=(), **options)
             choices = server.complete(prompts, **body)["choices"]
             for prompt, choice in zip(prompts * body.get("n", 1), choices, strict=True):
                 answers.append(Answer(prompt, choice["ids"], choice["top"]))
+        for parts in [(picture(333, 97), "What is this?"), ("Compare", picture(701, 523), "with", picture(45, 130))]:
+            answers += ask(server, reference, model, [chat(*parts)])
     finally:
         node.stop()
     return reference.distance(model, answers)
@@ -31,7 +34,7 @@ def main(folder, ranks):
     args = {"device": "cpu", "dtype": "float32", "max_model_len": 2048, "tensor_parallel_size": ranks}
     env = {"VLLM_CPU_KVCACHE_SPACE": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with Reference() as reference:
-        model = reference.write(folder / "model", {**SMALL, **EXPERTS})
+        model = write_seeing(reference, folder / "model", {**SMALL, **EXPERTS})
         print(deployed_distance(reference, folder, model, args, ["cpu_backend"], env=env, vllm_toolchain="host"))
 
 

@@ -48,6 +48,7 @@ class Answer(NamedTuple):
     ids: list
     top: list  # for each of `ids`, {token id: log-probability}
     cached: int = 0
+    images: tuple = ()  # as data URLs
 
 
 def reference_site():
@@ -69,14 +70,17 @@ class Reference(VllmProcess):
 
     def distances(self, model, answer):
         """For each generated token, the largest difference between a log-probability and that in float32."""
-        return self.run(_distances, str(model), answer.prompt, answer.ids, answer.top)
+        return self.run(_distances, str(model), answer.prompt, answer.ids, answer.top, answer.images)
 
     def distance(self, model, answers):
         return max(max(self.distances(model, answer)) for answer in answers)
 
 
-def _write(folder, settings, text_only=False, fused=True, dtype=torch.float32, seed=0, shard="50GB"):
-    """By default in the published layout: beside a vision model, and with each layer's experts in two tensors."""
+def _write(folder, settings, text_only=False, fused=True, dtype=torch.float32, seed=0, shard="50GB", whole=None):
+    """By default in the published layout: beside a vision model, and with each layer's experts in two tensors.
+
+    `whole` has the settings outside the text model.
+    """
     import transformers
 
     family = "Qwen3_5Moe" if "num_experts" in settings else "Qwen3_5"
@@ -85,7 +89,7 @@ def _write(folder, settings, text_only=False, fused=True, dtype=torch.float32, s
     else:
         tied = settings.get("tie_word_embeddings", False)
         config = getattr(transformers, f"{family}Config")(
-            text_config=settings, vision_config=_VISION, tie_word_embeddings=tied
+            text_config=settings, tie_word_embeddings=tied, **(whole or {"vision_config": _VISION})
         )
     torch.manual_seed(seed)
     model = getattr(transformers, family + ("ForCausalLM" if text_only else "ForConditionalGeneration"))(config)
@@ -100,6 +104,10 @@ def _seed(name, weight):
     """No weight keeps its initial value, and some heads remember thousands of tokens."""
     if name.endswith("A_log"):
         weight.copy_(torch.linspace(-8, 1, len(weight))[torch.randperm(len(weight))])
+    elif "visual" in name and weight.dim() == 1:
+        weight.normal_(1.0 if "norm" in name and name.endswith("weight") else 0.0, 0.3)
+    elif "patch_embed" in name:
+        weight.normal_(0, weight[0].numel() ** -0.5)
     elif weight.dim() == 1:
         weight.normal_(1.0 if name.endswith("linear_attn.norm.weight") else 0.0, 0.3)
     else:
@@ -120,16 +128,33 @@ def _load(folder):
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _distances(folder, prompt, ids, top, piece=4096):
+def image_processor(folder):
+    import transformers
+
+    settings, _ = transformers.Qwen2VLImageProcessorPil.get_image_processor_dict(folder)
+    return transformers.Qwen2VLImageProcessorPil(**settings)
+
+
+def pixels(folder, images):
+    from transformers.image_utils import load_image
+
+    return image_processor(folder)([load_image(url) for url in images], return_tensors="pt")
+
+
+def _distances(folder, prompt, ids, top, images, piece=4096):
     """A long prompt goes through transformers' own cache in pieces, to bound the memory."""
     model, cache = _load(folder), None
     tokens = torch.tensor([[*prompt, *ids[:-1]]], device=model.device)
-    last = (len(prompt) - 1) // piece * piece
+    last, seen = (len(prompt) - 1) // piece * piece, {}
+    model.model.rope_deltas = None  # it keeps those of the last pictures
+    if images:
+        kinds = (tokens == model.config.image_token_id).int()
+        last, seen = 0, {**pixels(folder, images).to(model.device), "mm_token_type_ids": kinds}
     with torch.no_grad():
         for start in range(0, last, piece):
             cache = model(tokens[:, start : start + piece], past_key_values=cache, logits_to_keep=1).past_key_values
-        expected = model(tokens[:, last:], past_key_values=cache, logits_to_keep=len(ids)).logits[0].log_softmax(-1)
-    steps = zip(expected.cpu(), top, strict=True)
+        expected = model(tokens[:, last:], past_key_values=cache, logits_to_keep=len(ids), **seen).logits[0]
+    steps = zip(expected.log_softmax(-1).cpu(), top, strict=True)
     return [
         float((row[list(step)] - torch.tensor(list(step.values()))).abs().nan_to_num(1e9).max()) for row, step in steps
     ]

@@ -1,13 +1,13 @@
 ---
 format: 1
 name: qwen3_5
-description: Adds the text model of Qwen3.5 and Qwen3.6, with experts and dense, to vLLM 0.6.3.
+description: Adds Qwen3.5 and Qwen3.6, with experts and dense, for text and images, to vLLM 0.6.3.
 requires:
   packages: {vllm: "==0.6.3", transformers: ">=4.55.3,<5"}
   packs: [engine_fixes, hot_path]
 conflicts: [bi100_qwen36]
 
-# Every file that this pack changes is the same in CoreX 3.2.3 as upstream.
+# Of these files CoreX 3.2.3 changes only config.py, which gets an appended binding.
 steps:
   - copy: {src: qwen3_5, dest: vllm/qwen3_5/}
     why: The model, and the code that the other steps call. The whole pack can go when vLLM has this model.
@@ -112,27 +112,61 @@ steps:
         bind_worker(CPUWorker)
     why: The same on a CPU. It can go with the previous step.
 
-  # Images
+  # Images. vLLM's own path for them has neither chunked prefill nor prefix caching, so they travel with the plan.
+  - append:
+      path: vllm/config.py
+      content: |
+
+
+        from vllm.qwen3_5.vision_config import bind_model_config
+
+        bind_model_config(ModelConfig)
+    why: Reads the image processor's settings and the flags for images. It can go with the model.
   - edit:
       path: vllm/entrypoints/openai/serving_chat.py
       find: "            conversation, mm_data_future = parse_chat_messages_futures(\n"
-      replace: &refuse_media |2
-                    from vllm.qwen3_5.media import refusal
+      replace: &take_media |2
+                    from vllm.qwen3_5.media import Media
 
-                    if reason := refusal(request.messages, model_config):
-                        return self.create_error_response(reason)
+                    media = Media(request, model_config, tokenizer)
+                    try:
+                        await media.take()
+                    except ValueError as error:
+                        return self.create_error_response(str(error))
 
                     conversation, mm_data_future = parse_chat_messages_futures(
-    why: vLLM answers an image with "Unknown model type". It can go when the vision model is served too.
+    why: vLLM would fetch any URL, and then answer "Unknown model type". It can go with the model.
+  - edit:
+      path: vllm/entrypoints/openai/serving_chat.py
+      find: "            assert prompt_inputs is not None\n"
+      replace: |2
+                    assert prompt_inputs is not None
+
+                    if media.pictures:
+                        tokens, mm_data = media.place(prompt_inputs["prompt_token_ids"])
+                        prompt_inputs = self._validate_input(request, tokens, prompt_inputs["prompt"])
+    why: A picture's tokens count towards the context's length. It can go with the previous step.
   - edit:
       path: vllm/entrypoints/openai/serving_tokenization.py
       find: "            conversation, mm_data_future = parse_chat_messages_futures(\n"
-      replace: *refuse_media
-    why: /tokenize answers an image with status 500. It can go with the previous step.
+      replace: *take_media
+    why: The same for /tokenize. It can go with the previous step.
+  - edit:
+      path: vllm/entrypoints/openai/serving_tokenization.py
+      find: "        input_ids = prompt_input[\"prompt_token_ids\"]\n"
+      replace: |2
+                input_ids = prompt_input["prompt_token_ids"]
+                if isinstance(request, TokenizeChatRequest) and media.pictures:
+                    try:
+                        input_ids, __ = media.place(input_ids)
+                    except ValueError as error:
+                        return self.create_error_response(str(error))
+    why: /tokenize counts what a chat would. It can go with the previous step.
 
 imports:
   - vllm.qwen3_5.model
   - vllm.qwen3_5.engine
+  - vllm.qwen3_5.media
   - vllm.worker.worker
   - vllm.entrypoints.openai.serving_tokenization
 
@@ -146,6 +180,31 @@ checks:
     expect:
       - status == `200`
       - length(body.choices[0].logprobs.token_logprobs[?@ > `-100`]) == `4`
+
+  # Otherwise a client's picture would be the first that the tower and its positions see on this device.
+  - name: qwen3_5_image
+    when: to_number(args."max-model-len" || `512`) >= `512`
+    request:
+      path: /v1/chat/completions
+      body:
+        messages:
+          - role: user
+            content:
+              - type: image_url
+                image_url:
+                  detail: low
+                  url: "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQMAAACQp+OdAAAAA1BMVEX/AAAZ\
+                    4gk3AAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+        chat_template: "{{ messages[0].content }}"  # a base model has none
+        max_tokens: 2
+        ignore_eos: true
+        temperature: 0
+        logprobs: true
+        top_logprobs: 1
+    expect:
+      - >-
+        (status == `200` && length(body.choices[0].logprobs.content[?logprob > `-100`]) == `2`)
+        || (status == `400` && contains(body.message, 'runs the text model only'))
 
   - name: qwen3_5_kernels_called
     description: Each rank of the model has called hot_path's kernels for its layers. Remove any pack that replaces them.

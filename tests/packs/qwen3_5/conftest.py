@@ -1,6 +1,7 @@
 import pytest
 
 from tests.packs.qwen3_5.engines import PACKS
+from tests.support.qwen3_5_images import write_seeing
 from tests.support.qwen3_5_reference import EXPERTS, SMALL, Reference
 from tests.support.trees import patched_site
 from tests.support.vllm_process import VllmProcess
@@ -21,6 +22,11 @@ def patched():
 @pytest.fixture(scope="session")
 def model(reference, tmp_path_factory):
     return reference.write(tmp_path_factory.mktemp("experts"), {**SMALL, **EXPERTS})
+
+
+@pytest.fixture(scope="session")
+def seeing(reference, tmp_path_factory):
+    return write_seeing(reference, tmp_path_factory.mktemp("seeing"), {**SMALL, **EXPERTS})
 
 
 @pytest.fixture

@@ -1,13 +1,16 @@
 """Drives a real vLLM engine in a VllmProcess, step by step, from the process of the tests."""
 
+import asyncio
 import functools
 import gc
 import itertools
 import os
 import tempfile
+from types import SimpleNamespace
 from unittest import mock
 
 from tests.packs.engine_fixes.gpu_engine_on_cpu import engine_options, replace_device
+from tests.support.qwen3_5_images import urls
 from tests.support.qwen3_5_reference import Answer
 
 PACKS = ("engine_fixes", "hot_path", "paged_attention_v2", "qwen3_parsers", "qwen3_5")
@@ -70,15 +73,35 @@ class Driver:
         executor = LLMEngine._get_executor_cls(config)
         self._engine = LLMEngine(**config.to_dict(), executor_class=executor, log_stats=False)
         self._ids = map(str, itertools.count())
-        self._results = {}
+        self._results, self._images, self._counter = {}, {}, None
 
     def submit(self, prompt, tokens=4, **options):
+        """The prompt is a list of tokens, or of chat messages."""
         from vllm import SamplingParams
 
         request = next(self._ids)
         options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "logprobs": 5, **options}
-        self._engine.add_request(request, {"prompt_token_ids": prompt}, SamplingParams(**options))
+        inputs = {"prompt_token_ids": prompt}
+        if isinstance(prompt[0], dict):
+            self._images[request], inputs = urls(prompt), self._chat([dict(message) for message in prompt])
+        self._engine.add_request(request, inputs, SamplingParams(**options))
         return request
+
+    def _chat(self, messages):
+        from vllm.qwen3_5.media import Media
+
+        tokenizer = self._engine.get_tokenizer()
+        media = Media(SimpleNamespace(messages=messages), self._engine.model_config, tokenizer)
+        asyncio.run(media.take())
+        prompt, pictures = media.place(tokenizer.apply_chat_template(messages))
+        return {"prompt_token_ids": prompt, "multi_modal_data": pictures}
+
+    def count_pictures(self):
+        """How often the tower has run since the last call."""
+        tower = self._engine.model_executor.driver_worker.model_runner.model.tower
+        last, self._counter = self._counter, mock.Mock(return_value=None)
+        tower.register_forward_hook(self._counter)
+        return last and last.call_count
 
     def step(self, count=1):
         for _ in range(count):
@@ -98,7 +121,9 @@ class Driver:
         for request in sorted(self._results, key=int):
             result = self._results.pop(request)
             prompt, cached = list(result.prompt_token_ids), result.metrics.num_cached_tokens
-            answers += [Answer(prompt, list(out.token_ids), _plain(out.logprobs), cached) for out in result.outputs]
+            for out in result.outputs:
+                images = self._images.get(request, ())
+                answers.append(Answer(prompt, list(out.token_ids), _plain(out.logprobs), cached, images))
             if result.prompt_logprobs:
                 answers.append(Answer(prompt[:1], prompt[1:], _plain(result.prompt_logprobs[1:]), cached))
         return answers

@@ -16,11 +16,11 @@ pytestmark = pytest.mark.slow
 TEXT = "It's 2026, café!<|im_end|>\n<end>"
 
 
-def start(model):
+def start(model, **options):
     from vllm import AsyncEngineArgs, AsyncLLMEngine
 
     prepare()
-    options = engine_options(model, max_model_len=1024, disable_log_requests=True, **CACHING)
+    options = engine_options(model, max_model_len=1024, disable_log_requests=True, **CACHING, **options)
     flags = ["--served-model-name", "seeded", "--return-tokens-as-token-ids", "--reasoning-parser", "qwen3"]
     return serve(
         AsyncLLMEngine.from_engine_args(AsyncEngineArgs(**options)), parse_server_args(["--model", model, *flags])

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+from vllm import _custom_ops as ops
 from vllm.attention import Attention
-from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from .config import Qwen35Config
 from .norm import Norm
@@ -27,8 +27,6 @@ class GatedAttention(torch.nn.Module):
         self.bias_in = parameter(sum(self.widths)) if config.attention_bias else None
         self.bias_out = parameter(config.hidden_size) if config.attention_bias else None
         self.query_norm, self.key_norm = Norm(size, config.rms_norm_eps), Norm(size, config.rms_norm_eps)
-        rotated = config.rotated_size
-        self.rotate = get_rope(size, rotated, config.max_position_embeddings, config.rope_theta, True, config.scaling())
         self.attend = Attention(heads, size, size**-0.5, num_kv_heads=kv_heads, cache_config=cache_config)
 
     def places(self) -> dict[str, Place]:
@@ -61,10 +59,11 @@ class GatedAttention(torch.nn.Module):
             f"v_proj.{kind}": Place(value, own_heads),
         }
 
-    def forward(self, hidden: Tensor, positions: Tensor, kv_cache: Tensor, metadata: Any) -> Tensor:
+    def forward(self, hidden: Tensor, positions: Tensor, angles: Tensor, kv_cache: Tensor, metadata: Any) -> Tensor:
+        """`angles` has a row of cosines and sines for each position."""
         query, gate, key, value = linear(hidden, self.project_in, self.bias_in).split(self.widths, dim=-1)
         query = self.query_norm(query.reshape(-1, self.head_size)).view(query.shape)
         key = self.key_norm(key.reshape(-1, self.head_size)).view(key.shape)
-        query, key = self.rotate(positions, query, key)
+        ops.rotary_embedding(positions, query, key, self.head_size, angles, True)
         attended = self.attend(query, key, value, kv_cache, metadata)
         return linear(gate.sigmoid().mul_(attended), self.project_out, self.bias_out)

@@ -6,11 +6,14 @@ import re
 from typing import Dict, NamedTuple, Sequence, Tuple
 
 from .config import FULL, Qwen35Config
+from .vision_config import TEXT_ONLY, Vision
 
 Shapes = Dict[str, Tuple[int, ...]]
 HEAD = "lm_head.weight"
+TOWER = "model.visual"
 
-_UNUSED = re.compile(r"(model\.)?(visual|mtp)\.|.*\.rotary_emb\.inv_freq$")
+_UNUSED = re.compile(r"(model\.)?mtp\.|.*\.rotary_(pos_)?emb\.inv_freq$")
+_IN_TOWER = re.compile(r"^(model\.)?(language_model\.)?visual\.")
 _QUANTISED = re.compile(r".*[._](qweight|qzeros|g_idx|scales|scale|scale_inv|packed|absmax|quant_map|SCB)$")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)$")
 # As torch calls them, and as the header of a safetensors file does.
@@ -28,12 +31,14 @@ class Part(NamedTuple):
 class Checklist:
     def __init__(self, config: Qwen35Config) -> None:
         self._shapes = _model(config)
+        self._has_tower = config.vision is not None
         self._optional = {HEAD} if config.tie_word_embeddings else set()
         self.missing = set(self._shapes)
 
     def tick(self, name: str, shape: Sequence[int], dtype: str) -> list[Part]:
         """Returns the weights that this stored tensor holds."""
-        if _UNUSED.match(name):
+        name, in_tower = _IN_TOWER.subn(f"{TOWER}.", name)
+        if _UNUSED.match(name) or (in_tower and not self._has_tower):
             return []
         if dtype not in _FLOATS or _QUANTISED.match(name):
             raise ValueError(
@@ -57,7 +62,8 @@ class Checklist:
 
 
 def _mismatch(problem: str) -> ValueError:
-    return ValueError(f"The checkpoint {problem}. Check that the model's folder holds all files of one model.")
+    advice = "Check that the model's folder holds all files of one model."
+    return ValueError(f"The checkpoint {problem}. {advice}" + (f" {TEXT_ONLY}" if TOWER in problem else ""))
 
 
 def _parts(name: str, shape: tuple[int, ...]) -> list[Part]:
@@ -86,6 +92,26 @@ def _model(config: Qwen35Config) -> Shapes:
         mixer = _under("self_attn", _attention(config)) if kind == FULL else _under("linear_attn", _delta_rule(config))
         layer = {"input_layernorm.weight": row, "post_attention_layernorm.weight": row, **_under("mlp", network)}
         shapes.update(_under(f"model.layers.{index}", {**layer, **mixer}))
+    if config.vision:
+        shapes.update(_under(TOWER, _tower(config.vision, config.hidden_size)))
+    return shapes
+
+
+def _tower(vision: Vision, out_size: int) -> Shapes:
+    hidden, inner, merged = vision.hidden_size, vision.intermediate_size, vision.hidden_size * vision.merge**2
+    layers: Shapes = {
+        "patch_embed.proj": (hidden, 3, vision.frames, vision.patch, vision.patch),
+        **{"merger.norm": (hidden,), "merger.linear_fc1": (merged, merged), "merger.linear_fc2": (out_size, merged)},
+    }
+    block: Shapes = {
+        **{"norm1": (hidden,), "attn.qkv": (3 * hidden, hidden), "attn.proj": (hidden, hidden)},
+        **{"norm2": (hidden,), "mlp.linear_fc1": (inner, hidden), "mlp.linear_fc2": (hidden, inner)},
+    }
+    for index in range(vision.depth):
+        layers.update(_under(f"blocks.{index}", block))
+    shapes: Shapes = {"pos_embed.weight": (vision.learned_side**2, hidden)}
+    for name, shape in layers.items():
+        shapes.update(_under(name, {"weight": shape, "bias": shape[:1]}))
     return shapes
 
 

@@ -25,15 +25,15 @@ _SCALING_KEYS = {
 
 
 class Qwen35Config(PretrainedConfig):
-    """The text model's settings, at the top level, where vLLM looks for them. The vision model's are dropped."""
+    """The text model's settings are at the top level, where vLLM looks for them."""
 
     model_type = "qwen3_5"
     has_experts = False
     has_no_defaults_at_init = True
+    vision: Any = None  # a Vision if the server takes images
 
     def __init__(self, **found: Any) -> None:
         text = found.pop("text_config", None) or {}
-        found.pop("vision_config", None)
         settings = {**text, **{name: value for name, value in found.items() if value is not None}}
         settings.pop("model_type", None)
         _refuse_quantised(settings)
@@ -45,7 +45,7 @@ class Qwen35Config(PretrainedConfig):
         settings["layer_types"] = _layer_types(settings)
         settings.update(_rope(settings.pop("rope_parameters", None) or {}, settings))
         settings["tie_word_embeddings"] = any(part.get("tie_word_embeddings") for part in (found, text))
-        defaults = {"attention_bias": False, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
+        defaults = {"attention_bias": False, "rms_norm_eps": 1e-6, "hidden_act": "silu", "vision_config": None}
         super().__init__(**{**defaults, **settings})
 
     @property
@@ -56,6 +56,13 @@ class Qwen35Config(PretrainedConfig):
     @property
     def rotated_size(self) -> int:
         return int(self.head_dim * self.partial_rotary_factor)
+
+    def rotary_axes(self) -> list[int]:
+        """For each rotary frequency, what turns it: 0 for time, 1 for the row, 2 for the column. They take turns."""
+        sections = (self.rope_scaling or {}).get("mrope_section", self.mrope_section)
+        if not isinstance(sections, list) or [type(count) for count in sections] != [int] * 3:
+            raise unsupported("mrope_section", sections, "three whole numbers")
+        return [index % 3 if index // 3 < sections[index % 3] else 0 for index in range(self.rotated_size // 2)]
 
     def scaling(self) -> dict[str, Any] | None:
         """The rotary embedding's scaling, from the file or from --rope-scaling, as vLLM's `get_rope` takes it."""
@@ -108,12 +115,12 @@ def _rope(parameters: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any
     return {
         "rope_theta": parameters.get("rope_theta", settings.get("rope_theta", 10000.0)),
         "partial_rotary_factor": parameters.get("partial_rotary_factor", settings.get("partial_rotary_factor", 0.25)),
+        "mrope_section": parameters.get("mrope_section", settings.get("mrope_section", [11, 11, 10])),
         "rope_scaling": _scaling(parameters, settings["max_position_embeddings"]),
     }
 
 
 def _scaling(parameters: dict[str, Any], positions: int) -> dict[str, Any] | None:
-    """For text the three axes of the multimodal embedding have the same position, which makes it the plain one."""
     kind = parameters.get("rope_type", parameters.get("type", "default"))
     given = {name: value for name, value in parameters.items() if name not in _ROPE_KEYS and value is not None}
     if kind not in _SCALING_KEYS:

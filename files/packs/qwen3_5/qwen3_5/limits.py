@@ -7,6 +7,7 @@ from typing import Any, Mapping
 from vllm.hot_path import delta_rule, experts, plans
 
 from .config import Qwen35Config, unsupported
+from .sources import allowed_origins
 
 
 def refuse_options(options: Mapping[str, Any]) -> None:
@@ -20,6 +21,9 @@ def require_supported(config: Qwen35Config, ranks: int) -> None:
     if config.hidden_act not in ("silu", "swish"):
         raise unsupported("hidden_act", config.hidden_act, "silu")
     config.scaling()
+    if config.vision:
+        config.rotary_axes()
+        allowed_origins()
     _require_sizes(config)
     _require_even_shares(config, ranks)
 

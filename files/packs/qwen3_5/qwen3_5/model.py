@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.layers.sampler import Sampler
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from . import weights
 from .attention import GatedAttention
-from .checkpoint import HEAD, Checklist
+from .checkpoint import HEAD, TOWER, Checklist
 from .config import FULL, LINEAR, Qwen35Config
 from .delta import DeltaRule
 from .feed_forward import Dense, Mixture
 from .norm import Norm
+from .sight import Sight
 from .states import States
 from .steps import Slots
+from .tower import Tower
 from .weights import Place, under
 
 
@@ -55,6 +58,11 @@ class Qwen35ForCausalLM(torch.nn.Module):
         self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
         self.logits_processor = LogitsProcessor(config.vocab_size)
         self.sampler = Sampler()
+        longest = config.max_position_embeddings
+        rope = get_rope(config.head_dim, config.rotated_size, longest, config.rope_theta, True, config.scaling())
+        self.angles = rope.cos_sin_cache.to(self.norm.scale)
+        self.tower = Tower(config.vision, config.hidden_size) if config.vision else None
+        self.sight = Sight(self.tower, config.rotary_axes()) if self.tower else None
 
     def allocate_states(self, slots: Slots) -> None:
         layers = self.config.layer_types.count(LINEAR)
@@ -68,13 +76,16 @@ class Qwen35ForCausalLM(torch.nn.Module):
         attn_metadata: Any,
         intermediate_tensors: None = None,
     ) -> Tensor:
-        residual = self.embedding(input_ids)
+        residual, angles = self.embedding(input_ids), self.angles
+        if self.sight and self.sight.views:
+            self.sight.embed(residual)
+            positions, angles = self.sight.angles(positions, angles)
         update = torch.zeros_like(residual)
         layer: Any
         for layer in self.layers:
             hidden = layer.mixer_norm.add(update, residual)
             if isinstance(layer.mixer, GatedAttention):
-                update = layer.mixer(hidden, positions, kv_caches[layer.number], attn_metadata)
+                update = layer.mixer(hidden, positions, angles, kv_caches[layer.number], attn_metadata)
             else:
                 update = layer.mixer(hidden, attn_metadata.num_prefill_tokens, self.states, layer.number)
             update = all_reduce(layer.network(layer.network_norm.add(all_reduce(update), residual)))
@@ -95,6 +106,8 @@ class Qwen35ForCausalLM(torch.nn.Module):
         layer: Any
         for index, layer in enumerate(self.layers):
             places.update(under(f"model.layers.{index}", layer.places()))
+        if self.tower:
+            places.update(under(TOWER, self.tower.places()))
         checklist = Checklist(self.config)
         weights.load(places, checkpoint, checklist)
         if HEAD in checklist.missing:

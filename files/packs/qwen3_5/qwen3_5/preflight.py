@@ -14,6 +14,7 @@ from safetensors import safe_open
 from transformers import PretrainedConfig
 from vllm.model_executor.model_loader.weight_utils import filter_duplicate_safetensors_files
 
+from . import vision_config
 from .checkpoint import Checklist
 from .config import CONFIGS, Qwen35Config
 from .limits import refuse_options, require_supported
@@ -41,6 +42,7 @@ def check(args: Namespace) -> None:
         return
     config = CONFIGS[saved["model_type"]].from_dict(saved)
     config.rope_scaling = args.rope_scaling or config.rope_scaling
+    config.vision = vision_config.read(config, str(folder), None, args.limit_mm_per_prompt, args.mm_processor_kwargs)
     refuse_options(
         {
             "--quantization": args.quantization,

@@ -8,8 +8,9 @@ from vllm.core.scheduler import Scheduler
 from vllm.engine_fixes import prompt_logprobs
 from vllm.sequence import SequenceStatus
 
+from .layout import KEY, CachedAs, Planner, Run, pictures_of
 from .prefixes import Prefixes
-from .steps import Clear, Copy, Move, Park, Segment, Step, Unpark, slots_for
+from .steps import Clear, Copy, Move, Park, Segment, Sights, Step, Unpark, slots_for
 
 
 class StateScheduler(Scheduler):  # type: ignore[misc]
@@ -23,11 +24,20 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
         self._parked: set[int] = set()
         self._moves: list[Move] = []  # since the last step that ran the model
         self._skipped: dict[int, int] = {}  # without chunked prefill: the restored tokens of this step's prompts
+        self._planner = Planner()
+        allocate = self.block_manager._allocate_sequence
+        self.block_manager._allocate_sequence = lambda seq: allocate(CachedAs(seq))
+
+    def add_seq_group(self, seq_group: Any) -> None:
+        if set(seq_group.multi_modal_data) - {KEY}:
+            raise ValueError("qwen3_5 takes no multi_modal_data. Send images to the server's /v1/chat/completions.")
+        super().add_seq_group(seq_group)
 
     def schedule(self) -> tuple[list[Any], Any, bool]:
         batch, outputs, allow_async = super().schedule()
         if batch:
-            batch[0].state_step = self._plan(batch)
+            sights = self._plan_pictures(batch, outputs)
+            batch[0].state_step = self._plan(batch, sights)
         return batch, outputs, allow_async
 
     def fork_seq(self, parent_seq: Any, child_seq: Any) -> None:
@@ -89,7 +99,22 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
         else:
             self._skipped[seq.seq_id] = skipped
 
-    def _plan(self, batch: list[Any]) -> Step:
+    def _plan_pictures(self, batch: list[Any], outputs: Any) -> Sights | None:
+        layouts = [pictures_of(scheduled.seq_group) for scheduled in outputs.scheduled_seq_groups]
+        if not any(layouts):
+            return None
+        runs = []
+        for entry, pictures in zip(batch, layouts):
+            entry.multi_modal_data = None  # or the model runner would try to read them
+            for seq_id, data in entry.seq_data.items():
+                if entry.is_prompt:
+                    start = data.get_num_computed_tokens()
+                    runs.append(Run(pictures, start + self._skipped.get(seq_id, 0), start + entry.token_chunk_size))
+                else:
+                    runs.append(Run(pictures, data.get_len() - 1, data.get_len()))
+        return self._planner.plan(runs)
+
+    def _plan(self, batch: list[Any], sights: Sights | None) -> Step:
         """Snapshots are handed out in the order in which they get written: by the moves, then by the segments."""
         decoding = []
         for entry in (entry for entry in batch if not entry.is_prompt):
@@ -99,7 +124,7 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
                     self._moves += self._prefixes.decode(seq_id, self._blocks(seq_id), data.get_len() - 1, decoding[-1])
         segments = [segment for entry in batch if entry.is_prompt for segment in self._plan_prompt(entry)]
         moves, self._moves = self._moves, []
-        return Step(moves, segments, decoding)
+        return Step(moves, segments, decoding, sights)
 
     def _plan_prompt(self, entry: Any) -> list[Segment]:
         ((seq_id, data),) = entry.seq_data.items()

@@ -1,4 +1,4 @@
-"""What the scheduler tells every rank about the delta-rule states, for one step of the engine.
+"""What the scheduler tells every rank about the delta-rule states and the pictures, for one step of the engine.
 
 A state lives in a slot of a pool. The scheduler alone knows whose it is, so the ranks cannot disagree.
 """
@@ -61,7 +61,37 @@ class Segment(NamedTuple):
     snapshot: int | None = None  # gets the state after the last of them
 
 
+class Picture(NamedTuple):
+    rows: int  # of tokens
+    columns: int
+    digest: bytes
+    pixels: bytes  # red, green and blue, row by row. Empty in a view of a picture that the ranks hold.
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class View(NamedTuple):
+    """Consecutive tokens of one picture."""
+
+    picture: Picture
+    at: int  # in the batch
+    first: int  # in the picture
+    tokens: int
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.first + self.tokens < self.picture.tokens
+
+
+class Sights(NamedTuple):
+    shifts: list[int]  # for each token of the batch: its rotary time less its index in its sequence
+    views: list[View]
+
+
 class Step(NamedTuple):
     moves: list[Move]  # made in order, before the model runs
     segments: list[Segment]  # cover the batch's prompt tokens, in order
     decoding: list[int]  # a slot for each of the tokens that follow those
+    sights: Sights | None = None  # if any of the sequences has pictures
