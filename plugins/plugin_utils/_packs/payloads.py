@@ -6,7 +6,10 @@ import os
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
+from typing import Mapping, Sequence
+from urllib.parse import unquote
 
 from ...module_utils._base import digests, locks, paths
 from ...module_utils._base.errors import FleetError, tail
@@ -15,19 +18,29 @@ from .sources import Sources
 FETCH_SECONDS = 1800
 # Set when the playbook itself runs from a git hook; they would point git at that repository.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+# A password may have a slash that nobody has encoded. Digits before one are a port.
+_LOGIN = re.compile(r"(?<=://)([^/\s]+|[^/\s:\[]*:(?!\d*/)\S*)@")
+# printf is the shell's own, so the login is on no command line.
+_HELPER = r"""!f() { printf 'username=%s\npassword=%s\n' "$FLEETOPS_GIT_USER" "$FLEETOPS_GIT_PASSWORD"; }; f"""
 
 
 def hidden(text: str) -> str:
     """`text` without the credentials of its URLs."""
-    return re.sub(r"(?<=://)[^/\s]+@", "", text)
+    return _LOGIN.sub("", text)
 
 
-def _git(folder: Path, *arguments: str, timeout: float = 120) -> str:
+def _git(
+    folder: Path,
+    *arguments: str,
+    timeout: float = 120,
+    options: Sequence[str] = (),
+    login: Mapping[str, str] | None = None,
+) -> str:
     env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
-    env.update(GIT_TERMINAL_PROMPT="0", GIT_OPTIONAL_LOCKS="0", GIT_LITERAL_PATHSPECS="1")
+    env.update(login or {}, GIT_TERMINAL_PROMPT="0", GIT_OPTIONAL_LOCKS="0", GIT_LITERAL_PATHSPECS="1")
     try:
         done = subprocess.run(
-            ["git", "-C", str(folder), *arguments],
+            ["git", "-C", str(folder), *options, *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env=env,
@@ -52,13 +65,13 @@ def fetch(url: str, ref: str, workspace: Path) -> Path:
     failure = folder.with_suffix(".failed")
     with locks.locked(f"{folder}.lock", 2 * FETCH_SECONDS):
         if not folder.exists() and not failure.exists():
-            partial = folder.with_suffix(".partial")
-            if partial.exists():
-                shutil.rmtree(partial)
-            partial.mkdir()
+            unfinished = folder.with_suffix(".partial")
+            if unfinished.exists():
+                shutil.rmtree(unfinished)
+            unfinished.mkdir()
             try:
-                _check_out(url, ref, partial)
-                partial.rename(folder)
+                _check_out(url, ref, unfinished)
+                unfinished.rename(folder)
             except FleetError as error:
                 message = f"Cannot fetch {ref!r} from {hidden(url)}. Check both, and the controller's access. {error}"
                 failure.write_bytes(os.fsencode(message))
@@ -75,14 +88,40 @@ def _check_out(url: str, ref: str, folder: Path) -> None:
     (folder / ".git/info").mkdir(exist_ok=True)
     (folder / ".git/info/attributes").write_text("* -text -ident -working-tree-encoding\n")
     try:
-        _git(folder, "fetch", "--quiet", "--depth=1", "--", url, f"{ref}:", timeout=FETCH_SECONDS)
+        _fetch(folder, url, "--depth=1", f"{ref}:")
         ref = "FETCH_HEAD"
     except FleetError:
         if not re.fullmatch(r"[0-9a-fA-F]{7,64}", ref):
             raise
         # No server hands out a commit by its short name, and some not by its full name.
-        _git(folder, "fetch", "--quiet", "--tags", "--", url, "+refs/heads/*:refs/remotes/all/*", timeout=FETCH_SECONDS)
+        _fetch(folder, url, "--tags", "+refs/heads/*:refs/remotes/all/*")
     _git(folder, "checkout", "--quiet", "--detach", f"{ref}^{{commit}}", "--", timeout=FETCH_SECONDS)
+
+
+def _fetch(folder: Path, url: str, option: str, refs: str) -> None:
+    """git gets the URL's login in its environment, for that server alone. No helper of the user's may store it."""
+    found = _LOGIN.search(url)
+    user, has_password, password = found[1].partition(":") if found else ("", "", "")
+    has_login = bool(found) and url.lower().startswith(("http", "ftp"))
+    # SSH needs the user's name, which is no secret there.
+    address = hidden(url) if has_login else _LOGIN.sub(lambda __: f"{user}@", url)
+    fetch = partial(_git, folder, "fetch", "--quiet", option, "--", address, refs, timeout=FETCH_SECONDS)
+    if not has_login:
+        fetch()
+        return
+    login = {"FLEETOPS_GIT_USER": unquote(user), "FLEETOPS_GIT_PASSWORD": unquote(password)}
+    if not "".join(login.values()).isprintable():
+        raise FleetError("The URL's user or password has a line break or another control character. Remove it.")
+    setting = "credential." + "/".join(address.split("/")[:3])
+    try:
+        fetch(options=["-c", "credential.helper=", "-c", f"{setting}.helper={_HELPER}"], login=login)
+    except FleetError:
+        if has_password:
+            raise
+        # It was no token, but a name for which the controller may know the password.
+        names = {"GIT_CONFIG_KEY_": f"{setting}.username", "GIT_CONFIG_VALUE_": unquote(user)}
+        count = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+        fetch(login={"GIT_CONFIG_COUNT": str(count + 1), **{f"{name}{count}": value for name, value in names.items()}})
 
 
 def commit(sources: Sources) -> str | None:
