@@ -10,8 +10,9 @@ from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 import yaml
 
-from ...module_utils._base.errors import refuse
+from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._engine.tasks import Task
+from .._packs import check_files
 from . import expressions
 
 CATALOGUE = Path(__file__).resolve().parents[3] / "files" / "checks.yml"
@@ -61,6 +62,15 @@ _KEYS: dict[str, Any] = {
         "type": "integer",
         "minimum": 1,
         "maximum": LONGEST,
+    },
+    "needs": {
+        "description": "Further files, folders or globs of the payload that come with the command.",
+        "type": "array",
+        "items": {"type": "string"},
+    },
+    "payload": {
+        "description": "In vllm_checks: the controller's folder that has the command's files.",
+        "type": "string",
     },
     **_SOURCES,
 }
@@ -131,6 +141,11 @@ def _problems(check: object) -> Iterator[str]:
     words = words if isinstance(words, list) else [words]
     if not (words and words[0] and all(isinstance(word, str) and "\0" not in word for word in words)):
         yield f"`command` must be a text or a list of texts, found {check['command']!r}. Quote numbers."
+    needs = check.get("needs", [])
+    if not (isinstance(needs, list) and all(isinstance(each, str) for each in (*needs, check.get("payload", "")))):
+        yield "`needs` must be a list of paths, and `payload` a folder."
+    if "command" not in check and {"needs", "payload"}.intersection(check):
+        yield "`needs` and `payload` are for a `command`. Remove them."
     timeout = check.get("timeout", 1)
     if isinstance(timeout, bool) or not isinstance(timeout, int) or not 0 < timeout <= LONGEST:
         yield f"`timeout` must be a whole number of seconds from 1 to {LONGEST}, found {timeout!r}."
@@ -161,7 +176,10 @@ def resolve(chosen: Sequence[object]) -> list[dict[str, Any]]:
             problems += found
         else:
             check = json.loads(json.dumps(entry, default=str))
-            resolved[check["name"]] = check
+            try:
+                resolved[check["name"]] = check_files.of_users(check) if "command" in check else check
+            except FleetError as error:
+                problems.append(f"{where}: {error}")
     refuse("The checks cannot be used.", problems)
     return list(map(ordered, resolved.values()))
 

@@ -10,7 +10,7 @@ from ...module_utils._base import digests, paths
 from ...module_utils._base.errors import FleetError
 from ...module_utils._patch import imports
 from ...module_utils._patch.spec import Pack, Step
-from . import checksums, limits, steps, text, yaml_file
+from . import check_files, checksums, limits, steps, text, yaml_file
 from .fields import Fields, describe
 from .keys import is_dotted
 from .manifest_keys import FORMAT, Follows, Top
@@ -58,6 +58,9 @@ def read(sources: Sources, render: Render, problems: list[str]) -> Manifest:
         pack["steps"] = steps.read(top.steps, fields.where, sources, render)
         pack["imports"] = _imports(top, pack["steps"], complete=len(problems) == known)
         pack["blobs"] = steps.blobs(pack["steps"])
+        for number, check in enumerate(pack["checks"] if not problems else []):
+            with fields.guard():
+                pack["checks"][number] = check_files.attach(check, sources)
         if "follows" in fields:
             with fields.guard():
                 _check_script(top.follows, name, sources)
@@ -140,7 +143,7 @@ def _check_script(follows: Follows, name: str, sources: Sources) -> None:
         script = sources.locate(src)
         lines = (line.rstrip() for line in text.read(script, limits.APPENDED_BYTES).splitlines())
         if digests.of_bytes("".join(f"{line}\n" for line in lines if line).encode()) not in known:
-            sources.warnings.append(
-                f"{script} is not the script that the pack {name} follows, so what it has gained is NOT deployed. "
+            raise FleetError(
+                f"{script} is not the script that the pack {name} follows, so what it has gained would be missing. "
                 f"List the pack {instead} in its place, which runs the script itself."
             )

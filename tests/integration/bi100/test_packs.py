@@ -120,12 +120,12 @@ def test_what_the_script_passes_over_is_refused(tmp_path, python, checkout, path
     assert files(node) == before
 
 
-def test_another_revision_of_the_script_is_named_but_not_another_line_ending(checkout):
+def test_another_revision_of_the_script_is_refused_but_not_another_line_ending(checkout):
     script = checkout / "qwen3_6_scripts/patch_ops.sh"
     script.write_bytes(script.read_bytes().replace(b"\n", b"\r\n"))
     assert "bi100_script" not in str(load(entry(checkout)).warnings)
     script.write_bytes(script.read_bytes() + b'cp new.py "$vllm"\n')
-    assert "bi100_script" in str(load(entry(checkout)).warnings)
+    assert "List the pack bi100_script" in refusal(load, entry(checkout))
 
 
 def test_the_script_as_a_step_leaves_what_it_leaves_by_hand(tmp_path, python, checkout):
