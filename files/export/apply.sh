@@ -40,7 +40,7 @@ gzip -t "$here/overlay.tar.gz"
 
 # A file must be the vendor's, or be as an earlier run of this script has left it.
 foreign=$({ applied | sed p; listed originals.sha256 FAILED; } | LC_ALL=C sort | LC_ALL=C uniq -u)
-[ -z "$foreign" ] || refuse "Nothing was changed: these files are not those that the release was made from. Use the node's own image." "$foreign"
+[ -z "$foreign" ] || refuse "Nothing was changed: these files are not those that the release was made from. Use the node's own image. If something was installed or patched on the node by hand, export from a fresh node or container." "$foreign"
 
 while IFS= read -r path; do
     [ -d "$path" ] || rm -f -- "$path"

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import Dict, Iterator, List, Mapping, Optional
 
 from .._base import digests, paths, ports
-from .._base.blanking import spellings
+from .._base.blanking import looks_secret, spellings
 from .._base.errors import FleetError, given, refuse
 from .._engine.traits import API_KEY
-from .._patch.base import Drift, walk
-from .._patch.survey import SERVICE, Survey
+from .._patch.base import Base, Drift, walk
+from .._patch.survey import SERVICE, InterpreterSurvey
+from .._probe import installs_metadata
+from .._probe.installs import Installs
 from .._release.record import PackUsed, Release
 from .._runtime import views
 from .._runtime.environments import Environment
@@ -29,9 +31,8 @@ from . import secrets
 from .records import Deploy
 from .slot import Slot
 
+_IN_THEIR_PLACES = (paths.MODEL, views.PAYLOAD)
 _DISTINCT = 8  # characters. A shorter secret, such as "test", is in any source file by chance.
-_SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|KEY)(?:_ID)?$", re.IGNORECASE)
-_LOGIN = re.compile(r"://[^/@\s]*:[^/@\s]+@")
 
 
 @dataclass(frozen=True)
@@ -80,15 +81,18 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
         raise FleetError(f"{deploy.label} is the node as it was found, and has nothing to export. Deploy first.")
     if server.rank:
         raise FleetError(f"Release {release.id} is one rank of {server.rank.replica}. Export a server of one node.")
-    survey, supplied = Survey(slot.store, slot.state, SERVICE), secrets.load(slot.store)
+    installs, supplied = Installs(server.argv[0], release.env), secrets.load(slot.store)
+    survey = InterpreterSurvey(slot.store, slot.state, SERVICE, installs, every_root=False)
     known = [pair for env in (todays, *secrets.known(slot.store)) for pair in env.items()]
     hidden = sorted(name for name, value in release.env.items() if _is_secret(name, value, known))
-    # A view of a package goes over the vendor's files. That of the model keeps its place, which the command names.
-    models = [record for record in views.among(release.roots).values() if record["top"] == paths.MODEL]
-    packages = {root: record for root, record in release.roots.items() if record["top"] != paths.MODEL}
+    # A view of a package goes over the vendor's files. Those of the model and of a payload keep their places.
+    packages = {root: each for root, each in release.roots.items() if not each["top"].startswith(_IN_THEIR_PLACES)}
+    others = [record for root, record in views.among(release.roots).items() if root not in packages]
     managed = _managed(packages)
-    written = {**managed, **_managed({record["view"]: record for record in models})}
-    foreign = _foreign(survey, packages)
+    written = {**managed, **_managed({record["view"]: record for record in others})}
+    used = [survey.base(path, record) for path, record in packages.items()]
+    used += [base for name in release.imports for base in survey.named(name.split(".")[0]) if base not in used]
+    foreign = _foreign(list(dict.fromkeys(used)))
     with slot.store.blobs() as blobs:
         files = [
             File(path, entry["sha"], entry["mode"], os.path.getsize(blobs.path(entry["sha"])))
@@ -108,10 +112,11 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
         packs=release.packs,
         left_out=release.left_out,
         files=files,
-        links={path: to for record in models for path, to in _links(record["view"])},
+        links={path: to for record in others for path, to in _links(record["view"])},
         deleted=sorted(path for path, file in managed.items() if not file["current"]),
         originals={
             **foreign,
+            **({} if release.locked else _versions(survey, release, used)),
             **_landmarks(survey, release),
             **{path: file["original"]["sha"] for path, file in managed.items() if file["original"]},
         },
@@ -180,14 +185,29 @@ def _links(view: str) -> Iterator[tuple[str, str]]:
     return ((path, os.readlink(path)) for path in sorted(found) if os.path.islink(path))
 
 
-def _foreign(survey: Survey, packages: Mapping[str, RootRecord]) -> dict[str, str]:
-    """What a script has done to an install shows through a view of it, and is in no record of the release."""
-    bases = (survey.base(path, record) for path, record in views.among(packages).items())
-    files = ((base, name) for base in bases for name in base.originals() if not base.is_link(name))
+def _foreign(used: list[Base]) -> dict[str, str]:
+    """What a script had done to a package before we came is in no record of the release, which relies on it."""
+    files = ((base, name) for base in used for name in base.originals() if not base.is_link(name))
     return {base.absolute(name): given(base.original(name))["sha"] for base, name in files if base.was_modified(name)}
 
 
-def _landmarks(survey: Survey, release: Release) -> dict[str, str]:
+def _versions(survey: InterpreterSurvey, release: Release, used: list[Base]) -> dict[str, str]:
+    """The metadata of these packages and of all that they require, any of which may have been upgraded by hand."""
+    found, waiting = set(), [base.metadata for base in used]
+    while waiting:
+        folder = waiting.pop()
+        if folder and folder not in found and os.path.isfile(os.path.join(folder, "METADATA")):
+            found.add(folder)
+            with open(os.path.join(folder, "METADATA"), encoding="utf-8", errors="replace") as stream:
+                required = re.findall(r"(?m)^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", stream.read())
+            for name in required:
+                waiting += [each for site in survey.sites for each in installs_metadata.named(site, name)][:1]
+    ours = {*release.roots, *survey.state["roots"]}
+    files = (os.path.join(folder, "METADATA") for folder in found - ours)
+    return {file: digests.of_file(file) for file in files}
+
+
+def _landmarks(survey: InterpreterSurvey, release: Release) -> dict[str, str]:
     """A release that only adds files must not go over another vLLM either."""
     record = release.roots[str(release.root)]
     base, found = survey.base(str(release.root), record), {}
@@ -211,17 +231,19 @@ def _forms(secret: str) -> set[str]:
 
 
 def _is_secret(name: str, value: str, known: list[tuple[str, str]]) -> bool:
-    """People also put tokens into vllm_env."""
-    looks_like_one = _LOGIN.search(value) or (_SECRET_NAME.search(name) and len(value) >= _DISTINCT)
-    return bool(looks_like_one) or any(_holds(value, secret) for __, secret in known)
+    """A release of an earlier collection has its tokens in its own environment."""
+    return looks_secret(name, value) or any(_holds(value, secret) for __, secret in known)
 
 
 def _leaks(argv: list[str], files: list[File], blobs: Blobs, known: list[tuple[str, str]]) -> Iterator[str]:
     for name, secret in known:
         if any(_holds(word, secret) for word in argv):
             yield f"The server's flags have the value of {name}."
-    if any(map(_LOGIN.search, argv)):
-        yield "The server's flags have an address with a password."
+    flag = ""
+    for word in argv:
+        flag, __, value = word.partition("=") if word.startswith("--") else (flag, "", word)
+        if looks_secret(flag.replace("-", "_"), value):
+            yield f"The flag {flag or 'for the model'} has a token, or an address with a login."
     forms = {each.encode(errors="surrogateescape"): name for name, secret in known for each in _forms(secret)}
     for file in files:
         if forms and file.size:
@@ -237,8 +259,8 @@ def _warnings(hidden: list[str], foreign: list[str], drift: list[Drift]) -> Iter
         yield f"{name} seems to hold a secret, so it is left out. Give it to the container when that starts."
     if foreign:
         yield (
-            f"The release is served beside an install that is not as its installer left it, as in {foreign[0]}. The "
-            "export fits only an image with the same changes. For the vendor's own, deploy with vllm_install: in_place."
+            f"The release relies on files that are not as their installer left them, such as {foreign[0]}. Its build "
+            "fails on an image without the same changes. For the vendor's own, export from a fresh node or container."
         )
     if drift:
         yield f"{drift[0].path} was {drift[0].kind} on the node. The export has the release's own files."
