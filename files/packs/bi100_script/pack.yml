@@ -5,13 +5,14 @@ description: Qwen3.6-35B-A3B on BI-V100, by running the checkout's own patch_ops
 requires:
   packages: {vllm: "==0.6.3"}
   platform: [corex]
-  payload: the top of the checkout that holds qwen3_6_scripts/ and ex_engine/
+  payload: the top of the checkout that holds qwen3_6_scripts/
 conflicts: [bi100_qwen36, engine_fixes, qwen3_5, qwen3_parsers]
 
 steps:
   - shell:
       src: qwen3_6_scripts/patch_ops.sh
-      needs: [qwen3_6_scripts, ex_engine]
+      needs: [qwen3_6_scripts]
+      needs_if_present: [ex_engine]
       at: /workspace
       packages: [transformers, ex_engine]
       # pins.sha256 has every Python file of the vendor's vLLM. The script chooses its own transformers.
@@ -32,18 +33,24 @@ steps:
       accept:
         - Triton not installed
         - Running pip as the 'root' user
+        # pip's remarks on other packages of the image. The rehearsal imports what matters.
+        - pip's dependency resolver does not currently take into account
+        - Ignoring invalid distribution
+        - "WARNING: Error parsing"
+        # An early revision only copies binaries, and says so if the checkout has none.
+        - no .so in ex_engine/build/
     why: >-
       It runs without a network. If it tries to download transformers, put the wheel into qwen3_6_scripts/wheels/, as
       the playbook fleetops.vllm.bi100_fetch does.
 
 imports:
   # The model passes over a binary that does not load, and logs nothing.
-  - vllm/*.so
+  - "?vllm/*.so"
   # The first crashes a process that imports it alone. The second needs symbols that the vendor's library lacks.
   - "!vllm/ix_full_bridge*.so"
   - "!vllm/ix_unified_bridge*.so"
-  - transformers.models.qwen3_5
-  - transformers.models.qwen3_5_moe
+  - transformers
+  - "?transformers/models/qwen3_5*/__init__.py"
   - vllm._custom_ops
   - vllm.model_executor.models.qwen3_5
   - vllm.entrypoints.openai.api_server
@@ -51,6 +58,9 @@ imports:
 # With any of these in its log the server still answers, but slowly or wrongly.
 forbid_log:
   - FusedMoE native kernel failed
+  - hot-path patches failed
+  - "patch_hot_path: 0/"  # of its kernels are available
+  - "patch_hot_path: ✗"
   - NaN in prefill
   - flash_qla_sm70 failed
   - ix_bridge MoE failed

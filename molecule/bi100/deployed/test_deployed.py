@@ -20,6 +20,7 @@ def test_systemd_runs_the_recommended_command_in_corexs_environment():
     assert "--tensor-parallel-size 4" in " ".join(server["argv"])
     assert server["env"]["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
     assert server["env"]["LD_LIBRARY_PATH"].startswith("/usr/local/corex/lib64:")
+    assert server["env"]["HOOK"].startswith("/var/lib/vllm-fleet/views/")
 
 
 def test_the_files_are_the_scripts_with_honor_host_on_top():
@@ -41,7 +42,7 @@ def test_an_edit_of_the_script_is_deployed_and_rolled_back():
 
     assert run.results == {node.NODE: "deployed"}, run.output
     assert {path for path, _ in node.installed_files().items() ^ before.items()} == {"vllm/gained.py"}
-    assert "not taken: /tmp/note" in " ".join(run.output.split()).replace(f"{node.COMPILER_LOG}, ", "")
+    assert "not taken" not in " ".join(run.output.split())
     assert node.ssh(f"cat {node.server()['argv'][1]}/config.json") == model + b"\n"
     assert node.ssh(f"cat {MODEL}/config.json") == model
 

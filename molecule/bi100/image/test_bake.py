@@ -18,7 +18,6 @@ LAUNCHER = "/var/lib/vllm-fleet/launcher"
 def baked():
     subprocess.run([sys.executable, "-m", "tools.lab", "reset", node.NODE], cwd=CHECKOUT, check=True)
     node.install_image(["clang++"])
-    node.ssh(f"rm {node.COMPILER_LOG}")  # without privileges, the script could not write there
     unset = dict.fromkeys(("vllm_originals", "vllm_legacy_stop", "vllm_legacy_start"), "")
     run = node.playbook(
         "bake",
@@ -65,3 +64,4 @@ def test_the_platforms_own_command_works_too():
     command = "python3 -m vllm.entrypoints.openai.api_server --host 0.0.0.0 --port 1111 --reasoning-parser qwen3"
     with container(f"PYTHONPATH={node.COREX_SITE} {command}") as server:
         assert "FLEETOPS_VLLM_RELEASE" not in server["env"]
+        assert server["env"]["HOOK"].startswith("/var/lib/vllm-fleet/views/")

@@ -1,20 +1,31 @@
-"""A pack's `imports`: module names, globs over the files that the pack writes, and with `!` what to leave out."""
+"""A pack's `imports`: module names, globs over the files that the pack writes, and with `!` what to leave out.
+
+A glob that begins with `?` may match nothing.
+"""
 
 from __future__ import annotations
 
 import re
 from fnmatch import fnmatchcase
-from typing import Iterable
+from typing import Collection, Iterable
 
 _MODULE = re.compile(r"([\w/]+?)(?:/__init__)?(?:\.py|(?:\.[\w-]+)?\.so)")
 
 
-def matching(entry: str, written: Iterable[str]) -> list[str]:
+def files(entries: Iterable[str], written: Collection[str]) -> list[str]:
+    """Those that one of the globs matches."""
+    globs = [entry.lstrip("!?") for entry in entries if "/" in entry]
+    found = (
+        path for glob in globs for path in written if path.count("/") == glob.count("/") and fnmatchcase(path, glob)
+    )
+    return sorted(set(found))
+
+
+def matching(entry: str, written: Collection[str]) -> list[str]:
     """The modules that one entry stands for."""
     if "/" not in entry:
         return [entry]
-    found = (path for path in sorted(written) if fnmatchcase(path, entry) and path.count("/") == entry.count("/"))
-    return [match[1].replace("/", ".") for match in map(_MODULE.fullmatch, found) if match]
+    return [match[1].replace("/", ".") for match in map(_MODULE.fullmatch, files([entry], written)) if match]
 
 
 def expand(entries: list[str], written: list[str]) -> tuple[list[str], list[str]]:
@@ -22,4 +33,4 @@ def expand(entries: list[str], written: list[str]) -> tuple[list[str], list[str]
     wanted = {entry: matching(entry, written) for entry in entries if not entry.startswith("!")}
     left_out = {name for entry in entries if entry.startswith("!") for name in matching(entry[1:], written)}
     names = (name for found in wanted.values() for name in found if name not in left_out)
-    return list(dict.fromkeys(names)), [entry for entry, found in wanted.items() if not found]
+    return list(dict.fromkeys(names)), [entry for entry, found in wanted.items() if not found and entry[0] != "?"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Sequence
 
 from .._base.errors import FleetError, refuse
@@ -68,6 +69,12 @@ class Plan:
             for top, managed_files in files.items():
                 base = tree.base(top)
                 records.setdefault(base.path, self._record(base, managed_files, tree.versions.get(top)))
+        payloads = {view: record for tree in self.trees for view, record in tree.carried.items()}
+        for record in payloads.values():
+            path = os.path.join(record["site"], record["top"])
+            while path in records:  # of another step, or for another install
+                path += "+"
+            records[path] = record
         for base in always:
             records.setdefault(base.path, self._record(base, {}, None))
         return records
@@ -115,9 +122,10 @@ class Plan:
                     why = f"\nWhy this step exists: {step['why']}" if step["why"] else ""
                     problems += [f"{check.step}: {problem}{why}" for problem in error.problems]
             if not (problems or tree.index):
-                problems += self._note_imports(
-                    pack, [path for path, now in tree.staged.items() - before.items() if now]
-                )
+                written = [path for path, now in tree.staged.items() - before.items() if now]
+                named = imports.files(pack["imports"], written)
+                modules = [path for path in named if not _is_plain_library(path, tree)]
+                problems += self._note_imports(pack, modules)
             failures += check.failed() if self.check_pins else []
             for path, (sha, __) in check.met.items():
                 self.pinned[pack["name"]].setdefault(path, set()).add(sha)
@@ -153,6 +161,11 @@ def packages_of(pack: Pack) -> list[str]:
         if step["kind"] == "copy":
             targets += [file["path"] for file in step["files"]]
     return list(dict.fromkeys([*pack["packages"], *(path.split("/")[0] for path in targets)]))
+
+
+def _is_plain_library(path: str, tree: Tree) -> bool:
+    """One that modules are linked with, and that is none itself."""
+    return path.endswith(".so") and b"PyInit_" not in (tree.read(path) or b"")
 
 
 def _with_orphaned_bytecode(tree: Tree) -> dict[str, Staged | None]:

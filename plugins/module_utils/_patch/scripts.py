@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import select
 import shutil
 import socket
 import tempfile
 from functools import partial
-from typing import Any, Dict, Iterator
+from typing import Any, Callable, Dict, Iterator, cast
 
 from .._base import detached, digests, locks, paths
 from .._base.errors import FleetError, refuse
@@ -17,7 +18,7 @@ from .._sandbox import copied, harvest, overlaid
 from .._sandbox.job import Job, Outcome
 from .._store.blobs import MEMO
 from .._store.store import Store
-from . import elf, printed, rebuilt, wheels
+from . import carried, elf, printed, rebuilt, wheels
 from .sharing import Sharing
 from .spec import Pack, ScriptStep, ShellStep
 from .tree import Tree
@@ -26,7 +27,11 @@ LOCK = "script.lock"
 LOCK_TIMEOUT = 4 * 3600.0
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang++", "nvcc")
 _LISTED = 10
-Result = Dict[str, Any]  # as JSON: written, further, printed and elsewhere
+# Temporary files, caches and logs, on which no server may rely.
+_SCRATCH = re.compile(r"^/(tmp|run|dev/shm|var/(tmp|cache|log|lib/apt))/|/\.cache/|\.(log|lock)$|^/var/lib/dpkg/lock")
+_NOT_TAKEN = "The release would lack its write to"
+_BARE_IMPORTS = 'for name in {}; do "$PYTHON" -c "import $name"; done; true'
+Result = Dict[str, Any]  # as JSON: written, carried, further, printed and elsewhere
 
 
 def wait_for_script(store: Store) -> None:
@@ -63,7 +68,7 @@ class Scripts:
         tree.keep_memo(key, (sha for each in results for sha in _contents(each)))
         self.sharing.note(key, result, _contents(result))
         recipe = [{**setting, "files": rebuilt.sources(step, tree), "fail_on": None}, met, result["further"]]
-        self._take(step, result, digests.of_value(recipe))
+        self._take(step, pack, result, digests.of_value(recipe))
         if result["elsewhere"]:
             listed = ", ".join(result["elsewhere"])
             self.warnings.append(f"Pack {pack['name']}, {step['label']} also wrote, and these are not taken: {listed}")
@@ -92,26 +97,41 @@ class Scripts:
         if step["kind"] == "shell" and printed.unaccepted(result["printed"], step["accept"]):
             return False
         same = (harvest.fingerprint(self.tree, top) == seen for top, seen in result["further"].items())
-        return not self.tree.blobs.missing(_contents(result)) and all(same)
+        if self.tree.blobs.missing(_contents(result)) or not all(same):
+            return False
+        names = carried.given_names(step)
+        return "carried" in result or not carried.is_named(step, names, result["written"], self.tree)
 
     def _run(self, step: ScriptStep | ShellStep, tops: set[str], key: str, older: list[Result]) -> Result:
         """In a process of its own, which outlives this call."""
         store, blobs, shown = self.tree.survey.store, self.tree.blobs, set(tops)
         if os.uname().sysname != "Linux":
             raise FleetError(f"a script can be isolated only on Linux, and this is {os.uname().sysname}. Run it there.")
+        at = step["at"] if step["kind"] == "shell" else ""
+        if at and any(paths.is_within(*map(os.path.realpath, (path, at))) for path in ("/bin/sh", "/etc", "/tmp")):
+            raise FleetError(f"`at` is {at}, which would hide the node's own files. Name the checkout's folder.")
 
         def keep(file: str, sha: str) -> None:
             os.makedirs(blobs.scratch, 0o700, exist_ok=True)  # an interrupted caller has removed it
             blobs.add_file(file, sha)
 
-        def attempt() -> Result:
+        def isolated(what: ScriptStep | ShellStep) -> Outcome:
             with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as work:
-                job = Job(step, self.tree, shown, os.path.realpath(work), keep)
+                job = Job(what, self.tree, shown, os.path.realpath(work), keep)
                 try:
-                    outcome = overlaid.run(job)
+                    return overlaid.run(job)
                 except overlaid.Unavailable as error:
-                    outcome = copied.run(job, str(error))
-            return {"again": sorted(outcome.further)} if outcome.further else self._judge(step, outcome, tops)
+                    return copied.run(job, str(error))
+
+        def usual() -> str:
+            """What importing the packages prints, before the script has changed them."""
+            names = " ".join(top for top in sorted(tops) if top.isidentifier())
+            bare = cast(ShellStep, {**step, "interpreter": ["/bin/sh", "-c", _BARE_IMPORTS.format(names)]})
+            return isolated(bare).finished.output
+
+        def attempt() -> Result:
+            outcome = isolated(step)
+            return {"again": sorted(outcome.further)} if outcome.further else self._judge(step, outcome, tops, usual)
 
         def lasting(ours: socket.socket, callers: socket.socket) -> Result:
             """A first deploy that is refused leaves no state folder, so there the caller decides, if it lives."""
@@ -135,34 +155,51 @@ class Scripts:
                 return result
             shown.update(result["again"])
 
-    def _judge(self, step: ScriptStep | ShellStep, outcome: Outcome, tops: set[str]) -> Result:
-        tree, finished, written, hint = self.tree, outcome.finished, outcome.written, outcome.hint
-        if "\\r'" in finished.output:
-            hint += "\nA script that it calls has Windows line endings. Save that with LF."
+    def _judge(
+        self, step: ScriptStep | ShellStep, outcome: Outcome, tops: set[str], usual: Callable[[], str]
+    ) -> Result:
+        tree, finished, written = self.tree, outcome.finished, outcome.written
+        output = finished.output
+        hint = "\nA script that it calls has Windows line endings. Save that with LF." if "\\r'" in output else ""
         if not finished.ok:
-            raise FleetError(f"the script {finished.explain()}{hint}")
+            ending = finished._replace(output="").explain().rpartition(", ")[0]
+            raise FleetError(f"the script {ending}{printed.whole(output)}{hint}")
+        lost = self._lost(outcome)
+        elsewhere = lost[:_LISTED] + [f"and {len(lost) - _LISTED} more"] * (len(lost) > _LISTED)
         lines = []
         if step["kind"] == "shell":
-            lines = printed.suspects(finished.output, step["fail_on"])
-            if step["fail_on"] != []:  # the script may have left something out for it, without a word
-                lines += [f"Blocked: a write to {path}" for path in outcome.blocked]
-            printed.refuse_trouble(lines, step["accept"], hint)
-        elsewhere = outcome.elsewhere[:_LISTED]
-        if len(outcome.elsewhere) > _LISTED:
-            elsewhere.append(f"and {len(outcome.elsewhere) - _LISTED} more")
-        if all(staged == tree.get(path) for path, staged in written.items()):
-            only = f" It wrote only {', '.join(elsewhere)}, which no package or model holds." if elsewhere else ""
+            lines = printed.suspects(output, step["fail_on"])
+            if printed.unaccepted(lines, step["accept"]):
+                lines = printed.beyond(lines, printed.suspects(usual(), step["fail_on"]))
+            lines += [f"{_NOT_TAKEN} {path}" for path in lost]
+            printed.refuse_trouble(lines, step["accept"], output, hint)
+        elif lost:
             raise FleetError(
-                f"the script changed nothing. Fix its anchor, or drop the step.{only} It {finished.explain()}{hint}"
+                f"the script wrote {', '.join(elsewhere)}, outside the packages and the model, so the release would "
+                "lack that. Have it write into a package, or run it from a `shell` step and `accept` that."
+            )
+        if all(staged == tree.get(path) for path, staged in written.items()):
+            raise FleetError(
+                "the script changed nothing in a package or in the model. Fix its anchor, or drop the step. "
+                f"It exited with 0{printed.whole(output)}{hint}"
             )
         refuse("The script left files that cannot be used:", self._unusable(written))
         further = {path.split("/")[0] for path in written} - tops
         return {
             "written": written,
+            "carried": carried.survey(step, written, outcome.carried, tree) if outcome.carried else None,
             "further": {top: harvest.fingerprint(tree, top) for top in further},
             "printed": lines,
             "elsewhere": elsewhere,
         }
+
+    def _lost(self, outcome: Outcome) -> list[str]:
+        """The writes that a server might miss. A distribution's commands only call into it, as the old ones do."""
+        records = (staged for path, staged in outcome.written.items() if staged and path.endswith(".dist-info/RECORD"))
+        rows = [row for staged in records for row in self.tree.blobs.read(staged.sha).decode().splitlines()]
+        listed = (path for path in installs_metadata.parse_record(rows) if "/bin/" in path and path.startswith("../"))
+        commands = tuple(path[path.rindex("/bin/") :] for path in listed)
+        return [path for path in outcome.elsewhere if not (_SCRATCH.search(path) or path.endswith(commands))]
 
     def _unusable(self, written: dict[str, Any]) -> Iterator[str]:
         blobs = self.tree.blobs
@@ -173,9 +210,16 @@ class Scripts:
                 except FleetError as error:
                     yield str(error)
 
-    def _take(self, step: ScriptStep | ShellStep, result: Result, recipe: str) -> None:
+    def _take(self, step: ScriptStep | ShellStep, pack: Pack, result: Result, recipe: str) -> None:
         tree, given = self.tree, set(step["files"].values())
         written = {path: staged and tuple(staged) for path, staged in result["written"].items()}
+        if found := result.get("carried"):
+            top = carried.top_of(pack["name"])
+            files = {
+                name: (sha if sha in given else self.builds.settle(recipe, f"{top}/{name}", sha), mode)
+                for name, (sha, mode) in found["files"].items()
+            }
+            written.update(carried.take(step, pack["name"], {**found, "files": files}, written, tree))
         for path in [path for path in written if path.endswith(".dist-info/RECORD") and written[path]]:
             # pip has installed a distribution. That is a wheel step, after which its files need no pins.
             listed = installs_metadata.parse_record(tree.blobs.read(written[path][0]).decode().splitlines())
@@ -197,4 +241,5 @@ class Scripts:
 
 
 def _contents(result: Result) -> list[str]:
-    return [staged[0] for staged in result["written"].values() if staged]
+    payload = result["carried"]["files"].values() if result.get("carried") else ()
+    return [staged[0] for staged in (*result["written"].values(), *payload) if staged]

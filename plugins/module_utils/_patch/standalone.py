@@ -7,6 +7,7 @@ from typing import Any, Mapping
 
 from .._base import digests
 from .._base.errors import refuse
+from .._runtime import views
 from .._store import releases
 from . import markers, report
 from .changes import Changes
@@ -40,7 +41,9 @@ def patch(options: Mapping[str, Any], check_mode: bool, with_diff: bool) -> dict
             state["patched"] = history[len(surplus) :]
             result["kept"] = changes.commit()
         record = releases.save(store, {"id": release_id, "owner": STANDALONE, "roots": roots, "blobs": kept})
-        releases.collect(store, state, STANDALONE, keep={*state["patched"], record})
+        remaining = releases.collect(store, state, STANDALONE, keep={*state["patched"], record})
+        if not state["service"]:  # which collects them itself
+            views.collect(store, (each.roots for each in remaining))
         return result
 
 

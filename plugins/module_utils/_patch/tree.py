@@ -8,6 +8,7 @@ from typing import Callable, Iterable, NamedTuple
 from .._base import paths
 from .._base.errors import FleetError
 from .._store.blobs import MEMO, Blobs
+from .._store.records import ViewedRecord
 from .base import Base
 from .survey import InterpreterSurvey
 
@@ -39,6 +40,7 @@ class Tree:
         self.staged: dict[str, Staged | None] = {}
         self.from_wheel: set[str] = set()  # paths that a wheel step has replaced or removed; they need no pin
         self.versions: dict[str, tuple[str, str]] = {}  # by top-level name: a wheel's distribution and version
+        self.carried: dict[str, ViewedRecord] = {}  # the scripts' payloads, by their views
         self.kept: set[str] = set()  # what the store must keep, for the next run to reuse a result
         # Told of each path that a step sets, and whether that changes it.
         self.on_touch: Callable[[str, bool], None] = lambda path, changes: None

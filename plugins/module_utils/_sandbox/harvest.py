@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import Callable, Iterator, Tuple
+from typing import Callable, Collection, Iterator, Tuple
 
 from .._base import digests, paths
 from .._base.errors import FleetError
-from .._patch.base import walk
 from .._patch.tree import Staged, Tree, portable_mode
-from .._store import entries
+from .._store import bytecode, entries
 from .job import LARGE, Job
 
 MAX_BYTES = 2 << 30
@@ -58,10 +57,10 @@ def fingerprint(tree: Tree, top: str) -> str:
 
 
 class Harvest:
-    """`root` is where the script's / is to be found, and `before` gives the signature that one of its paths had."""
+    """`seen` says where one of the script's paths is to be found, and `before` which signature it had."""
 
-    def __init__(self, job: Job, root: str, before: Callable[[str], Signature | None]) -> None:
-        self.job, self.root, self.before = job, root, before
+    def __init__(self, job: Job, seen: Callable[[str], str], before: Callable[[str], Signature | None]) -> None:
+        self.job, self.seen, self.before = job, seen, before
         self._room = MAX_BYTES
 
     def take(self, top: str, folder: str, had: list[str]) -> dict[str, Staged | None]:
@@ -70,41 +69,65 @@ class Harvest:
         present = set()
         for relative in self._listing(folder):
             path, file = entries.join(top, relative), entries.join(folder, relative)
-            if signature(self.root + file) == self.before(file):
+            if signature(self.seen(file)) == self.before(file):
                 present.add(path)
             else:
                 written.update(self._files(path, file, 0))
         return {**dict.fromkeys(path for path in had if path not in present), **written}
 
+    def take_payload(self, kept: Collection[str]) -> Iterator[tuple[str, Staged]]:
+        """The script's own folder as it has left it, but for the node's folders in it, which are `kept`."""
+
+        def below(name: str, path: str, above: tuple[str, ...]) -> Iterator[tuple[str, Staged]]:
+            real = self._resolve(path)
+            if real in kept or any(paths.is_within(folder, real) for folder in above if real):
+                return
+            if real and os.path.isdir(self.seen(real)):
+                for child in self._children(real):
+                    yield from below(os.path.join(name, child), os.path.join(real, child), (*above, real))
+            elif real and os.path.isfile(self.seen(real)):
+                yield name, Staged(self._keep(path, self.seen(real)), portable_mode(os.stat(self.seen(real)).st_mode))
+
+        return below("", self.job.source, ())
+
+    def _children(self, folder: str) -> list[str]:
+        names = os.listdir(self.seen(folder))
+        return [name for name in names if name != bytecode.CACHE and not name.startswith(paths.RESERVED_PREFIX)]
+
     def _listing(self, folder: str) -> Iterator[str]:
-        seen = self.root + folder
-        if os.path.isdir(seen) and not os.path.islink(seen):
-            yield from walk(seen)
-        elif os.path.lexists(seen):
+        found = signature(self.seen(folder))
+        if found and stat.S_ISDIR(found[0]):
+            for name in self._children(folder):
+                yield from (entries.join(name, relative) for relative in self._listing(os.path.join(folder, name)))
+        elif found:
             yield ""
 
     def _files(self, path: str, file: str, depth: int) -> Iterator[tuple[str, Staged]]:
         """A link counts as a copy of what it leads to, which may be gone once the script has ended."""
         real = self._resolve(file)
-        mode = os.lstat(self.root + real).st_mode if real and depth < _MAX_LINKS else 0
+        mode = os.lstat(self.seen(real)).st_mode if real and depth < _MAX_LINKS else 0
         if stat.S_ISDIR(mode):
             for relative in self._listing(real):
                 yield from self._files(f"{path}/{relative}", os.path.join(real, relative), depth + 1)
         elif stat.S_ISREG(mode):
-            yield path, self._stage(path, self.root + real, stat.S_IMODE(mode))
+            yield path, self._stage(path, self.seen(real), stat.S_IMODE(mode))
         else:
             what = "a special file" if mode else "a link that leads to no file"
             raise FleetError(f"the script made {paths.shown(path)} {what}. Have it write a real one.")
 
-    def _stage(self, path: str, file: str, mode: int) -> Staged:
+    def _keep(self, path: str, file: str) -> str:
         self._room -= os.path.getsize(file)
         if self._room < 0:
             raise FleetError(
                 f"with {paths.shown(path)}, the script's result is over the limit of {MAX_BYTES >> 30} GiB. "
                 "It should neither rewrite weights, nor link to them or to a large package."
             )
-        before, sha = self.job.tree.get(path), digests.of_file(file)
+        sha = digests.of_file(file)
         self.job.keep(file, sha)
+        return sha
+
+    def _stage(self, path: str, file: str, mode: int) -> Staged:
+        before, sha = self.job.tree.get(path), self._keep(path, file)
         # A script that writes a temporary file and renames it does not mean to make the target private.
         keeps_mode = before and bool(mode & 0o100) == bool(before.mode & 0o100)
         return Staged(sha, before.mode if before and keeps_mode else portable_mode(mode))
@@ -114,9 +137,9 @@ class Harvest:
         real, parts, links = "/", file.split("/"), 0
         while parts and links < _MAX_LINKS:
             step = os.path.normpath(os.path.join(real, parts.pop(0)))
-            if os.path.islink(self.root + step):
-                target, links = os.readlink(self.root + step), links + 1
+            if os.path.islink(self.seen(step)):
+                target, links = os.readlink(self.seen(step)), links + 1
                 real, parts = "/" if target.startswith("/") else real, target.split("/") + parts
             else:
                 real = step
-        return real if not parts and os.path.lexists(self.root + real) else ""
+        return real if not parts and os.path.lexists(self.seen(real)) else ""

@@ -9,6 +9,7 @@ import signal
 import subprocess
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Callable, Iterator, Mapping, NoReturn
 
 from .._base import children, paths
@@ -16,6 +17,7 @@ from .._kernels import resources
 from .._patch.spec import ScriptStep, ShellStep
 from .._patch.tree import Staged, Tree
 
+PRIVATE = "/" + paths.RESERVED_PREFIX  # the same in every run, since compilers write paths into binaries
 MAX_OUTPUT = 64 << 20
 LARGE = 16 << 20  # Such a file is a weight or a library. It is neither copied for a script, nor hashed.
 _DEADLINES = {"script": 600, "shell": 7200}
@@ -33,10 +35,9 @@ _PIP = {
 class Outcome:
     finished: children.Finished
     written: dict[str, Staged | None] = field(default_factory=dict)  # by target path, also if the content is the same
-    elsewhere: list[str] = field(default_factory=list)  # what it wrote, or tried to, that is no target
+    elsewhere: list[str] = field(default_factory=list)  # what it wrote that is no target
     further: set[str] = field(default_factory=set)  # packages that it must be shown, in another run
-    blocked: list[str] = field(default_factory=list)  # where a write failed that would have worked by hand
-    hint: str = ""  # why it may have failed
+    carried: dict[str, Staged] = field(default_factory=dict)  # its own folder, if what it wrote names that
 
 
 @dataclass
@@ -54,6 +55,11 @@ class Job:
     @property
     def at(self) -> str:
         return os.path.realpath(self.step["at"]) if self.step["kind"] == "shell" and self.step["at"] else ""
+
+    @property
+    def source(self) -> str:
+        """Where it finds its own files."""
+        return self.at or PRIVATE + "/source"
 
     @property
     def model(self) -> str:
@@ -79,15 +85,19 @@ class Job:
                 program.write(f'#!/bin/sh\nexec {shlex.quote(self.python)} {words}"$@"\n')
             os.chmod(program.name, 0o755)
 
-    def environment(self, private: str) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         env = dict(self.tree.survey.installs.env)
         if self.step["kind"] == "shell":
             env = {name: env[name] for name in (*_INHERITED, "CUDA_VISIBLE_DEVICES") if name in env}
-        home, memory = os.path.join(private, "home"), resources.available_mib()
-        path = [os.path.join(private, "bin"), os.path.dirname(self.python), env.get("PATH", children.SYSTEM_PATH)]
+        home, memory = os.path.join(PRIVATE, "home"), resources.available_mib()
+        path = [os.path.join(PRIVATE, "bin"), os.path.dirname(self.python), env.get("PATH", children.SYSTEM_PATH)]
+        # There is no network, so the script's own wheels stand for whichever index it names.
+        wheels = sorted({os.path.dirname(name) for name in self.step["files"] if name.endswith(".whl")})
+        links = " ".join(Path(self.source, folder).as_uri() for folder in wheels)
         return {
             **env,
             **_PIP,
+            **({"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": links} if wheels else {}),
             **({"MODEL_DIR": self.model} if self.model else {}),
             "PATH": os.pathsep.join(filter(None, path)),
             "PYTHON": self.python,
@@ -98,9 +108,9 @@ class Job:
             **self.step.get("env", {}),
         }
 
-    def command(self, source: str) -> tuple[list[str], str]:
+    def command(self) -> tuple[list[str], str]:
         """Its words, and the folder that it starts in."""
-        main = os.path.join(source, self.step["main"])
+        main = os.path.join(self.source, self.step["main"])
         interpreter = self.step["interpreter"] if self.step["kind"] == "shell" else [self.python]
         return [*interpreter, main, *self.step.get("args", [])], os.path.dirname(main)
 

@@ -1,6 +1,6 @@
-"""Without privileges: stops a script at each system call that names a file, and lets a judge decide.
+"""Without privileges: stops a script at each system call that names a file, and has that name another.
 
-This needs Linux 4.8 and no capability. It guards against a fixed path in a script, not against malice.
+This needs Linux 4.8 and no capability. It guards against mistakes, not against malice.
 """
 
 from __future__ import annotations
@@ -11,21 +11,20 @@ import signal
 import socket
 import struct
 from contextlib import suppress
-from functools import lru_cache
-from typing import Callable, NamedTuple
+from typing import NamedTuple
 
 from . import linux
+from .shadow import LOOK, MAKE, MOVE, WRITE, Shadow
 
-READ, WRITE, LOOK, ENTER, MAKE, REMOVE, LINK = "read", "write", "look", "enter", "make", "remove", "link"
-END = -1  # a verdict, beside 0 and an errno: kill the script
-Judge = Callable[[str, str], int]  # from an act and an absolute path
-
-_TRACE_ME, _CONTINUE, _SET_OPTIONS, _GET_REGISTERS, _SET_REGISTERS = 0, 7, 0x4200, 0x4204, 0x4205
-_OPTIONS = 0x10009E  # follow forks, clones and execs, stop for seccomp, and kill all if we die
-_SECCOMP_STOP, _ALL_CHILDREN, _ARM_SYSTEM_CALL = 7, 0x40000000, 0x404
+_TRACE_ME, _POKE, _CONTINUE, _UNTIL_RETURN = 0, 5, 7, 24
+_SET_OPTIONS, _GET_REGISTERS, _SET_REGISTERS = 0x4200, 0x4204, 0x4205
+_OPTIONS = 0x10009F  # mark returns, follow forks, clones and execs, stop for seccomp, and kill all if we die
+_SECCOMP_STOP, _RETURN_STOP, _ALL_CHILDREN, _ARM_SYSTEM_CALL = 7, signal.SIGTRAP | 0x80, 0x40000000, 0x404
 _ALLOW, _TRACE, _ERROR = 0x7FFF0000, 0x7FF00000, 0x50000
-_CURRENT_FOLDER, _NO_FOLLOW = -100, 0x100
+_CURRENT_FOLDER, _NO_FOLLOW, _FOLLOW = -100, 0x100, 0x400
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_RED_ZONE = 128  # bytes below the stack pointer, which a program may be using
+_OPEN = "open"  # its flags tell the act
 
 
 class _Path(NamedTuple):
@@ -35,6 +34,7 @@ class _Path(NamedTuple):
     name: int | None  # None: the descriptor in `folder` is the file
     folder: int | None = None
     flags: int | None = None
+    follows: bool = True  # a link at the path's end
 
 
 class _Call(NamedTuple):
@@ -43,47 +43,53 @@ class _Call(NamedTuple):
     paths: tuple[_Path, ...] = ()
 
 
-def _plain(act: str, *numbers: int) -> list[_Call]:
-    """Calls that only x86-64 has, and whose first argument is the path."""
-    return [_Call(number, None, (_Path(act, 0),)) for number in numbers]
+def _first(act: str, *numbers: tuple[int, int | None], follows: bool = True) -> list[_Call]:
+    """Calls whose first argument is the path."""
+    return [_Call(*each, (_Path(act, 0, follows=follows),)) for each in numbers]
 
 
-_RENAME_AT = (_Path(REMOVE, 1, 0), _Path(LINK, 3, 2))
-_CHANGING = [
-    _Call(2, None, (_Path(READ, 0, None, 1),)),  # open
-    _Call(257, 56, (_Path(READ, 1, 0, 2),)),  # openat
-    *_plain(WRITE, 85, 90, 92, 132, 235),  # creat, chmod, chown, utime, utimes
-    *_plain(MAKE, 83, 133),  # mkdir, mknod
-    *_plain(REMOVE, 84, 87, 94),  # rmdir, unlink, lchown
-    _Call(76, 45, (_Path(WRITE, 0),)),  # truncate
-    _Call(188, 5, (_Path(WRITE, 0),)),  # setxattr
-    _Call(197, 14, (_Path(WRITE, 0),)),  # removexattr
-    _Call(91, 52, (_Path(WRITE, None, 0),)),  # fchmod
-    _Call(93, 55, (_Path(WRITE, None, 0),)),  # fchown
-    _Call(82, None, (_Path(REMOVE, 0), _Path(LINK, 1))),  # rename
-    _Call(86, None, (_Path(REMOVE, 0), _Path(MAKE, 1))),  # link, through which the original could be written
-    _Call(88, None, (_Path(MAKE, 1),)),  # symlink
-    _Call(258, 34, (_Path(MAKE, 1, 0),)),  # mkdirat
-    _Call(259, 33, (_Path(MAKE, 1, 0),)),  # mknodat
+def _entry(act: str, name: int, folder: int | None = None) -> _Path:
+    return _Path(act, name, folder, follows=False)
+
+
+_RENAME_AT = (_entry(MOVE, 1, 0), _entry(WRITE, 3, 2))
+_NAMING = [
+    _Call(2, None, (_Path(_OPEN, 0, None, 1),)),
+    _Call(257, 56, (_Path(_OPEN, 1, 0, 2),)),  # openat
+    *_first(WRITE, (85, None), (90, None), (92, None), (132, None), (235, None)),  # creat, chmod, chown, utime(s)
+    *_first(WRITE, (76, 45), (188, 5), (197, 14)),  # truncate, setxattr, removexattr
+    *_first(WRITE, (84, None), (87, None), (94, None), follows=False),  # rmdir, unlink, lchown
+    *_first(WRITE, (189, 6), (198, 15), follows=False),  # lsetxattr, lremovexattr
+    *_first(MAKE, (83, None), (133, None), follows=False),  # mkdir, mknod
+    # fchmod, fchown, fsetxattr, fremovexattr
+    *(_Call(*numbers, (_Path(WRITE, None, 0),)) for numbers in ((91, 52), (93, 55), (190, 7), (199, 16))),
+    _Call(82, None, (_entry(MOVE, 0), _entry(WRITE, 1))),  # rename
+    _Call(86, None, (_entry(WRITE, 0), _entry(MAKE, 1))),  # link, through which the original could be written
+    _Call(88, None, (_entry(MAKE, 1),)),  # symlink
+    _Call(258, 34, (_entry(MAKE, 1, 0),)),  # mkdirat
+    _Call(259, 33, (_entry(MAKE, 1, 0),)),  # mknodat
     _Call(260, 54, (_Path(WRITE, 1, 0, 4),)),  # fchownat
     _Call(261, None, (_Path(WRITE, 1, 0),)),  # futimesat
-    _Call(263, 35, (_Path(REMOVE, 1, 0),)),  # unlinkat
+    _Call(263, 35, (_entry(WRITE, 1, 0),)),  # unlinkat
     _Call(264, 38, _RENAME_AT),
     _Call(316, 276, _RENAME_AT),
-    _Call(265, 37, (_Path(REMOVE, 1, 0), _Path(MAKE, 3, 2))),  # linkat
-    _Call(266, 36, (_Path(MAKE, 2, 1),)),  # symlinkat
+    _Call(265, 37, (_Path(WRITE, 1, 0, 4, follows=False), _entry(MAKE, 3, 2))),  # linkat
+    _Call(266, 36, (_entry(MAKE, 2, 1),)),  # symlinkat
     _Call(268, 53, (_Path(WRITE, 1, 0),)),  # fchmodat
     _Call(280, 88, (_Path(WRITE, 1, 0, 3),)),  # utimensat
+    *_first(LOOK, (4, None), (21, None), (59, 221), (80, 49)),  # stat, access, execve, chdir
+    *_first(LOOK, (137, 43), (191, 8), (194, 11)),  # statfs, getxattr, listxattr
+    *_first(LOOK, (6, None), (89, None), (192, 9), (195, 12), follows=False),  # lstat, readlink, lget-, llistxattr
+    _Call(262, 79, (_Path(LOOK, 1, 0, 3),)),  # newfstatat
+    _Call(267, 78, (_entry(LOOK, 1, 0),)),  # readlinkat
+    _Call(269, 48, (_Path(LOOK, 1, 0),)),  # faccessat
+    _Call(322, 281, (_Path(LOOK, 1, 0, 4),)),  # execveat
+    _Call(332, 291, (_Path(LOOK, 1, 0, 2),)),  # statx
+    _Call(439, 439, (_Path(LOOK, 1, 0, 3),)),  # faccessat2
 ]
-_LOOKING = [
-    *_plain(LOOK, 4, 6, 21),  # stat, lstat, access
-    _Call(59, 221, (_Path(LOOK, 0),)),  # execve
-    _Call(80, 49, (_Path(ENTER, 0),)),  # chdir
-    # newfstatat, faccessat, statx, faccessat2
-    *(_Call(*numbers, (_Path(LOOK, 1, 0),)) for numbers in ((262, 79), (269, 48), (332, 291), (439, 439))),
-]
-_KILL, _SOCKET, _CONNECT = _Call(62, 129), _Call(41, 198), _Call(42, 203)
-_NEWER_WAYS = (425, 437, 452)  # io_uring_setup, openat2 and fchmodat2. Programs fall back to the calls above.
+_KILL, _GETCWD, _SOCKET, _CONNECT = _Call(62, 129), _Call(79, 17), _Call(41, 198), _Call(42, 203)
+# io_uring_setup, openat2, fchmodat2 and the *xattrat calls. Programs fall back to those above.
+_NEWER_WAYS = (425, 437, 452, 463, 464, 465, 466)
 
 
 class _Machine(NamedTuple):
@@ -91,10 +97,14 @@ class _Machine(NamedTuple):
 
     number: int
     result: int
+    stack: int
     arguments: tuple[int, ...]
 
 
-_MACHINES = {"x86_64": _Machine(15, 10, (14, 13, 12, 7, 9, 8)), "aarch64": _Machine(8, 0, (0, 1, 2, 3, 4, 5))}
+_MACHINES = {
+    "x86_64": _Machine(15, 10, 19, (14, 13, 12, 7, 9, 8)),
+    "aarch64": _Machine(8, 0, 31, (0, 1, 2, 3, 4, 5)),
+}
 
 
 class Unavailable(Exception):
@@ -104,15 +114,16 @@ class Unavailable(Exception):
 class Tracer:
     """Use it only in a process of its own, since it waits for any child."""
 
-    def __init__(self, judge: Judge, with_looks: bool) -> None:
-        self.judge = judge
+    def __init__(self, shadow: Shadow) -> None:
+        self.shadow = shadow
         self.name = os.uname().machine
         if self.name not in _MACHINES:
             raise Unavailable(f"this is {self.name}")
         self.machine = _MACHINES[self.name]
-        calls = (*_CHANGING, _KILL, *(_LOOKING if with_looks else ()))
+        calls = (*_NAMING, _KILL, _GETCWD)
         self.calls = {self._number(call): call for call in calls if self._number(call) >= 0}
         self._alive: set[int] = set()
+        self._in_call: dict[int, tuple[_Call, list[int]]] = {}  # by process, with the arguments that it gave
         self._registers = (linux.ctypes().c_long * 34)()
 
     def _number(self, call: _Call) -> int:
@@ -155,8 +166,9 @@ class Tracer:
             was_over = is_over
             if os.WIFSTOPPED(status):
                 self._alive.add(pid)
-                with suppress(ProcessLookupError, FileNotFoundError):  # it was killed meanwhile
-                    is_over = is_over or self._resume(pid, status)
+                if not is_over:
+                    with suppress(ProcessLookupError):  # it was killed meanwhile
+                        self._resume(pid, status)
             else:
                 self._alive.discard(pid)
                 if pid == first:
@@ -165,18 +177,20 @@ class Tracer:
                 with suppress(ProcessLookupError):
                     os.kill(each, signal.SIGKILL)
 
-    def _resume(self, pid: int, status: int) -> bool:
-        """Returns True, and leaves it stopped, if the script is to end."""
+    def _resume(self, pid: int, status: int) -> None:
         event, number = status >> 16, os.WSTOPSIG(status)
+        under_way = self._in_call.pop(pid, None)  # an execve that works does not return
         if event == _SECCOMP_STOP:
             self._transfer(_GET_REGISTERS, pid, 1, self._registers)
-            verdict = self._verdict(pid)
-            if verdict == END:
-                return True
-            if verdict:
-                self._refuse(pid, verdict)
-        linux.call("ptrace", _CONTINUE, pid, 0, 0 if event or number == signal.SIGSTOP else number)
-        return False
+            try:
+                self._begin(pid)
+            except OSError as error:
+                self._refuse(pid, error.errno or errno.EIO)
+        elif number == _RETURN_STOP and under_way:
+            self._transfer(_GET_REGISTERS, pid, 1, self._registers)
+            self._end(pid, *under_way)
+        passed = 0 if event or number in (signal.SIGSTOP, _RETURN_STOP) else number
+        linux.call("ptrace", _UNTIL_RETURN if pid in self._in_call else _CONTINUE, pid, 0, passed)
 
     def _transfer(self, request: int, pid: int, kind: int, buffer: object) -> None:
         ctypes = linux.ctypes()
@@ -191,28 +205,64 @@ class Tracer:
         self._registers[self.machine.result] = -error
         self._transfer(_SET_REGISTERS, pid, 1, self._registers)
 
-    def _verdict(self, pid: int) -> int:
+    def _begin(self, pid: int) -> None:
+        """Raises the error with which the call is to fail."""
         call = self.calls[self._registers[self.machine.number]]
         arguments = [self._registers[position] for position in self.machine.arguments]
         if call is _KILL:  # `pkill vllm` must not reach the server
             other = _int(arguments[0])
-            return 0 if other == 0 or abs(other) in self._alive or _is_traced(other) else errno.ESRCH
-        for act, name, folder, flags in call.paths:
-            bits = 0 if flags is None else arguments[flags]
-            if act == READ and bits & os.O_TMPFILE == os.O_TMPFILE:
-                continue
-            text = _text(pid, arguments[name]) if name is not None and arguments[name] else ""
-            if not text and act in (READ, LOOK):
-                continue
-            descriptor = _CURRENT_FOLDER if folder is None else _int(arguments[folder])
-            if act == READ and bits & _WRITING:
-                act = MAKE if bits & os.O_EXCL else WRITE
-            elif act == WRITE and bits & _NO_FOLLOW:
-                act = REMOVE
-            verdict = self.judge(act, _absolute(pid, descriptor, text, act))
-            if verdict:
-                return verdict
-        return 0
+            if not (other == 0 or abs(other) in self._alive or _is_traced(other)):
+                raise OSError(errno.ESRCH, "not the script's")
+        places = [(path.name, self._place(pid, path, arguments)) for path in call.paths]
+        others = {name: os.fsencode(place) for name, place in places if place and name is not None}
+        address = self._registers[self.machine.stack] - _RED_ZONE
+        for name, text in others.items():
+            address = (address - len(text) - 8) // 8 * 8
+            _put(pid, address, text)
+            self._registers[self.machine.arguments[name]] = address
+        if others or call is _GETCWD:
+            self._transfer(_SET_REGISTERS, pid, 1, self._registers)
+            self._in_call[pid] = call, arguments
+
+    def _end(self, pid: int, call: _Call, arguments: list[int]) -> None:
+        """A program relies on finding its arguments in the registers again."""
+        result = self._registers[self.machine.result]
+        if call is _GETCWD and result > 0:
+            folder = os.fsencode(self.shadow.named(_text(pid, arguments[0])))
+            if len(folder) + 8 < result:
+                _put(pid, arguments[0], folder)
+                result = len(folder) + 1
+        for position, argument in zip(self.machine.arguments, arguments):
+            self._registers[position] = argument
+        self._registers[self.machine.result] = result
+        self._transfer(_SET_REGISTERS, pid, 1, self._registers)
+
+    def _place(self, pid: int, path: _Path, arguments: list[int]) -> str | None:
+        """The path to give the kernel, or None if the script's own will do."""
+        act, name, folder, flags, follows = path
+        bits = 0 if flags is None else arguments[flags]
+        if act == _OPEN:
+            is_new = bits & os.O_CREAT and bits & os.O_EXCL
+            act = MAKE if is_new else WRITE if bits & _WRITING else LOOK
+            follows = not (is_new or bits & os.O_NOFOLLOW)
+        else:
+            follows = not bits & _NO_FOLLOW if follows else bool(bits & _FOLLOW)
+        text = _text(pid, arguments[name]) if name is not None and arguments[name] else ""
+        descriptor = _CURRENT_FOLDER if folder is None else _int(arguments[folder])
+        if not text and (act == LOOK or descriptor == _CURRENT_FOLDER):
+            return None
+        if not text.startswith("/"):
+            start = os.readlink(f"/proc/{pid}/" + ("cwd" if descriptor == _CURRENT_FOLDER else f"fd/{descriptor}"))
+            if not text:  # an open file cannot be swapped for a copy
+                if self.shadow.named(start) == start and start.startswith("/") and os.path.lexists(start):
+                    raise OSError(errno.EROFS, "the node's")
+                return None
+            text = os.path.join(start, text)
+        ending = "/" * text.endswith(("/", "/."))
+        place = self.shadow.place(act, text, follows or bool(ending and act == LOOK), pid)
+        # A program that is started through a link must keep that name.
+        is_same = place == text or (act == LOOK and follows and place == os.path.realpath(text))
+        return None if is_same else place + ending
 
 
 def _int(word: int) -> int:
@@ -236,19 +286,7 @@ def _text(pid: int, address: int) -> str:
         os.close(descriptor)
 
 
-_real_folder = lru_cache(maxsize=4096)(os.path.realpath)
-
-
-def _absolute(pid: int, descriptor: int, text: str, act: str) -> str:
-    """With links resolved as far as the act follows them. Only reading is judged by remembered answers."""
-    if not text.startswith("/"):
-        start = os.readlink(f"/proc/{pid}/cwd" if descriptor == _CURRENT_FOLDER else f"/proc/{pid}/fd/{descriptor}")
-        text = os.path.join(start if start.startswith("/") else f"/proc/{pid}/fd/{start}", text)
-    for own, place in (("/proc/self/", ""), ("/dev/fd/", "fd/"), ("/dev/stdout", "fd/1"), ("/dev/stderr", "fd/2")):
-        if text.startswith(own):
-            text = f"/proc/{pid}/{place}{text[len(own) :]}"
-    if act == WRITE:
-        return os.path.realpath(text)
-    folder, name = os.path.split(text.rstrip("/") or "/")
-    resolve = _real_folder if act in (READ, LOOK, ENTER) else os.path.realpath
-    return os.path.normpath(os.path.join(resolve(folder), name))
+def _put(pid: int, address: int, text: bytes) -> None:
+    """Writes up to 8 NULs after it."""
+    for index, (word,) in enumerate(struct.iter_unpack("q", text + bytes(8 - len(text) % 8))):
+        linux.call("ptrace", _POKE, pid, address + 8 * index, word)

@@ -13,7 +13,7 @@ from ...module_utils._store import entries
 from . import limits
 from .fields import Fields, describe
 from .keys import IDENTIFIER, Environment, Key, Schema, Spelling, Text, Texts
-from .sources import OWN_PREFIX, Source, Sources
+from .sources import OWN_PREFIX, SKIPPED, Source, Sources
 from .step_kind import Body, Render, StepKind
 
 _IMPORT_NAME = Spelling(
@@ -71,25 +71,31 @@ class Script(StepKind):
 
 
 class Shell(Script):
+    needs_if_present = Texts("Like `needs`, for what only some revisions of the payload have.")
     at = Text("The absolute path at which it expects the payload, such as /workspace.", spelling=_FOLDER)
     fail_on = Texts("Printed texts that fail the step; [] for none. Default: words such as warning and error.")
     accept = Texts("Printed lines, or parts of them, that are known and harmless.")
     pinned = Texts("The packages in which its changes need pins. Default: all.", spelling=_IMPORT_NAME)
 
     def body(self, sources: Sources, render: Render) -> Body:
-        files = self._files(sources, self.needs + sources.for_shell.get("needs", []), whole=False)
-        links = _links(files, sources.payload or sources.folder)
-        files = [file for file in files if links.keys().isdisjoint([file.name, *entries.parents(file.name)])]
-        body, interpreter, at = self._body(files), [], self.at
+        top, at = sources.payload or sources.folder, self.at
+        needs = self.needs + sources.for_shell.get("needs", [])
+        for need in self.needs_if_present:
+            with self.fields.guard():
+                needs += filter(sources.exists, [need])
+        sources.loose_links.clear()
+        files, interpreter = self._files(sources, needs, whole=False), []
+        text = _text(files[0]) if files else b""
+        sent = {*(file.name for file in files), *sources.loose_links}
+        for name in _unsent(text, files[0].name, at, sent, top) if files else ():
+            with self.fields.guard():
+                files += sources.select(name, whole=False).files
+        links = _links(files, top)
+        files = [file for file in files if _is_direct(file.name, links)]
+        links.update((name, leads) for name, leads in sources.loose_links.items() if _is_direct(name, links))
+        body = self._body(files)
         if files:
-            text = _text(files[0])
             body["files"][files[0].name] = sources.blobs.add_bytes(text)
-            unsent = _unsent(text, files[0].name, at, {*body["files"], *links}, sources.payload or sources.folder)
-            if unsent:
-                sources.warnings.append(
-                    f"{files[0].path} names {', '.join(unsent)}, which it does not get. If it reads that, list it "
-                    "under `needs`, in the step or in the pack's entry in vllm_packs."
-                )
             shebang = re.match(rb"#![ \t]*(\S+)[ \t]*(.*)", text)
             interpreter = [os.fsdecode(word.strip()) for word in shebang.groups() if word] if shebang else ["bash"]
         return {
@@ -102,6 +108,10 @@ class Shell(Script):
             "accept": self.accept + sources.for_shell.get("accept", []),
             "pinned": self.pinned if "pinned" in self.fields else None,
         }
+
+
+def _is_direct(name: str, links: dict[str, str]) -> bool:
+    return links.keys().isdisjoint([name, *entries.parents(name)])
 
 
 def _links(files: list[Source], top: Path) -> dict[str, str]:
@@ -124,7 +134,15 @@ def _unsent(text: bytes, main: str, at: str, sent: set[str], top: Path) -> list[
     named += re.findall(re.escape(at.rstrip("/")) + r"/([\w.+-]*\w)", code) if at else []
     known = sent.union(*map(entries.parents, sent))
     lacking = {name for name in map(posixpath.normpath, named) if not name.startswith("..")} - known
-    return sorted(name for name in lacking if os.path.exists(top / name))
+    return sorted(name for name in lacking if _is_source(top / name, top))
+
+
+def _is_source(path: Path, top: Path) -> bool:
+    """A checkout may also hold a model, which the node has itself, and an empty folder for a build."""
+    if not (os.path.exists(path) and path.resolve().is_relative_to(top)) or path.name in SKIPPED:
+        return False
+    inside = [name for walked in os.walk(path) for name in walked[2]]
+    return path.is_file() or (bool(inside) and not any(name.endswith((".safetensors", ".gguf")) for name in inside))
 
 
 def _text(script: Source) -> bytes:

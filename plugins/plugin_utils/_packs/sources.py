@@ -15,7 +15,7 @@ from ...module_utils._base.errors import FleetError, refuse
 from . import limits
 
 OWN_PREFIX = "pack:"  # names a file in the pack's own folder although there is a payload
-_SKIPPED = ("__pycache__", ".git")
+SKIPPED = ("__pycache__", ".git")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -74,6 +74,7 @@ class Sources:
         self.blobs = blobs
         self.warnings: list[str] = []
         self.for_shell: dict[str, list[str]] = {}  # what the pack's entry adds to each shell step
+        self.loose_links: dict[str, str] = {}  # in a script's folders, those that lead to no source; with their text
         self.named: set[Path] = set()  # the files, folders and globs' starts that were asked for
         self.used: set[Path] = set()  # the files that they stood for
         self.copied: set[Path] = set()  # those of copy steps
@@ -95,7 +96,7 @@ class Sources:
     def select(self, src: str, whole: bool = True) -> Selection:
         """A file, all files below a folder, or the files that a glob matches; in a stable order, and never none.
 
-        Unless it must be `whole`, a folder's links that cannot be followed are left out, with a warning.
+        Unless it must be `whole`, a folder's links that cannot be followed are noted in `loose_links`.
         """
         kind, found = self._find(src, whole)
         try:
@@ -148,11 +149,11 @@ class Sources:
             try:
                 found.append((each, each[len(start) :].lstrip("/"), _regular(base, each)))
             except FleetError as error:
-                problems.append(str(error))
-        if whole or kind != "folder":
-            refuse(f"{src!r} cannot be used.", problems)
-        elif problems:
-            self.warnings.append(f"The script does not get {len(problems)} of the files in {src!r}. {problems[0]}")
+                if whole or kind != "folder" or _is_lost(base, each):
+                    problems.append(str(error))
+                elif (base / each).is_symlink():
+                    self.loose_links[each] = os.readlink(base / each)
+        refuse(f"{src!r} cannot be used.", problems)
         if not found:
             raise FleetError(self._nothing(base, name, kind))
         self.named.add(named)
@@ -175,6 +176,13 @@ class Sources:
         return f"{found} Correct the path, or give the folder that holds it as the pack's payload."
 
 
+def _is_lost(base: Path, name: str) -> bool:
+    """A relative link to something beside the payload. Any other link means on the node what it means here."""
+    link = base / name
+    is_relative = link.is_symlink() and not os.path.isabs(os.readlink(link))
+    return is_relative and os.path.exists(link) and not link.resolve().is_relative_to(base)
+
+
 def _confined(base: Path, name: str) -> Path:
     real = os.path.realpath(base / name)
     if not paths.is_within(real, str(base)):
@@ -193,7 +201,7 @@ def _regular(base: Path, name: str) -> Path:
 
 def _entries(base: Path, folder: str) -> list[tuple[str, os.DirEntry[str]]]:
     with os.scandir(_confined(base, folder)) as entries:
-        return [(posixpath.join(folder, entry.name), entry) for entry in entries if entry.name not in _SKIPPED]
+        return [(posixpath.join(folder, entry.name), entry) for entry in entries if entry.name not in SKIPPED]
 
 
 def _walk(base: Path, folder: str, above: tuple[Path, ...], whole: bool) -> Iterator[str]:

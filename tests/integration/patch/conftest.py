@@ -1,9 +1,11 @@
 import ctypes
 import os
+import re
 import subprocess
 import venv
 
 import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._patch import scripts
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe.installs import Installs
 
 from tests.support.pack_schema import accepted_manifests_fit_the_schema  # noqa: F401
@@ -54,6 +56,12 @@ def privileged():
 @pytest.fixture(params=["privileged", "unprivileged"])
 def either_way(request):
     request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def nothing_is_scratch(monkeypatch):
+    """A test's folder is in /tmp, where a script may write what it likes."""
+    monkeypatch.setattr(scripts, "_SCRATCH", re.compile(r"(?!)"))
 
 
 @pytest.fixture

@@ -55,12 +55,12 @@ def test_a_script_gets_its_args_and_env(node):
 
 
 @pytest.mark.parametrize("check", [False, True])
-def test_a_write_to_the_models_folder_stays_in_the_private_copy(node, check):
+def test_a_write_that_the_release_would_lack_is_refused(node, check, nothing_is_scratch):
     model = write_files(node.folder / "model", {"tokenizer_config.json": "{}"})
     before = snapshot(model)
     body = f"os.system('echo x >{model}/tokenizer_config.json'); (root('vllm') / 'n').touch()"
-    (warning,) = node.patch(script(node, body), check=check)["warnings"]
-    assert f"not taken: {model}/tokenizer_config.json" in warning and snapshot(model) == before
+    message = refusal(node.patch, script(node, body), check=check)
+    assert f"wrote {model}/tokenizer_config.json, outside" in message and snapshot(model) == before
 
 
 @pytest.mark.parametrize(

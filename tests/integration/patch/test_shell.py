@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import venv
 
@@ -16,7 +17,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._sandbox import job
 
 from tests.support.fleet import wait_for
 from tests.support.pack_files import load, refusal, sha, write_files
-from tests.support.patch_node import Node, edit, install, put, snapshot, write_archive, write_wheel
+from tests.support.patch_node import Node, contents, edit, install, put, snapshot, write_archive, write_wheel
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -70,50 +71,58 @@ def test_an_edited_script_starts_from_the_originals_and_an_unchanged_one_does_no
     assert sorted(node.read("vllm/seen").split()) == ["__init__.py", "a.py", "b.py", "core", "tool.sh"]
 
 
-def test_fixed_paths_work_and_other_writes_are_listed(node, privileged):
+def test_fixed_paths_work_and_the_nodes_own_files_stay(node, either_way):
     workspace = write_files(node.folder / "workspace", {"stale": "", "s/n.py": "stale"})
     body = f"""set -e
-    cd {workspace}; test ! -e stale; mkdir build; echo built >build/out
+    cd {workspace}; test ! -e stale; mkdir build; echo built >build/out; test "$(env pwd -P)" = {workspace}
     mkdir {node.site}/own; cp s/n.py build/out {node.site}/own; echo x >>{node.site}/vllm/a.py
-    echo x >{node.folder}/notes; rm {node.folder}/precious
+    echo x >{node.folder}/notes; rm {node.folder}/precious; test ! -e {node.folder}/precious
     """
     write_files(node.folder, {"precious": "kept"})
     before = snapshot(workspace)
-    (warning,) = node.patch(shell(node, body, files={"s/n.py": "new"}, needs="s", at=str(workspace)))["warnings"]
+    node.patch(shell(node, body, files={"s/n.py": "new"}, needs="s", at=str(workspace)))
     assert list(map(node.read, ("own/n.py", "own/out", "vllm/a.py"))) == ["new", "built\n", "A = 1\nx\n"]
-    assert warning.endswith(f"not taken: {node.folder}/notes, {node.folder}/precious")
     assert (node.folder / "precious").exists() and not (node.folder / "notes").exists()
     assert snapshot(workspace) == before
     node.patch(shell(node, f'test -e {node.site}/own || touch "$V/absent"'))
     assert (node.site / "vllm/absent").exists()
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "echo x >>LIVE/a.py",
-        "cp run.sh LIVE/new 2>/dev/null || true",
-        "rm -rf LIVE/core",
-        "cd LIVE/core && chmod 700 ../a.py",
-        "ln -s LIVE/a.py link; echo x >link",
-        "ln LIVE/a.py link; echo x >link",
-        "mkdir -p LIVE/../own",
-        "grep -q patched LIVE/a.py",
-        "test -d /fleetops-workspace/s && exit",
-    ],
-)
-def test_without_privileges_a_fixed_path_is_refused_with_the_way_out(node, unprivileged, line):
-    before = node.snapshot()
-    body = 'touch "$V/n"\n' + line.replace("LIVE", f"{node.site}/vllm")
-    message = refusal(node.patch, shell(node, body, at="/fleetops-workspace"))
-    assert "was stopped" in message and "find_spec" in message and "CAP_SYS_ADMIN" in message
-    assert node.snapshot() == before
+HABITS = """set -e
+cd LIVE/core; chmod 700 ../a.py; cd - >/dev/null
+ln -s LIVE/a.py soft; echo soft >>soft
+ln LIVE/b.py LIVE/hard; echo hard >>LIVE/hard
+mkdir -p LIVE/../own/1/2/3/4/5/6; cp -a LIVE/core LIVE/../own/1/2/3/4/5/6/; rm -r LIVE/../own/1/2
+rmdir LIVE/core 2>/dev/null || mv LIVE/../../alias/vllm/core LIVE/../own/
+install -m 755 LIVE/tool.sh LIVE/copy.sh; LIVE/copy.sh
+sed -i s/first/1st/ LIVE/../own/core/c.py
+tar -C LIVE -c b.py | tar -C LIVE/../own -x
+cat <(echo piped) /dev/null >/dev/stdout | cat >LIVE/piped
+python3 -c 'import os, shutil; shutil.copytree("LIVE/../own", "LIVE/tree"); print(os.path.realpath("soft"))' >LIVE/real
+ls -l LIVE >/dev/null; found=$(find LIVE/ LIVE/../own -type f ! -name '*.pyc' | sort); echo "$found" >LIVE/found
+"""
 
 
-def test_without_privileges_a_blocked_write_is_not_passed_over(node, unprivileged):
-    body = f'touch "$V/n"; (echo >{node.folder}/log && touch "$V/built") 2>/dev/null; true'
-    assert f'- "Blocked: a write to {node.folder}/log"' in refusal(node.patch, shell(node, body, fail_on="WARN"))
-    assert node.patch(shell(node, body, accept="Blocked"))["changed"] and not (node.folder / "log").exists()
+def test_it_leaves_what_it_would_leave_by_hand(node, either_way, tmp_path_factory):
+    (node.folder / "alias").symlink_to("site")
+    body, before = HABITS.replace("LIVE", f"{node.site}/vllm"), node.snapshot()
+    pack = shell(node, body)
+    assert node.patch(pack, check=True)["changed"] and node.snapshot() == before
+    node.patch(pack)
+    ours = {path: data for path, data in contents(node.site).items() if data is not None}
+    node.patch()
+    subprocess.run(["bash", "-c", body], cwd=tmp_path_factory.mktemp("by-hand"), check=True)
+    assert ours == {path: data for path, data in contents(node.site).items() if data is not None}
+
+
+def test_a_write_that_the_release_would_lack_is_refused_until_it_is_accepted(node, either_way, nothing_is_scratch):
+    write_files(node.folder, {"etc/gone.conf": ""})
+    body = f'touch "$V/n"; cd {node.folder}; mkdir lib empty; echo >lib/needed.so; rm etc/gone.conf'
+    message = refusal(node.patch, shell(node, body, fail_on=[]))
+    lines = [f"The release would lack its write to {node.folder}/{name}" for name in ("etc/gone.conf", "lib/needed.so")]
+    assert yaml.safe_load(message[message.index("  accept:") :])["accept"] == lines
+    assert node.patch(shell(node, body, accept=lines))["changed"]
+    assert (node.folder / "etc/gone.conf").exists() and not (node.folder / "lib").exists()
 
 
 def test_a_note_in_tmp_works_and_is_gone_afterwards(node, either_way):
@@ -121,7 +130,7 @@ def test_a_note_in_tmp_works_and_is_gone_afterwards(node, either_way):
     with open(old, "w") as stream:
         stream.write("by hand")
     try:
-        node.patch(shell(node, f'echo 1 >{old}; echo 2 >{new}; cat {old} {new} >"$V/n"'))
+        assert not node.patch(shell(node, f'echo 1 >{old}; echo 2 >{new}; cat {old} {new} >"$V/n"'))["warnings"]
         assert node.read("vllm/n") == "1\n2\n" and not os.path.exists(new)
         assert subprocess.check_output(["cat", old]) == b"by hand"
     finally:
@@ -187,7 +196,7 @@ def test_a_change_of_the_model_is_taken_and_its_folder_is_not_written(node, eith
     assert snapshot(hub) == before
 
 
-def test_a_model_below_at_stays_visible(node, privileged):
+def test_a_model_below_at_stays_visible(node, either_way):
     model = write_files(node.folder / "workspace/models/m", {"template": "old"})
     pack = shell(node, f"sed -i s/old/new/ {model}/template", at=str(node.folder / "workspace"))
     assert planned(node, pack, model=str(model))[1] == {"model:/template": b"new"}
@@ -292,6 +301,10 @@ def test_imports_follow_what_the_script_wrote_and_can_leave_a_name_out(node):
     pack = node.pack(*steps, files=files, imports=["vllm/k_*.py", "!vllm.k_b", "!vllm/*_c.py", "vllm.a"])
     assert planned(node, pack)[0].imports == ["vllm.k_a", "vllm.a"]
     assert "matches no module" in refusal(planned, node, node.pack(*steps, files=files, imports=["vllm/*.so"]))
+    files["run.sh"] += '; echo "int plain;" | g++ -x c -shared - -o "$V/libplain.so"'
+    assert planned(node, node.pack(*steps, files=files, imports=["?vllm/*.so", "?vllm/k_a*"]))[0].imports == [
+        "vllm.k_a"
+    ]
     copies = node.pack(put("vllm/x.py", ""), put("vllm/y.py", ""), imports=["vllm/*.py", "!vllm.x"])
     assert load(copies).packs[0]["imports"] == ["vllm.y"]
 
@@ -305,19 +318,42 @@ def test_a_link_between_two_folders_of_the_payload_stays_one(node, either_way):
     assert node.read("vllm/n") == "built\ncopied"
 
 
-def test_what_the_script_names_and_does_not_get_is_said(node):
-    body = "# ../noted\n[ -d ../new ] && cp ./a.py /w/more/m.py ../sent/s.py ../absent ."
-    files = dict.fromkeys(("noted/n.py", "new/n.py", "s/a.py", "more/m.py", "sent/s.py"), "")
-    (warning,) = load(shell(node, body, files=files, needs="sent", at="/w")).warnings
-    assert "names more, new, s/a.py, which" in warning
+def test_it_gets_what_it_names_but_for_a_model(node):
+    body = "# ../noted\n[ -d ../new ] && cp ./a.py /w/more/m.py ../sent/s.py ../absent /w/models/m/config.json ."
+    named = ["more/m.py", "new/n.py", "s/a.py", "sent/s.py"]
+    files = dict.fromkeys((*named, "noted/n.py", "models/m/config.json", "models/m/model.safetensors"), "")
+    bundle = load(shell(node, body, files=files, needs="sent", needs_if_present=["absent"], at="/w"))
+    assert sorted(bundle.packs[0]["steps"][0]["files"]) == sorted([*named, "s/run.sh"]) and not bundle.warnings
 
 
-def test_links_that_lead_nowhere_are_left_out_of_a_folder(node):
-    pack = shell(node, "", needs="s")
-    for name, target in (("dangling", "absent"), ("outside", sys.prefix), ("loop", ".")):
-        (pack / "s" / name).symlink_to(target)
+def test_a_link_that_leads_to_no_source_stays_one_unless_the_node_would_lack_its_end(node):
+    pack, links = shell(node, "", needs="s"), {"s/dangling": "absent", "s/outside": sys.prefix, "s/loop": "."}
+    for name, target in links.items():
+        (pack / name).symlink_to(target)
     bundle = load(pack)
-    assert list(bundle.packs[0]["steps"][0]["files"]) == ["s/run.sh"] and "3 of the files" in bundle.warnings[0]
+    assert bundle.packs[0]["steps"][0]["links"] == links and not bundle.warnings
+    (pack / "s/beside").symlink_to(os.path.relpath(node.site, pack / "s"))
+    assert "Put the file itself there" in refusal(load, pack)
+
+
+def test_what_a_bare_import_prints_is_no_trouble_of_the_script(tmp_path, python, either_way):
+    noise = "import os, sys; print(f'WARNING:tensorflow:{os.urandom(1)[0]}: Deprecation warnings', file=sys.stderr)\n"
+    node = Node(tmp_path, python, {"vllm/__init__.py": noise})
+    body = 'python3 -c "import vllm"; touch "$V/n"'
+    assert node.patch(shell(node, body))["changed"]
+    message = refusal(node.patch, shell(node, f"""echo 'print("WARNING: no kernel")' >>"$V/__init__.py"; {body}"""))
+    assert yaml.safe_load(message[message.index("  accept:") :])["accept"] == ["WARNING: no kernel"]
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_the_whole_output_of_a_failure_can_be_seen(node, status, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(node.folder))
+    body = 'touch "$V/n"; seq -f "missing %g." {}; echo 16 checks FAILED; exit {}'
+    message = refusal(node.patch, shell(node, body.format(100, status)))
+    assert all(f"missing {number}." in message for number in range(1, 101))
+    message = refusal(node.patch, shell(node, body.format(5000, status)))
+    (log,) = node.folder.glob("*.log")
+    assert str(log) in message and len(message.splitlines()) < 400 and len(log.read_text().splitlines()) == 5001
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
-"""Takes the recommended flags and ignores --host, as the checkout's server does. The stand-in vLLM answers."""
+"""Like the checkout's server, it ignores --host and imports from /workspace. The stand-in vLLM answers."""
 
 import argparse
+import importlib
+import os
 import socket
+import sys
 from http.server import ThreadingHTTPServer
 
 from vllm import stand_in
@@ -20,6 +23,8 @@ if __name__ == "__main__":
     for flag in SWITCHES.split():
         parser.add_argument(flag, action="store_true")
     args = stand_in.args = parser.parse_args()
+    sys.path.append("/workspace/qwen3_6_scripts")
+    os.environ["HOOK"] = importlib.import_module("launch_server").__file__
     sock = socket.socket()
     sock.bind(("", args.port))
     sock.listen()

@@ -1,5 +1,5 @@
 ---
-# The controller's copy of the checkout that holds qwen3_6_scripts/ and ex_engine/.
+# The controller's copy of the checkout that holds qwen3_6_scripts/.
 bi100_checkout: /workspace
 
 # The four cards that serve. The last four of eight, as patch_ops.sh recommends.
@@ -61,8 +61,11 @@ vllm_env:
 # Not two_choices: a request with n=2 reaches the vendor's broken copy_blocks.
 vllm_checks: [default, chat, long_prompt, cached_prefix, tool_call, reasoning, image, malformed]
 
-# Two prompts of nearly max_model_len at once, so that flags which run out of memory fail here and not in service.
-vllm_load: {concurrency: 2, requests: 2, timeout: 3600}
+# The checkout's engine dies if two prompts are prefilled in one step, so a deploy sends one request at a time.
+vllm_agreement: serial
+
+# A prompt of nearly max_model_len, so that flags which run out of memory fail here and not in service.
+vllm_load: {concurrency: 1, requests: 1, timeout: 3600}
 
 # The model thinks before it answers, so a check may ask for 1,536 tokens.
 vllm_request_timeout: 600

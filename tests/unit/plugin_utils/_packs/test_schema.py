@@ -34,7 +34,7 @@ steps:
   - diff: {src: a.diff, exclude: [tests/*], strip: 1, directory: vllm}
   - script: {src: a.py, needs: [a.h], packages: [torch], args: [a, 1], env: {A: b}}
   - shell: {src: a.py, needs: [a.h], packages: [torch], args: [a], env: {A: b},
-      at: /w, fail_on: [a], accept: [b], pinned: [c]}
+      needs_if_present: [absent], at: /w, fail_on: [a], accept: [b], pinned: [c]}
   - wheel: {src: a-1-py3-none-any.whl}
 kernels:
   - {name: one, toolchain: [host], uses: [torch], preload: [a.b], self_test: a.c, optional: false, env: {A: b},
