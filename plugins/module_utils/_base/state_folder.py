@@ -16,7 +16,7 @@ _EARLY_FOLDERS = {
     "releases": r"(0-)?[0-9a-f]{10,}\..*",
     "kernels": rf"{_HASH}|locks",
     "views": _HASH,
-    "runtimes": _HASH,
+    "runtimes": r"[0-9a-f]{12}-[0-9a-f]{6}.*",
     "wheels": _HASH,
     "overlays": r"tmp\w{8}|fleetops-.*",
     "fleet-models": r".*",

@@ -210,13 +210,9 @@ def changed_parts(release: Release, hashes: Hashes, patiently: bool = True) -> l
     return [f"The model {model}" if part == contents.MODEL else f"What --{part} names" for part in sorted(changed)]
 
 
-def has_other_model(release: Release, hashes: Hashes, patiently: bool = True) -> bool:
-    return bool(changed_parts(release, hashes, patiently))
-
-
 def reverts_to_other_model(slot: Slot, release: Release) -> bool:
     """The node may be down and its disk full, so large files that have been written count as changed, unread."""
     try:
-        return has_other_model(release, Hashes(slot.store, read_only=True), patiently=False)
+        return bool(changed_parts(release, Hashes(slot.store, read_only=True), patiently=False))
     except (FleetError, OSError):
         return True

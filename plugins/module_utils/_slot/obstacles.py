@@ -82,8 +82,7 @@ def refuse_release(changes: Changes, release: Release, read_only: bool = False) 
     problems = base_changes(changes.survey, release.roots) or list(_missing(release))
     store = changes.survey.store
     problems += [f"Another store has patched {path}." for path in changes.views if markers.is_foreign(path, store)]
-    if models.has_other_model(release, Hashes(store, read_only)):
-        problems.append(f"The model {release.server and release.server.model} has changed or is gone.")
+    problems += [f"{part} has changed or is gone." for part in models.changed_parts(release, Hashes(store, read_only))]
     refuse(f"Release {release.id} cannot be served any more, so nothing was stopped. Deploy its packs anew:", problems)
 
 
@@ -116,6 +115,7 @@ def _missing(release: Release) -> Iterator[str]:
         return
     if server.model and server.model_id and not os.path.exists(server.model):
         yield f"The model {server.model} has changed or is gone."
+    yield from models.missing(release)
     try:
         found = [root.path for root in Installs(server.argv[0], release.env).find("vllm")]
     except FleetError as error:

@@ -117,4 +117,5 @@ def _prepared(
     if stays or not models.reverts_to_other_model(slot, release):
         return prepared
     model = release.server and release.server.model
-    return replace(prepared, notes=[f"The model {model} has changed since that release, and is served as it is now."])
+    note = f"The model {model} has changed since that release, or a flag's file has, and is served as it is now."
+    return replace(prepared, notes=[note])
