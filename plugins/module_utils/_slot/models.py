@@ -9,7 +9,7 @@ from typing import Iterator
 
 from .._base import children, digests, paths
 from .._base.errors import Damaged, FleetError, refuse
-from .._model import contents, named, numbers, view, weights
+from .._model import contents, named, numbers, view
 from .._model.contents import Parts
 from .._model.hashes import Hashes
 from .._model.identity import model_id
@@ -175,9 +175,9 @@ def missing(release: Release) -> Iterator[str]:
             or any(paths.is_within(each, real) for each in provided)
         ):
             continue
-        why = "cannot be read by this account" if os.path.exists(path) else weights.obstacle(path)
+        why = "cannot be read by this account" if os.path.exists(path) else "is no file or folder on this node"
         written = f" If the server only writes there, make that folder with an empty file {named.CACHE_TAG} in it."
-        advice = "Put it right on the node, or correct vllm_args." + written * (role is named.Role.INPUT)
+        advice = "Put that right, or correct vllm_args." + written * (role is named.Role.INPUT)
         yield f"--{flag} names {path}, which {why}. {advice}"
 
 

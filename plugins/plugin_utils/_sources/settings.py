@@ -63,6 +63,7 @@ def _read(given: Mapping[str, Any]) -> Settings:
         variable = "vllm_model" if given["model"] else "vllm_command"
         raise FleetError(f"vllm_model_source names the model, and so does {variable}. Keep one.")
     flags = argv.normalise(validation.check_type_dict(served["args"] or {}))
+    loading = {name: value for name in _LOADING if (value := argv.value_of(flags, name)) is not None}
     bandwidth, port = validation.check_type_float(given["bandwidth"]), validation.check_type_int(given["peer_port"])
     if not (bandwidth == 0 or 0.001 <= bandwidth < 1e9):
         raise FleetError(f"vllm_model_bandwidth is {bandwidth:g}. Give MiB a second, or 0 for no limit.")
@@ -76,7 +77,7 @@ def _read(given: Mapping[str, Any]) -> Settings:
     include, exclude = (_patterns(name, source.pop(name, None)) for name in ("include", "exclude"))
     return Settings(
         _source(source),
-        Wish({name: flags[name] for name in _LOADING if name in flags}, include, exclude),
+        Wish(loading, include, exclude),
         {name: served[name] for name in ("python", "env", "runtime") if served[name]},
         bandwidth * 2**20,
         Peer(str(given["peer_address"]), port) if validation.check_type_bool(given["peers"]) else None,

@@ -13,10 +13,12 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._model import shelf
 from ansible_collections.fleetops.vllm.plugins.module_utils._slot import models
 
 from tests.integration.serving.test_model_source import failure, fleet_for, hub, origin, server  # noqa: F401
+from tests.integration.serving.test_runtimes import house, stripped  # noqa: F401
 from tests.integration.serving.test_upgrade import pids
 from tests.support import certificates, released
 from tests.support.fleet import ROOT, release_pack
 from tests.support.pack_files import write_files
+from tests.support.played_fleet import PlayedFleet
 from tests.support.simulated_fleet import SimulatedFleet
 from tests.unit.module_utils._model.test_files import BASE, HF, MISTRAL, WHOLE, index
 
@@ -77,7 +79,7 @@ def test_a_missing_file_is_refused_unless_a_pack_brings_it(one):
     one.deploy(1)
     for path, dest in ((one.node.site / "vllm/own.py", "vllm/own.py"), (one.node.model / "own.py", "model:own.py")):
         options, starts = {"vllm_args": {"reasoning_parser_plugin": str(path)}}, len(one.starts)
-        assert f"names {path}, which is missing" in failure(one.deploy(1, **options))
+        assert f"names {path}, which is no file" in failure(one.deploy(1, **options))
         assert len(one.starts) == starts
         pack = release_pack(one.folder / dest[:4] / "release", steps=[{"copy": {"content": "", "dest": dest}}])
         assert [result(one.play("deploy", vllm_packs=[pack], **options)) for _ in range(2)] == ["deployed", "unchanged"]
@@ -115,7 +117,7 @@ def test_a_renewed_certificate_restarts_the_same_release_and_no_rollback_minds(o
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda tls: (tls / "key.pem").unlink(), "key.pem, which is missing"),
+        (lambda tls: (tls / "key.pem").unlink(), "key.pem, which is no file"),
         (lambda tls: shutil.copy(certificates.issue(tls / "other")["ssl_keyfile"], tls), "and its own key"),
         (lambda tls: (tls / "ca.pem").write_text("half"), "ca.pem cannot be loaded"),
     ],
@@ -177,6 +179,20 @@ def test_each_node_gets_the_format_that_its_vllm_loads(fleet_for, origin, hub, f
     write_files(fleet.hosts["node2"].site, CURRENT)
     run = fleet.bring(hub.source if from_hub else None, vllm_preflight=True)
     assert (run.failed, [served(host) & {HF, MISTRAL} for host in fleet.hosts.values()]) == ([], [{HF}, {MISTRAL}])
+
+
+@pytest.mark.slow
+def test_the_vllm_of_a_lock_chooses_the_format(fleet_of, origin, house):  # noqa: F811
+    fleet = fleet_of(1, PlayedFleet)
+    node = fleet.hosts["node1"]
+    write_files(origin, {HF: WHOLE, MISTRAL: WHOLE, **index(HF, HF)})
+    stripped(node)
+    lock = house.lock(house.vllm("0.6.3"))
+    options = {"vllm_model": None, "vllm_model_source": {"controller": str(origin)}, "vllm_runtime": lock}
+    assert result(fleet.deploy(1, check_mode=True, **options)) == "would change"
+    run = fleet.deploy(1, **options)
+    assert result(run) == "deployed", run.report
+    assert served(node) & {HF, MISTRAL} == {HF}
 
 
 @pytest.mark.slow
