@@ -20,7 +20,7 @@ name: full
 description: Everything.
 requires: {packages: {vllm: "==0.6.3"}, packs: [], platform: [cpu], payload: A checkout.}
 conflicts: [rival]
-follows: {src: a.py, sha256: [abc], instead: other}
+follows: {src: a.py, sha256: [e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855], instead: other}
 steps:
   - {copy: {src: a.py, dest: vllm/, mode: "0755", optional: false}, why: Because.}
   - copy: {content: "", dest: vllm/b.py}
