@@ -12,7 +12,7 @@ from .errors import Damaged, FleetError
 _HASH = r"[0-9a-f]{12,}(\..*)?"
 # What may be there before state.json is, each with the names that we give to what is in it.
 _EARLY_FOLDERS = {
-    "blobs": _HASH,
+    "blobs": rf"(memo-)?{_HASH}",
     "releases": r"(0-)?[0-9a-f]{10,}\..*",
     "kernels": rf"{_HASH}|locks",
     "views": _HASH,
