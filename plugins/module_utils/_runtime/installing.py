@@ -108,7 +108,8 @@ def _make(environment: Environment, base: str, install: Install, index: list[str
     store = environment.store
     installer, *wheels = (_cached(store, sha) for sha in (install.installer, *install.wheels.values()))
     environment.delete()
-    refuse_size("the environment", sum(map(_unpacked, wheels)), shutil.disk_usage(store.folder).free, store.folder)
+    room = shutil.disk_usage(store.folder).free
+    refuse_size("the environment", sum(map(_unpacked, wheels)), room, store.folder)
     lines = [
         f"{name} @ {Path(wheel).as_uri()} --hash=sha256:{sha}"
         for (name, sha), wheel in zip(install.wheels.items(), wheels)
@@ -117,6 +118,8 @@ def _make(environment: Environment, base: str, install: Install, index: list[str
     try:
         children.run_checked([base, "-I", "-m", "venv", "--without-pip", environment.folder], 600, {})
         _run_pip(environment, installer, lines + install.lines, index)
+        taken = room - shutil.disk_usage(store.folder).free
+        refuse_size("the environment", taken, room, store.folder)  # an index's wheels were not known before
         children.run_checked(["sync", "-f", environment.folder], environments.TIMEOUT, service_environment())
         record = Record(install.packages, [install.installer, *install.wheels.values()], environment.metadata())
         store.write(record, environments.FOLDER, environment.name, environments.RECORD)

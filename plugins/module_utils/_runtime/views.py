@@ -6,7 +6,7 @@ A view is named by its content, so releases share one, and the next is built whi
     views/NAME/packages/TOP   a package, among links to its neighbours, which a binary may look for at $ORIGIN/..
     views/NAME/path/TOP       a link to that. This folder leads PYTHONPATH.
     views/NAME/hooks/         views_helper, where it is needed
-    views/NAME/files.json     the mode, size and time of each file in packages/, once the view is whole
+    views/NAME/files.json     the listing of packages/, once the view is whole
 
 Until a release has served from it, a view of packages follows the vendor's files. From then on it stays as it is.
 """
@@ -16,22 +16,19 @@ from __future__ import annotations
 import inspect
 import os
 import shutil
-import stat
 from typing import Any, Iterable, Iterator, Mapping, cast
 
 from .._base import digests, durable, paths
-from .._base.errors import Damaged
-from .._patch.base import Base, Drift, untouched, walk
+from .._patch.base import Base, Drift, untouched
 from .._store import entries, releases
 from .._store.blobs import Blobs
 from .._store.records import Entry, RootRecord, State, ViewedRecord, view_of
 from .._store.releases import ID_LENGTH
 from .._store.store import Store
-from . import views_helper
+from . import listing, views_helper
 from .mirror import Mirror, NoRoom, Repair, SolidMirror
 
 FOLDER = "views"
-LISTING = "files.json"
 PAYLOAD = "payload-"  # begins the name of a root that holds a script's payload, and has its view from the start
 Roots = Mapping[str, RootRecord]
 
@@ -92,6 +89,10 @@ def drift(state: State) -> Iterator[Drift]:
             found = entries.observe(file)
             if entries.sha(found) != entries.sha(wanted):
                 yield Drift(file, "edited" if found else "deleted")
+    packages = [record for record in committed(state).values() if record["top"] != paths.MODEL]
+    for folder in sorted({os.path.dirname(record["view"]) for record in packages}):
+        for file in _damaged(folder, packages):
+            yield Drift(file, "edited" if os.path.isfile(file) else "deleted")
 
 
 def build(store: Store, state: State, sources: Iterable[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
@@ -103,11 +104,8 @@ def build(store: Store, state: State, sources: Iterable[tuple[Base, ViewedRecord
         records = [record for __, record in group]
         if records[0]["top"] == paths.MODEL:
             _follow(Mirror(blobs), folder, group)
-        elif folder_of(records[0]) in _served(store, state) and _is_intact(folder, records):
-            repair = Repair(blobs)
-            for record in records:
-                repair.update(record["view"], record["view"], changed_files(record))
-            _make_importable(repair, folder, records)
+        elif folder_of(records[0]) in _served(store, state) and _is_whole(folder, records):
+            _mend_packages(folder, group, blobs)
         else:
             _build_packages(folder, group, blobs)
 
@@ -116,14 +114,14 @@ def detach(store: Store, blobs: Blobs) -> None:
     """A view without a listing may have hard links to the vendor's files. Give it files of its own."""
     for name in _names(store.path(FOLDER)):
         packages = store.path(FOLDER, name, "packages")
-        if os.path.isdir(packages) and not os.path.exists(_listing(packages)):
+        if os.path.isdir(packages) and not listing.exists(packages):
             mirror = SolidMirror(blobs, packages, _other_packages(packages))
             for path in [os.path.join(folder, file) for folder, __, files in os.walk(packages) for file in files]:
                 if os.path.isfile(path) and not os.path.islink(path) and os.stat(path).st_nlink > 1:
                     mirror.detach(path)
             mirror.flush()
             if os.path.isdir(store.path(FOLDER, name, "path")):
-                _list(packages)
+                listing.write(packages)
 
 
 def collect(store: Store, kept: Iterable[Roots]) -> None:
@@ -139,7 +137,7 @@ def _names(folder: str) -> list[str]:
 def _other_packages(folder: str) -> list[str]:
     views = os.path.dirname(os.path.dirname(folder))
     others = (os.path.join(views, name, "packages") for name in _names(views))
-    return [other for other in others if other != folder and os.path.exists(_listing(other))]
+    return [other for other in others if other != folder and listing.exists(other)]
 
 
 def _served(store: Store, state: State) -> set[str]:
@@ -150,34 +148,34 @@ def _served(store: Store, state: State) -> set[str]:
     return {folder_of(record) for release in kept for record in among(release.roots).values()}
 
 
-def _listing(packages: str) -> str:
-    return os.path.join(os.path.dirname(packages), LISTING)
+def _is_whole(packages: str, records: list[ViewedRecord]) -> bool:
+    """path/ is made last."""
+    has_roots = all(os.path.lexists(record["view"]) for record in records if not record["files"])
+    return has_roots and os.path.isdir(packages) and os.path.isdir(os.path.join(os.path.dirname(packages), "path"))
 
 
-def _summary(path: str) -> list[int] | None:
-    """In whole seconds, which is what an image or a backup keeps."""
-    try:
-        found = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return [found.st_mode, found.st_size, int(found.st_mtime)] if stat.S_ISREG(found.st_mode) else None
+def _damaged(packages: str, records: list[ViewedRecord]) -> list[str]:
+    """Among the files that no pack has changed."""
+    changed = {entries.join(record["view"], path) for record in records for path in record["files"]}
+    return [file for path in listing.differing(packages) if (file := os.path.join(packages, path)) not in changed]
 
 
-def _list(packages: str) -> None:
-    found = ((path, _summary(os.path.join(packages, path))) for path in walk(packages))
-    durable.write_json(_listing(packages), {path: summary for path, summary in found if summary})
-
-
-def _is_intact(packages: str, records: list[ViewedRecord]) -> bool:
-    """But for the changed files, which the store has. Any other can only come from the vendor's again."""
-    try:
-        listed = durable.read_json(_listing(packages))
-    except Damaged:
-        return False
-    changed = {entries.join(record["top"], path) for record in records for path in record["files"]}
-    return listed is not None and all(
-        path in changed or _summary(os.path.join(packages, path)) == summary for path, summary in listed.items()
-    )
+def _mend_packages(packages: str, group: list[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
+    """Only a damaged file comes from the vendor's again."""
+    records = [record for __, record in group]
+    mirror, repair = SolidMirror(blobs, packages, _other_packages(packages)), Repair(blobs)
+    damaged = _damaged(packages, records)
+    for base, record in group:
+        in_store = _originals_in_store(base)
+        for file in (file for file in damaged if paths.is_within(file, record["view"])):
+            path = file[len(record["view"]) + 1 :]
+            durable.make_folder(os.path.dirname(file))
+            mirror.update(base.absolute(path), file, {"": in_store[path]} if path in in_store else {})
+        repair.update(record["view"], record["view"], changed_files(record))
+    repair.flush()
+    _make_importable(mirror, packages, records)
+    if listing.exists(packages):
+        listing.write(packages)
 
 
 def _follow(mirror: Mirror, folder: str, group: list[tuple[Base, ViewedRecord]]) -> None:
@@ -189,7 +187,7 @@ def _follow(mirror: Mirror, folder: str, group: list[tuple[Base, ViewedRecord]])
 
 def _build_packages(packages: str, group: list[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
     mirror, is_new = SolidMirror(blobs, packages, _other_packages(packages)), not os.path.isdir(packages)
-    needs_listing = is_new or os.path.exists(_listing(packages))  # otherwise `detach` has yet to see it
+    needs_listing = is_new or listing.exists(packages)  # otherwise `detach` has yet to see it
     try:
         _follow(mirror, packages, group)
     except NoRoom:
@@ -198,7 +196,7 @@ def _build_packages(packages: str, group: list[tuple[Base, ViewedRecord]], blobs
         raise
     _make_importable(mirror, packages, [record for __, record in group])
     if needs_listing:
-        _list(packages)
+        listing.write(packages)
 
 
 def _originals_in_store(base: Base) -> dict[str, Entry | None]:

@@ -108,8 +108,26 @@ def test_a_release_that_never_served_gets_the_vendors_mended_file(single):
 def test_a_rollback_mends_a_kept_view(single):
     for number in (2, 3):
         single.deploy(number, **BESIDE)
-    (packages(single.node)[0] / SERVER).unlink()
+    older = packages(single.node)[0]
+    before = contents(older / "vllm")
+    (older / SERVER).unlink()
+    (single.node.site / "vllm/stray.py").touch()
     assert single.play("rollback").results == {"node1": "restored"}
+    assert contents(older / "vllm") == before
+
+
+@pytest.mark.slow
+def test_an_edit_of_a_views_unchanged_file_is_drift_and_a_new_time_is_not(node):
+    pack = node.pack()
+    node.deploy(pack, install="beside")
+    file = packages(node)[0] / SERVER
+    os.utime(file, (1, 1))
+    assert node.status()["drift"] == []
+    content = break_in_place(file)
+    assert node.status()["drift"] == [{"path": str(file), "kind": "edited"}]
+    assert "edited by hand" in refusal(node.stage, pack, install="beside")
+    assert node.deploy(pack, install="beside", overwrite_edits=True)["reasons"] == ["files drifted"]
+    assert (file.read_bytes(), len(list(node.state.glob("edited/**/api_server.py")))) == (content, 1)
 
 
 def test_a_view_that_would_fill_the_disk_is_refused_and_takes_no_space(node, monkeypatch):

@@ -160,6 +160,18 @@ def test_a_wheel_that_is_not_the_locks_or_the_nodes_is_refused(bare, house, tag,
     assert not bare.state.exists()
 
 
+def test_an_install_from_an_index_that_fills_the_disk_is_taken_back(bare, house, monkeypatch):
+    wheel = house.vllm("0.6.3")
+    index = write_files(house.folder / "simple", {"vllm/index.html": f'<a href="{wheel.as_uri()}">{wheel.name}</a>'})
+
+    def usage(path):
+        return SimpleNamespace(free=(1 if environments(bare) else 1024) << 20)
+
+    monkeypatch.setattr(installing.shutil, "disk_usage", usage)
+    assert "would take 1023 MiB" in refusal(stage, bare, {**house.lock(wheel), "index": index.as_uri()})
+    assert environments(bare) == []
+
+
 def test_a_disk_without_room_is_refused_and_remove_takes_the_wheels(fleet_of, house, monkeypatch):
     fleet = fleet_of(1, PlayedFleet)
     host, runtime = stripped(fleet.hosts["node1"]), house.lock(house.vllm("0.6.3"))
