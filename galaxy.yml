@@ -39,9 +39,7 @@ build_ignore:
   - upgrade_check.yml
   - verify.yml
   - benchmarks
-  - inventories/demo
   - inventories/lab
-  - locks
   - molecule
   - pyproject.toml
   - tools

@@ -20,7 +20,7 @@ from tools.layout import MODEL, VENDOR_PYTHON
 pytestmark = pytest.mark.slow
 SHIPPED = ["cpu_backend", "honor_host", "hot_path"]
 TOP = {"MANIFEST.json", "FILES.json", "LICENSE", "README.md", "requirements.txt", "awx", "changelogs", "docs"}
-TOP |= {"examples", "files", "inventories", "meta", "playbooks", "plugins", "roles", "tests"}
+TOP |= {"examples", "files", "inventories", "locks", "meta", "playbooks", "plugins", "roles", "tests"}
 
 
 def test_the_tarball_holds_the_product_and_nothing_else(tarball, checkout):
@@ -30,7 +30,7 @@ def test_the_tarball_holds_the_product_and_nothing_else(tarball, checkout):
     assert {name.split("/")[0] for name in names} == TOP
     assert not [name for name in names if "/." in name or "__pycache__" in name]
     partly = {"/".join(name.split("/")[:2]) for name in names if name.startswith(("tests/", "inventories/"))}
-    assert partly == {"tests/sanity", "inventories/bi100"}
+    assert partly == {"tests/sanity", "inventories/bi100", "inventories/demo"}
     # By default the build drops some names, such as *.retry. A pack must not lose a source that way.
     packs = {str(file.relative_to(checkout)) for file in (checkout / "files").rglob("*") if file.is_file()}
     assert packs <= names
@@ -76,8 +76,6 @@ def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_pat
     user = User(host, tmp_path / "home", programs)
     # 2.16.20 says this of the task that it makes itself from a role's argument spec.
     user.foreign_warnings = ["Using a mapping for `action` is deprecated"]
-    listens = "The server also listens on"  # torch's store, on every address
-    user.foreign_warnings += [listens, f"[node1] {listens}"]
     use_real_vllm(host)
     host.variables["vllm_packs"].append(with_template_pack(user))
 
