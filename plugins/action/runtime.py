@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..plugin_utils._command import options
 from ..plugin_utils.runtime_action import RuntimeAction
 
 
 class ActionModule(RuntimeAction):
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         check_mode = bool(self._task.check_mode)
-        result = self.provide(self.read_runtime(args.get("runtime")), args, check_mode)
+        result = self.provide(self.read_runtime(args.get("runtime")), options.for_interpreter(args), check_mode)
         if check_mode and result["changed"]:
             result["warnings"] = [f"{result['python']} does not exist yet, and check mode does not install it."]
         return result
