@@ -21,7 +21,7 @@ USUAL = Wanted()
 
 @pytest.fixture
 def probe(monkeypatch):
-    def run(old=None, known=FLOAT32, wanted=USUAL, flags=None, has_gpu=False, **faults):
+    def run(old=None, known=FLOAT32, wanted=USUAL, flags=None, has_gpu=False, spoil=None, **faults):
         monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(FAULTS=faults))
         spec = importlib.util.spec_from_file_location("toy", FAKE_VLLM / "vllm/toy.py")
         toy, sent = importlib.util.module_from_spec(spec), []
@@ -31,7 +31,8 @@ def probe(monkeypatch):
             sent.append(request["body"])
             if not request["path"].endswith("completions"):
                 return {"status": 404, "body": ""}
-            return {"status": 200, "body": toy.answer({"logprobs": 1, **request["body"]})}
+            answer = {"status": 200, "body": toy.answer({"logprobs": 1, **request["body"]})}
+            return (spoil and spoil(request["body"], answer["body"])) or answer
 
         random.seed(0)
         probes = Probes(Asker(SimpleNamespace(send=send), flags or {}, 1), known, old and old.own, wanted)
@@ -74,6 +75,45 @@ def test_on_a_gpu_prefill_also_rereads_the_first_tokens_after_the_long_prompt(pr
 def test_a_gentle_probe_meets_no_cached_prefix_and_no_long_prompt(probe):
     gentle = probe(wanted=Wanted(is_gentle=True), no_prefixes=1)
     assert max(len(json.dumps(body.get("prompt"))) for body in gentle.sent) < 1500
+    assert not any(isinstance(body.get("prompt"), list) for body in gentle.sent)
+
+
+@pytest.mark.parametrize("fault", ["presence_penalty", "firm_penalty"])
+def test_a_servers_own_penalty_fails_nothing_even_if_no_request_can_turn_it_off(probe, fault):
+    assert probe(probe(), **{fault: 1.5}).failed == []
+
+
+def refusing(part, status):
+    return lambda body, answer: part in json.dumps(body) and {"status": status, "body": "no"}
+
+
+@pytest.mark.parametrize(
+    ("part", "name"),
+    [("top_logprobs", "a chat's log-probabilities"), ("notebook", "a cached prefix"), ("Ledger", "a long context")],
+)
+def test_a_refused_probe_fails_unless_that_was_meant_or_known(probe, part, name):
+    old, expected, spoil = probe(), Wanted(expect_change=True), refusing(part, 400)
+    assert f"'{name}' failed" in probe(old, spoil=spoil).found.problems[0]
+    assert f"'{name}'" in probe(old, wanted=expected, spoil=refusing(part, 500)).found.problems[0]
+    meant = probe(old, wanted=expected, spoil=spoil)
+    assert meant.failed == probe(meant, spoil=spoil).failed == []
+
+
+def test_on_a_first_deploy_only_a_model_with_a_template_must_chat(probe):
+    spoil = refusing("messages", 400)
+    base = probe(spoil=spoil)
+    assert (base.failed, base.found.notes) == ([], [])
+    assert probe(known=replace(FLOAT32, has_template=True), spoil=spoil).failed == ["a chat"]
+
+
+@pytest.mark.parametrize("top", [{"": -0.1, "\ufffd": -3}, {" bal": math.nan, " bam": math.nan}])
+def test_a_long_context_that_gives_no_words_or_no_numbers_fails(probe, top):
+    def spoil(body, answer):
+        if "Ledger" in body.get("prompt", ""):
+            count = body["max_tokens"]
+            answer["choices"][0]["logprobs"] = {"tokens": [next(iter(top))] * count, "top_logprobs": [top] * count}
+
+    assert "a long " in probe(probe(), spoil=spoil).failed[0]
 
 
 def test_limits_follow_the_dtype_and_the_old_releases_noise(probe):

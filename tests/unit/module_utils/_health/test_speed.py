@@ -22,3 +22,11 @@ def test_a_run_below_the_floor_gets_more_samples(rates, floor, found):
 
 def test_a_server_that_declines_the_request_is_not_measured():
     assert speed.measure(server([1], 400), 1, 0) is None
+
+
+def test_tokens_that_once_came_in_a_burst_make_no_slowdown():
+    burst, usual = (
+        {"tokens_per_second": rate, "first_token_seconds": wait} for rate, wait in ((31000, 0.04), (800, 0))
+    )
+    assert speed.slowdown(usual, burst) < 1.5
+    assert speed.slowdown({**usual, "tokens_per_second": 800 / 55}, usual) == 55
