@@ -84,7 +84,9 @@ passed:
   type: list
   elements: str
 speed:
-  description: C(tokens_per_second) and C(first_token_seconds). Null for a server that was started by hand.
+  description:
+    - C(tokens_per_second) and C(first_token_seconds), or C(request_seconds) for a server that does not generate.
+    - Null for a server that was started by hand.
   returned: success
   type: dict
 agreement:

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import os
-import time
 from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Mapping, NoReturn, Optional
 
-from .._agreement import baseline, verdict
+from .._agreement import verdict
 from .._agreement.asking import SERIAL, Asker
 from .._agreement.probes import Agreement, Wanted
 from .._base import ports, processes
 from .._base.blanking import Blanker
 from .._base.errors import FleetError, given, refuse, tail
-from .._engine import progress, tasks
+from .._engine import tasks
 from .._engine.client import Client, NoAnswer, NoModel
-from .._engine.tasks import Task
 from .._engine.traits import API_KEY
 from .._probe import gpu_memory
 from .._slot import launcher, recheck, secrets, tether
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
-from . import commands, evidence, exposure, logs, speed
+from . import commands, evidence, exposure, logs
 from .brief import Brief, brief
 from .load import Load, Trial
+from .pace import Pace
 
 SIGN_OF_LIFE = 15
 LOG_LINES = 40
@@ -74,8 +73,7 @@ class Examination:
         self.client = Client(self.server, key or self.held_key)
         self.main = supervisor.main()
         self.since = slot.service.started_at
-        self.is_on_trial = verdict.is_on_trial(slot, self.release)
-        self.is_serial = questions.is_serial or not self.is_on_trial
+        self.is_serial = questions.is_serial or not verdict.is_on_trial(slot, self.release)
         self.warnings: list[str] = []
 
     def run(self) -> Findings:
@@ -117,8 +115,10 @@ class Examination:
                 doing = f"Check {check['name']}"
                 answers.append(self._answer(check) if task.value in check["tasks"] else None)
             doing = "Measuring the speed"
-            if self.supervisor.runs_launcher and task is Task.GENERATE:
-                measured, slowdown = self._measure(last_good_speed, problems)
+            if self.supervisor.runs_launcher:
+                pace = Pace(self.slot, self.release, self.client, timeout, task)
+                measured = pace.measure(self.questions.min_tokens_per_second, self.questions.max_slowdown)
+                slowdown, problems = pace.slowdown, pace.problems
             doing = "Comparing its answers"
             if self.supervisor.runs_launcher and wanted:
                 asker = Asker(self.client, self.server.args, timeout, is_serial=self.is_serial)
@@ -142,40 +142,6 @@ class Examination:
         answers = [self._answer(check) if "inspect" in check else None for check in checks]
         problems, number = self._afterwards(), given(self.server.rank).number
         return {"answers": self.blank(answers), "problems": self.blank(problems), "rank": number}
-
-    def _measure(
-        self, before: Mapping[str, float] | None, problems: list[str]
-    ) -> tuple[dict[str, float] | None, float | None]:
-        """The speed, and a new release's slowdown. One that is too much by default is added to `problems`."""
-        drop, rate = self.questions.max_slowdown, (before or {}).get("tokens_per_second", 0)
-        is_held = bool(drop is None and before and self.is_on_trial and self._has_same_model_and_flags())
-        share = 1 - drop / 100 if drop is not None else is_held / speed.FAR
-        floor = max(self.questions.min_tokens_per_second or 0, rate * share)
-        began, waited = time.monotonic(), speed.waits(self.supervisor.members() if is_held else [])
-        measured = speed.measure(self.client, self.questions.request_timeout, floor)
-        if not (measured and before and self.is_on_trial):
-            return measured, None
-        factor = speed.slowdown(measured, before)
-        if is_held and factor >= speed.FAR and (factor >= speed.FAR_IF_DISTURBED or self._was_alone(began, waited)):
-            problems.append(
-                f"The server is {factor:g} times as slow as the last good release, with the same model and flags: it "
-                f"decodes {measured['tokens_per_second']:g} tokens a second, and that decoded {rate:g}.\n"
-                "Look for a slow path in what has changed. If this is meant, deploy with vllm_max_slowdown=100."
-            )
-        return measured, factor
-
-    def _has_same_model_and_flags(self) -> bool:
-        old = self.slot.kept_release(self.slot.service.last_good)
-        if not (old and old.server and old.server.args == self.server.args):
-            return False
-        now, before = (baseline.numerics_of(self.store, each) for each in (self.release, old))
-        return "model" not in now.changes_since(before)
-
-    def _was_alone(self, since: float, waited: Mapping[str, float]) -> bool:
-        """Whether the server has had its CPUs and no clients. Its gauge may still count our own request."""
-        lost = sum(now - waited.get(name, 0) for name, now in speed.waits(self.supervisor.members()).items())
-        metrics = self.client.send({"path": "/metrics"}, self.questions.request_timeout)["body"]
-        return lost < speed.DISTURBED * (time.monotonic() - since) and (progress.in_flight(str(metrics)) or 0) <= 1
 
     def _is_alive(self) -> bool:
         return self.questions.pid in (None, self.main and self.main.pid) and self.supervisor.still_runs(self.main)

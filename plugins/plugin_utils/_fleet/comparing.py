@@ -73,6 +73,8 @@ class Comparing:
             self.say(f"{name}: {wording.differences(prepared) or 'the release in service'}")
             tried.append(Variant(name, str(prepared.release), prepared.differences))
             node.snapshot = prepared.snapshot
+        brief = given(node.prepared).brief
+        loads.refuse_unfit(load, brief.server["args"] if brief else {})
         if check_mode:
             node.note = Note("would change", f"would compare {', '.join(releases)}")
             return {"changed": True}

@@ -25,6 +25,8 @@ def speed(measured: dict[str, float] | None, slowdown: float | None = None) -> s
     if not measured:
         return ""
     slower = f" ({slowdown:g} times as slow as the last good release)" if slowdown and slowdown >= NOTABLE else ""
+    if "request_seconds" in measured:
+        return f", a request in {measured['request_seconds']:g} s{slower}"
     return f", {measured['tokens_per_second']:g} tokens/s{slower}, first token in {measured['first_token_seconds']:g} s"
 
 

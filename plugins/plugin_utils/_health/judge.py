@@ -45,7 +45,7 @@ def speed_problems(
     rate, floor, drop = speed["tokens_per_second"], limits["min_tokens_per_second"], limits["max_slowdown"]
     if floor is not None and rate < floor:
         yield f"The server decodes {rate:g} tokens a second, and vllm_min_tokens_per_second is {floor:g}."
-    if drop is not None and last_good and rate < last_good["tokens_per_second"] * (1 - drop / 100):
+    if drop is not None and last_good and rate < last_good.get("tokens_per_second", 0) * (1 - drop / 100):
         yield (
             f"The server decodes {rate:g} tokens a second, and the last good release decoded "
             f"{last_good['tokens_per_second']:g}. vllm_max_slowdown allows {drop:g}% less."

@@ -9,6 +9,7 @@ from typing import Any, Callable, Mapping
 
 from ansible.module_utils.common import validation
 
+from ...module_utils._agreement import texts
 from ...module_utils._base.errors import FleetError
 from ...module_utils._health.load import MOST_AT_ONCE, Line, Load
 from .._packs import text
@@ -48,6 +49,17 @@ def settings(given: object) -> Load | None:
     if "file" in values and {"prompt_tokens", "max_tokens"} & set(values):
         raise TypeError("a file's requests have their own lengths, so prompt_tokens and max_tokens do not go with it")
     return Load(**values)
+
+
+def refuse_unfit(load: Load, flags: Mapping[str, Any]) -> None:
+    """What no server with these flags can be sent, whatever its tokenizer."""
+    wanted, limit, least = load.prompt_tokens, str(flags.get("max-model-len")), len(texts.ledger(0, "").split())
+    if wanted and wanted <= least:
+        raise FleetError(f"Prompts of {wanted} tokens cannot be made. Raise prompt_tokens in vllm_load to 100 or more.")
+    if wanted and limit.isdecimal() and texts.FILLED * wanted > int(limit):
+        raise FleetError(
+            f"Prompts of {wanted} tokens exceed the max_model_len of {limit}. Lower prompt_tokens in vllm_load."
+        )
 
 
 def with_lines(load: Load, find: Callable[[str], str]) -> Load:

@@ -56,7 +56,7 @@ def conclude(findings: Findings, asked: Sequence[Check], limits: Limits) -> list
     answered = [(check, answer) for check, answer in zip(asked, findings.answers) if answer is not None]
     problems = [problem for pair in answered for problem in judge.failures(*pair)]
     problems += findings.problems
-    if findings.speed:
+    if findings.speed and "tokens_per_second" in findings.speed:
         problems += judge.speed_problems(findings.speed, findings.last_good_speed, vars(limits))
     try:
         refuse(f"Release {findings.release} failed verification, although /health answered 200:", problems)

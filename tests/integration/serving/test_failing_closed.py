@@ -100,9 +100,16 @@ def test_the_default_checks_of_other_tasks_send_one_text_at_a_time_too(node, tas
 def test_a_far_slower_release_reverts_and_a_new_flag_has_its_slowdown_reported(fleet):
     fleet.node.variables |= {"vllm_checks": ["models"], "vllm_agreement": False, "vllm_request_timeout": 5}
     fleet.deploy(1)
-    assert "with the same model and flags" in reverted(fleet.deploy(2, "slow=0.06"))
-    run = fleet.deploy(2, "slow=0.02", vllm_args={"dtype": "float32", "enforce_eager": True})
+    assert "with the same model and flags" in reverted(fleet.deploy(2, "slow=0.1"))
+    run = fleet.deploy(2, "slow=0.03", vllm_args={"dtype": "float32", "enforce_eager": True})
     assert "times as slow as the last good release" in deployed(run) and run.data["nodes"]["node1"]["slowdown"] > 2
+
+
+def test_a_far_slower_embedding_server_fails_too(node):
+    node.deploy(node.pack("embeds"), checks=[])
+    assert "times as slow" in refusal(
+        node.serve, node.stage(node.pack("embeds slow=0.6"), checks=[]), request_timeout=2
+    )
 
 
 def test_a_comparison_refuses_a_load_that_cannot_be_made_and_fails_if_it_measured_nothing(single, tmp_path):

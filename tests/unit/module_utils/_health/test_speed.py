@@ -30,3 +30,9 @@ def test_tokens_that_once_came_in_a_burst_make_no_slowdown():
     )
     assert speed.slowdown(usual, burst) < 1.5
     assert speed.slowdown({**usual, "tokens_per_second": 800 / 55}, usual) == 55
+
+
+def test_a_slow_first_token_counts_unless_there_is_a_queue():
+    before = {"tokens_per_second": 31, "first_token_seconds": 1}
+    now = {**before, "first_token_seconds": 99}
+    assert (speed.slowdown(now, before), speed.slowdown(now, before, has_queue=True)) == (50, 1)

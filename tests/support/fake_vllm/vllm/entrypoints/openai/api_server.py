@@ -95,6 +95,7 @@ class Handler(BaseHTTPRequestHandler):
         if "one_prefill" in FAULTS and isinstance(texts, list) and len(texts) > 1:
             os._exit(0)
         if self.path == "/v1/embeddings" and "embeds" in FAULTS:
+            time.sleep(FAULTS.get("slow", 0))
             texts = request["input"] if isinstance(request.get("input"), list) else [request.get("input", "")]
             data = [{"embedding": embed(str(text))} for text in texts]
             self.reply(200, {"data": data, "usage": {"prompt_tokens": len(self.prompt)}})
