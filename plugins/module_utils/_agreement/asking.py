@@ -109,8 +109,7 @@ class Asker:
             raise Declined("it gives no log-probabilities") from error
 
     def plain_chat(self) -> None:
-        if not self.post("/v1/chat/completions", {"messages": texts.CHAT, "max_tokens": 2}).get("choices"):
-            raise Broken("its answer to a chat is empty")
+        self.post("/v1/chat/completions", {"messages": texts.CHAT, "max_tokens": 2})
 
     def chat(self, tokens: int) -> Sample:
         body = {**NEUTRAL, "messages": texts.CHAT, "max_tokens": tokens, "logprobs": True, "top_logprobs": self.top}

@@ -19,7 +19,17 @@ from .speed import STREAM, Timing, timing
 
 MOST_AT_ONCE, USUAL_AT_ONCE = 256, 4
 SHOWN = 5
-_LENGTHENING = ("n", "best_of", "min_tokens", "max_completion_tokens", "stream", "stream_options")
+# Of a request to a server in service. The last two can kill it.
+_LEFT_OUT = (
+    "n",
+    "best_of",
+    "min_tokens",
+    "max_completion_tokens",
+    "stream",
+    "stream_options",
+    "echo",
+    "prompt_logprobs",
+)
 
 
 @dataclass(frozen=True)
@@ -89,18 +99,19 @@ class Trial:
         return {name: round(value, 5) for name, value in figures.items() if value is not None}
 
     def obstacles(self) -> list[str]:
-        """Of a file, the first request for each route and model is tried, cut short."""
+        """Of a file, the shortest request for each route and model is tried, cut short."""
         try:
             if not self.load.lines:
                 self._made_up(tasks.detect(self.client, self._left()))
         except FleetError as error:
             return [f"{error}."]
-        firsts = {(line.path, str(line.body.get("model"))): line for line in reversed(self.load.lines)}
+        by_length = sorted(self.load.lines, key=lambda line: -len(str(line.body)))
+        shortest = {(line.path, str(line.body.get("model"))): line for line in by_length}
         found = []
-        for line in firsts.values():
+        for line in shortest.values():
             body = dict(line.body)
             if line.path.endswith("/completions"):
-                body = {name: value for name, value in body.items() if name not in _LENGTHENING}
+                body = {name: value for name, value in body.items() if name not in _LEFT_OUT}
                 body["max_tokens"] = 1
             fault = _fault(tasks.send_singly(self.client, {"path": line.path, "body": body}, self._left()))
             found += [f"The server refuses line {line.number} of {self.load.file}: {fault}."] * bool(fault)
