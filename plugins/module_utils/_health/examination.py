@@ -94,7 +94,7 @@ class Examination:
             return {}
         is_cpu = self.release.platform == "cpu"
         try:
-            figures = trial.run(lambda: None if is_cpu else gpu_memory.fullest(self.release.env))
+            figures = trial.run(lambda: None if is_cpu else gpu_memory.fullest(self.release.env, self.server.args))
         except FleetError as error:
             trial.problems.append(f"{error}.")
         problems = [each[:500] for each in self.blank([*trial.problems, *self._afterwards()])]
