@@ -171,7 +171,7 @@ class Examination:
     def _answer(self, check: Mapping[str, Any]) -> dict[str, Any]:
         timeout = check.get("timeout", self.questions.request_timeout)
         if "command" in check:
-            return commands.run(check["command"], self.client, timeout)
+            return commands.run(check["command"], self.client, timeout, check.get("files"))
         if "inspect" in check:
             return {"processes": self._witnessed()}
         if "request" in check:
