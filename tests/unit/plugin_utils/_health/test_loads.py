@@ -68,5 +68,4 @@ def test_a_wrong_setting_is_refused(given):
 
 @pytest.mark.parametrize(("tokens", "said"), [(5, "Raise prompt_tokens"), (4000, "max_model_len of 2048")])
 def test_a_load_that_no_such_server_can_take_is_refused(tokens, said):
-    with pytest.raises(FleetError, match=said):
-        loads.refuse_unfit(loads.settings({"prompt_tokens": tokens}), {"max-model-len": 2048})
+    assert said in refusal(loads.refuse_unfit, Load(prompt_tokens=tokens), {"max-model-len": 2048})
