@@ -55,6 +55,9 @@ class Preparing:
         if self.settings.load:  # a file that cannot be sent is refused before anything stops
             loads.with_lines(self.settings.load, self.link.action.find)
         result = self._stage(release)
+        brief = given(self.node.prepared).brief
+        if self.settings.load and brief:
+            loads.refuse_unfit(self.settings.load, brief.server["args"])
         if given(self.node.prepared).rank:
             return {**result, "is_rank": True}
         self._conclude_staging(check_mode)

@@ -105,3 +105,8 @@ def test_in_an_image_the_launcher_ends_for_the_platform_to_restart_it(node):
             os.kill(worker, signal.SIGKILL)
         assert container.wait(60) in status
         assert ("past vllm_hang_timeout" in container.communicate()[0]) == hangs
+
+
+def test_a_load_that_the_flags_rule_out_stops_no_server(trio):
+    run = trio.deploy(2, vllm_load={"prompt_tokens": 4000}, vllm_args={"max_model_len": 2048})
+    assert "exceed the max_model_len of 2048" in run.summary("node1") and trio.starts == []
