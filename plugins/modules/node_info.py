@@ -163,10 +163,20 @@ problems:
   elements: str
 """
 
+from typing import Any
+
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils._base.errors import FleetError
+from ..module_utils._base.module import conclude
 from ..module_utils._probe import node
+
+
+def probe(options: dict[str, Any]) -> dict[str, Any]:
+    facts = node.observe(options["python"], options["env"], options["gpu_timeout"])
+    model, args = node.model_and_args(facts, options["model"], options["args"])
+    if options["preflight"]:
+        node.refuse_unready(facts, model, args, options["env"], options["state_dir"])
+    return {"changed": False, "node": facts, "model": model}
 
 
 def main() -> None:
@@ -183,15 +193,7 @@ def main() -> None:
         },
         supports_check_mode=True,
     )
-    params = module.params
-    try:
-        facts = node.observe(params["python"], params["env"], params["gpu_timeout"])
-        model, args = node.model_and_args(facts, params["model"], params["args"])
-        if params["preflight"]:
-            node.refuse_unready(facts, model, args, params["env"], params["state_dir"])
-    except FleetError as error:
-        module.fail_json(msg=str(error), **error.details)
-    module.exit_json(changed=False, node=facts, model=model)
+    conclude(module, lambda: probe(module.params))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.dialect import Dialect
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.options import Takes
 
+from tests.support.nodes import write
 from tests.support.real_parsers import RealParser
 from tools import install, runtimes
 
@@ -62,4 +63,13 @@ def test_a_false_that_leaves_its_switch_on_is_refused(vllm):
 
 
 def test_abbreviations_and_a_quoted_false_pass(vllm):
-    assert vllm.rehearse({"tensor_parallel": 2, "enforce_eager": "false", "enable_chunked_prefill": "False"})["changed"]
+    args = {"tensor_parallel": 2, "enforce_eager": "false", "enable_chunked_prefill": "False"}
+    assert vllm.rehearse({**args, "chat_template": "{% generation %}{{ messages }}{% endgeneration %}"})["changed"]
+
+
+def test_the_template_of_a_model_in_the_hubs_cache_must_compile(vllm, tmp_path, monkeypatch):
+    cache = tmp_path / "models--org--name"
+    write(cache / "refs/main", "0" * 40)
+    write(cache / "snapshots" / ("0" * 40) / "tokenizer_config.json", '{"chat_template": "{% for a in b %}"}')
+    monkeypatch.setitem(vllm.env, "HF_HUB_CACHE", str(tmp_path))
+    assert "tokenizer_config.json does not compile" in vllm.refusal({"tokenizer": "org/name"})

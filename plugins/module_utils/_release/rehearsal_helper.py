@@ -12,6 +12,7 @@ import runpy
 import ssl
 import sys
 import traceback
+from contextlib import suppress
 from typing import Any, Callable, Iterator
 
 WARNINGS: list[str] = []
@@ -197,8 +198,19 @@ def chat_templates(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     elif getattr(args, "tokenizer_mode", "auto") in ("auto", "slow", "hf") and not getattr(
         args, "skip_tokenizer_init", 0
     ):
-        folder = getattr(args, "tokenizer", None) or getattr(args, "model_tag", None) or getattr(args, "model", None)
+        named = getattr(args, "tokenizer", None) or getattr(args, "model_tag", None) or getattr(args, "model", None)
+        folder = cached(named, args) if named and not os.path.isabs(named) else named
         yield from templates_in(folder) if folder else ()
+
+
+def cached(name: str, args: argparse.Namespace) -> str | None:
+    """The folder of a model from a hub, if the node has it already."""
+    hub = sys.modules.get("huggingface_hub")
+    revision = getattr(args, "tokenizer_revision", None) or getattr(args, "revision", None)
+    with suppress(ValueError):  # it is no name on that hub
+        found = hub and hub.try_to_load_from_cache(name, "tokenizer_config.json", revision=revision)
+        return os.path.dirname(found) if isinstance(found, str) else None
+    return None
 
 
 def templates_in(folder: str) -> Iterator[tuple[str, str]]:
@@ -220,13 +232,13 @@ def compile_template(origin: str, template: str) -> None:
     """vLLM starts with one that does not compile, and then answers each chat with an error."""
     if not importlib.util.find_spec("jinja2"):  # so nothing here renders a template
         return
-    jinja2, compile_it = importlib.import_module("jinja2"), None
-    if importlib.util.find_spec("transformers"):  # it adds tags and filters
-        compile_it = vars(importlib.import_module("transformers.utils.chat_template_utils")).get(
-            "_compile_jinja_template"
-        )
+    jinja2 = importlib.import_module("jinja2")
+    compile_it = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse
+    if "transformers" in sys.modules:  # it adds tags and filters
+        with suppress(ImportError, AttributeError):
+            compile_it = importlib.import_module("transformers.utils.chat_template_utils")._compile_jinja_template
     try:
-        (compile_it or jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse)(template)
+        compile_it(template)
     except jinja2.TemplateSyntaxError as error:
         raise Refused(
             f"The chat template {origin} does not compile. Line {error.lineno}: {error.message} "

@@ -1,9 +1,13 @@
+import os
+import re
+import subprocess
 from dataclasses import replace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import transient, unit
 
+from tests.support.nodes import program
 from tests.support.pack_files import refusal
 from tests.support.records import server
 
@@ -31,6 +35,27 @@ def test_the_unit_waits_for_where_links_lead_and_no_path_becomes_a_setting(tmp_p
     assert {line for line in lines if "MountsFor" in line or "root" in line} == {
         f"RequiresMountsFor={path}" for path in ('"/mnt/n f s/%%h/m"', "/srv", f"{tmp_path}/models/m")
     }
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidia-uvm"), reason="this machine has the devices already")
+@pytest.mark.parametrize(
+    ("tools", "calls"),
+    [
+        (["nvidia-modprobe", "modprobe"], []),
+        (["nvidia-smi", "nvidia-modprobe", "modprobe"], ["nvidia-smi -L", "nvidia-modprobe -u -c 0"]),
+        (["nvidia-smi", "modprobe"], ["nvidia-smi -L", "modprobe nvidia-uvm", "mknod -m 666 /dev/nvidia-uvm c 511 0"]),
+    ],
+)
+def test_the_unit_waits_for_the_fabric_and_makes_nvidias_devices(tmp_path, tools, calls):
+    text = unit.drop_in([])
+    assert "\nAfter=nvidia-fabricmanager.service" in text.partition("[Service]")[0]
+    (script,) = re.findall(r"^ExecStartPre=-\+/bin/sh -c '(.*)'$", text.replace("\\\n", " "), re.MULTILINE)
+    (tmp_path / "calls").touch()
+    for tool in (*tools, "mknod"):
+        program(tmp_path / tool, f'echo {tool} "$@" >> {tmp_path}/calls')
+    program(tmp_path / "grep", "echo 511 nvidia-uvm")
+    subprocess.run(["/bin/sh", "-c", script.replace("$$", "$")], env={"PATH": str(tmp_path)}, check=True)
+    assert (tmp_path / "calls").read_text().splitlines() == calls
 
 
 def test_ray_shares_the_nodes_tmp():
