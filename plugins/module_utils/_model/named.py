@@ -29,14 +29,14 @@ class Role(Enum):
 
 
 class Named(NamedTuple):
-    flag: str
+    flag: str  # a dotted one, without its keys
     path: str
     role: Role
 
 
 def by(flags: Mapping[str, Any]) -> list[Named]:
     return [
-        Named(flag, path, _role(keys, path))
+        Named(flag.partition(".")[0], path, _role(keys, path))
         for flag in sorted(flags)
         for keys, text in _texts(flag.split("."), flags[flag])
         for path in _paths(text)

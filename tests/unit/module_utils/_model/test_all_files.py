@@ -114,7 +114,7 @@ def test_a_damaged_format_is_the_problem_of_those_who_load_it(model):
 )
 def test_what_a_flag_names(tmp_path, args, role):
     found = named.by(json.loads(json.dumps(args).replace("/p/x", f"{tmp_path}/x")))
-    assert found == [(*args, f"{tmp_path}/x", role)]
+    assert found == [(flag.split(".")[0], f"{tmp_path}/x", role) for flag in args]
 
 
 def test_what_is_no_input(tmp_path):
