@@ -66,7 +66,7 @@ class Scripts:
             results = [result, *results[:3]]
             tree.blobs.remember(key, results)
         tree.keep_memo(key, (sha for each in results for sha in _contents(each)))
-        self.sharing.note(key, result, _contents(result))
+        self.sharing.note(key, result, set(_contents(result)) - set(step["files"].values()))
         recipe = [{**setting, "files": rebuilt.sources(step, tree), "fail_on": None}, met, result["further"]]
         self._take(step, pack, result, digests.of_value(recipe))
         if result["elsewhere"]:

@@ -78,6 +78,20 @@ def test_each_release_has_its_own_payload_and_the_nodes_checkout_stays(fleet, in
     assert snapshot(fleet.at) == stale
 
 
+@pytest.mark.long
+def test_a_node_that_receives_the_scripts_result_has_the_payload_too(tmp_path, monkeypatch):
+    fleet = PlayedFleet(tmp_path, 2, monkeypatch)
+    fleet.at, fleet.payload = tmp_path / "workspace", tmp_path / "checkout"
+    first, second = fleet.hosts.values()
+    second.env.update(first.env)  # nodes of one kind have their vLLM at one path
+    try:
+        run = fleet.play("deploy", vllm_packs=revision(fleet, "one"), vllm_install="beside")
+        assert set(run.results.values()) == {"deployed"}, run.report
+        assert [host.debug()["env"]["BOUND"][:9] for host in (first, second)] == ["one built"] * 2
+    finally:
+        fleet.stop()
+
+
 def test_a_hook_that_fails_reverts(fleet):
     fleet.play("deploy", vllm_packs=revision(fleet, "one"))
     run = fleet.play("deploy", vllm_packs=revision(fleet, "two", HOOK.replace("import kernels", "import absent")))
