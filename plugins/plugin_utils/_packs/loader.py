@@ -42,22 +42,35 @@ def load(
     manifests: list[Manifest] = []
     blobs = Blobs()
     of_packs: list[Sources] = []
-    for number, entry in enumerate(entries, 1):
-        fields = _entry(entry, f"pack {number}", problems)
+    included: list[str] = []
+
+    def add(entry: object, where: str) -> None:
+        fields = _entry(entry, where, problems)
         with fields.guard():
             folder, payload = _folder(fields, find), _payload(fields, find, workspace)
             if folder and (payload or "payload" not in fields):
                 sources = Sources(folder, payload, blobs)
                 sources.for_shell = {key: fields.texts(key) for key in _FOR_SHELL if key in fields}
-                manifests.append(manifest.read(sources, render, problems))
-                if not (problems or any(step["kind"] == "shell" for step in manifests[-1].pack["steps"])):
+                read = manifest.read(sources, render, problems)
+                for name in read.includes:
+                    if name not in (*included, *(each.pack["name"] for each in manifests)):
+                        included.append(name)
+                        add({"name": name}, f"{folder / manifest.MANIFEST}, includes")
+                manifests.append(read)
+                if not (problems or any(step["kind"] == "shell" for step in read.pack["steps"])):
                     for key in sources.for_shell:
                         fields.problem(f"{key!r} is for shell steps, and this pack has none. Remove it.")
-                manifests[-1].pack["commit"] = payloads.commit(sources)
+                read.pack["commit"] = payloads.commit(sources)
                 warnings.extend(sources.warnings)
                 of_packs.append(sources)
+
+    expected = 0
+    for number, entry in enumerate(entries, 1):
+        if entry not in included:
+            expected += 1
+            add(entry, f"pack {number}")
     warnings.extend(copies.left_behind(of_packs))
-    problems.extend(_order_problems(manifests, complete=len(manifests) == len(entries)))
+    problems.extend(_order_problems(manifests, complete=len(manifests) == expected + len(included)))
     refuse("The packs cannot be used. Nothing was changed.", problems)
     return Bundle([each.pack for each in manifests], blobs.by_sha, [each.folder for each in manifests], warnings)
 

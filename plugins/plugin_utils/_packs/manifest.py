@@ -26,6 +26,7 @@ class Manifest(NamedTuple):
     folder: Path
     requires: list[str]  # packs
     conflicts: list[str]
+    includes: list[str]
 
 
 def read(sources: Sources, render: Render, problems: list[str]) -> Manifest:
@@ -69,7 +70,7 @@ def read(sources: Sources, render: Render, problems: list[str]) -> Manifest:
 
             with fields.guard():
                 pack["kernels"] = kernels.read(top.kernels, sources)
-    return Manifest(pack, sources.folder, requires.packs, top.conflicts)
+    return Manifest(pack, sources.folder, requires.packs, top.conflicts, top.includes)
 
 
 def _open(folder: Path, problems: list[str]) -> Fields:

@@ -78,6 +78,7 @@ class Top(Record):
     name = Text("The pack's name, unique in a list of packs.", required=True, spelling=_PACK_NAME)
     description = Text("One line on what the pack does.")
     requires = Nested(Requires, "What must be there before the pack applies.")
+    includes = Texts("Packs that ship with the collection, to apply before this one unless they are listed earlier.")
     conflicts = Texts("Packs that must not be listed with this one.")
     follows = Nested(Follows, "The script that the steps spell out. A payload with another revision is refused.")
     steps = Records(steps.Entry, "step", "The changes to make, in order.")

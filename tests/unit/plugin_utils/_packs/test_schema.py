@@ -19,6 +19,7 @@ format: 1
 name: full
 description: Everything.
 requires: {packages: {vllm: "==0.6.3"}, packs: [], platform: [cpu], payload: A checkout.}
+includes: [honor_host]
 conflicts: [rival]
 follows: {src: a.py, sha256: [e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855], instead: other}
 steps:
@@ -103,7 +104,7 @@ def test_the_manuals_examples_pass():
 def test_the_full_manifest_has_every_key_and_passes_both(tmp_path):
     assert {place[-1] for place in KEYS} - {place[-1] for place in places(FULL)} == set()
     assert complaints(FULL) == []
-    assert load(entry(tmp_path, FULL)).packs[0]["name"] == "full"
+    assert load(entry(tmp_path, FULL)).packs[-1]["name"] == "full"
 
 
 @pytest.mark.slow
