@@ -22,6 +22,7 @@ class Bundle(NamedTuple):
     sources: dict[str, Path | bytes]  # of steps and kernels, by SHA-256
     folders: list[Path]  # each pack's folder
     warnings: list[str]
+    listed: list[Pack]  # one for each entry, so without those that are only included
 
 
 def load(
@@ -64,15 +65,18 @@ def load(
                 warnings.extend(sources.warnings)
                 of_packs.append(sources)
 
-    expected = 0
+    expected, names = 0, []
     for number, entry in enumerate(entries, 1):
         if entry not in included:
             expected += 1
             add(entry, f"pack {number}")
+        names.append(entry if entry in included or not manifests else manifests[-1].pack["name"])
     warnings.extend(copies.left_behind(of_packs))
     problems.extend(_order_problems(manifests, complete=len(manifests) == expected + len(included)))
     refuse("The packs cannot be used. Nothing was changed.", problems)
-    return Bundle([each.pack for each in manifests], blobs.by_sha, [each.folder for each in manifests], warnings)
+    packs = [each.pack for each in manifests]
+    listed = [pack for name in names for pack in packs if pack["name"] == name]
+    return Bundle(packs, blobs.by_sha, [each.folder for each in manifests], warnings, listed)
 
 
 def run_folder() -> Path:

@@ -13,6 +13,7 @@ def test_an_included_pack_comes_first_and_only_once(tmp_path, monkeypatch):
     write_pack(tmp_path / "more", includes=["base"])
     write_pack(tmp_path / "all", includes=["more", "base"])
     assert names("all") == names("base", "all") == names("all", "base") == ["base", "more", "all"]
+    assert [pack["name"] for pack in load("all", "base").listed] == ["all", "base"]
     own = write_pack(tmp_path / "own" / "base")
     assert load(own, "all").folders == [own, tmp_path / "more", tmp_path / "all"]
     assert "base is listed twice" in refusal(load, "all", own)
