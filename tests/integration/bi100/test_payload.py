@@ -1,5 +1,6 @@
 """What a release needs of the checkout once it runs: a hook's imports, and a check's script."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import yaml
 
 from tests.support import exports
 from tests.support.fleet import FAKE_VLLM
-from tests.support.pack_files import write_files, write_pack
+from tests.support.pack_files import load, refusal, write_files, write_pack
 from tests.support.patch_node import install, snapshot
 from tests.support.played_fleet import PlayedFleet
 from tools.layout import CHECKOUT
@@ -125,3 +126,25 @@ def test_an_export_fits_no_image_that_lacks_what_was_done_to_the_node_by_hand(fl
     assert result(fleet, "deploy", vllm_packs=[str(pack)], vllm_service_manager="baked") == "baked"
     applied = exports.apply(exported(fleet), fleet.folder / "image")
     assert (applied.returncode, "by hand" in applied.stderr) == ((1, True) if by_hand else (0, False))
+
+
+def test_a_checks_script_comes_with_it(fleet):
+    files = {"tests/smoke.sh": ("#!/bin/sh\ncat cases/$1", 0o755), "cases/a": "of the checkout", "other": ""}
+    write_files(fleet.payload, files)
+    check = {
+        "name": "smoke",
+        "command": "tests/smoke.sh a",
+        "needs": ["cases"],
+        "expect": ["contains(output, 'checkout')"],
+    }
+    packs = [{"path": str(write_pack(fleet.folder / "pack", checks=[check])), "payload": str(fleet.payload)}]
+    own = {**check, "name": "own", "command": ["sh", "tests/smoke.sh", "a"], "payload": str(fleet.payload)}
+    assert sorted(load(*packs).packs[0]["checks"][0]["files"]) == ["cases/a", "tests/smoke.sh"]
+    assert result(fleet, "deploy", vllm_packs=packs, vllm_checks=[own]) == "deployed"
+
+    write_files(fleet.payload, {"cases/a": "another answer"})
+    assert "smoke" in str(fleet.play("deploy", vllm_packs=packs).report)
+    os.remove(fleet.payload / "tests/smoke.sh")
+    shutil.rmtree(fleet.payload / "cases")
+    assert "cases does not exist" in refusal(load, *packs)
+    assert "cases does not exist" in str(fleet.play("deploy", vllm_packs=[], vllm_checks=[own]).report)
