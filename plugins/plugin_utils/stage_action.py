@@ -74,7 +74,7 @@ class StageAction(RuntimeAction):
             result = self._stage_with_hashes(args)
         for line in result["not_taken"]:
             Display().warning(f"[{self.host}] {line}")
-        return {**result, "payloads": refs.seen(payloads, self.bundle.packs)}
+        return {**result, "payloads": refs.seen(payloads, self.bundle.listed)}
 
     def _stage_with_hashes(self, args: dict[str, Any]) -> dict[str, Any]:
         try:
