@@ -51,6 +51,16 @@ def offered_gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping
     return _chosen({str(gpu["index"] if is_all else number): gpu for number, gpu in enumerate(visible)}, ids)
 
 
+def selecting(platform: str, args: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, str]:
+    """`env`, for a program that must see the GPUs which device-ids gives to the server."""
+    ids = _device_ids(args)
+    if ids is None:
+        return dict(env)
+    name = HIP if platform == "amd" and HIP in env else CUDA
+    visible = {str(number): entry for number, entry in enumerate(env[name].split(","))} if name in env else {}
+    return {**env, name: ",".join(visible.get(each.strip(), each.strip()) for each in ids.split(","))}
+
+
 def _chosen(numbered: Mapping[str, Gpu], entries: str) -> list[Gpu]:
     """As in CUDA, the list ends at the first entry that names none."""
     visible: list[Gpu] = []

@@ -15,7 +15,7 @@ from .._kernels.spec import Planned
 from .._kernels.trials import Trials
 from .._patch.changes import Changes
 from .._probe.installs import Installs
-from .._probe.preflight import visible_gpus
+from .._probe.preflight import offered_gpus, selecting
 from .._runtime import overlay
 from .._store.store import Store
 from .._supervisor import accounts, registry
@@ -82,7 +82,10 @@ class Rehearsal:
         if result is None:
             raise FleetError(f"Kernel {planned['name']} is not built. Run the deploy again.")
         if not Trials(cache, planned).failure(self.release.id):
-            loading.check(planned, result, self.python, self.view.env, self.account, self.timeout, self_test)
+            env = selecting(
+                self.release.platform, self.release.server.args if self.release.server else {}, self.view.env
+            )
+            loading.check(planned, result, self.python, env, self.account, self.timeout, self_test)
 
 
 @contextmanager
@@ -102,7 +105,7 @@ def can_self_test(kernels: list[Planned], request: Request, release: Release, fi
     """An untried kernel can hang a card, so it meets one GPU first. Others wait for their own stop."""
     if all(planned["toolchain"] == "host" or not planned["kernel"]["self_test"] for planned in kernels):
         return True
-    gpus = visible_gpus(request.node, release.env)
+    gpus = offered_gpus(request.node, release.server.args if release.server else {}, release.env)
     if not (first_of_kind and gpus):
         return False
     return (gpus[0]["memory_total_mib"] or 0) - (gpus[0]["memory_used_mib"] or 0) >= SELF_TEST_MIB

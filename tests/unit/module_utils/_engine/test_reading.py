@@ -182,6 +182,8 @@ def test_the_gpus_that_are_judged_are_those_that_the_server_takes(tmp_path, args
     else:
         node.refuse_unready(*asked)
         assert [card["index"] for card in preflight.offered_gpus(nvidia(NEW), read(args), env)] == expected
+        for_a_self_test = preflight.selecting("nvidia", read(args), env)
+        assert [card["index"] for card in preflight.visible_gpus(nvidia(NEW), for_a_self_test)] == expected
 
 
 @pytest.mark.parametrize(
