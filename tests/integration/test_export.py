@@ -196,3 +196,21 @@ def test_an_earlier_release_is_chosen_and_a_leak_or_damage_is_refused(fleet):
     blob = fleet.node.state / "blobs" / sha((fleet.node.site / "vllm/__init__.py").read_bytes())
     blob.write_text("cut")
     assert "damaged copy of" in fleet.play("export", vllm_export_release=first).summary("node1")
+
+
+def test_a_token_in_an_earlier_collections_record_is_not_exported(fleet):
+    fleet.deploy(1, vllm_service_manager="baked")
+    (file,) = fleet.node.state.glob(f"releases/{fleet.node.service()['release']}.json")
+    record = json.loads(file.read_text())
+    record["env"].update(HF_TOKEN="hf_0123456789", HF_ENDPOINT="https://t0ken-alone@127.0.0.1:9")
+    file.write_text(json.dumps(record))
+    folder = export(fleet)
+    assert json.loads((folder / "release.json").read_text())["secrets"] == ["HF_ENDPOINT", "HF_TOKEN"]
+    assert not [each for each in folder.iterdir() if b"hf_0123" in each.read_bytes() or b"t0ken" in each.read_bytes()]
+
+    for words in (["--hf-token", "t0ken-of-a-flag"], ["--otlp-traces-endpoint=https://t0ken@127.0.0.1:9"]):
+        file.write_text(
+            json.dumps({**record, "server": {**record["server"], "argv": record["server"]["argv"] + words}})
+        )
+        failure = fleet.play("export").data["nodes"]["node1"]["failure"]
+        assert f"The flag {words[0].partition('=')[0]} has a token" in failure and "t0ken" not in failure
