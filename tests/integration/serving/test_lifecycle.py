@@ -188,7 +188,7 @@ def test_after_the_vendors_upgrade_a_failure_leaves_the_new_vendor_files(node):
     shutil.copy(FAKE_VLLM / "vllm/__init__.py", node.site / "vllm")
     (node.site / "vllm-0.6.3.dist-info/METADATA").write_text("Version: 0.7.0\n")
     found = snapshot(node.site, markers=False)
-    bad = node.stage(node.pack("nonsense"))
+    bad = node.stage(node.pack("nonsense"), force=True)
     refusal(node.serve, bad)
     node.revert(bad)
     assert (snapshot(node.site, markers=False), node.listens()) == (found, False)
