@@ -39,6 +39,7 @@ class Questions:
     min_tokens_per_second: Optional[float] = None
     max_slowdown: Optional[float] = None  # None is the default, which holds only for the same model and flags
     is_serial: bool = False  # a new release too gets one prompt at a time
+    planned_load: Optional[Load] = None  # is not sent, but refused if the server could not take it
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ class Examination:
     def run(self) -> Findings:
         """Returns with the answers, or when it is time for a sign of life. Fails at once if the server dies."""
         ready = processes.wait_until(self._is_ready, min(self.questions.ready_timeout, SIGN_OF_LIFE), interval=0.1)
+        if ready and self.questions.planned_load:
+            trial = Trial(self.client, self.questions.planned_load, self.server.args, self._model_card())
+            refuse("vllm_load cannot be used:", [each[:500] for each in self.blank(trial.obstacles())])
         if ready and self.questions.checks is not None:
             more = (self._inspect if self.server.is_headless else self._ask)(self.questions.checks)
         else:
@@ -89,9 +93,6 @@ class Examination:
     def endure(self, load: Load) -> dict[str, float]:
         """Returns what was measured, unless the server fails."""
         trial, figures = Trial(self.client, load, self.server.args, self._model_card()), {}
-        if load.is_rehearsal:
-            refuse("vllm_load cannot be used:", [each[:500] for each in self.blank(trial.obstacles())])
-            return {}
         is_cpu = self.release.platform == "cpu"
         try:
             figures = trial.run(lambda: None if is_cpu else gpu_memory.fullest(self.release.env, self.server.args))

@@ -52,7 +52,6 @@ class Load:
     timeout: float = 1800
     file: Optional[str] = None  # on the controller
     lines: List[Line] = field(default_factory=list)
-    is_rehearsal: bool = False  # only finds out, gently, whether the server can be sent this
 
 
 class Trial:
@@ -99,7 +98,7 @@ class Trial:
         return {name: round(value, 5) for name, value in figures.items() if value is not None}
 
     def obstacles(self) -> list[str]:
-        """Of a file, the shortest request for each route and model is tried, cut short."""
+        """Gentle enough for a server in service. Of a file, it gets the shortest request for each route and model."""
         try:
             if not self.load.lines:
                 self._made_up(tasks.detect(self.client, self._left()))

@@ -132,7 +132,7 @@ class Comparing:
         is_alike = not any(each.startswith(("flag ", "model ")) for each in inventory.differences)
         if inventory.snapshot.is_available and is_alike:
             questions = Questions(None, None, None, self.settings.ready_timeout, self.settings.request_timeout)
-            self.link.ask(Verb.ENDURE, load=replace(load, is_rehearsal=True), questions=questions)
+            self.link.ask(Verb.RECHECK, questions=replace(questions, planned_load=load))
 
     def _folder(self) -> Path:
         folder = Path(self.settings.compare_dir).expanduser().absolute()
