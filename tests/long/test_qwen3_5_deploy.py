@@ -1,4 +1,4 @@
-"""deploy.yml serves a seeded Qwen3.5 on two CPU ranks, with all our packs, and it answers as transformers 5 does."""
+"""deploy.yml serves a seeded Qwen3.5 on two CPU ranks, from the shipped inventory. It answers like transformers 5."""
 
 import subprocess
 

@@ -3,7 +3,7 @@ format: 1
 name: qwen3_5
 description: Adds Qwen3.5 and Qwen3.6, with experts and dense, for text and images, to vLLM 0.6.3.
 requires:
-  packages: {vllm: "==0.6.3", transformers: ">=4.55.3,<5"}
+  packages: {vllm: "==0.6.3", transformers: ">=4.51.3,<5"}
   packs: [engine_fixes, hot_path]
 conflicts: [bi100_qwen36]
 

@@ -29,7 +29,7 @@ class Qwen35Config(PretrainedConfig):
 
     model_type = "qwen3_5"
     has_experts = False
-    has_no_defaults_at_init = True
+    has_no_defaults_at_init = is_composition = True  # transformers 4.51 has the second name
     vision: Any = None  # a Vision if the server takes images
 
     def __init__(self, **found: Any) -> None:
