@@ -173,8 +173,9 @@ def _ask_old_server(slot: Slot, entry: Staged, timeout: float, secret_env: Mappi
         return []
     if not ports.listeners(old.server.host, old.server.port) or any(map(processes.is_frozen, old.members())):
         return []
-    key = _key_in_use(slot, secret_env)
-    return baseline.ask_old_server(slot.store, slot.release(good), old.server, key, timeout)
+    release, key = slot.release(good), _key_in_use(slot, secret_env)
+    # It has no server if it only stands for the files of a vendor's upgrade.
+    return baseline.ask_old_server(slot.store, release, old.server, key, timeout) if release.server else []
 
 
 def _key_in_use(slot: Slot, secret_env: Mapping[str, str]) -> str | None:

@@ -189,7 +189,7 @@ def test_after_the_vendors_upgrade_a_failure_leaves_the_new_vendor_files(node):
     (node.site / "vllm-0.6.3.dist-info/METADATA").write_text("Version: 0.7.0\n")
     found = snapshot(node.site, markers=False)
     bad = node.stage(node.pack("nonsense"), force=True)
-    refusal(node.serve, bad)
+    assert "known_answer" in refusal(node.serve, bad)
     node.revert(bad)
     assert (snapshot(node.site, markers=False), node.listens()) == (found, False)
 
