@@ -98,14 +98,14 @@ class Dialect:
         return [f"--no-{name}"] if "BooleanOptionalAction" in parsers else []
 
     def _may_be_on(self, field: str, source: str) -> bool:
-        """Whether `source` declares a boolean whose default is True, or None, which leaves the choice to vLLM."""
+        """Whether `source` declares a boolean whose default is True, or leaves the choice to vLLM."""
         declared = re.search(rf"^    {re.escape(field)}: ([^=:]*)=[\s(\\]*(.*\n?.*)", source, re.MULTILINE)
         if not declared or "bool" not in declared[1] or "str" in declared[1]:
             return False
         borrowed = re.match(r"""(?:get_field\(\s*)?([A-Z]\w*Config)(?:\.|,\s*["'])(\w+)""", declared[2])
         if borrowed:
             return self._may_be_on(borrowed[2], self._config_class(borrowed[1]))
-        return bool(re.match(r"(?:[Ff]ield\(\s*default=)?(?:True|None)\b", declared[2]))
+        return bool(re.match(r"(?:[Ff]ield\(\s*default=)?(?:True|None|RuntimeDefault)\b", declared[2]))
 
     def _config_class(self, name: str) -> str:
         """Its source, and what follows it."""

@@ -45,6 +45,7 @@ def words(args, vllm):
         (NEW, {"device_mem": 0.5}, {"gpu-memory-utilization": 0.5}, "--device-mem 0.5"),
         (NEW, {"ssl_certf": "/c"}, {"ssl-certfile": "/c"}, "--ssl-certf /c"),
         (NEW, {"enable_prefix_caching": "no"}, {"enable-prefix-caching": False}, "--no-enable-prefix-caching"),
+        (NEW, {"enable_flashinfer_au": 0}, {"enable-flashinfer-autotune": False}, "--no-enable-flashinfer-autotune"),
         (NEW, {"disable_prefix_caching": True}, {"enable-prefix-caching": False}, "--disable-prefix-caching"),
         (NEW, {"enforce_eager": None, "enforce_eag": True}, {"enforce-eager": True}, "--enforce-eag"),
     ],
