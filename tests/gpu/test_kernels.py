@@ -21,6 +21,10 @@ QWEN_DELTA = {"key_heads": 16, "heads": 32, "key_size": 128, "value_size": 128}
 MODEL_SIZES = [
     ("prefill_attention", {"tokens": 2100, "cached": 20005, "heads": 4, "kv_heads": 1, "head_size": 256}),
     ("prefill_attention", {"tokens": 2100, "cached": 5003, "heads": 32, "kv_heads": 8, "head_size": 128}),
+    ("prefill_attention", {"tokens": 256, "cached": 131072, "heads": 16, "kv_heads": 2, "head_size": 256}),
+    ("prefill_attention", {"tokens": 250, "cached": 130003, "heads": 4, "kv_heads": 1, "head_size": 256}),
+    ("project", {"tokens": 1, "width": 12352, "depth": 2048}),
+    ("project", {"tokens": 4, "width": 2048, "depth": 4096}),
     ("routed_experts", {"tokens": 1, "experts": 40, "k": 9, "hidden": 2048, "size": 128}),
     ("routed_experts", {"tokens": 1000, "experts": 20, "k": 9, "hidden": 2048, "size": 512, "crowd": 1}),
     ("routed_experts", {"tokens": 4096, "experts": 257, "k": 9, "hidden": 256, "size": 128, "crowd": 1}),

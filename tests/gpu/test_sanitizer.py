@@ -33,6 +33,10 @@ kernels.plans.SHORT_THREADS = 0  # gives the same batches to the attention kerne
 kernels.plans.paged_attention.cache_clear()
 for options in kernel_suite.ATTENTION:
     kernels.self_test.compare(kernels.ops.paged_attention_v1, "paged_attention_v1", "cuda", torch.float16, **options)
+suite = kernel_suite.KernelSuite()
+suite.test_a_delta_rule_layer_decodes_as_its_ops_do(kernels, torch.float16)
+suite.test_a_mixture_decodes_as_its_ops_do(kernels, torch.float16, shared=True)
+suite.test_the_inputs_of_attention_are_those_of_the_ops(kernels, torch.float16)
 print("workload finished")
 """
 

@@ -28,6 +28,7 @@ ATTENTION = [
     {"lengths": (0,)},
     {"lengths": ()},
 ]
+SIZES = [{}, {"key_heads": 1, "heads": 2, "key_size": 128, "value_size": 64}]  # the second suits tensor cores
 CASES = {
     "rms_norm": ROWS,
     "fused_add_rms_norm": [*ROWS, {"vendor": True}],
@@ -75,9 +76,18 @@ CASES = {
         {"tokens": 20, "cached": 200, "heads": 6, "kv_heads": 3, "head_size": 192, "block_size": 128},
         {"tokens": 9, "cached": 4090, "heads": 2, "kv_heads": 1, "head_size": 16, "block_size": 32},
         {"tokens": 9, "cached": 4100, "heads": 2, "kv_heads": 1, "head_size": 8, "window": 10},
+        # Few tokens over a long prefix, which a GPU splits.
+        {"tokens": 70, "cached": 1537, "heads": 6, "kv_heads": 2, "head_size": 200, "block_size": 512},
+        {"tokens": 3, "cached": 12288, "heads": 4, "kv_heads": 2, "head_size": 8, "sharpness": 40.0},
         {"tokens": 30, "cached": 50, "sharpness": 40.0},
         {"tokens": 30, "alibi": True, "margin": 1},
         {"tokens": 30, "window": 1},
+    ],
+    "project": [
+        {"tokens": 0},
+        {"tokens": 1, "width": 1, "depth": 1},
+        {"tokens": 3, "width": 70, "depth": 2048},
+        {"tokens": 4, "depth": 1100, "margin": 1},
     ],
     "route_experts": [
         {"tokens": 0},
@@ -109,6 +119,7 @@ CASES = {
         {"spans": [(18, 1, 0, 2), (1, 17, 0, 1), (19, 3, 3, 3), (22, 33, 4, -1)], "width": 8, "heads": 2},
         {"key_heads": 1, "heads": 3, "key_size": 7, "value_size": 41, "width": 2},
         {"spans": [(0, 18, 0, 0)], "key_heads": 1, "heads": 1, "key_size": 100, "value_size": 256},
+        {"spans": [(1, 81, 0, -1), (82, 1, -1, 1)], "key_heads": 1, "heads": 1, "key_size": 128, "value_size": 64},
     ],
 }
 
@@ -205,6 +216,14 @@ class KernelSuite:
         for options in {"alibi": True}, {"window": 20}:
             check(kernels, "prefill_attention", lambda s, o=options: s.prefill_attention(70, 45, head_size=16, **o))
 
+    @pytest.mark.parametrize("cached", [64, 250, 256])
+    def test_prefill_takes_several_tiles_of_the_cache_at_once(self, kernels, monkeypatch, cached):
+        """Three at a time, so that the longer prefixes take several rounds and leave a rest."""
+        for name, value in ("KEY_TILE", 32), ("SPLIT_ELEMENTS", 3 * 2 * 32 * 16):
+            monkeypatch.setattr(kernels.blas_attention, name, value)
+        for options in {}, {"alibi": True}, {"window": cached}:
+            check(kernels, "prefill_attention", lambda s, o=options: s.prefill_attention(7, cached, head_size=16, **o))
+
     def test_prefill_keeps_large_scores_exact_in_float16(self, kernels):
         """Every score is near 200, where float16 has steps of an eighth."""
 
@@ -237,21 +256,63 @@ class KernelSuite:
 
     @pytest.mark.parametrize("name", ["delta_rule_decode", "delta_rule_prefill"])
     @pytest.mark.parametrize("std", [0.0, 2000.0])
-    def test_delta_rule_is_finite_at_the_ends_of_float16(self, kernels, name, std):
+    @pytest.mark.parametrize("sizes", SIZES, ids=str)
+    def test_delta_rule_is_finite_at_the_ends_of_float16(self, kernels, name, std, sizes):
         """Keys of length zero; and keys whose squares overflow, with decays of exactly zero and one."""
-        out, qkv, z, *rest = make(kernels, name, torch.float16, std=std)
+        out, qkv, z, *rest = make(kernels, name, torch.float16, std=std, **sizes)
         kernels.op[name](out, qkv, z.clamp(-9, 9), *rest)
         assert all(tensor.isfinite().all() for tensor in (out, *rest[3]))
 
-    def test_delta_rule_takes_one_token_repeated(self, kernels):
+    @pytest.mark.parametrize("sizes", SIZES, ids=str)
+    def test_delta_rule_takes_one_token_repeated(self, kernels, sizes):
         """Equal keys, with no decay and a beta of one, are the worst case for a chunk's triangular system."""
 
         def build(samples):
-            out, qkv, z, b, a, *rest = samples.delta_rule_prefill(spans=[(0, 70, -1, 0)])
+            out, qkv, z, b, a, *rest = samples.delta_rule_prefill(spans=[(0, 70, -1, 0)], **sizes)
             qkv[:], b[:], a[:] = qkv[0].clone(), 20, -20
             return [out, qkv, z, b, a, *rest]
 
         check(kernels, "delta_rule_prefill", build, torch.float16)
+
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    def test_a_delta_rule_layer_decodes_as_its_ops_do(self, kernels, dtype):
+        samples = kernels.samples.Samples(kernels.device, dtype)
+        (*_, weights, pool, slots), (*_, other_pool, _) = (make(kernels, "delta_rule_decode", dtype) for _ in range(2))
+        widths, linear = [160, 96, 4, 4, 3], kernels.projection.linear
+        project_in, project_out = samples.random(sum(widths), 40, std=0.2), samples.random(40, 96, std=0.1)
+        layer = kernels.decoding.DeltaRule(project_in, project_out, weights, pool, slots)
+        for tokens in 3, 1, 3:
+            x, out = samples.random(tokens, 40), samples.blank(tokens, 96)
+            inputs = linear(x, project_in).split(widths, 1)[:4]
+            kernels.delta_rule.decode(out, *inputs, weights, other_pool, slots[:tokens])
+            torch.testing.assert_close([layer(x), *pool], [linear(out, project_out), *other_pool], rtol=0, atol=0)
+
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    @pytest.mark.parametrize("shared", [True, False])
+    def test_a_mixture_decodes_as_its_ops_do(self, kernels, dtype, shared):
+        samples = kernels.samples.Samples(kernels.device, dtype)
+        router, (_, _, gate_up, down, *_) = samples.random(32, 136, std=0.1), samples.routed_experts(experts=30)
+        layer = kernels.decoding.Mixture(router, gate_up, down, 3, shared)
+        for tokens in 4, 1, 4:
+            x = samples.random(tokens, 136)
+            chosen = kernels.experts.route(kernels.projection.linear(x, router)[:, :30], 3, shared)
+            expected = kernels.experts.apply(x, gate_up, down, *chosen)
+            assert torch.equal(layer(x), expected)
+
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    def test_the_inputs_of_attention_are_those_of_the_ops(self, kernels, dtype):
+        samples, ops = kernels.samples.Samples(kernels.device, dtype), kernels.ops
+        weight, (query_norm, key_norm), widths = samples.random(384, 40), samples.random(2, 32), [128, 128, 64, 64]
+        layer = kernels.decoding.AttentionInputs(weight, widths, query_norm, key_norm, 1e-6)
+        for tokens in 3, 1, 3:
+            x, (positions, *_, table, _) = samples.random(tokens, 40), samples.rotary_embedding((tokens,), rotary_dim=8)
+            query, gate, key, value = kernels.projection.linear(x, weight).split(widths, 1)
+            normed = [samples.blank(tokens, width // 32, 32) for width in widths[::2]]
+            for out, rows, scale in zip(normed, (query, key), (query_norm, key_norm)):
+                ops.rms_norm(out, rows.view(out.shape), scale, 1e-6)
+            ops.rotary_embedding(positions, *normed, 32, table, True)
+            expected = normed[0].flatten(1), gate, normed[1].flatten(1), value
+            torch.testing.assert_close(layer(x, positions, table), expected, rtol=0, atol=0)
 
     def test_swap_refuses_a_block_outside_the_cache(self, kernels):
         src, dst, _ = make(kernels, "swap_blocks")

@@ -39,6 +39,7 @@ kernels:
       - hot_path_paged_attention
       - hot_path_copy_blocks
       - hot_path_swap_blocks
+      - hot_path_project
       - hot_path_route_experts
       - hot_path_direct_experts
       - hot_path_sum_experts

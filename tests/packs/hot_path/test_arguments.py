@@ -59,6 +59,9 @@ UNSUPPORTED = [
     ("prefill_attention", 6, lambda _: 0, "the window 0; expected positive numbers"),
 ]
 UNSUPPORTED_MODELS = [
+    ("project", 0, lambda t: t[:, 1:], r"out is .* expected the shape \[2, 21\]"),
+    ("project", 1, lambda t: t.repeat(3, 1), "at most 4 tokens"),
+    ("project", 2, lambda t: t[:, 1:], r"weight is .* expected the shape \[any, 136\]"),
     ("route_experts", 2, lambda t: t[:, :5], "between 1 and 4 experts"),
     ("routed_experts", 2, lambda t: t[:, 1:], r"gate_up is .* expected the shape \[12, 80, 136\]"),
     ("routed_experts", 3, lambda t: t.mT.contiguous().mT, "down is .* expected contiguous"),
@@ -125,6 +128,30 @@ def test_an_unknown_expert_among_many_tokens(kernels, expert):
 def test_spans_that_cannot_run_side_by_side(kernels, spans, message):
     with pytest.raises(ValueError, match=message):
         kernels.spans.Spans(spans, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x[:, 8:], r"expected the shape \[any, 128\]"),
+        (lambda x: x.repeat(3, 1), "at most 4 tokens"),
+        (lambda x: x.repeat(1, 2)[:, :136], "expected contiguous"),
+        (torch.Tensor.half, "expected torch.float16"),
+    ],
+)
+def test_a_part_of_a_layer_checks_each_new_layout(kernels, spoil, message):
+    _, x, gate_up, down, *_ = make(kernels, "routed_experts", tokens=2, margin=0)
+    mixture = kernels.decoding.Mixture(gate_up[0], gate_up, down, 3, shared=True)
+    mixture(x)
+    with pytest.raises(ValueError, match=message):
+        mixture(spoil(x))
+
+
+def test_a_delta_rule_layer_needs_a_slot_for_each_row(kernels):
+    *_, weights, pool, slots = make(kernels, "delta_rule_decode")
+    layer = kernels.decoding.DeltaRule(torch.ones(264, 8), torch.ones(8, 96), weights, pool, slots)
+    with pytest.raises(ValueError, match=r"slots is .* expected the shape \[4\]"):
+        layer(torch.ones(4, 8))
 
 
 def test_the_error_survives_the_trip_from_a_worker(kernels):

@@ -128,6 +128,18 @@ def test_an_op_that_is_left_out_and_so_untested_does_not_run(kernels, monkeypatc
         kernels.experts.apply(*make(kernels, "routed_experts")[1:])
 
 
+@pytest.mark.parametrize(
+    ("setting", "projects", "fuses"),
+    [("all", True, True), ("all,-project", False, False), ("all,-rms_norm", True, False)],
+)
+def test_a_model_takes_no_short_cut_through_an_op_that_is_left_out(kernels, monkeypatch, setting, projects, fuses):
+    monkeypatch.setenv("FLEETOPS_HOT_PATH_OPS", setting)
+    kernels.binding.bind({})
+    _, x, weight = make(kernels, "project")
+    assert (kernels.projection.takes(x), kernels.decoding.AttentionInputs.takes(x)) == (projects, fuses)
+    torch.testing.assert_close(kernels.projection.linear(x, weight), x @ weight.T)
+
+
 def test_a_hopper_gpu_without_its_library_is_told_what_it_needs(kernels):
     with pytest.raises(ImportError, match=r"libhot_path_hopper\.so.*CUDA 12 or later"):
         kernels.library.hopper_entry("prefill_attention", 9)

@@ -20,6 +20,7 @@ constexpr int kMaxHeadSize = 256;
 constexpr int kChunk = 16;  // tokens that the delta rule takes at once in a prefill
 constexpr int kMaxKeySize = 128, kMaxValueSize = 256, kMaxConvWidth = 8;
 constexpr int kMaxColumns = 4096;  // of a tile of scores
+constexpr int kMaxProjected = 4;   // tokens
 
 // Row r of a tensor starts at (r / RowPlan::inner) * outer + (r % RowPlan::inner) * inner.
 struct RowStrides {
@@ -64,6 +65,11 @@ struct TopkPlan {
 
 struct BlockPlan {
   int64_t device, pairs, block_bytes, source_blocks, target_blocks;
+};
+
+// The weights are [width, depth].
+struct ProjectPlan {
+  int64_t device, dtype, tokens, width, depth, out_stride, x_stride;
 };
 
 // Weights are gate_up [experts, 2 * size, hidden] and down [experts, hidden, size]. A pair is a token and one of its k
@@ -111,6 +117,7 @@ struct PrefillPlan {
   int64_t device, dtype, tokens, cached, heads;
   RowStrides out, query, key, value;
   PagedCache cache;
+  int64_t splits, split_tokens;  // the cached tokens are cut into parts of this length, a multiple of the block size
   float scale;
 };
 
@@ -144,10 +151,12 @@ hot_path::Error hot_path_copy_blocks(const hot_path::BlockPlan*, void* const* ca
 hot_path::Error hot_path_swap_blocks(const hot_path::BlockPlan*, const void* source, void* target, const int64_t* pairs,
                                      hot_path::Executor);
 
+hot_path::Error hot_path_project(const hot_path::ProjectPlan*, void* out, const void* x, const void* weight,
+                                 hot_path::Executor);
 // With `shared`, logits have a column past plan.experts, and the results one past plan.k.
 hot_path::Error hot_path_route_experts(const hot_path::TopkPlan*, float* weights, int32_t* ids, const void* logits,
                                        uintptr_t shared, hot_path::Executor);
-// Reads an expert's weights once for each pair. `inner` is scratch, [pairs, size].
+// Reads an expert's weights once for each pair. `inner` is scratch, [pairs, size]. `out` may be `x`.
 hot_path::Error hot_path_direct_experts(const hot_path::ExpertsPlan*, void* out, void* inner, const void* x,
                                         const void* gate_up, const void* down, const float* weights, const int32_t* ids,
                                         hot_path::Executor);
@@ -166,10 +175,11 @@ hot_path::Error hot_path_weigh_scores(const hot_path::ScoresPlan*, void* scores,
 hot_path::Error hot_path_shift_scores(const hot_path::ScoresPlan*, const void* scores, void* shifts,
                                       hot_path::Executor);
 
-// These two are in libhot_path_hopper.so, for 16-bit types.
+// These two are in libhot_path_hopper.so, for 16-bit types. With several splits, `work` is scratch of
+// splits * tokens * heads * (head_size + 1).
 hot_path::Error hot_path_prefill_attention(const hot_path::PrefillPlan*, void* out, const void* query, const void* key,
                                            const void* value, const void* key_cache, const void* value_cache,
-                                           const int32_t* table, hot_path::Executor);
+                                           const int32_t* table, float* work, hot_path::Executor);
 // Writes each pair's row of `results`. `inner` is scratch, [pairs, size], and so is `work`, [4 * pairs + 1].
 hot_path::Error hot_path_grouped_experts(const hot_path::ExpertsPlan*, void* results, void* inner, int32_t* work,
                                          const void* x, const void* gate_up, const void* down, const int32_t* ids,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
-from . import delta_rule, experts, library, ops, prefill, record
+from . import delta_rule, experts, library, ops, prefill, projection, record
 from .layouts import MODEL_OPS
 
 OPS = (
@@ -23,6 +23,7 @@ OPS = (
 # Those that vLLM does not have: engine_fixes calls the first, and a model's pack imports the others.
 OWN_OPS: dict[str, Callable[..., None]] = {
     "prefill_attention": prefill.prefill_attention,
+    "project": projection.project,
     "route_experts": experts.route_experts,
     "routed_experts": experts.routed_experts,
     "delta_rule_decode": delta_rule.decode,
@@ -63,4 +64,4 @@ def bind(namespace: dict[str, Any]) -> None:
         "variant": library.VARIANT,
         "library": library.PATH,
     }
-    record.begin(namespace, bound, set(MODEL_OPS) - set(names), facts)
+    record.begin(namespace, bound, set(FUNCTIONS) - set(names), facts)

@@ -26,8 +26,8 @@ from .spans import CHUNK, Spans
 
 MAX_KEY_SIZE, MAX_VALUE_SIZE, MAX_CONV_WIDTH = 128, 256, 8  # as in csrc/abi.h
 
-_delta_rule = entry("delta_rule", 3)
-_addresses = struct.Struct("15P").pack
+kernel = entry("delta_rule", 3)
+pack_addresses = struct.Struct("15P").pack
 
 
 class Weights(NamedTuple):
@@ -54,10 +54,10 @@ def decode(
     """
     op, tensors = "delta_rule_decode", (out, qkv, z, b, a, *weights[:4], *pool)
     record.note(op)
-    plan, device = _plan(op, tuple(map(layout, tensors)), layout(slots), None, weights.epsilon)
+    packed, device = plan(op, tuple(map(layout, tensors)), layout(slots), None, weights.epsilon)
     mixed = qkv.new_empty(qkv.shape)
-    addresses = _addresses(*map(Tensor.data_ptr, tensors), slots.data_ptr(), 0, mixed.data_ptr(), 0)
-    if error := _delta_rule(plan, addresses, executor(device)):
+    addresses = pack_addresses(*map(Tensor.data_ptr, tensors), slots.data_ptr(), 0, mixed.data_ptr(), 0)
+    if error := kernel(packed, addresses, executor(device)):
         raise failure(op, error)
 
 
@@ -67,7 +67,7 @@ def prefill(
     """Advances each span's sequence by its rows, a chunk at a time. Rows in no span are neither read nor written."""
     op, tensors = "delta_rule_prefill", (out, qkv, z, b, a, *weights[:4], *pool)
     record.note(op)
-    plan, device = _plan(op, tuple(map(layout, tensors)), layout(spans.table), spans.chunks, weights.epsilon)
+    packed, device = plan(op, tuple(map(layout, tensors)), layout(spans.table), spans.chunks, weights.epsilon)
     slots, heads, __, value_size = pool.recurrent.shape
     if spans.rows > len(qkv) or spans.slots > slots:
         found = f"the spans need {spans.rows} rows and {spans.slots} slots"
@@ -75,13 +75,15 @@ def prefill(
     mixed = qkv.new_empty(qkv.shape)
     per_chunk = heads * CHUNK * (2 * CHUNK + 4 + value_size) if library.IS_FOR_GPU else 0
     work = pool.recurrent.new_empty(spans.chunks * per_chunk)
-    addresses = _addresses(*map(Tensor.data_ptr, tensors), 0, spans.table.data_ptr(), mixed.data_ptr(), work.data_ptr())
-    if error := _delta_rule(plan, addresses, executor(device)):
+    addresses = pack_addresses(
+        *map(Tensor.data_ptr, tensors), 0, spans.table.data_ptr(), mixed.data_ptr(), work.data_ptr()
+    )
+    if error := kernel(packed, addresses, executor(device)):
         raise failure(op, error)
 
 
 @plans.cached
-def _plan(op: str, tensors: tuple[Layout, ...], index: Layout, chunks: int | None, epsilon: float) -> plans.Plan:
+def plan(op: str, tensors: tuple[Layout, ...], index: Layout, chunks: int | None, epsilon: float) -> plans.Plan:
     """`index` is the slots of a decode, which has no `chunks`, or the table of a prefill's spans."""
     out, qkv, z, b, a, conv, a_log, dt_bias, norm, history, recurrent = tensors
     x = Argument(op, "qkv", qkv).leading(library.DEVICE).shaped(None, None).dense(-1)

@@ -12,8 +12,8 @@ from .library import entry, executor, failure
 MAX_CHOSEN = 32
 MAX_GROUPED_EXPERTS = 1024  # kMostExperts in csrc/hopper/grouped_experts.cu
 
-_route = entry("route_experts", 6)
-_direct = entry("direct_experts", 9)
+route_kernel = entry("route_experts", 6)
+direct_kernel = entry("direct_experts", 9)
 _sum = entry("sum_experts", 6)
 
 
@@ -45,7 +45,7 @@ def apply(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor
 
 
 @plans.cached
-def _route_plan(weights: Layout, ids: Layout, logits: Layout, shared: bool) -> plans.Plan:
+def route_plan(weights: Layout, ids: Layout, logits: Layout, shared: bool) -> plans.Plan:
     gates = Argument("route_experts", "logits", logits).leading(library.DEVICE).shaped(None, None).dense(-1)
     chosen = gates.beside("weights", weights, torch.float32).shaped(gates.shape[0], None).dense()
     gates.beside("ids", ids, torch.int32).shaped(*chosen.shape).dense()
@@ -57,15 +57,15 @@ def _route_plan(weights: Layout, ids: Layout, logits: Layout, shared: bool) -> p
 def route_experts(weights: Tensor, ids: Tensor, logits: Tensor, shared: bool) -> None:
     """`route`, into tensors that exist."""
     record.note("route_experts")
-    plan, device = _route_plan(layout(weights), layout(ids), layout(logits), shared)
-    if error := _route(plan, weights.data_ptr(), ids.data_ptr(), logits.data_ptr(), int(shared), executor(device)):
+    packed, device = route_plan(layout(weights), layout(ids), layout(logits), shared)
+    if error := route_kernel(
+        packed, weights.data_ptr(), ids.data_ptr(), logits.data_ptr(), int(shared), executor(device)
+    ):
         raise failure("route_experts", error)
 
 
 @plans.cached
-def _plan(
-    out: Layout, x: Layout, gate_up: Layout, down: Layout, weights: Layout, ids: Layout
-) -> tuple[plans.Plan, str]:
+def plan(out: Layout, x: Layout, gate_up: Layout, down: Layout, weights: Layout, ids: Layout) -> tuple[plans.Plan, str]:
     """Also returns the method: direct, hopper or blas."""
     rows = Argument("routed_experts", "x", x).leading(library.DEVICE).shaped(None, None).dense(-1)
     tokens, hidden = rows.shape
@@ -77,33 +77,35 @@ def _plan(
     chosen = rows.beside("ids", ids, torch.int32).shaped(tokens, None).dense()
     k = chosen.need(chosen.shape[1] > 0, "at least one expert for each token").shape[1]
     rows.beside("weights", weights, torch.float32).shaped(tokens, k).dense()
-    plan = plans.pack(rows.device, FLOATS.index(rows.dtype), tokens, k, experts, hidden, size, rows.strides[0])
+    planned = plans.pack(rows.device, FLOATS.index(rows.dtype), tokens, k, experts, hidden, size, rows.strides[0])
 
     # Grouping pays once enough pairs of a token and an expert share their expert.
     in_pieces = all(count % 8 == 0 for count in (hidden, size, rows.strides[0]))
     if in_pieces and experts <= MAX_GROUPED_EXPERTS and library.suits_hopper(rows.device, rows.dtype):
-        return plan, "hopper" if 3 * tokens * k > 2 * experts else "direct"
+        return planned, "hopper" if 3 * tokens * k > 2 * experts else "direct"
     has_blas = library.IS_FOR_GPU or rows.dtype != torch.float16  # on a CPU that product is slow, or missing
-    return plan, "blas" if has_blas and tokens * k > 2 * experts else "direct"
+    return planned, "blas" if has_blas and tokens * k > 2 * experts else "direct"
 
 
 def routed_experts(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor) -> None:
     """`apply`, into a tensor that exists."""
     record.note("routed_experts")
-    (plan, device), method = _plan(layout(out), layout(x), layout(gate_up), layout(down), layout(weights), layout(ids))
+    (packed, device), method = plan(layout(out), layout(x), layout(gate_up), layout(down), layout(weights), layout(ids))
     stream, pairs, error = executor(device), ids.numel(), None
     inputs = x.data_ptr(), gate_up.data_ptr(), down.data_ptr()
     if method == "hopper":
         inner, results = x.new_empty((pairs, down.shape[2])), x.new_empty((pairs, x.shape[1]))
         work = ids.new_empty(4 * pairs + 1)
         grouped = library.hopper_entry("grouped_experts", 9)
-        error = grouped(plan, results.data_ptr(), inner.data_ptr(), work.data_ptr(), *inputs, ids.data_ptr(), stream)
-        error = error or _sum(plan, out.data_ptr(), results.data_ptr(), weights.data_ptr(), None, stream)
+        error = grouped(packed, results.data_ptr(), inner.data_ptr(), work.data_ptr(), *inputs, ids.data_ptr(), stream)
+        error = error or _sum(packed, out.data_ptr(), results.data_ptr(), weights.data_ptr(), None, stream)
     elif method == "blas" and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):  # it waits for the GPU
         results, places = blas_experts.results_of_pairs(x, gate_up, down, ids)
-        error = _sum(plan, out.data_ptr(), results.data_ptr(), weights.data_ptr(), places.data_ptr(), stream)
+        error = _sum(packed, out.data_ptr(), results.data_ptr(), weights.data_ptr(), places.data_ptr(), stream)
     else:
         inner = x.new_empty((pairs, down.shape[2]))
-        error = _direct(plan, out.data_ptr(), inner.data_ptr(), *inputs, weights.data_ptr(), ids.data_ptr(), stream)
+        error = direct_kernel(
+            packed, out.data_ptr(), inner.data_ptr(), *inputs, weights.data_ptr(), ids.data_ptr(), stream
+        )
     if error:
         raise failure("routed_experts", error)

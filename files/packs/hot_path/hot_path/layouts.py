@@ -9,7 +9,8 @@ import torch
 
 Layout = Tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # in the order of Dtype in csrc/abi.h
-MODEL_OPS = ("route_experts", "routed_experts", "delta_rule_decode", "delta_rule_prefill")  # which vLLM lacks
+# vLLM lacks these.
+MODEL_OPS = ("project", "route_experts", "routed_experts", "delta_rule_decode", "delta_rule_prefill")
 
 
 def layout(tensor: torch.Tensor) -> Layout:

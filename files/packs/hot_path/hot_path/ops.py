@@ -16,10 +16,10 @@ from . import plans, record
 from .layouts import UnsupportedArgument, layout
 from .library import entry, executor, failure
 
-_rms_norm = entry("rms_norm", 5)
+norm_kernel = entry("rms_norm", 5)
 _fused_add_rms_norm = entry("fused_add_rms_norm", 5)
 _silu_and_mul = entry("silu_and_mul", 4)
-_rotary_embedding = entry("rotary_embedding", 6)
+rotary_kernel = entry("rotary_embedding", 6)
 _reshape_and_cache = entry("reshape_and_cache", 7)
 _topk_softmax = entry("topk_softmax", 6)
 _paged_attention = entry("paged_attention", 12)
@@ -36,7 +36,7 @@ def _require_plain_cache(op: str, kv_cache_dtype: str, k_scale: float, v_scale: 
 def rms_norm(out: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> None:
     record.note("rms_norm")
     plan, device = plans.norm("rms_norm", layout(out), layout(input), layout(weight), epsilon)
-    if error := _rms_norm(plan, out.data_ptr(), input.data_ptr(), weight.data_ptr(), executor(device)):
+    if error := norm_kernel(plan, out.data_ptr(), input.data_ptr(), weight.data_ptr(), executor(device)):
         raise failure("rms_norm", error)
 
 
@@ -70,7 +70,7 @@ def rotary_embedding(
     plan, device = plans.rotary_embedding(
         layout(positions), layout(query), layout(key), head_size, layout(cos_sin_cache), is_neox
     )
-    if error := _rotary_embedding(
+    if error := rotary_kernel(
         plan, positions.data_ptr(), query.data_ptr(), key.data_ptr(), cos_sin_cache.data_ptr(), executor(device)
     ):
         raise failure("rotary_embedding", error)

@@ -11,13 +11,32 @@ from .layouts import FLOATS, Argument, Layout, UnsupportedArgument, layout
 from .library import executor, failure
 
 OP = "prefill_attention"
+BLOCK_ROWS = 128  # kRows in csrc/hopper/prefill_attention.cu
+SPLIT_UNIT = max(plans.BLOCK_SIZES)
+MOST_WAVES = 4  # of blocks, when a prefix is split: this bounds the scratch
+
+
+def _split(blocks: int, multiprocessors: int, tokens: int, cached: int) -> tuple[int, int]:
+    """Cuts the prefix into the parts with which the GPU ends soonest. Returns their number and their length."""
+
+    def duration(length: int) -> int:
+        """In keys. Starting a block and merging its result cost about as much as a unit."""
+        splits = -(-cached // length)
+        longest = max(length, cached - (splits - 1) * length + tokens // 2)  # the last also takes the new tokens
+        return -(-blocks * splits // multiprocessors) * (longest + SPLIT_UNIT)
+
+    if not blocks or cached <= SPLIT_UNIT:
+        return 1, cached
+    counts = range(1, max(1, MOST_WAVES * multiprocessors // blocks) + 1)
+    length = min((-(-cached // (count * SPLIT_UNIT)) * SPLIT_UNIT for count in counts), key=duration)
+    return -(-cached // length), length
 
 
 @plans.cached
 def _hopper_plan(
     tensors: tuple[Layout, ...], prefix: tuple[Layout, ...], cached: int, scale: float, slopes: Layout | None
-) -> plans.Plan | None:
-    """Checks the arguments for either method. Returns a plan if Hopper's kernel can take them."""
+) -> tuple[plans.Plan, int] | None:
+    """Checks the arguments for either method. Returns a plan and its floats of scratch if Hopper's kernel suits."""
     q = Argument(OP, "query", tensors[1]).leading(library.DEVICE).shaped(None, None, None).dense(-1)
     tokens, heads, size = q.shape
     q.need(size % 8 == 0 and size <= plans.MAX_HEAD_SIZE, f"a head size that 8 divides, up to {plans.MAX_HEAD_SIZE}")
@@ -37,7 +56,11 @@ def _hopper_plan(
     strides = [stride for tensor in (out, q, key, value) for stride in tensor.strides[:2]]
     if slopes or any(stride % 8 for stride in strides) or not library.suits_hopper(q.device, q.dtype):
         return None
-    return plans.pack(q.device, FLOATS.index(q.dtype), tokens, cached, heads, *strides, *cache, real=scale)
+    blocks = kv_heads * -(-tokens * (heads // kv_heads) // BLOCK_ROWS)
+    splits, length = _split(blocks, library.multiprocessors(q.device), tokens, cached)
+    sizes = tokens, cached, heads, *strides, *cache, splits, length
+    scratch = splits * tokens * heads * (size + 1) if splits > 1 else 0
+    return plans.pack(q.device, FLOATS.index(q.dtype), *sizes, real=scale), scratch
 
 
 def prefill_attention(
@@ -61,12 +84,14 @@ def prefill_attention(
     earlier = Prefix(*prefix) if prefix and prefix[3] else None
     tensors, paged, cached = (out, query, key, value), earlier[:3] if earlier else (), earlier.length if earlier else 0
     slopes = None if alibi_slopes is None else layout(alibi_slopes)
-    plan = _hopper_plan(tuple(map(layout, tensors)), tuple(map(layout, paged)), cached, scale, slopes)
+    planned = _hopper_plan(tuple(map(layout, tensors)), tuple(map(layout, paged)), cached, scale, slopes)
     everything = cached + len(query)
     window = min(window or everything, everything)
-    if plan is None or window < everything:
+    if planned is None or window < everything:
         blas_attention.attend(out, query, key, value, scale, earlier, window, alibi_slopes)
         return
     addresses = [tensor.data_ptr() for tensor in (*tensors, *paged)] + [0] * (3 - len(paged))
-    if error := library.hopper_entry(OP, 9)(plan.packed, *addresses, executor(plan.device)):
+    (plan, device), scratch = planned
+    work = query.new_empty(scratch, dtype=torch.float32)
+    if error := library.hopper_entry(OP, 10)(plan, *addresses, work.data_ptr(), executor(device)):
         raise failure(OP, error)

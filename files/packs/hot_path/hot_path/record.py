@@ -7,6 +7,8 @@ import logging
 import os
 from typing import Any
 
+from .layouts import MODEL_OPS
+
 _facts: dict[str, Any] = {}
 _namespace: dict[str, Any] = {}  # of vllm._custom_ops
 _bound: dict[str, Any] = {}  # what hot_path put there
@@ -26,7 +28,7 @@ def note(op: str) -> None:
     """Every op calls this. The file is written only when there is news."""
     if op in _called and _seen.items() <= _namespace.items():
         return
-    if op in _left_out:
+    if op in _left_out and op in MODEL_OPS:
         raise RuntimeError(
             f"The model needs hot_path's {op}, which FLEETOPS_HOT_PATH_OPS leaves out. Add it there, in vllm_env."
         )
@@ -39,6 +41,11 @@ def note(op: str) -> None:
         _publish()
     except OSError as error:  # verify then misses the call, which is better than losing the requests in flight
         logging.getLogger(__name__).error("hot_path cannot record its call of %s: %s", op, error)
+
+
+def has(op: str) -> bool:
+    """Whether FLEETOPS_HOT_PATH_OPS chose it."""
+    return op not in _left_out
 
 
 def _is_replaced(name: str) -> bool:

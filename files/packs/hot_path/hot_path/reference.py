@@ -123,6 +123,10 @@ def prefill_attention(
         out[:, head] = logits.masked_fill_(hidden, -torch.inf).softmax(-1) @ values[kv_head]
 
 
+def project(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    out.copy_(x.float() @ weight.float().T)
+
+
 def route_experts(weights: Tensor, ids: Tensor, logits: Tensor, shared: bool) -> None:
     k, experts = ids.shape[1] - shared, logits.shape[1] - shared
     best, chosen = logits[:, :experts].float().sort(dim=-1, descending=True, stable=True)

@@ -148,6 +148,10 @@ class Samples:
             rest[3],
         ]
 
+    def project(self, tokens: int = 2, width: int = 21, depth: int = 136, margin: int = 8) -> list[Any]:
+        out, x = (self.random(tokens, size, margin=margin) for size in (width, depth))
+        return [out, x, self.random(width, depth, std=depth**-0.5)]
+
     def route_experts(self, tokens: int = 5, experts: int = 256, k: int = 8, shared: bool = True) -> list[Any]:
         weights, ids, __, logits = self.topk_softmax(tokens, experts + shared, k + shared)
         return [weights, ids, logits, shared]

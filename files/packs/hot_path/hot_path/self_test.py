@@ -36,15 +36,22 @@ CASES: dict[str, list[dict[str, Any]]] = {
     "copy_blocks": [{}],
     "swap_blocks": [{"direction": "in"}, {"direction": "out"}],
 }
-# Between them, these take each method that the GPU has: for few and for many tokens, with and without a window.
+# Between them, these take each method that the GPU has: for few and for many tokens, with and without a window
+# or splits.
 OWN_CASES: dict[str, list[dict[str, Any]]] = {
     "prefill_attention": [
         {"window": 30, "alibi": True, "cached": 21},
         {"tokens": 140, "cached": 150},
         {"tokens": 75, "cached": 131, "heads": 4, "kv_heads": 1, "head_size": 256},
+        {"tokens": 5, "cached": 8300, "heads": 2, "kv_heads": 1, "head_size": 16},
     ],
+    "project": [{"depth": 101, "margin": 1}, {"tokens": 4, "depth": 4104}, {}],
     "route_experts": [{"experts": 60, "k": 4, "shared": False}, {}],
-    "routed_experts": [{"hidden": 21, "size": 13}, {"tokens": 200, "crowd": 1}, {}],
+    "routed_experts": [
+        {"hidden": 21, "size": 13},
+        {"tokens": 200, "crowd": 1},
+        {},
+    ],
     "delta_rule_decode": [{"key_size": 7, "value_size": 9}, {"key_size": 128, "value_size": 128}],
     "delta_rule_prefill": [{}, {"key_heads": 1, "heads": 2, "key_size": 128, "value_size": 128}],
 }

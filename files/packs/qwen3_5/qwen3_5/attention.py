@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from vllm import _custom_ops as ops
 from vllm.attention import Attention
+from vllm.hot_path.decoding import AttentionInputs
+from vllm.hot_path.projection import linear
 
 from .config import Qwen35Config
 from .norm import Norm
@@ -28,6 +29,7 @@ class GatedAttention(torch.nn.Module):
         self.bias_out = parameter(config.hidden_size) if config.attention_bias else None
         self.query_norm, self.key_norm = Norm(size, config.rms_norm_eps), Norm(size, config.rms_norm_eps)
         self.attend = Attention(heads, size, size**-0.5, num_kv_heads=kv_heads, cache_config=cache_config)
+        self.for_few: AttentionInputs | None = None  # made once the weights are there
 
     def places(self) -> dict[str, Place]:
         places = {
@@ -59,11 +61,20 @@ class GatedAttention(torch.nn.Module):
             f"v_proj.{kind}": Place(value, own_heads),
         }
 
-    def forward(self, hidden: Tensor, positions: Tensor, angles: Tensor, kv_cache: Tensor, metadata: Any) -> Tensor:
-        """`angles` has a row of cosines and sines for each position."""
+    def _inputs(self, hidden: Tensor, positions: Tensor, angles: Tensor) -> Sequence[Tensor]:
+        if self.bias_in is None and AttentionInputs.takes(hidden):
+            if self.for_few is None:
+                norms = self.query_norm.scale, self.key_norm.scale, self.config.rms_norm_eps
+                self.for_few = AttentionInputs(self.project_in, self.widths, *norms)
+            return self.for_few(hidden, positions, angles)  # type: ignore[no-any-return]
         query, gate, key, value = linear(hidden, self.project_in, self.bias_in).split(self.widths, dim=-1)
         query = self.query_norm(query.reshape(-1, self.head_size)).view(query.shape)
         key = self.key_norm(key.reshape(-1, self.head_size)).view(key.shape)
         ops.rotary_embedding(positions, query, key, self.head_size, angles, True)
-        attended = self.attend(query, key, value, kv_cache, metadata)
-        return linear(gate.sigmoid().mul_(attended), self.project_out, self.bias_out)
+        return query, gate, key, value
+
+    def forward(self, hidden: Tensor, positions: Tensor, angles: Tensor, kv_cache: Tensor, metadata: Any) -> Tensor:
+        """`angles` has a row of cosines and sines for each position."""
+        query, gate, key, value = self._inputs(hidden, positions, angles)
+        attended = self.attend.forward(query, key, value, kv_cache, metadata)
+        return linear(gate.sigmoid().mul_(attended), self.project_out, self.bias_out)  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
-from vllm.hot_path import delta_rule
+from vllm.hot_path import decoding, delta_rule, projection
 
 from .config import Qwen35Config
 from .states import States
@@ -27,6 +27,7 @@ class DeltaRule(torch.nn.Module):
         self.conv = parameter(channels, config.linear_conv_kernel_dim)
         self.a_log, self.dt_bias = parameter(heads, dtype=torch.float32), parameter(heads, dtype=torch.float32)
         self.norm = parameter(value_size)
+        self.for_few: decoding.DeltaRule | None = None  # made once the weights and the states are there
 
     @staticmethod
     def state_shapes(config: Qwen35Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -54,12 +55,23 @@ class DeltaRule(torch.nn.Module):
             "out_proj.weight": split(self.project_out, dim=1),
         }
 
+    def _weights(self) -> delta_rule.Weights:
+        return delta_rule.Weights(self.conv, self.a_log, self.dt_bias, self.norm, self.epsilon)
+
     def forward(self, hidden: Tensor, prompt_tokens: int, states: States, number: int) -> Tensor:
-        """`number` counts the delta-rule layers. The rows after the prompts' are one token of a sequence each."""
-        qkv, z, b, a, __ = linear(hidden, self.project_in).split(self.widths, dim=-1)
-        out = z.new_empty(z.shape)
-        weights = delta_rule.Weights(self.conv, self.a_log, self.dt_bias, self.norm, self.epsilon)
+        """May overwrite `hidden`, whose rows after the prompts' are one token of a sequence each.
+
+        `number` counts the delta-rule layers.
+        """
         pool = states.pools[number]
+        if not prompt_tokens and projection.takes(hidden):
+            states.rounds(0)  # checks that the scheduler planned no prompt either
+            if self.for_few is None:
+                projections = self.project_in, self.project_out
+                self.for_few = decoding.DeltaRule(*projections, self._weights(), pool, states.decoding)
+            return self.for_few(hidden)  # type: ignore[no-any-return]
+        qkv, z, b, a, __ = linear(hidden, self.project_in).split(self.widths, dim=-1)
+        out, weights = z.new_empty(z.shape), self._weights()
         for spans, saves in states.rounds(prompt_tokens):
             delta_rule.prefill(out, qkv, z, b, a, weights, pool, spans)
             states.save(number, saves)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from vllm import _custom_ops as ops
-from vllm.hot_path import experts
+from vllm.hot_path import decoding, experts, projection
 
 from .config import Qwen35Config
 from .weights import Place, aligned, parameter, per_rank, split, under, whole
@@ -28,8 +27,8 @@ class Dense(torch.nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         active = hidden.new_empty((len(hidden), self.down.shape[1]))
-        ops.silu_and_mul(active, linear(hidden, self.gate_up))
-        return linear(active, self.down)
+        ops.silu_and_mul(active, projection.linear(hidden, self.gate_up))
+        return projection.linear(active, self.down)  # type: ignore[no-any-return]
 
 
 class Mixture(torch.nn.Module):
@@ -44,6 +43,7 @@ class Mixture(torch.nn.Module):
         self.gate_up = parameter(stored, 2 * per_rank(size), config.hidden_size)
         self.down = parameter(stored, config.hidden_size, per_rank(size))
         self.router = parameter(aligned(self.count + 1), config.hidden_size)  # then the shared expert's gate
+        self.for_few: decoding.Mixture | None = None  # made once the weights are there
 
     def places(self) -> dict[str, Place]:
         shared = _network_places(self.gate_up[-1], self.down[-1]) if self.shared is None else self.shared.places()
@@ -57,7 +57,12 @@ class Mixture(torch.nn.Module):
         return places
 
     def forward(self, hidden: Tensor) -> Tensor:
-        logits = linear(hidden, self.router)
+        """May overwrite `hidden`."""
+        if self.shared is None and projection.takes(hidden):
+            if self.for_few is None:
+                self.for_few = decoding.Mixture(self.router, self.gate_up, self.down, self.chosen, shared=True)
+            return self.for_few(hidden)  # type: ignore[no-any-return]
+        logits = projection.linear(hidden, self.router)
         weights, ids = experts.route(logits[:, : len(self.down)], self.chosen, shared=self.shared is None)
         out: Tensor = experts.apply(hidden, self.gate_up, self.down, weights, ids)
         if self.shared is not None:

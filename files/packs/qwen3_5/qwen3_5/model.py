@@ -82,13 +82,13 @@ class Qwen35ForCausalLM(torch.nn.Module):
             positions, angles = self.sight.angles(positions, angles)
         update = torch.zeros_like(residual)
         layer: Any
-        for layer in self.layers:
-            hidden = layer.mixer_norm.add(update, residual)
-            if isinstance(layer.mixer, GatedAttention):
-                update = layer.mixer(hidden, positions, angles, kv_caches[layer.number], attn_metadata)
+        for layer in self.layers:  # a module's __call__ would cost each token half as much as a launch
+            hidden, mixer = layer.mixer_norm.add(update, residual), layer.mixer
+            if isinstance(mixer, GatedAttention):
+                update = mixer.forward(hidden, positions, angles, kv_caches[layer.number], attn_metadata)
             else:
-                update = layer.mixer(hidden, attn_metadata.num_prefill_tokens, self.states, layer.number)
-            update = all_reduce(layer.network(layer.network_norm.add(all_reduce(update), residual)))
+                update = mixer.forward(hidden, attn_metadata.num_prefill_tokens, self.states, layer.number)
+            update = all_reduce(layer.network.forward(layer.network_norm.add(all_reduce(update), residual)))
         return self.norm.add(update, residual)
 
     def compute_logits(self, hidden_states: Tensor, sampling_metadata: Any) -> Any:

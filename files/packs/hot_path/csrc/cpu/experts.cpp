@@ -1,4 +1,4 @@
-// Routed experts for a few tokens, and the sum that ends a grouped product.
+// A linear layer and routed experts for a few tokens, and the sum that ends a grouped product.
 #include "dispatch.h"
 
 using namespace hot_path;
@@ -13,6 +13,23 @@ float dot(const T* a, const T* b, int64_t count) {
 }
 
 }  // namespace
+
+Error hot_path_project(const ProjectPlan* plan, void* out, const void* x, const void* weight, Executor threads) {
+  const ProjectPlan p = *plan;
+  return with_dtype(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    parallel_for((p.width + kLanes - 1) / kLanes, kLanes * p.tokens * p.depth, threads, [=](int64_t task) {
+      const int64_t first = task * kLanes;
+      const int n = std::min<int64_t>(kLanes, p.width - first);
+      for (int64_t token = 0; token < p.tokens; ++token) {
+        float sums[kLanes] = {};
+        for (int i = 0; i < n; ++i)
+          sums[i] = dot((const T*)weight + (first + i) * p.depth, (const T*)x + token * p.x_stride, p.depth);
+        store((T*)out + token * p.out_stride + first, load(sums), n);
+      }
+    });
+  });
+}
 
 Error hot_path_direct_experts(const ExpertsPlan* plan, void* out, void* inner, const void* x, const void* gate_up,
                               const void* down, const float* weights, const int32_t* ids, Executor threads) {

@@ -10,6 +10,7 @@ constexpr int kConvThreads = 128;
 // A thread takes one channel of one chunk, of up to kTokens tokens. A narrower convolution has leading zeros in `taps`.
 template <class T, int kTokens, int kWidth>
 __global__ void __launch_bounds__(kConvThreads) convolve_kernel(DeltaPlan p, DeltaTensors<T> t) {
+  wait_for_previous_kernel();  // first, since step_kernel reads z, b and a before it waits
   let_next_kernel_start();
   const int channel = blockIdx.y * kConvThreads + threadIdx.x, unused = kWidth - p.width;
   if (channel >= p.channels) return;
@@ -59,8 +60,9 @@ __global__ void __launch_bounds__(kConvThreads) convolve_kernel(DeltaPlan p, Del
 
 template <class T, int kTokens>
 Error convolve(const DeltaPlan& p, const DeltaTensors<T>& t, Executor stream) {
-  return launch(p.width <= 4 ? convolve_kernel<T, kTokens, 4> : convolve_kernel<T, kTokens, kMaxConvWidth>,
-                dim3(p.chunks, ceil_div(p.channels, kConvThreads)), kConvThreads, stream, p, t);
+  return launch<Start::kEarly>(
+      p.width <= 4 ? convolve_kernel<T, kTokens, 4> : convolve_kernel<T, kTokens, kMaxConvWidth>,
+      dim3(p.chunks, ceil_div(p.channels, kConvThreads)), kConvThreads, stream, p, t);
 }
 
 constexpr int kThreads = 512, kMostSlices = 16;
@@ -73,6 +75,7 @@ __global__ void __launch_bounds__(kThreads) step_kernel(DeltaPlan p, DeltaTensor
   __shared__ float by_key[kThreads * N], by_query[kThreads * N], products[3][kMostSlices], changes[kMaxValueSize];
   __shared__ Quad squares[kMaxValueSize / 4];
   __shared__ float decay;
+  let_next_kernel_start();
   const int thread = threadIdx.x, head = blockIdx.y, key_size = p.key_size, value_size = p.value_size;
   const int64_t row = blockIdx.x, slot = t.slots[row];
   T* out = t.out + row * p.out_stride + head * value_size;

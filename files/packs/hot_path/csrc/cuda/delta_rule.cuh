@@ -1,4 +1,4 @@
-// What the kernels of the gated delta rule share. None uses a warp operation, so both paths run the same code.
+// What the kernels of the gated delta rule share.
 //
 // With q and k normalised, a token does this to a head's state S, [key_size, value_size]:
 //   S *= decay;  u = beta * (v - k S);  S += k^T u;  result = q S / sqrt(key_size)
@@ -10,6 +10,11 @@ namespace hot_path {
 
 template <class T>
 Error advance_by_chunks(const DeltaPlan&, const DeltaTensors<T>&, Executor stream);
+
+// The walk of that, for 16-bit types, keys of kMaxKeySize and values of a multiple of kWalkColumns.
+constexpr int kWalkColumns = 32;
+template <class T>
+Error walk_on_tensor_cores(const DeltaPlan&, const DeltaTensors<T>&, Executor stream);
 
 struct alignas(16) Quad {
   float at[4];
@@ -56,6 +61,23 @@ HOT_PATH_INLINE Chunk find_chunk(const DeltaPlan& p, const Span* spans, int inde
   const Span span = spans[low];
   const int offset = (index - span.first_chunk) * kChunk;
   return {span, offset, min(kChunk, span.length - offset), int64_t(span.start) + offset};
+}
+
+// delta_rule_chunks.cu explains these.
+struct alignas(16) Terms {
+  float to_result[kChunk][kChunk], to_state[kChunk][kChunk], from_key[kChunk], from_query[kChunk], decay, gap[31];
+};
+static_assert(sizeof(Terms) == 4 * kChunk * (2 * kChunk + 4), "abi.h states this size");
+
+template <class T>
+HOT_PATH_INLINE Terms* terms_of(const DeltaPlan& p, const DeltaTensors<T>& t, int64_t chunk, int head) {
+  return reinterpret_cast<Terms*>(t.work) + chunk * p.heads + head;
+}
+
+// A chunk's results before the norm, [kChunk, value_size]. They stay float32: in float16 the small ones would vanish.
+template <class T>
+HOT_PATH_INLINE float* results_of(const DeltaPlan& p, const DeltaTensors<T>& t, int64_t chunk, int head) {
+  return reinterpret_cast<float*>(terms_of(p, t, p.chunks, 0)) + (chunk * p.heads + head) * kChunk * p.value_size;
 }
 
 }  // namespace hot_path

@@ -10,22 +10,6 @@ namespace {
 
 constexpr int kThreads = kChunk * kChunk;
 
-struct alignas(16) Terms {
-  float to_result[kChunk][kChunk], to_state[kChunk][kChunk], from_key[kChunk], from_query[kChunk], decay, gap[31];
-};
-static_assert(sizeof(Terms) == 4 * kChunk * (2 * kChunk + 4), "abi.h states this size");
-
-template <class T>
-HOT_PATH_INLINE Terms* terms_of(const DeltaPlan& p, const DeltaTensors<T>& t, int64_t chunk, int head) {
-  return reinterpret_cast<Terms*>(t.work) + chunk * p.heads + head;
-}
-
-// A chunk's results before the norm, [kChunk, value_size]. They stay float32: in float16 the small ones would vanish.
-template <class T>
-HOT_PATH_INLINE float* results_of(const DeltaPlan& p, const DeltaTensors<T>& t, int64_t chunk, int head) {
-  return reinterpret_cast<float*>(terms_of(p, t, p.chunks, 0)) + (chunk * p.heads + head) * kChunk * p.value_size;
-}
-
 // A chunk's queries and keys, with zeros past its end and past key_size. The gap spreads rows over the banks.
 struct Rows {
   Quad queries[kChunk][kMaxKeySize / 4 + 1], keys[kChunk][kMaxKeySize / 4 + 1];
@@ -118,7 +102,7 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(DeltaPlan p, DeltaTenso
     terms.to_result[i][j] = to_result;
     terms.to_state[i][j] = after * per_key[i] * solved[i][j];
     if (j == 0) terms.from_key[i] = before * per_key[i], terms.from_query[i] = before * per_query;
-    if (thread == kThreads - 1) terms.decay = before;
+    if (thread == kThreads - 1) *reinterpret_cast<Quad*>(&terms.decay) = {{before}};  // it is read as 16 bytes
   }
 }
 
@@ -265,13 +249,21 @@ __global__ void __launch_bounds__(kThreads) gated_norm_kernel(DeltaPlan p, Delta
   for (int d = member; d < size; d += kChunk) narrow(out[d], results[d] * scale * widen(t.norm[d]) * silu(widen(z[d])));
 }
 
+template <class T>
+Error walk(const DeltaPlan& p, const DeltaTensors<T>& t, Executor stream) {
+  if constexpr (kOldestSm >= 800 && sizeof(T) == 2) {
+    if (p.key_size == kMaxKeySize && p.value_size % kWalkColumns == 0 && aligned({t.mixed, t.work}))
+      return walk_on_tensor_cores(p, t, stream);
+  }
+  return launch(walk_kernel<T>, dim3(p.sequences, p.heads, ceil_div(p.value_size, kColumns)), kThreads, stream, p, t);
+}
+
 }  // namespace
 
 template <class T>
 Error advance_by_chunks(const DeltaPlan& p, const DeltaTensors<T>& t, Executor stream) {
   if (const Error error = launch(terms_kernel<T>, dim3(p.chunks, p.key_heads), kThreads, stream, p, t)) return error;
-  const dim3 walks(p.sequences, p.heads, ceil_div(p.value_size, kColumns));
-  if (const Error error = launch(walk_kernel<T>, walks, kThreads, stream, p, t)) return error;
+  if (const Error error = walk(p, t, stream)) return error;
   return launch(gated_norm_kernel<T>, dim3(p.chunks, p.heads), kThreads, stream, p, t);
 }
 

@@ -1,34 +1,11 @@
 // Routed experts for a few tokens, where the time goes into reading weights; and the sum that ends a grouped product.
-#include "device.cuh"
+#include "dots.cuh"
 
 using namespace hot_path;
 
 namespace {
 
-constexpr int kThreads = 256, kTeams = kThreads / kTeam;
-
-template <class T, int N>
-HOT_PATH_INLINE float dot(const Vector<T, N>& a, const Vector<T, N>& b) {
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) sum += a[i] * b[i];
-  return sum;
-}
-
-// Adds up the values of each kMembers consecutive threads, for the first of them. Call it once in a kernel.
-template <int kMembers>
-HOT_PATH_INLINE float sum_for_first(float value) {
-  constexpr int kStep = HOT_PATH_NVIDIA ? kTeam : 1;  // where there are shuffles, they add up each team
-  __shared__ float parts[kThreads / kMembers][kMembers / kStep + 1];
-  if (kStep > 1) value = team_reduce(value, Sum());
-  float* mine = parts[threadIdx.x / kMembers];
-  if (threadIdx.x % kStep == 0) mine[threadIdx.x % kMembers / kStep] = value;
-  __syncthreads();
-  if (threadIdx.x % kMembers) return 0;
-#pragma unroll
-  for (int i = 1; i < kMembers / kStep; ++i) value += mine[i];
-  return value;
-}
+constexpr int kThreads = kDotThreads, kTeams = kThreads / kTeam;
 
 HOT_PATH_INLINE int64_t checked(const ExpertsPlan& p, int32_t expert) {
   assert(expert >= 0 && expert < p.experts && "ids names an expert that does not exist");
@@ -85,6 +62,7 @@ __global__ void __launch_bounds__(kThreads, 4) down_kernel(ExpertsPlan p, Diviso
   struct alignas(sizeof(Vector<T, N>)) Input : Vector<T, N> {};
   __shared__ Input inputs[kStaged * kThreads];
   __shared__ float factors[kStaged * kThreads];
+  let_next_kernel_start();
   const int thread = threadIdx.x, member = thread % kMembers,
             element = blockIdx.y * (kThreads / kMembers) + thread / kMembers;
   const uint32_t length = p.k * p.size, last_expert = p.experts - 1, expert_stride = p.hidden * p.size;

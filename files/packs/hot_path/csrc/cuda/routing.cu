@@ -22,6 +22,7 @@ template <class T, bool kAmongChosen>
 __global__ void __launch_bounds__(kThreads)
     topk_softmax_kernel(TopkPlan p, float* weights, int32_t* ids, int32_t* source_rows, const T* logits, bool shared) {
   let_next_kernel_start();
+  wait_for_previous_kernel();
   const int64_t token = int64_t(blockIdx.x) * (kThreads / kTeam) + threadIdx.x / kTeam;
   const int member = threadIdx.x % kTeam, experts = token < p.tokens ? p.experts : 0;  // idle teams still meet barriers
   logits += token * p.stride;
@@ -87,8 +88,8 @@ Error choose(const TopkPlan& p, float* weights, int32_t* ids, int32_t* source_ro
              Executor stream) {
   return with_dtype(p, [&](auto type) {
     using T = decltype(type);
-    return launch(topk_softmax_kernel<T, kAmongChosen>, dim3(ceil_div(p.tokens, kThreads / kTeam)), kThreads, stream, p,
-                  weights, ids, source_rows, (const T*)logits, shared);
+    return launch<Start::kEarly>(topk_softmax_kernel<T, kAmongChosen>, dim3(ceil_div(p.tokens, kThreads / kTeam)),
+                                 kThreads, stream, p, weights, ids, source_rows, (const T*)logits, shared);
   });
 }
 

@@ -18,6 +18,8 @@ HOT_PATH_INLINE int64_t row_start(unsigned row, const Divisor& inner, RowStrides
 template <class T, int N, bool kAdd>
 __global__ void __launch_bounds__(kMaxThreads)
     norm_kernel(RowPlan p, Divisor inner, float per_element, T* a, T* b, const T* weight) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   a += row_start(blockIdx.x, inner, p.a);
   b += row_start(blockIdx.x, inner, p.b);
   const int width = p.width, first = threadIdx.x * N, step = blockDim.x * N;
@@ -70,8 +72,8 @@ Error norm(const RowPlan& p, void* a, void* b, const void* weight, Executor stre
     return with_width<T>({a, b, weight}, {p.width, p.a.outer, p.a.inner, p.b.outer, p.b.inner}, [&](auto width) {
       constexpr int N = decltype(width)::value;
       const unsigned threads = threads_for(ceil_div(p.width, N * kHeld), kMaxThreads);
-      return launch(norm_kernel<T, N, kAdd>, dim3(p.rows), threads, stream, p, p.inner, 1.f / p.width, (T*)a, (T*)b,
-                    (const T*)weight);
+      return launch<Start::kEarly>(norm_kernel<T, N, kAdd>, dim3(p.rows), threads, stream, p, p.inner, 1.f / p.width,
+                                   (T*)a, (T*)b, (const T*)weight);
     });
   });
 }

@@ -44,10 +44,48 @@ HOT_PATH_INLINE void await_copies() {
   __syncthreads();
 }
 
+// A barrier in shared memory, at which threads arrive without waiting. It opens for each `count` arrivals.
+struct Signal {
+  uint32_t address;
+
+  HOT_PATH_INLINE void set_up(int count) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(count) : "memory");
+  }
+
+  HOT_PATH_INLINE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  HOT_PATH_INLINE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  // Openings are numbered from 0. No thread may lag by two.
+  HOT_PATH_INLINE void await(uint32_t opening) const {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(address),
+        "r"(opening % 2)
+        : "memory");
+  }
+};
+
+// Lets the matrix instructions see the copies that this thread knows to have ended.
+HOT_PATH_INLINE void show_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // An operand in shared memory. `panel_bytes` matters only for a transposed one.
 HOT_PATH_INLINE uint64_t operand(uint32_t address, uint32_t panel_bytes = 16) {
   constexpr uint64_t kPermuted = uint64_t(1) << 62;
   return kPermuted | uint64_t(kAlignment / 16) << 32 | (panel_bytes / 16 << 16 | address / 16 % 0x4000);
+}
+
+// Two more forms of an operand, for data that has them in memory: a copy that scatters its pieces is much slower.
+// In the first, a panel has 8 columns. In the second it has 16, and rows 4 to 7 of every 8 have their pieces swapped.
+HOT_PATH_INLINE uint64_t operand_in_eights(uint32_t address, uint32_t panel_bytes) {
+  return uint64_t(8) << 32 | (panel_bytes / 16 << 16 | address / 16 % 0x4000);
+}
+
+HOT_PATH_INLINE uint64_t operand_in_sixteens(uint32_t address) {
+  return uint64_t(3) << 62 | uint64_t(16) << 32 | (1 << 16 | address / 16 % 0x4000);
 }
 
 // The same operand, `bytes` further on.
@@ -134,9 +172,9 @@ Error with_narrow_dtype(const Plan& plan, Body body) {
 
 // Launches a kernel with `bytes` for shared_memory().
 template <class... Parameters>
-Error launch_large(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, int bytes, Executor stream,
+Error launch_large(void (*kernel)(Parameters...), dim3 blocks, unsigned threads, int bytes, Executor stream,
                    std::decay_t<Parameters>... arguments) {
-  if (blocks == 0) return nullptr;
+  if (blocks.x == 0) return nullptr;
   void* addresses[] = {&arguments...};
   bytes += kAlignment;
   if (const Error error = describe(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes)))
