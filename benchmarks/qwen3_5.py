@@ -1,4 +1,4 @@
-"""Qwen3.6-35B-A3B's shape, deployed by deploy.yml on this GPU, in float16: `python -m benchmarks.qwen3_5`.
+"""Qwen3.6-35B-A3B's shape, deployed by deploy.yml on this GPU and measured over HTTP: `python -m benchmarks.qwen3_5`.
 
 The weights are generated in place, by vLLM's `--load-format dummy`. It needs 80 GB of GPU memory.
 """
@@ -7,126 +7,138 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import shutil
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable
 
-import torch
+import yaml
 
-from benchmarks.gpu_timing import copy_bandwidth
-from tests.support.gpu_node import PACKS, Node, Server, seeded_prompt, write_tokenizer
+from tests.support.gpu_node import PACKS, ROOT, Node, Server, seeded_prompt, write_tokenizer
 from tests.support.qwen3_5_reference import Reference
-from tests.support.vllm_process import VllmProcess
 
-CONTEXT, SHORT_PROMPT, BATCH = 131072 + 16, 128, 16
+SHORT, MEDIUM, LONG, TURN, BATCH = 128, 8192, 131072, 256, 16
 FLAGS = {
     "load_format": "dummy",
-    "max_model_len": CONTEXT,
-    "max_seq_len_to_capture": CONTEXT,
+    "max_model_len": LONG + 2 * TURN,
     "max_num_seqs": BATCH,
     "max_num_batched_tokens": 8192,
     "enable_chunked_prefill": True,
     "enable_prefix_caching": True,
-    "enforce_eager": False,
     "gpu_memory_utilization": 0.95,
+}
+OUR_FLAGS = {
+    **FLAGS,
+    "max_seq_len_to_capture": FLAGS["max_model_len"],
     "num_gpu_blocks_override": 12288,
     "disable_log_requests": True,
     "disable_frontend_multiprocessing": False,
 }
+STOCK_FLAGS = {
+    **FLAGS,
+    "served_model_name": "seeded",
+    "dtype": "bfloat16",
+    "language_model_only": True,
+    "gdn_prefill_backend": "triton",  # with the variable below, it needs no FlashInfer
+}
+STOCK_ENV = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
+SERVERS = ("graphs", "eager", "portable-eager", "stock")
 
 
-def seconds(run: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def seconds_per_token(generate: Callable[[int], Any], tokens: int) -> float:
-    """The median of three, without the prompt's time."""
-    generate(4)
-    return statistics.median(
-        (seconds(lambda: generate(tokens + 1)) - seconds(lambda: generate(1))) / tokens for _ in range(3)
-    )
-
-
-def write_model(folder: Path, settings: dict[str, Any]) -> int:
-    """In the reference's process, whose defaults are this model's shape. Returns the bytes read for each token."""
+def write_model(folder: Path) -> None:
+    """In the reference's process, whose defaults are this model's shape."""
     import transformers
 
-    config = transformers.Qwen3_5MoeTextConfig(max_position_embeddings=262144, eos_token_id=0, **settings)
-    config.architectures = ["Qwen3_5MoeForCausalLM"]
+    rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    text = {"max_position_embeddings": 262144, "eos_token_id": 0, "rope_parameters": rope}
+    config = transformers.Qwen3_5MoeConfig(text_config=text, architectures=["Qwen3_5MoeForConditionalGeneration"])
     config.save_pretrained(folder)
     write_tokenizer(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
-    vocabulary.update({f"<{number}>": number for number in range(len(vocabulary), config.vocab_size)})
+    vocabulary.update({f"<{number}>": number for number in range(len(vocabulary), config.text_config.vocab_size)})
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with torch.device("meta"):
-        weights = dict(transformers.Qwen3_5MoeForCausalLM(config).named_parameters())
-    del weights["model.embed_tokens.weight"]  # one row
-    chosen = config.num_experts_per_tok / config.num_experts
-    return int(2 * sum(weight.numel() * (chosen if ".experts." in name else 1) for name, weight in weights.items()))
 
 
-def time_transformers(folder: Path) -> float:
-    """In the reference's process: seconds for a token of `generate`, with its default settings."""
-    import transformers
-
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-    prompt = torch.tensor([seeded_prompt(SHORT_PROMPT)], device=model.device)
-    return seconds_per_token(lambda n: model.generate(prompt, min_new_tokens=n, max_new_tokens=n).tolist(), 32)
-
-
-def complete(server: Server, prompts: list[list[int]], tokens: int) -> Any:
-    usage = server.post("/v1/completions", prompt=prompts, max_tokens=tokens, temperature=0, ignore_eos=True)["usage"]
-    assert usage["completion_tokens"] == tokens * len(prompts)
-    return usage
+def portable_pack(folder: Path) -> str:
+    """A copy of hot_path for which nvcc builds the code that CoreX gets."""
+    pack = shutil.copytree(ROOT / "files" / "packs" / "hot_path", folder / "hot_path", dirs_exist_ok=True)
+    manifest = yaml.safe_load((pack / "pack.yml").read_text())
+    (kernel,) = (kernel for kernel in manifest["kernels"] if kernel["name"] == "hot_path_cuda")
+    kernel["flags"]["nvcc"].append("-DHOT_PATH_PORTABLE")
+    (pack / "pack.yml").write_text(yaml.safe_dump(manifest))
+    return str(pack)
 
 
-def time_server(server: Server, lengths: list[int]) -> float:
-    """Prints the other figures, and returns the seconds for a token of one sequence."""
-    prompts = [seeded_prompt(SHORT_PROMPT, seed) for seed in range(BATCH)]
-    alone = seconds_per_token(lambda tokens: complete(server, prompts[:1], tokens), 256)
-    print(f"One sequence: {1 / alone:.1f} tokens a second")
-    together = seconds_per_token(lambda tokens: complete(server, prompts, tokens), 128)
-    print(f"{BATCH} sequences: {BATCH / together:.0f} tokens a second")
-    complete(server, [seeded_prompt(lengths[0], seed=-1)], 1)  # warms up
-    for length in lengths:
-        prompt = seeded_prompt(length, seed=length)
-        for _ in range(2):
-            start = time.perf_counter()
-            cached = complete(server, [prompt], 1)["prompt_tokens_details"]["cached_tokens"]
-            print(f"First token after {length} tokens, {cached} of them cached: {time.perf_counter() - start:.3f} s")
-        deep = seconds_per_token(lambda tokens, prompt=prompt: complete(server, [prompt[:-128]], tokens), 128)
-        print(f"One sequence at {length} tokens: {1 / deep:.1f} tokens a second")
-    return alone
+def deploy(node: Node, name: str, stock_python: str, **variables: Any) -> Server:
+    variables["vllm_agreement"] = False  # such weights give all tokens nearly the same probability
+    if name == "stock":
+        env = {key: os.environ[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in os.environ} | STOCK_ENV
+        stock = {"vllm_python": stock_python, "vllm_install": "beside", "vllm_args": STOCK_FLAGS, "vllm_env": env}
+        return node.deploy(packs=(), **stock, **variables)
+    packs = [portable_pack(node.folder) if (name, pack) == ("portable-eager", "hot_path") else pack for pack in PACKS]
+    flags, env = {**OUR_FLAGS, "enforce_eager": name != "graphs"}, {"FLEETOPS_PAGED_ATTENTION_V2_THRESHOLD": "512"}
+    return node.deploy(flags, env, (*packs, "qwen3_5"), **variables)
+
+
+def measure(server: Server) -> dict[str, str]:
+    def seconds(prompts: list[list[int]], tokens: int = 1) -> float:
+        start = time.perf_counter()
+        answer = server.post("/v1/completions", prompt=prompts, max_tokens=tokens, temperature=0, ignore_eos=True)
+        assert answer["usage"]["completion_tokens"] == tokens * len(prompts)
+        return time.perf_counter() - start
+
+    def median(run: Callable[[int], float]) -> float:
+        return statistics.median(map(run, range(3)))
+
+    def rate(prompts: list[list[int]], tokens: int) -> str:
+        """Without the time of the prompts."""
+        seconds(prompts, 4)
+        return f"{tokens * len(prompts) / median(lambda _: seconds(prompts, tokens + 1) - seconds(prompts)):.0f}"
+
+    short, long = [seeded_prompt(SHORT, seed) for seed in range(BATCH)], seeded_prompt(LONG, seed=100)
+    return {
+        "One sequence, tokens a second": rate(short[:1], 256),
+        f"{BATCH} sequences": rate(short, 128),
+        f"First token after {MEDIUM} tokens, s": f"{median(lambda n: seconds([seeded_prompt(MEDIUM, 200 + n)])):.2f}",
+        f"After {LONG}": f"{seconds([long]):.2f}",
+        f"After {TURN} more": f"{median(lambda n: seconds([long + seeded_prompt(TURN, 300 + n)])):.2f}",
+        f"One sequence at {LONG}, tokens a second": rate([long], 256),
+    }
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stock-python", help="an interpreter with stock vLLM 0.26, the peer")
+    parser.add_argument("--only", choices=SERVERS, nargs="+", default=SERVERS)
+    options = parser.parse_args()
+    if "stock" in options.only and not options.stock_python:
+        parser.error("the peer needs --stock-python. Give that, or choose the other servers with --only")
+    results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as work:
         model = Path(work, "model")
-        with Reference() as reference:  # each process gives the GPU's memory back when it ends
-            read = reference.run(write_model, model, {})
-            baseline = reference.run(time_transformers, model)
-        print(f"transformers' generate: {1 / baseline:.1f} tokens a second")
-        with VllmProcess(work) as process:
-            bandwidth = process.run(copy_bandwidth, 10) * 1e6
-        limit = bandwidth / read
-        print(f"A copy moves {bandwidth / 1e9:.0f} GB/s and a token reads {read / 1e9:.2f} GB: {limit:.0f} a second")
-        node = Node(Path(work), model)
-        try:
-            server = node.deploy(FLAGS, {"FLEETOPS_PAGED_ATTENTION_V2_THRESHOLD": "512"}, (*PACKS, "qwen3_5"))
-            alone = time_server(server, [8192, 131072])
-        finally:
-            node.stop()
-        print(
-            f"One sequence decodes at {1 / alone / limit:.0%} of that limit, and {baseline / alone:.1f} times generate"
-        )
+        with Reference() as reference:
+            reference.run(write_model, model)
+        nodes = {name: Node(Path(work, name), model) for name in options.only}
+        with ThreadPoolExecutor() as pool:  # builds the kernels side by side
+            list(pool.map(lambda name: deploy(nodes[name], name, "", vllm_rehearse_only=True), set(nodes) - {"stock"}))
+        for name, node in nodes.items():
+            try:
+                server = deploy(node, name, options.stock_python)
+                print(
+                    f"{name} runs hot_path's", {record["variant"] for record in node.records("hot_path")} or "nothing"
+                )
+                results[name] = measure(server)
+            finally:
+                node.stop()
+            print(f"{name}: {results[name]}", flush=True)
+    print("| |", " | ".join(results), "|")
+    for figure in results[options.only[0]]:
+        print(f"| {figure} |", " | ".join(found[figure] for found in results.values()), "|")
 
 
 if __name__ == "__main__":
