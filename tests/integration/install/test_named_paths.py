@@ -8,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.slow
 # What runs the tests. The pages cite it as evidence, and docs/installing.md says that only a checkout has it.
 OF_A_CHECKOUT = ("tests", "molecule", "benchmarks", "tools", "inventories/lab")
-THE_READERS_OWN = {"inventories/bi100/group_vars/gpu-nodes/vault.yml"}
+THE_READERS_OWN = {"inventories/bi100/group_vars/gpu-nodes/vault.yml", "tests/smoke.py", "tests/cases"}
 
 
 def named(page, root, tops):
