@@ -162,6 +162,13 @@ steps:
     why: >-
       Beside a chunked prompt, a request with n=2 can overdraw the step's tokens, which an assertion turns into a dead engine.
       It can go when vLLM checks the budget for such a request.
+  - edit:
+      path: vllm/outputs.py
+      find: "        if len(seqs) == 1:\n"
+      replace: "        if len(seqs) == 1 or sampling_params.output_kind == RequestOutputKind.DELTA:\n"
+    why: >-
+      With logprobs, a stream numbers its choices by their scores so far, so their texts change places.
+      It can go when vLLM keeps each choice's index.
 
   # CUDA graphs
   - append:
@@ -289,6 +296,31 @@ steps:
                     self.max_tokens = self.max_completion_tokens
                 return self
     why: OpenAI's clients send this in place of max_tokens, and vLLM answers 400. It can go when vLLM knows the field.
+
+  # json_schema
+  - append:
+      path: vllm/entrypoints/openai/protocol.py
+      content: |
+
+
+        from vllm.engine_fixes.schemas import refuse_schema
+    why: The next two steps call it, and it can go with them.
+  - edit:
+      path: vllm/entrypoints/openai/protocol.py
+      find: "            prompt_logprobs = self.top_logprobs\n"
+      replace: |2
+                    prompt_logprobs = self.top_logprobs
+
+                refuse_schema(self)
+    why: vLLM answers a chat with 200, and ignores its schema. It can go when vLLM enforces it.
+  - edit:
+      path: vllm/entrypoints/openai/protocol.py
+      find: "            prompt_logprobs = self.logprobs\n"
+      replace: |2
+                    prompt_logprobs = self.logprobs
+
+                refuse_schema(self)
+    why: The same for a completion. It can go with the previous step.
 
 imports:
   - vllm.engine_fixes.prefill
