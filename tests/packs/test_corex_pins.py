@@ -16,6 +16,7 @@ def hashes(file):
     [
         ("honor_host", 1),
         ("engine_fixes", 3),
+        ("extra_fields", 0),
         ("hot_path", 1),
         ("paged_attention_v2", 1),
         ("qwen3_parsers", 1),

@@ -41,7 +41,7 @@ def start_engine(model, **options):
     return LLMEngine.from_engine_args(EngineArgs(**engine_options(model, **options)))
 
 
-def start_server(model, **options):
+def start_server(model, *flags, **options):
     from vllm import AsyncEngineArgs, AsyncLLMEngine
 
     from tests.support.vllm_process import parse_server_args, serve
@@ -50,7 +50,8 @@ def start_server(model, **options):
     engine = AsyncLLMEngine.from_engine_args(
         AsyncEngineArgs(**engine_options(model, **options), disable_log_requests=True)
     )
-    return serve(engine, parse_server_args(["--model", model, "--served-model-name", "tiny", "--disable-log-requests"]))
+    argv = ["--model", model, "--served-model-name", "tiny", "--disable-log-requests", *flags]
+    return serve(engine, parse_server_args(argv))
 
 
 @functools.lru_cache(maxsize=None)

@@ -45,6 +45,14 @@ def test_images_are_seen_in_any_turn_and_counted_by_tokenize(server, reference, 
     assert server.post("/tokenize", messages=messages)["tokens"] == first.prompt
 
 
+def test_a_schema_holds_for_an_answer_to_a_picture(server):
+    schema = {"type": "object", "properties": {"red": {"type": "boolean"}}, "required": ["red"]}
+    form = {"type": "json_schema", "json_schema": {"name": "colour", "schema": schema, "strict": True}}
+    body = {"response_format": form, "guided_whitespace_pattern": "", "max_tokens": 200, "temperature": 0}
+    (choice,) = server.post("/v1/chat/completions", messages=[chat(FILE)], **body)["choices"]
+    assert isinstance(json.loads(choice["message"]["content"])["red"], bool)
+
+
 def test_add_vision_id_numbers_the_pictures(server, reference, seeing):
     body = {"messages": [chat(FILE, FILE)], "chat_template_kwargs": {"add_vision_id": True}, "max_tokens": 1}
     expected = reference.run(expected_prompt, seeing, [chat("Picture 1: ", FILE, "Picture 2: ", FILE)])

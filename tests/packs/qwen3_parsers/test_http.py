@@ -127,13 +127,40 @@ def test_without_tools_a_call_is_text(server):
 @pytest.mark.parametrize(
     "guide", [{"response_format": {"type": "json_object"}}, {"extra": {"guided_regex": ".*"}}], ids=["json", "regex"]
 )
-def test_guided_output_is_content_though_the_tag_is_open(server, guide):
-    assert server.ask("{}", thinking=True, **guide) == ("", "{}", [], "stop")
+def test_guided_output_follows_the_reasoning_unless_there_is_no_room(server, guide):
+    assert server.ask("Hm.</think>{}", thinking=True, **guide) == ("Hm.", "{}", [], "stop")
+    assert server.ask("{}", thinking=True, max_tokens=31, **guide) == ("", "{}", [], "stop")
 
 
-def test_a_named_tool_gets_its_arguments_though_the_tag_is_open(server):
-    named = {"type": "function", "function": {"name": "write"}}
-    assert server.ask('{"count": 1}', thinking=True, tools=TOOLS, tool_choice=named) == ("", "", CALLED, "stop")
+@pytest.mark.parametrize("flags", [REASONING, REASONING + CODER], ids=["alone", "with qwen3_coder"])
+def test_a_named_tool_gets_its_arguments_whole_or_not_at_all(patched, flags):
+    server = Server(patched, *flags)
+    request = {"thinking": True, "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "write"}}}
+    assert server.ask_many([list('Hm.</think>{"count": 1}')] * 2, **request) == [("Hm.", "", CALLED, "stop")] * 2
+    assert server.ask('Hm.</think>{"count": 1', "length", **request) == ("Hm.", '{"count": 1', [], "length")
+
+
+def test_parallel_tool_calls(server):
+    assert server.ask(ONE + call(count=2), tools=TOOLS, parallel_tool_calls=False) == ("", "", CALLED, "tool_calls")
+    assert server.ask(ONE + ONE, tools=TOOLS, parallel_tool_calls=True).calls == CALLED * 2
+
+
+@pytest.mark.parametrize(
+    ("thinking", "chunks", "count"),
+    [
+        (True, [" one", " two", "</think>", "Yes"], 2),
+        (None, ["<think>", " one", " two", " three", "</think>", "Yes"], 3),
+        (True, [" one", " two"], 2),
+        (True, [" one", ONE], 1),
+        (False, ["Yes", "</think>"], 0),
+    ],
+)
+def test_usage_counts_the_reasoning_tokens_of_all_choices(server, patched, thinking, chunks, count):
+    patched.run(script, [chunks] * 2, "stop")
+    request = {"thinking": thinking, "tools": TOOLS, "n": 2}
+    *_, last = server.create(**request, stream=True, stream_options={"include_usage": True})
+    for usage in (server.create(**request).usage, last.usage):
+        assert usage.completion_tokens_details.reasoning_tokens == 2 * count
 
 
 def test_continuing_a_message_inside_its_reasoning(server):
@@ -153,8 +180,9 @@ def test_the_clients_own_stream_helper_and_the_next_turn(server, patched):
     assert streamed.reasoning_content == "Hm."
     assert len({each.id for each in streamed.tool_calls + message.tool_calls if each.type == "function"}) == 4
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "done"}
-    server.create([QUESTION, message, result], tools=TOOLS)
-    assert '<think>Hm.</think>write{"count": 1}write{"count": 1}<|im_end|>' in patched.run(last_prompt)
+    for earlier in (message, streamed):
+        server.create([QUESTION, earlier, result], tools=TOOLS)
+        assert '<think>Hm.</think>write{"count": 1}write{"count": 1}<|im_end|>' in patched.run(last_prompt)
 
 
 def test_each_flag_does_only_its_own_job(patched):

@@ -11,5 +11,5 @@ def lines_by_file(*packs):
 
 
 def test_the_order_of_the_packs_changes_only_the_order_of_their_lines():
-    packs = ["cpu_backend", "honor_host", "engine_fixes", "qwen3_parsers"]
+    packs = ["cpu_backend", "honor_host", "engine_fixes", "extra_fields", "qwen3_parsers"]
     assert lines_by_file(*packs) == lines_by_file(*reversed(packs))

@@ -1,4 +1,5 @@
-"""Qwen3's reasoning and tool calls for vLLM 0.6.3. Installed as `vllm.qwen3_parsers`.
+"""The chat API as Qwen3's clients use it, for vLLM 0.6.3. Installed as `vllm.qwen3_parsers`.
 
-Only `serving` and `tool_parser` import vLLM. A plain response is parsed as a stream of one chunk.
+A request goes through `protocol`, `chats` and `guiding`, and its outputs through `serving`.
+A plain response is parsed as a stream of one chunk.
 """

@@ -22,7 +22,7 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 def typed(text: str, key: str, tool_schema: Any) -> Any:
     """Text that does not fit its type stays a string, for the client's validation to report."""
-    allowed = _allowed_types(key, tool_schema)
+    allowed = allowed_types(key, tool_schema)
     if allowed == {"string"}:
         return text
     word = text.strip().lower()
@@ -50,7 +50,7 @@ def _load(text: str, allowed: set[str]) -> Any:
     return json.loads(as_json(text))
 
 
-def _allowed_types(key: str, tool_schema: Any) -> set[str]:
+def allowed_types(key: str, tool_schema: Any) -> set[str]:
     """Empty for any type. A parameter that the tool does not declare is a string."""
     declared = [
         schema["properties"][key]

@@ -138,6 +138,25 @@ class CallExtractor:
         return block
 
 
+class NamedCall:
+    """In place of an extractor, where the request names its tool and the answer is only the arguments."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._held: list[str] = []
+
+    def feed(self, text: str, last: bool = False) -> tuple[str, list[Call]]:
+        self._held.append(text)
+        if not last:
+            return "", []
+        arguments = "".join(self._held)
+        try:
+            json.loads(arguments)
+        except (ValueError, RecursionError):  # cut off
+            return arguments, []
+        return "", [Call(self._name, arguments)]
+
+
 def _parse(body: str, schemas: Mapping[str, Any]) -> list[Call] | None:
     """The functions between a pair of call tags, or None if that text is anything else."""
     calls = []

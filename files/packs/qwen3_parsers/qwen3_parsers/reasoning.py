@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import re
 
 from .calls import CALL, END_CALL, FUNCTION
@@ -13,6 +14,7 @@ THINK = "<think>"
 END_THINK = "</think>"
 
 _CALL_START = re.compile(rf"{CALL}\s*{FUNCTION}")
+_OPENING = re.compile(rf"[^!-~]*{THINK}")  # a vocabulary writes blanks as other characters
 
 
 class _State(enum.Enum):
@@ -103,3 +105,14 @@ class ReasoningSplitter:
         held = "".join(self._held)
         self._held.clear()
         return held
+
+
+def count_reasoning(tokens: list[str], ends_in_call: bool) -> int:
+    """How many tokens of an output that starts with reasoning lie between the tags. Each is its vocabulary's entry."""
+    text = "".join(tokens)
+    end = text.find(END_THINK)
+    if end < 0:
+        end = text.find(CALL) if ends_in_call else len(text)
+    opening = _OPENING.match(text)
+    start = opening.end() if opening else 0
+    return sum(start < token_end <= end for token_end in itertools.accumulate(map(len, tokens)))

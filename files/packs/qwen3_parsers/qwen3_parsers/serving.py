@@ -10,47 +10,51 @@ from vllm.entrypoints.openai.protocol import (
     ChatCompletionResponseChoice,
     DeltaMessage,
     DeltaToolCall,
+    UsageInfo,
 )
-from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.outputs import CompletionOutput
 
-from .calls import CallExtractor
-from .reasoning import END_THINK, THINK, ReasoningSplitter
+from .calls import CallExtractor, NamedCall
+from .guiding import several_calls
+from .protocol import CompletionTokensDetails
+from .reasoning import ReasoningSplitter, count_reasoning
 from .tool_parser import Qwen3CoderToolParser, extractor_for, tool_call
-
-_PROMPT_TAIL = 16  # tokens: enough for the opening tag and some newlines in any vocabulary
 
 
 @dataclasses.dataclass
 class _Choice:
     splitter: ReasoningSplitter | None
-    extractor: CallExtractor | None
+    extractor: CallExtractor | NamedCall | None
     reasoning: str = ""  # of the latest output
+    has_reasoned: bool = False
     calls_sent: int = 0
+    token_ids: list[int] = dataclasses.field(default_factory=list)
 
 
 class ChatParsers:
-    """The parsers of one request, with separate state for each choice. Without the flags it changes nothing."""
+    """The parsers of one request, with separate state for each choice."""
 
-    def __init__(self, server: Any, request: ChatCompletionRequest, conversation: list[Any], tokenizer: Any) -> None:
+    def __init__(self, server: Any, request: ChatCompletionRequest, tokenizer: Any) -> None:
         self._request = request
-        self._conversation = conversation
         self._tokenizer = tokenizer
         self._splits_reasoning = server.reasoning_parser is not None
-        self.extracts_calls = server.tool_parser is Qwen3CoderToolParser and bool(
-            server._should_stream_with_auto_tool_parsing(request)
+        self._named = not isinstance(request.tool_choice, str)
+        self.extracts_calls = self._named or (
+            server.tool_parser is Qwen3CoderToolParser and request.tool_choice == "auto"
         )
-        self._opened: bool | None = None
         self._choices: dict[int, _Choice] = {}
 
-    def without_reasoning(self, result: RequestOutput, output: CompletionOutput) -> CompletionOutput:
+    def without_reasoning(self, output: CompletionOutput) -> CompletionOutput:
         """The output with only the answer as its text. `delta` or `complete` adds the reasoning to the response."""
         if output.index not in self._choices:
-            self._choices[output.index] = self._new_choice(result)
+            self._choices[output.index] = self._new_choice()
         choice = self._choices[output.index]
         if choice.splitter is None:
             return output
         last = output.finished() or not self._request.stream
         choice.reasoning, answer = choice.splitter.feed(output.text, last, _cut_off(output))
+        choice.has_reasoned |= bool(choice.reasoning)
+        choice.token_ids += output.token_ids
         return dataclasses.replace(output, text=answer)
 
     def answering(self, output: CompletionOutput) -> bool:
@@ -70,6 +74,8 @@ class ChatParsers:
                     for index, call in enumerate(calls, choice.calls_sent)
                 ]
                 choice.calls_sent += len(calls)
+        if message is not None and message.tool_calls and not several_calls(self._request):
+            message.tool_calls = [call for call in message.tool_calls if call.index == 0]
         if choice.reasoning:
             message = message or DeltaMessage()
             message.reasoning_content = choice.reasoning
@@ -77,51 +83,40 @@ class ChatParsers:
 
     def ends_in_calls(self, output: CompletionOutput) -> bool:
         """Whether a stream's finish reason is `tool_calls`."""
-        return self._choices[output.index].calls_sent > 0 and not _cut_off(output)
+        return self._choices[output.index].calls_sent > 0 and not self._named and not _cut_off(output)
 
     def complete(self, output: CompletionOutput, response: ChatCompletionResponseChoice) -> None:
         """Completes the plain choice that vLLM made from the answer."""
-        response.message.reasoning_content = self._choices[output.index].reasoning or None
+        choice, message = self._choices[output.index], response.message
+        message.reasoning_content = choice.reasoning or None
+        if isinstance(choice.extractor, NamedCall):
+            message.content, calls = choice.extractor.feed(output.text, last=True)
+            message.tool_calls = [tool_call(call) for call in calls]
+        if not several_calls(self._request):
+            del message.tool_calls[1:]
+        choice.calls_sent = len(message.tool_calls)
         if self.extracts_calls and _cut_off(output):
             response.finish_reason = output.finish_reason
 
-    def _new_choice(self, result: RequestOutput) -> _Choice:
-        splitter = None
+    def count(self, usage: UsageInfo) -> None:
+        """Adds the reasoning tokens of all choices to a response's final usage."""
         if self._splits_reasoning:
-            if self._opened is None:  # only the first result of a stream carries the prompt
-                self._opened = self._starts_in_reasoning(result.prompt_token_ids)
-            splitter = ReasoningSplitter(self._opened, self.extracts_calls)
-        return _Choice(splitter, extractor_for(self._request) if self.extracts_calls else None)
+            tokens = sum(self._reasoning_tokens(choice) for choice in self._choices.values() if choice.has_reasoned)
+            usage.completion_tokens_details = CompletionTokensDetails(reasoning_tokens=tokens)
 
-    def _starts_in_reasoning(self, prompt_token_ids: list[int]) -> bool:
-        if _is_guided(self._request):  # the grammar holds from the first token, so the model cannot close the tag
-            return False
-        if self._request.continue_final_message:
-            begun = self._conversation[-1].get("content")
-            if isinstance(begun, str) and begun.lstrip().startswith(THINK):
-                return END_THINK not in begun
-        tail: str = self._tokenizer.decode(prompt_token_ids[-_PROMPT_TAIL:])
-        return tail.rstrip().endswith(THINK)
+    def _reasoning_tokens(self, choice: _Choice) -> int:
+        tokens = [token or "" for token in self._tokenizer.convert_ids_to_tokens(choice.token_ids)]
+        return count_reasoning(tokens, ends_in_call=choice.calls_sent > 0)
 
-
-def carry_reasoning(messages: list[Any], conversation: list[Any]) -> None:
-    """Gives the chat template the reasoning of earlier turns, which vLLM drops when it builds the conversation."""
-    for message, turn in zip(messages, conversation):
-        if message.get("reasoning_content") is not None:
-            turn["reasoning_content"] = message["reasoning_content"]
+    def _new_choice(self) -> _Choice:
+        extractor: CallExtractor | NamedCall | None = None
+        if self._named:
+            extractor = NamedCall(self._request.tool_choice.function.name)
+        elif self.extracts_calls:
+            extractor = extractor_for(self._request)
+        splitter = ReasoningSplitter(self._request._starts_in_reasoning, isinstance(extractor, CallExtractor))
+        return _Choice(splitter if self._splits_reasoning else None, extractor)
 
 
 def _cut_off(output: CompletionOutput) -> bool:
     return output.finish_reason not in (None, "stop")
-
-
-def _is_guided(request: ChatCompletionRequest) -> bool:
-    """Mirrors `ChatCompletionRequest.to_sampling_params`."""
-    guides = (
-        request._get_guided_json_from_tool() or request.guided_json,
-        request.guided_regex,
-        request.guided_choice,
-        request.guided_grammar,
-    )
-    wants_object = request.response_format is not None and request.response_format.type == "json_object"
-    return wants_object or any(guide is not None for guide in guides)
