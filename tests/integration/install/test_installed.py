@@ -30,7 +30,7 @@ def test_the_tarball_holds_the_product_and_nothing_else(tarball, checkout):
     assert {name.split("/")[0] for name in names} == TOP
     assert not [name for name in names if "/." in name or "__pycache__" in name]
     partly = {"/".join(name.split("/")[:2]) for name in names if name.startswith(("tests/", "inventories/"))}
-    assert partly == {"tests/sanity", "inventories/bi100", "inventories/demo"}
+    assert partly == {"tests/sanity", "inventories/bi100", "inventories/demo", "inventories/qwen3_6"}
     # By default the build drops some names, such as *.retry. A pack must not lose a source that way.
     packs = {str(file.relative_to(checkout)) for file in (checkout / "files").rglob("*") if file.is_file()}
     assert packs <= names
