@@ -28,6 +28,9 @@ breaking_changes:
   - >-
     The router refuses a member on another machine that listens only on loopback. Set its ``vllm_host``, or for a tunnel
     its ``vllm_address``.
+  - >-
+    A new dtype or quantisation no longer excuses any difference in the answers, but only what is within the limit of the
+    coarser one. For more, deploy once with ``vllm_expect_change``.
 security_fixes:
   - >-
     A token or a URL with a login in ``vllm_env`` is treated as a secret, and is in no release. A server that has one

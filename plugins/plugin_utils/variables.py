@@ -27,6 +27,7 @@ KINDS = {
     "dict": "a mapping",
 }
 CLOSE = 0.85
+OTHER_WORDS = ("venv", "mode", "node", "installed", "labels", "replicas")  # close to a name of ours, and no slip
 
 
 @functools.lru_cache(maxsize=None)
@@ -74,14 +75,14 @@ def _shown(value: Any, spec: Mapping[str, Any]) -> str:
 def _near_misses(variables: Mapping[str, Any]) -> Iterator[str]:
     for name in variables:
         meant = None if name in specs() else likely(str(name))
-        if meant and not _is_used(name, variables):
+        if meant and not _is_users_own(name, meant, variables):
             yield f"{name} is no variable of fleetops.vllm. Write {meant}, or give your own variable another name."
 
 
 def likely(name: str) -> str | None:
     """The variable of ours that `name` is a slip for."""
     prefixed = re.fullmatch(r"(?:v+l{1,3}m+|vll|vlml|lvlm)[_-]?(.+)", name.lower())
-    if not prefixed:
+    if not prefixed or prefixed[1] in OTHER_WORDS:
         return None
     stem = re.sub(r"[_-]", "", prefixed[1])
     stems = {known[len("vllm_") :].replace("_", ""): known for known in specs()}
@@ -94,8 +95,19 @@ def _differs_in_one_letter(one: str, other: str) -> bool:
     return len(one) == len(other) > 4 and sum(a != b for a, b in zip(one, other)) == 1
 
 
-def _is_used(name: str, variables: Mapping[str, Any]) -> bool:
-    """Whether the template of another variable reads it, which shows that it is the user's own."""
+def _is_users_own(name: str, meant: str, variables: Mapping[str, Any]) -> bool:
+    """Another variable's template reads it, or it is a list or a mapping where ours is one value.
+
+    One that is only spelled otherwise has to be read by the variable that it stands for.
+    """
+    if len({re.sub(r"[_-]", "", each.lower()) for each in (name, meant)}) == 1:
+        return _is_read(name, [variables.get(meant)])
+    if isinstance(variables[name], (list, dict)) and specs()[meant]["type"] in ("str", "int", "float", "bool"):
+        return True
+    return _is_read(name, [variables[other] for other in variables if other not in ("hostvars", "vars", "groups")])
+
+
+def _is_read(name: str, values: list[object]) -> bool:
     reads = re.compile(rf"\{{[{{%].*\b{re.escape(name)}\b", re.DOTALL)
 
     def is_in(value: object) -> bool:
@@ -103,4 +115,4 @@ def _is_used(name: str, variables: Mapping[str, Any]) -> bool:
             return any(map(is_in, value.values() if isinstance(value, dict) else value))
         return isinstance(value, str) and bool(reads.search(value))
 
-    return any(is_in(variables[other]) for other in variables if other not in ("hostvars", "vars", "groups"))
+    return is_in(values)

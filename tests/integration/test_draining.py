@@ -28,9 +28,9 @@ def drain(server, **limits):
         return notes
 
 
-def held(server, pool):
+def held(server, pool, path="/hold"):
     """A request that ends only once the server is told to let go."""
-    answer = pool.submit(server.ask, "POST", "/hold", f"Bearer {KEY}")
+    answer = pool.submit(server.ask, "POST", path, f"Bearer {KEY}")
     wait_for(lambda: "hold" in server.ask("GET", "/metrics")[1])
     return answer
 
@@ -52,6 +52,17 @@ def test_a_request_that_outlasts_the_patience_for_a_hang_is_waited_for_while_the
     with serving(tmp_path) as server:
         answer, notes = held(server, pool), pool.submit(drain, server, hang=4)
         wait_for(lambda: server.ask("GET", "/metrics")[1].count("completion") >= 4 or notes.done())
+        (tmp_path / "let-go").touch()
+        assert (answer.result()[0], notes.result()) == (200, [])
+
+
+@pytest.mark.parametrize(("path", "flags"), [("/stream", {}), ("/hold", {"max-num-seqs": 1})])
+def test_a_stream_that_delivers_and_a_full_batch_are_no_hang(tmp_path, pool, path, flags):
+    (tmp_path / "hang").touch()  # a further request waits in the queue
+    with serving(tmp_path) as server:
+        server.described.args = flags
+        answer, notes = held(server, pool, path), pool.submit(drain, server, hang=2)
+        time.sleep(3)
         (tmp_path / "let-go").touch()
         assert (answer.result()[0], notes.result()) == (200, [])
 

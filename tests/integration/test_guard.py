@@ -29,10 +29,8 @@ def test_only_what_reports_answers_without_the_key(tmp_path):
 def test_verify_names_open_routes_without_running_them(tmp_path):
     with serving(tmp_path, witnessed=False) as server:
         (problem,) = server.problems()
-        assert (
-            "do not ask for it: GET /health_generate, GET /v1/models, POST /hold, POST /sleep, POST /v1/completions. "
-            in problem
-        )
+        posts = "POST /hold, POST /sleep, POST /stream, POST /v1/completions"
+        assert f"do not ask for it: GET /health_generate, GET /v1/models, {posts}. " in problem
         assert server.ask("GET", "/health") == (200, [])
 
 

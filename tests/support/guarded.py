@@ -30,6 +30,15 @@ async def hold(request: fastapi.Request):
     while not os.path.exists("let-go"):
         await asyncio.sleep(0.02)
     return request.headers.get("authorization")
+@app.post("/stream")
+async def stream():
+    async def pieces():
+        calls.append("hold")
+        while not os.path.exists("let-go"):
+            yield " "
+            await asyncio.sleep(0.05)
+        yield "1"
+    return fastapi.responses.StreamingResponse(pieces())
 @app.post("/v1/completions")
 async def complete():
     await asyncio.sleep(60 * os.path.exists("hang"))

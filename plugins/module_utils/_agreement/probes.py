@@ -49,8 +49,9 @@ class Probes:
         self.asker, self.known, self.old, self.wanted, self.against = asker, known, old, wanted, against
         asker.is_serial = asker.is_serial or wanted.is_gentle
         self.changes = known.changes_since(old.numerics) if old else []
-        if old and not self.changes:
-            usual = replace(known, cache=known.cache or old.numerics.cache).limit(old.noise)
+        if old and "model" not in self.changes:  # of two dtypes or quantisations, the coarser one counts
+            before = old.numerics if self.changes else replace(known, cache=old.numerics.cache)
+            usual = max(known.limit(old.noise), before.limit(old.noise))
         else:
             usual = known.limit(0)
         self.limit = wanted.limit or usual
@@ -109,7 +110,7 @@ class Probes:
         elif name == CHAT_ODDS and is_new_model:
             is_due = False
         elif could is None and not self.wanted.is_gentle:
-            is_due = self.known.has_template if name == CHAT else name not in (ODDS, CHAT_ODDS)
+            is_due = self.known.has_template if name == CHAT else name not in (ODDS, CHAT_ODDS) or not may_be_meant
         else:
             is_due = bool(could)
         if is_due and not (may_be_meant and self.wanted.expect_change):
@@ -214,8 +215,8 @@ class Probes:
             self.found.agrees_with = "its baseline" if self.wanted.is_gentle else self.against
 
     def _excuse(self, old: Baseline, own: Baseline) -> str | None:
-        if self.changes:
-            return f"new {' and '.join(self.changes)}"
+        if "model" in self.changes:
+            return "new model"
         if self.wanted.expect_change:
             return "vllm_expect_change"
         sequels = {key(window.prompt): window.sequel for window in texts.WINDOWS}

@@ -9,19 +9,22 @@ from typing import Any, Iterator, Mapping
 SHORTEST = 4
 BLANK = "********"
 
-LOGIN = re.compile(r"://([^/?#\s]+)@")  # a URL's user part, which alone may be a token
-_SECRET_NAME = re.compile(
-    r"(?:^|_)(?:(?:API|ACCESS|AUTH)?(?:TOKEN|KEY)(?:_ID|_\d+)?$|(?:SECRET|PASS|PAT|CREDENTIAL|AUTH)$)|PASSW(?:OR)?D$",
-    re.IGNORECASE,
+# A URL's user part, which alone may be a token. People also leave a `#` or a `?` in a password unescaped.
+LOGIN = re.compile(r"://([^/?#\s]+|[^/@\s:]*:[^/@\s]+)@")
+_PASSWORD_NAME = re.compile(r"(?i)(?:^|_)(?:SECRET(?:_ID)?|PASS|PASSPHRASE|CREDENTIAL)$|_PWD$|PASSW(?:OR)?D$")
+_TOKEN_NAME = re.compile(r"(?i)(?:^|_)(?:(?:API|ACCESS|AUTH)?(?:TOKEN|KEY)(?:_ID|_\d+)?|PAT|AUTH)$")
+_SECRET_VALUE = re.compile(
+    r"(?i)\b(?:hf_|gh[pousr]_|github_pat_|glpat-)\w{20}|\bBearer(?: |%20)\S|^[^\s:/@]+:[^\s/@]+@[\w.-]+(?::\d+)?/?$"
+    r"|(?:^|[?&;,])(?:[\w-]*(?:token|api.?key|accountkey|password)|authorization|key|sig|signature)=\S"
 )
-_SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30}|\bBearer(?: |%20)\S|[?&](?:\w*token|\w*key|sig|signature)=\w", re.I)
-_SETTING = re.compile(r"[\d.]{0,7}|true|false|yes|no|on|off|none|auto", re.IGNORECASE)  # as of MAX_BYTES_PER_TOKEN
+_SWITCH = re.compile(r"(?i)[01]?|true|false|yes|no|on|off|none|auto")
+_SETTING = re.compile(r"[\d.]{1,7}|/.*\.\w{1,4}")  # as of MAX_BYTES_PER_TOKEN, or the file of TLS_KEY
 
 
 def looks_secret(name: str, value: str) -> bool:
     """Of a variable: people also put tokens and logins into vllm_env."""
-    is_named_so = _SECRET_NAME.search(name) and not _SETTING.fullmatch(value)
-    return bool(is_named_so or LOGIN.search(value) or _SECRET_VALUE.search(value))
+    is_named_so = _PASSWORD_NAME.search(name) or (_TOKEN_NAME.search(name) and not _SETTING.fullmatch(value))
+    return bool((is_named_so and not _SWITCH.fullmatch(value)) or LOGIN.search(value) or _SECRET_VALUE.search(value))
 
 
 def spellings(secret: str) -> Iterator[str]:

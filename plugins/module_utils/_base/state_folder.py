@@ -9,21 +9,29 @@ import shutil
 from . import durable
 from .errors import Damaged, FleetError
 
-_HASH = r"[0-9a-f]{12,}(\..*)?"
+_HASH = r"([0-9a-f]{12}|[0-9a-f]{64})(\.\w+)?"
 # What may be there before state.json is, each with the names that we give to what is in it.
 _EARLY_FOLDERS = {
     "blobs": rf"(memo-)?{_HASH}",
-    "releases": r"(0-)?[0-9a-f]{10,}\..*",
+    "releases": r"(0-[0-9a-f]{10}|[0-9a-f]{12})(\.[0-9a-f]{12})?\.json(\.new)?",
     "kernels": rf"{_HASH}|locks",
     "views": _HASH,
     "runtimes": r"[0-9a-f]{12}-[0-9a-f]{6}.*",
     "wheels": _HASH,
     "overlays": r"tmp\w{8}|fleetops-.*",
-    "fleet-models": r".*",
+    "fleet-models": r"([0-9a-f]{12}|files|incoming|wanted|offer)\b.*",
 }
 _LOGS = r"server\.log.*|guard\.log|start-failed"
 _LATER = ("home", "run", "logs", "witness", "baselines", "launcher", "reserve")
-_RECORDS = ("state.json", "journal.json", "staged.json", "holder.json", "accounts.json", "process.json")
+_RECORDS = (
+    "state.json",
+    "journal.json",
+    "staged.json",
+    "holder.json",
+    "accounts.json",
+    "process.json",
+    "model-hashes.json",
+)
 _SECRETS = ("secrets.json", "secrets.verified.json", "secrets.previous.json")
 
 
@@ -64,7 +72,8 @@ def _is_record(path: str, *keys: str) -> bool:
 def _is_anothers(path: str) -> bool:
     folder, name = os.path.split(path)
     if name in _RECORDS:  # one of ours may be damaged
-        return not (_is_record(path, "format") or os.path.isdir(os.path.join(folder, "blobs")))
+        beside = (os.path.join(folder, each) for each in ("blobs", "fleet-models"))
+        return not (_is_record(path, "format") or any(map(os.path.isdir, beside)))
     if name not in (*_EARLY_FOLDERS, *_LATER, *_SECRETS):
         return False
     if not os.path.isdir(path):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
+from abc import ABC, abstractmethod
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 from .._base import locks, ports
 from .._release.record import Server
@@ -52,74 +54,101 @@ def drained(
     A server that cannot be drained is still replaced: that may be the cure.
     """
     tallies = [path for pid in pids if (path := Path(run_folder, f"{pid}.{guard.REQUESTS}")).exists()]
-    if not tallies:
-        yield _Unguarded(Client(server, key), limits).wait()
-        return
-
-    def admitted() -> int:
-        """A request whose client has gone is nobody's loss."""
-        count = sum(int(path.read_bytes() or 0) for path in tallies)
-        return count if count and ports.clients(server.port) else 0
-
-    with locks.locked(run_folder, QUIET):
-        yield _wait(admitted, _Insider(server, key), limits)
+    if tallies:
+        with locks.locked(run_folder, QUIET):
+            yield _Guarded(server, _Insider(server, key), limits, tallies).wait()
+    else:
+        yield _Unguarded(server, Client(server, key), limits).wait()
 
 
-def _wait(count: Callable[[], int], client: Client, limits: Limits, is_over: Callable[[], bool] = bool) -> list[str]:
-    watch, began = progress.Watch(client, limits.hang, has_loaded=True), time.monotonic()
-    looked, before = began, None
-    while left := count():
-        now, why = time.monotonic(), None
-        if before is not None and left < before:
-            watch.answered.set()
-        if now - began >= limits.timeout:
-            why = f"vllm_drain_timeout is {limits.timeout:g} s"
-        elif is_over():
-            why = "this server cannot turn new ones away, and they kept coming"
-        elif now - looked >= watch.interval:
-            looked, hang = now, watch.look()
-            why = hang and f"it hung: {hang}"
-        if why:
-            return [f"The old server's stop cut {left} request{'s' * (left > 1)}, because {why}"]
-        before = left
-        time.sleep(INTERVAL)
-    return []
-
-
-class _Unguarded:
-    """A server that we did not start, or that uvicorn does not run. Only its gauges and its connections tell."""
-
-    def __init__(self, client: Client, limits: Limits) -> None:
+class _Drain(ABC):
+    def __init__(self, server: Server, client: Client, limits: Limits) -> None:
         self.client, self.limits = client, limits
-        self.first = ports.clients(client.port)  # of those that were open as the drain began, the ones that remain
-        self.first_ended = self.last_counted = time.monotonic()
+        self.watch = progress.Watch(client, limits.hang, has_loaded=True)
+        most = str(server.args.get("max-num-seqs"))
+        self.batch = int(most) if most.isdecimal() else math.inf
+
+    @abstractmethod
+    def count(self) -> int:
+        """The requests that a stop would cut now."""
+
+    def is_endless(self) -> bool:
+        return False
 
     def wait(self) -> list[str]:
-        return _wait(self._count, self.client, self.limits, self._is_over)
+        looked = began = time.monotonic()
+        before = 0
+        while left := self.count():
+            now, why = time.monotonic(), None
+            # Without counters, a question that waits behind a full batch shows nothing.
+            if left < before or (left >= self.batch and not self.watch.counted):
+                self.watch.answered.set()
+            if now - began >= self.limits.timeout:
+                why = f"vllm_drain_timeout is {self.limits.timeout:g} s"
+            elif self.is_endless():
+                why = "this server cannot turn new ones away, and they kept coming"
+            elif now - looked >= self.watch.interval:
+                looked, hang = now, self.watch.look()
+                why = hang and f"it hung: {hang}"
+            if why:
+                return [f"The old server's stop cut {left} request{'s' * (left > 1)}, because {why}"]
+            before = left
+            time.sleep(INTERVAL)
+        return []
 
-    def _is_over(self) -> bool:
+
+class _Guarded(_Drain):
+    def __init__(self, server: Server, client: Client, limits: Limits, tallies: list[Path]) -> None:
+        super().__init__(server, client, limits)
+        self.tallies, self.pieces = tallies, 0
+
+    def count(self) -> int:
+        rows = [path.read_bytes().split() or [b"0", b"0"] for path in self.tallies]
+        requests, pieces = (sum(map(int, column)) for column in zip(*rows))
+        if pieces != self.pieces:
+            self.pieces = pieces
+            self.watch.answered.set()
+        return requests if requests and ports.clients(self.client.port) else 0  # one whose client has gone is no loss
+
+
+class _Unguarded(_Drain):
+    """A server that we did not start, or that uvicorn does not run. Only its metrics and its connections tell.
+
+    vLLM counts a request only after its first step, which can be a long prefill. So gauges at 0 prove that it is idle
+    only once the engine has been seen to move.
+    """
+
+    def __init__(self, server: Server, client: Client, limits: Limits) -> None:
+        super().__init__(server, client, limits)
+        self.first = ports.clients(client.port)  # of those that were open as the drain began, the ones that remain
+        self.first_ended = self.asked = time.monotonic()
+        self.states: set[object] = set()
+
+    def is_endless(self) -> bool:
         return time.monotonic() - self.first_ended >= QUIET
 
-    def _count(self) -> int:
+    def count(self) -> int:
         connected = ports.clients(self.client.port)
         self.first &= connected
-        now = time.monotonic()
         if self.first:
-            self.first_ended = now
+            self.first_ended = time.monotonic()
         if not connected:
             return 0
         counted = self._gauges()
-        if counted != 0:
-            self.last_counted = now
-        elif now - self.last_counted >= QUIET:
-            # vLLM counts a request only after its first step, which can be a long prefill. That would hold this up.
+        if counted == 0 and len(self.states) > 1:
+            return 0
+        if counted == 0 and time.monotonic() - self.asked >= QUIET:
             if progress.answers(self.client, min(self.limits.hang, self.limits.timeout)) and self._gauges() == 0:
                 return 0
-            self.last_counted = time.monotonic()
+            self.asked = time.monotonic()
         return int(counted or len(connected & ports.clients(self.client.port)))
 
     def _gauges(self) -> float | None:
         try:
-            return progress.in_flight(str(self.client.send({"path": "/metrics"}, 2)["body"]))
+            metrics = str(self.client.send({"path": "/metrics"}, 2)["body"])
         except NoAnswer:
             return None
+        counted = progress.in_flight(metrics)
+        if len(self.states) < 2:
+            self.states.add((counted, *progress.COUNTERS.findall(metrics)))
+        return counted

@@ -22,7 +22,7 @@ OPEN = (
 HEALTH = ("/health", "/ping")
 FURTHER_KEYS = "FLEETOPS_VLLM_FURTHER_KEYS"  # a line each. vLLM's own variable holds only one.
 ROUTES = "routes.json"  # in the run folder, for verify
-REQUESTS = "requests"  # there too, as PID.requests: how many that process is answering
+REQUESTS = "requests"  # there too, as PID.requests: how many that process is answering, and the pieces it has sent
 DRAINS_OWN = "fleetops_vllm_drain"  # the query of a request by which a drain sees whether the engine hangs
 
 UNAUTHORIZED = {"error": "Unauthorized"}
@@ -52,13 +52,13 @@ class Tally:
     def __init__(self, run_folder: str) -> None:
         self.folder = os.open(run_folder, os.O_RDONLY)
         self.file = os.open(os.path.join(run_folder, f"{os.getpid()}.{REQUESTS}"), os.O_WRONLY | os.O_CREAT, 0o644)
-        self.count = 0
-        self.add(0)
+        self.count = self.pieces = 0
+        self.add()
 
-    def add(self, step: int) -> None:
-        self.count += step
+    def add(self, requests: int = 0, pieces: int = 0) -> None:
+        self.count, self.pieces = self.count + requests, self.pieces + pieces
         with suppress(OSError):  # a full disk must fail no request
-            os.pwrite(self.file, b"%9d" % self.count, 0)
+            os.pwrite(self.file, b"%9d %18d" % (self.count, self.pieces), 0)
 
 
 class Guard:
@@ -84,12 +84,18 @@ class Guard:
         if self.tally is None or scope["query_string"] == DRAINS_OWN.encode():
             await self.app(scope, receive, send)
             return
-        self.tally.add(1)  # first, so that a drain which begins now either sees this request or turns it away
+        tally = self.tally
+
+        async def counting(message: Any) -> None:
+            tally.add(pieces=1)
+            await send(message)
+
+        tally.add(1)  # first, so that a drain which begins now either sees this request or turns it away
         try:
-            is_turned_away = is_draining(self.tally.folder)
-            await (_refuse(scope, send, 503, DRAINING) if is_turned_away else self.app(scope, receive, send))
+            is_turned_away = is_draining(tally.folder)
+            await (_refuse(scope, send, 503, DRAINING) if is_turned_away else self.app(scope, receive, counting))
         finally:
-            self.tally.add(-1)
+            tally.add(-1)
 
     def _has_key(self, scope: dict[str, Any]) -> bool:
         scheme, __, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")

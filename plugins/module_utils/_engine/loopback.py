@@ -29,8 +29,8 @@ def _is_loopback(host: str) -> bool:
 
 
 def choose_interfaces() -> None:
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo")
+    """Also over a setting that is meant for the fleet's larger servers."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 
 def _listener(host: str, port: int) -> socket.socket | None:

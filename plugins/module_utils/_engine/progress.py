@@ -13,7 +13,7 @@ from . import tasks
 from .client import Client, NoAnswer
 
 _GAUGES = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? +(\S+)", re.MULTILINE)
-_COUNTERS = re.compile(
+COUNTERS = re.compile(
     r"^vllm:(?:iteration_tokens_total_count|prompt_tokens_total|generation_tokens_total)(?:\{.*\})? +(\S+)",
     re.MULTILINE,
 )
@@ -53,7 +53,7 @@ class Watch:
             metrics: str | None = str(self.client.send({"path": "/metrics"}, max(self.interval, 2))["body"])
         except NoAnswer:
             metrics = None
-        counted = self.counted if metrics is None else _COUNTERS.findall(metrics)
+        counted = self.counted if metrics is None else COUNTERS.findall(metrics)
         requests = in_flight(metrics or "")
         is_asked = self.question is not None and self.question.is_alive()
         has_moved = counted is None or counted != self.counted or self.answered.is_set()

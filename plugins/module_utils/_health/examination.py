@@ -207,7 +207,8 @@ class Examination:
                 problems += exposure.route_problems(self.store, self.client, self.questions.request_timeout)
                 keys = secrets.keys(secrets.load(self.store))
                 problems += exposure.key_problems(self.server, keys, self.questions.request_timeout)
-            open_ports, warnings = exposure.open_ports(self.store, self.release, self.supervisor.members())
+            is_return = bool(self.slot.service.attempt) and not verdict.is_on_trial(self.slot, self.release)
+            open_ports, warnings = exposure.open_ports(self.store, self.release, self.supervisor.members(), is_return)
             problems += open_ports
             self.warnings += warnings
             # Its supervisor may have restarted it since the deploy, and an earlier process's log is not its own.

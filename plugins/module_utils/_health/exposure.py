@@ -10,7 +10,7 @@ from urllib.parse import quote
 from .._base import durable, ports, processes
 from .._base.errors import given
 from .._base.processes import Process
-from .._engine import guard, loopback
+from .._engine import guard, loopback, parallelism
 from .._engine.client import Client
 from .._release.record import Release, Server
 from .._slot import witness
@@ -68,13 +68,16 @@ def key_problems(server: Server, keys: Iterable[str], timeout: float) -> Iterato
             yield f"The server refuses key {number} of vllm_api_key. Several keys need vLLM's Python front end."
 
 
-def open_ports(store: Store, release: Release, members: Iterable[Process]) -> tuple[list[str], list[str]]:
+def open_ports(
+    store: Store, release: Release, members: Iterable[Process], is_return: bool
+) -> tuple[list[str], list[str]]:
     """Problems and warnings. vLLM's workers talk through ports of their own, which no key guards.
 
-    Those of a server that spans machines are open by design, and so is a port that the user has named.
+    Those of a server that spans machines are open by design, and so is a port that the user has named. With
+    `is_return`, an earlier release starts again, which a port that it has always had must not prevent.
     """
     server = given(release.server)
-    if not loopback.is_wanted(release.env):
+    if parallelism.may_span_nodes(server.args):
         return [], []
     chosen = {server.port, *map(int, re.findall(r"\b\d{2,5}\b", " ".join([*server.argv[1:], *release.env.values()])))}
     beyond = {
@@ -89,6 +92,10 @@ def open_ports(store: Store, release: Release, members: Iterable[Process]) -> tu
     if len(held) > NAMED_PORTS:
         named += f" and {len(held) - NAMED_PORTS} more, which `ss -ltnp` lists"
     found = f"The server also listens on {named}, and no key guards that."
+    if not loopback.is_wanted(release.env):
+        return [], [f"{found} VLLM_HOST_IP in vllm_env asks for it. Take that out, or guard them with a firewall."]
+    if is_return:
+        return [], [f"{found} Guard it with a firewall."]
     if not os.path.exists(store.path("witness", f"{witness.LOOPBACK}.py")):  # and an upgrade restarts no server
         return [], [f"{found} Its next start closes it, as with vllm_force_restart."]
     return [

@@ -19,7 +19,8 @@ _KINDS = {
     ),
     "code": (r".*\.py", None),
 }
-_NOTES = ("transformers_version", "_name_or_path")  # in a config
+# In a config, these decide no number.
+_NOTES = ("transformers_version", "_name_or_path", "use_cache", "initializer_range", "eos_token_id", "pad_token_id")
 
 
 def digested(parts: Parts, hashes: Mapping[str, str]) -> dict[str, str]:

@@ -63,7 +63,7 @@ def _went_wrong(node: Outcome) -> Verdict:
     if earlier is None or node.snapshot is None or node.snapshot.release != earlier.release:
         return Verdict("failed", why + then + now)
     if VERIFY not in earlier.todo:
-        return Verdict("stopped", f"{why} It had not served before, and has the files that it had.")
+        return Verdict("stopped", f"{why} It has no earlier release that could start, and has the files that it had.")
     if node.snapshot.is_available:
         now = f" It serves release {earlier.release} again, verified."
     return Verdict("rolled back", " ".join([why + then + now, *earlier.notes]))

@@ -62,9 +62,8 @@ def test_a_hand_started_server_is_asked_too_and_its_dtype_is_read_from_its_comma
     subprocess.run(start, shell=True, check=True, stdout=subprocess.DEVNULL)
     wait_for(node.listens)
     try:
-        assert "'fixed prompts' failed" in fleet.deploy(1, "thinks drift=0.2").summary("node1")
-        run = fleet.deploy(1, "thinks drift=0.2", vllm_args={"dtype": "half"})
-        assert run.results == {"node1": "deployed"} and "(new dtype)" in run.summary("node1")
+        assert "'fixed prompts' failed" in fleet.deploy(1, "thinks drift=0.07").summary("node1")
+        assert fleet.deploy(1, "thinks drift=0.07", vllm_args={"dtype": "half"}).results == {"node1": "deployed"}
     finally:
         fleet.play("remove")
 

@@ -19,7 +19,17 @@ from tests.support.simulated_fleet import SimulatedFleet
 
 
 @pytest.mark.parametrize(
-    "name", ["logs/app.log", "run/app.pid", "home/ann/notes", "kernels/mine.cu", "wheels/a.whl", "secrets.json"]
+    "name",
+    [
+        "logs/app.log",
+        "run/app.pid",
+        "home/ann/notes",
+        "kernels/mine.cu",
+        "wheels/a.whl",
+        "releases/20240101120000.tar.gz",
+        "fleet-models/mine/a",
+        "secrets.json",
+    ],
 )
 def test_a_state_folder_in_use_is_refused_before_any_write(fleet_of, name):
     fleet = fleet_of(1, SimulatedFleet)
@@ -145,3 +155,9 @@ def test_ansible_says_a_wrong_variable_in_one_line_and_the_role_has_a_canary(fle
     )
     run = fleet.run(tmp_path / "own", vllm_packs=[release_pack(tmp_path / "bad", "crash")], vllm_version="mine")
     assert run.results == {"node1": "stopped", "node2": "held"}
+
+
+@pytest.mark.slow
+def test_a_first_deploy_fails_if_log_probabilities_break_the_server(fleet_of):
+    run = fleet_of(1, PlayedFleet).deploy(1, "thinks no_logprobs=500")
+    assert run.results == {"node1": "stopped"} and "'log-probabilities' failed" in run.summary("node1")

@@ -36,6 +36,12 @@ def test_a_near_miss_is_refused_with_the_likely_name(name, meant):
 def test_the_users_own_variables_are_fine():
     own = ["vllm_version", "vllm_model_dir", "vllm_api_key_file", "vllm_team", "vault_vllm_api_key", "vllm_gpus"]
     check(**dict.fromkeys(own, 1), vllm_models={"a": "/a"}, vllm_model="{{ vllm_models.a }}")
+    check(vllm_venv="/opt/venv", vllm_hosts=["a"], vllm_apikey="k", vllm_api_key="{{ vllm_apikey }}")
+
+
+def test_a_misspelled_key_is_refused_although_a_template_reads_it():
+    with pytest.raises(FleetError, match="Write vllm_api_key"):
+        check(vllm_apikey="k", header="Bearer {{ vllm_apikey }}")
 
 
 def test_no_name_that_the_project_uses_is_a_near_miss():

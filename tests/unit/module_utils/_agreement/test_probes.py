@@ -125,17 +125,16 @@ def test_limits_follow_the_dtype_and_the_old_releases_noise(probe):
     assert probe(probe(), wanted=Wanted(limit=0.05), drift=0.07).failed == []
 
 
-@pytest.mark.parametrize(
-    ("flags", "content", "said"),
-    [
-        ({"dtype": "half"}, "one", "new dtype"),
-        ({"dtype": "float", "kv-cache-dtype": "fp8"}, "one", "new quantisation"),
-        ({"dtype": "float"}, "two", "new model"),
-    ],
-)
-def test_another_model_dtype_or_quantisation_is_reported(probe, flags, content, said):
-    new = probe(probe(), numerics.of("/m", content, flags, "nvidia"), drift=1)
-    assert new.failed == [] and new.found.notes[0].endswith(f"({said})")
+def test_another_model_is_reported(probe):
+    new = probe(probe(), numerics.of("/m", "two", {"dtype": "float"}, "nvidia"), drift=1)
+    assert new.failed == [] and new.found.notes[0].endswith("(new model)")
+
+
+@pytest.mark.parametrize("flags", [{"dtype": "bfloat16"}, {"dtype": "float", "kv-cache-dtype": "fp8"}])
+def test_another_dtype_or_quantisation_is_held_to_the_coarser_limit_in_both_directions(probe, flags):
+    coarse = numerics.of("/m", "one", flags, "nvidia")
+    assert probe(probe(), coarse, drift=0.07).failed == probe(probe(known=coarse), drift=0.07).failed == []
+    assert "fixed prompts" in probe(probe(), coarse, drift=1).failed
 
 
 def test_a_copy_of_the_model_elsewhere_and_a_rope_flag_excuse_nothing(probe):

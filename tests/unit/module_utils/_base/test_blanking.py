@@ -42,6 +42,14 @@ def test_however_a_program_prints_a_secret_no_line_shows_it(around):
         ("TOKENIZERS_PARALLELISM", "false", False),
         ("VLLM_MAX_TOKENS", "100000000", False),
         ("HF_TOKEN", "", False),
+        ("TLS_KEY", "/etc/ssl/a.key", False),
+        ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:512", False),
+        ("VAULT_SECRET_ID", "a-b", True),
+        ("HTTPS_PROXY", "http://ann:pa#ss99@proxy", True),
+        ("HTTPS_PROXY", "ann:pw@proxy:3128", True),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "team=a,api-key=abc", True),
+        ("REDIS_PASSWORD", "123456", True),
+        ("GITHUB_TOKEN_RO", "ghp_" + "a" * 36, True),
     ],
 )
 def test_tokens_and_logins_are_told_from_settings(name, value, is_secret):
