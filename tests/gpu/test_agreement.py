@@ -1,6 +1,6 @@
 """The default limits in 16 bits: real vLLM serves SmolLM2 on this GPU, and the probes judge each alteration of it.
 
-With `-s` it prints the sizes that docs/agreement.md gives. Its 16 servers take about 40 GiB of the GPU together.
+With `-s` it prints the sizes that docs/figures.md gives. Its 16 servers take about 40 GiB of the GPU together.
 """
 
 import contextlib

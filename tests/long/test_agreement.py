@@ -1,6 +1,6 @@
 """Wrong and harmless releases of real vLLM under default settings, then load, a hang and a comparison.
 
-With `-s` it prints the sizes that docs/agreement.md gives.
+With `-s` it prints the sizes that docs/figures.md gives.
 """
 
 import json

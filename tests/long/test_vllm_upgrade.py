@@ -1,7 +1,7 @@
 """From nothing but Python to vLLM 0.35, to 0.36 and back: on two lab nodes, behind HAProxy on the third. Needs root.
 
 With FLEETOPS_ONE_REAL_SERVER=1 the second node installs and upgrades the stand-in, which halves the work.
-With `-s` it prints what docs/upgrading.md shows.
+With `-s` it prints what docs/figures.md gives.
 """
 
 import json

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Optional
 from .._base import digests
 from . import checkpoint
 
-# In the unit of samples.distance. docs/agreement.md has the measurements.
+# In the unit of samples.distance. docs/figures.md has the measurements.
 LIMITS = {"float32": 0.001, "float16": 0.001, "bfloat16": 0.006}
 LIMITS_WITH_EXPERTS = {"float32": 0.001, "float16": 0.006, "bfloat16": 0.018}  # a rounding can flip a route
 QUANTISED = 0.05
