@@ -29,8 +29,10 @@ def declared(source: str, has_opposites: bool) -> dict[str, Option]:
     code = re.sub(r'(?s:""".*?""")|(?m:^ *#.*)', "", source)
     found = {flag: Option(flag[2:]) for flag in re.findall(_LITERAL, code) if flag.startswith("--")}
     negations: dict[str, Option] = {}
-    for spellings, takes, is_paired in _declarations(code):
+    single = re.findall(r"""\bdel \w+\[["'](\w+)["']\]\[["']nargs["']\]""", code)  # lists, whatever their type says
+    for spellings, typed, is_paired in _declarations(code):
         name = next((flag[2:] for flag in spellings if flag.startswith("--")), spellings[0])
+        takes = Takes.ONE if name.replace("-", "_") in single else typed
         found.update(dict.fromkeys(spellings, Option(name, takes)))
         if is_paired:
             negations.update((flag, Option(flag[2:], takes, name)) for flag in _negations(name, has_opposites))
@@ -77,6 +79,8 @@ def _arguments(after_bracket: str) -> str:
 
 
 def _of_type(annotation: str) -> Takes:
+    if re.match(r"(?i)[\s(]*(optional\[)?dict\[", annotation):  # as JSON, whatever it holds
+        return Takes.ONE
     if re.search(r"\bbool\b", annotation) and not re.search(r"\bstr\b", annotation):
         return Takes.NOTHING
     return Takes.SEVERAL if re.search(r"(?i)\b(list|set|tuple)\[", annotation) else Takes.ONE

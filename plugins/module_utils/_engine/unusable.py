@@ -8,8 +8,14 @@ from typing import Any, Iterator, Mapping
 from . import loaders
 
 _NO_PATHS = ("served-model-name", "root-path")
-_ALWAYS_A_PATH = re.compile(r"ssl-(certfile|keyfile|ca-certs)|(?!hf-config-path).*[-_](file|dir|path)")
-_PATH_OR_HUB_NAME = ("model", "tokenizer", "hf-config-path", "generation-config", "speculative-model", "lora-modules")
+_ALWAYS_A_PATH = re.compile(r"ssl-(certfile|keyfile|ca-certs)|.*[-_](file|dir|path)")
+_PATH_OR_HUB_NAME = re.compile(
+    r"model|tokenizer|hf-config-path|generation-config|speculative-model|lora-modules"
+    r"|(.*[-_])?(name[-_]or|model|tokenizer|lora|adapter)[-_]path"
+)
+_NO_FILE = re.compile(r"(.*[-_])?(module|class|cls|import|url|api|key)[-_]path")
+# Their keys are the model's own, which looks for a file in its folder or on a hub.
+_FOR_THE_MODEL = ("hf-overrides", "mm-processor-kwargs", "default-chat-template-kwargs")
 
 
 def unreachable(flags: Mapping[str, Any]) -> Iterator[str]:
@@ -32,7 +38,7 @@ def relative_paths(model: str | None, flags: Mapping[str, Any]) -> Iterator[str]
     """The server's working folder is emptied at each start, and no shell expands a ~."""
     for flag, value in {**flags, "model": model}.items():
         for key, text in _texts(flag, value) if flag not in _NO_PATHS else ():
-            if _is_relative(key, text):
+            if _is_relative("" if flag in _FOR_THE_MODEL else key, text):
                 yield (
                     f"{'vllm_model' if flag == 'model' else flag} names {text}, which depends on the working folder. "
                     "Write the whole path, starting with /."
@@ -55,8 +61,10 @@ def _texts(key: str, value: object) -> Iterator[tuple[str, str]]:
 def _is_relative(key: str, text: str) -> bool:
     if text in ("", "None") or text.startswith("/") or "://" in text or set(text) & set("{}\n"):
         return False
-    if re.match(r"(\.\.?|~\w*)/", text) or _ALWAYS_A_PATH.fullmatch(key):
+    if re.match(r"(\.\.?|~\w*)/", text):
         return True
-    if key in _PATH_OR_HUB_NAME:  # a hub's names have one slash, or two before a GGUF file
+    if _PATH_OR_HUB_NAME.fullmatch(key):  # a hub's names have one slash, or two before a GGUF file
         return text in (".", "..") or text.split(" ")[0].count("/") > 1 + text.endswith(".gguf")
+    if _ALWAYS_A_PATH.fullmatch(key):
+        return not _NO_FILE.fullmatch(key)
     return (key == "chat-template" or key.endswith("-plugin")) and ("/" in text or text.endswith(".py"))

@@ -14,7 +14,7 @@ _PATH = re.compile(r"(?:[^=/\s]+=|file://)?(/[^\n{}]*)")  # also as NAME=PATH. A
 _SHARED = re.compile(r"/(tmp|var/tmp|run|dev|dev/shm|(proc|sys)(/.*)?)?")
 _CREDENTIAL = re.compile(r"^ssl |\b(key|token|secret|password|cert) ?file$")
 # Of these words in a name, the last decides: log-config-file is read, and config_dump_path is written.
-_READ = r"config|template|plugin|module|model|weight|scale|adapter|name or path"
+_READ = r"config|template|plugin|module|model|weight|scale|adapter|lora|name or path"
 _WRITTEN = r"cache|download|dump|log|logfile|logdir|logging|out|output|save|profile|profiler|trace|tmp|temp|scratch"
 _WORKED_IN = r"compilation|transfer|offload|offloading|storage|spill|swap|thp|shm|media|socket|uds|pid|lock"
 _TEXT = r"name|prefix|route|endpoint|url|root path|pattern|regex|str|stop|kwargs|prompt(?! adapter)|token"

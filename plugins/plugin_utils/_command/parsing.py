@@ -19,6 +19,7 @@ _PREFIXES = ("env", "exec", "export", "nohup")
 _CONTAINER = ("command", "args", "env")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
 _FLAG = re.compile(r"(--?[A-Za-z][^=\s]*)(?:=(.*))?", re.DOTALL)
+_NO_MODEL = re.compile(rf"-|\w+=|(serve|{'|'.join(_PREFIXES)}) |(\S*/)?(vllm \w|(python[\d.]*|(ba)?sh) )")
 _API_SERVER = "vllm.entrypoints.openai.api_server"
 _COMMAND_LINES = ("vllm.entrypoints.cli.main", "vllm.scripts")  # what the program `vllm` runs
 _SECRETS = {traits.API_KEY: "vllm_api_key", "HF_TOKEN": "vllm_secret_env", "HUGGING_FACE_HUB_TOKEN": "vllm_secret_env"}
@@ -56,7 +57,10 @@ def _words(given: object) -> list[Word]:
         return split(given)
     env = environment(given.get("env"), "The env of vllm_command")
     assignments = [f"{name}={value}" for name, value in env.items()]
-    return [word for part in (assignments, given.get("command"), given.get("args")) for word in split(part or [])]
+    program, arguments = split(given.get("command") or []), split(given.get("args") or [])
+    if not program and arguments and not _NO_MODEL.match(" ".join(arguments[:2]) + " "):
+        program = split(["serve"])  # vLLM's image runs that, and takes the model first
+    return [*split(assignments), *program, *arguments]
 
 
 def parse(given: object) -> Command:

@@ -138,6 +138,12 @@ def test_a_server_must_answer_http_at_its_port(args, is_refused):
         ({"lora_modules": ["a=/a", "b=./b"]}, "./b"),
         ({"lora_modules": '{"name": "./n", "path": "x/y/z"}'}, "x/y/z"),
         ({"-cc.cache_dir": "cache"}, "cache"),
+        ({"qlora_adapter_name_or_path": "a/b/c"}, "a/b/c"),
+        ({"hf_overrides": {"vocab_file": "./v"}}, "./v"),
+        ({"kv_transfer_config": {"kv_connector_module_path": "my.connector"}}, None),
+        ({"kv_transfer_config.kv_connector_extra_config": {"spec_module_path": "a", "module_path": "a.b"}}, None),
+        ({"ec_transfer_config.ec_connector_module_path": "mine", "qlora_adapter_name_or_path": "org/name"}, None),
+        ({"hf_overrides": {"_name_or_path": "org/x", "vocab_file": "vocab.json"}}, None),
         ({"chat_template": "{{ a }}</s>", "tokenizer": "org/name", "lora_modules": "a=org/name"}, None),
         ({"chat_template": "template_chatml.jinja", "tool_parser_plugin": "my.module", "root_path": "v"}, None),
         ({"served_model_name": "./m", "generation_config": "vllm", "spec_model": "s3://a/b/c"}, None),
@@ -212,3 +218,12 @@ def test_triton_needs_a_compiler_and_pythons_headers(tmp_path, vllm, platform, h
     described = nvidia(vllm, platform=platform, python={"include": str(tmp_path)}, roots={"triton": [{"path": "/t"}]})
     found = preflight.problems(described, "org/model", {}, {"PATH": str(tmp_path)}, str(tmp_path))
     assert [problem in each for each in found] == ([True] if problem else [])
+
+
+@pytest.mark.parametrize(
+    "flag", ["middleware", "allowed-origins", "allowed-methods", "allowed-headers", "custom-histogram-buckets"]
+)
+def test_the_model_may_follow_a_list_that_is_one_word(flag):
+    dialect = Dialect.installed(NEW)
+    assert reading.model_among({f"--{flag}": ["a.B", "/m"]}, dialect) == ("/m", {f"--{flag}": "a.B"})
+    assert reading.model_among({"--served-model-name": ["a", "b"]}, dialect)[0] is None

@@ -117,6 +117,10 @@ def test_what_a_flag_names(tmp_path, args, role):
     assert found == [(flag.split(".")[0], f"{tmp_path}/x", role) for flag in args]
 
 
+def test_an_adapter_is_an_input_although_its_disk_is_absent():
+    assert named.by({"default-mm-loras": {"audio": "/absent/a"}}) == [("default-mm-loras", "/absent/a", Role.INPUT)]
+
+
 def test_what_is_no_input(tmp_path):
     tagged = write_files(tmp_path / "mine", {named.CACHE_TAG: ""})
     texts = [

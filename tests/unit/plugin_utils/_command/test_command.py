@@ -122,6 +122,8 @@ def test_the_interpreter(program, python, expected):
         "env -- A=1 vllm serve --dtype half --port=9 /m",
         ["A=1", "--model", "/m", "--dtype", "half", "--port", 9],
         {"env": [{"name": "A", "value": "1"}], "args": ["--model", "/m", "--dtype", "half", "--port", 9]},
+        {"env": {"A": 1}, "args": ["/m", "--dtype", "half", "--port", 9]},
+        {"env": {"A": 1}, "args": ["vllm", "serve", "/m", "--dtype", "half", "--port", 9]},
         {"env": {"A": 1}, "command": ["vllm"], "args": ["serve", "/m", "--dtype", "half", "--port", 9]},
     ],
 )
