@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import json
 import os
+import pkgutil
 import runpy
 import ssl
 import sys
@@ -154,6 +155,8 @@ def validate(args: argparse.Namespace, known: dict[str, argparse.Action]) -> Non
 
 def has_parser(kind: str, name: str, args: argparse.Namespace) -> bool:
     """False if there is nobody to ask. A name that is not registered is an error."""
+    if kind == "reasoning" and not find("ReasoningParserManager"):
+        import_whole("vllm.reasoning")  # a patched server may import it only once it has loaded the model
     manager = find(f"{kind.capitalize()}ParserManager")
     if not hasattr(manager, f"get_{kind}_parser"):
         return False
@@ -161,6 +164,14 @@ def has_parser(kind: str, name: str, args: argparse.Namespace) -> bool:
         getattr(manager, f"import_{kind}_parser")(getattr(args, f"{kind}_parser_plugin"))
     getattr(manager, f"get_{kind}_parser")(name)
     return True
+
+
+def import_whole(package: str) -> None:
+    """As far as it is there. Each of its modules may register a parser."""
+    with suppress(ImportError):
+        for module in pkgutil.iter_modules(getattr(importlib.import_module(package), "__path__", [])):
+            with suppress(ImportError):
+                importlib.import_module(f"{package}.{module.name}")
 
 
 def load_certificates(args: argparse.Namespace) -> None:

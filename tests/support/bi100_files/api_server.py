@@ -10,7 +10,7 @@ from http.server import ThreadingHTTPServer
 from vllm import stand_in
 
 VALUES = """--model --host --served-model-name --tensor-parallel-size --gpu-memory-utilization
-    --max-num-seqs --max-num-batched-tokens --max-seq-len-to-capture --tool-call-parser --reasoning-parser --dtype"""
+    --max-num-seqs --max-num-batched-tokens --max-seq-len-to-capture --dtype"""
 SWITCHES = """--trust-remote-code --disable-log-requests --disable-frontend-multiprocessing --enable-chunked-prefill
     --enable-prefix-caching --enable-auto-tool-choice --enforce-eager"""
 
@@ -20,6 +20,8 @@ if __name__ == "__main__":
         parser.add_argument(flag, type=int)
     for flag in VALUES.split():
         parser.add_argument(flag)
+    parser.add_argument("--tool-call-parser", choices=["qwen3_coder"])
+    parser.add_argument("--reasoning-parser", choices=["qwen3"])
     for flag in SWITCHES.split():
         parser.add_argument(flag, action="store_true")
     args = stand_in.args = parser.parse_args()
