@@ -10,6 +10,10 @@ minor_changes:
   - "``bi100_script`` takes revisions without ``ex_engine/`` or binaries, and forbids the log lines of a failed hot path."
   - "``inventories/bi100`` sends one prompt at a time. In your copy, set ``vllm_agreement: serial`` and the load's ``concurrency: 1``."
 bugfixes:
+  - >-
+    ``bi100_script`` fails on a patcher's ``[warn]``, ``[error]`` or ``[FAIL]``. If such a line is harmless, put it
+    under ``accept`` in the pack's entry.
+  - The rehearsal validates a reasoning parser that a patched server imports only after it has loaded the model.
   - What importing a package prints before a script has run no longer fails the script.
   - >-
     An export's ``apply.sh`` refuses an image that lacks a package's upgrade or change that was made on the node by hand.
@@ -25,8 +29,8 @@ breaking_changes:
     A script fails if it writes outside the packages and the model, where it was only warned about. Temporary files, caches
     and logs do not count. If the server does not need the file, ``accept`` the line that the message gives.
   - >-
-    A shell script gets the payload's files that it spells out, where it was warned about. If it changes more with them,
-    the next deploy is a new release. Look at ``--check`` first.
+    A shell script gets the payload's files that it spells out, or that a script or a hook of its own does. If it changes
+    more with them, the next deploy is a new release. Look at ``--check`` first.
   - >-
     A link in a script's ``needs`` that leads to no source stays a link, where it was left out. A relative one to a file
     outside the payload is refused. Put the file itself there.

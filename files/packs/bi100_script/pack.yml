@@ -23,6 +23,20 @@ steps:
         - ERROR
         - FATAL
         - FAILED
+        # The tags of its patchers and checkers. "[skip]" says that a change is there already.
+        - "[warn]"
+        - "[Warn]"
+        - "[warning]"
+        - "[Warning]"
+        - "[error]"
+        - "[Error]"
+        - "[fatal]"
+        - "[Fatal]"
+        - "[fail]"
+        - "[Fail]"
+        - "[FAIL]"
+        - "[failed]"
+        - "[Failed]"
         - "Error:"
         - "error:"
         - Traceback (most recent call last)
@@ -37,6 +51,8 @@ steps:
         - pip's dependency resolver does not currently take into account
         - Ignoring invalid distribution
         - "WARNING: Error parsing"
+        # As apt words it, without privileges. Early revisions try it for ninja, and go on without a network.
+        - "(13: Permission denied)"
         # An early revision only copies binaries, and says so if the checkout has none.
         - no .so in ex_engine/build/
     why: >-

@@ -13,12 +13,16 @@ from .._base import digests, paths
 from .._probe import installs_metadata
 from .._runtime import views
 from .._sandbox.job import LARGE, PRIVATE
+from .._store import entries
 from .._store.records import Managed, ViewedRecord
 from .._store.releases import ID_LENGTH
 from .spec import ScriptStep, ShellStep
 from .tree import Tree
 
 Files = Mapping[str, Any]  # each path with its hash and mode, or None
+# Between two parts of a path in Python. After a comma, an absolute path is another item of a list.
+_JOIN = r"""\)?\s*(?:,\s*(?!["']/)|[/+]\s*|\.joinpath\()"""
+_CONSTANT = re.compile(rb"""(?m)^([A-Z_]+) = ((?:pathlib\.)?Path\()?["'](/[\w./-]+)["']\)?\r?$""")
 _COMMENT = re.compile(rb"(?m)^\s*#.*")
 
 
@@ -29,7 +33,19 @@ def _mentions(step: ScriptStep | ShellStep, names: Iterable[str]) -> re.Pattern[
     # The text comes before the look back, so that a search skips to it.
     folder = "|".join(rf"{each}(?:(?<![\w./~}})-]{each})|(?<=-[IL]{each}))" for each in sorted(map(re.escape, folders)))
     name = "|".join(sorted(map(re.escape, names)))
-    return re.compile(os.fsencode(rf"""(?:{folder})(?=/(?:{name})(?![\w-]|\.\w)|/?(?:["':]|\r?$))"""), re.MULTILINE)
+    ours = rf"(?:{name})(?![\w-]|\.\w)"
+    bare = rf"""(?!/?["']{_JOIN}["']/?(?!{ours}|\w+["']:)\w)/?(?:["':]|\r?$)"""
+    return re.compile(os.fsencode(rf"(?:{folder})(?=/{ours}|{bare})"), re.MULTILINE)
+
+
+def _inlined(code: bytes, mentions: re.Pattern[bytes]) -> bytes:
+    """With `TOP = "/workspace"` written out where a name is joined to it, since each may lead to another place."""
+    for name, maker, folder in _CONSTANT.findall(code):
+        if mentions.fullmatch(folder.rstrip(b"/")) and len(re.findall(rb"\b%s *=" % name, code)) == 1:
+            whole = maker + rb"\2" + folder + rb"\2" + b")" * bool(maker)
+            code = re.sub(rb"""(?<![\w.])%s(?=(%s)(["'])/?\w)""" % (name, _JOIN.encode()), whole, code)
+            code = re.sub(rb"""(?<=\bf["'])\{%s\}(?=/\w)""" % name, folder.rstrip(b"/"), code)
+    return code
 
 
 def _text(sha: str, tree: Tree) -> bytes:
@@ -63,10 +79,17 @@ def survey(step: ScriptStep | ShellStep, written: Files, payload: Files, tree: T
     files = {
         name: file for name, file in payload.items() if name != step["main"] and not name.endswith((".md", ".rst"))
     }
-    names = sorted({name.split("/")[0] for name in payload})
+    names = sorted({_own_top(step, name, tree) for name in payload})
     mentions = _mentions(step, names)
     naming = {"written": _naming(mentions, written, tree), "files": _naming(mentions, files, tree)}
     return {"files": files, "names": names, "naming": naming}
+
+
+def _own_top(step: ScriptStep | ShellStep, name: str, tree: Tree) -> str:
+    """The first part of its path. A folder such as models/ may hold both the node's model and a file of the payload."""
+    at, model = step["at"] if step["kind"] == "shell" else "", tree.survey.model
+    above = sorted(filter(None, entries.parents(name)))
+    return next((each for each in above if not (model and paths.is_within(model, os.path.join(at, each)))), name)
 
 
 def top_of(pack: str) -> str:
@@ -80,7 +103,8 @@ def take(step: ScriptStep | ShellStep, pack: str, found: Mapping[str, Any], writ
     view = tree.survey.store.path(views.FOLDER, digest, "packages", top_of(pack))
 
     def moved(files: Files, naming: list[str]) -> Files:
-        texts = {path: mentions.sub(lambda __: os.fsencode(view), tree.blobs.read(files[path][0])) for path in naming}
+        codes = {path: _inlined(tree.blobs.read(files[path][0]), mentions) for path in naming}
+        texts = {path: mentions.sub(lambda __: os.fsencode(view), code) for path, code in codes.items()}
         return {path: (tree.blobs.add_bytes(text), files[path][1]) for path, text in texts.items()}
 
     base = tree.base(top_of(pack))

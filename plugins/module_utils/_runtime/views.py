@@ -85,6 +85,8 @@ def drift(state: State) -> Iterator[Drift]:
         if lacks_view:
             yield Drift(record["view"], "deleted")
         for relative, wanted in sorted(changed_files(record).items()):
+            if _is_servers_to_write(record, relative):
+                continue
             file = entries.join(record["view"], relative)
             found = entries.observe(file)
             if entries.sha(found) != entries.sha(wanted):
@@ -93,6 +95,13 @@ def drift(state: State) -> Iterator[Drift]:
     for folder in sorted({os.path.dirname(record["view"]) for record in packages}):
         for file in _damaged(folder, packages):
             yield Drift(file, "edited" if os.path.isfile(file) else "deleted")
+
+
+def _is_servers_to_write(record: ViewedRecord, relative: str) -> bool:
+    """A server may build, log and cache in a payload. Only its code must stay, and each switch resets the rest."""
+    is_built_there = os.path.join(os.path.dirname(relative), "build.ninja") in record["files"]
+    is_code = relative.endswith(".py") or (relative.endswith(".so") and not is_built_there)
+    return record["top"].startswith(PAYLOAD) and not is_code
 
 
 def build(store: Store, state: State, sources: Iterable[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:

@@ -105,6 +105,8 @@ class Harvest:
     def _files(self, path: str, file: str, depth: int) -> Iterator[tuple[str, Staged]]:
         """A link counts as a copy of what it leads to, which may be gone once the script has ended."""
         real = self._resolve(file)
+        if self._is_payloads_link(file) and (not real or paths.is_within(file, real)):
+            return  # it came along with a folder, and leads nowhere or in a circle
         mode = os.lstat(self.seen(real)).st_mode if real and depth < _MAX_LINKS else 0
         if stat.S_ISDIR(mode):
             for relative in self._listing(real):
@@ -114,6 +116,10 @@ class Harvest:
         else:
             what = "a special file" if mode else "a link that leads to no file"
             raise FleetError(f"the script made {paths.shown(path)} {what}. Have it write a real one.")
+
+    def _is_payloads_link(self, file: str) -> bool:
+        step, seen = self.job.step, self.seen(file)
+        return step["kind"] == "shell" and os.path.islink(seen) and os.readlink(seen) in step["links"].values()
 
     def _keep(self, path: str, file: str) -> str:
         self._room -= os.path.getsize(file)

@@ -21,6 +21,7 @@ APPENDED_BYTES = 16 * MIB
 HELD_BYTES = 128 * MIB  # what all packs keep in memory: parsed diffs, rendered templates and `content`
 FILES = 50_000  # of all packs together
 BUNDLE_BYTES = 8192 * MIB
+UNLISTED_BYTES = 1024 * MIB  # of what only the code around a shell script names; a release may have to carry it
 
 CHECK_NAME = "Check that it names what you meant."
 USE_COPY = "Send large files with a copy step, which does not hold them in memory."

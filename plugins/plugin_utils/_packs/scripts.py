@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._store import entries
-from . import limits
+from . import limits, spelled
 from .fields import Fields, describe
 from .keys import IDENTIFIER, Environment, Key, Schema, Spelling, Text, Texts
-from .sources import OWN_PREFIX, SKIPPED, Source, Sources
+from .sources import OWN_PREFIX, Source, Sources
 from .step_kind import Body, Render, StepKind
 
 _IMPORT_NAME = Spelling(
@@ -86,10 +86,8 @@ class Shell(Script):
         sources.loose_links.clear()
         files, interpreter = self._files(sources, needs, whole=False), []
         text = _text(files[0]) if files else b""
-        sent = {*(file.name for file in files), *sources.loose_links}
-        for name in _unsent(text, files[0].name, at, sent, top) if files else ():
-            with self.fields.guard():
-                files += sources.select(name, whole=False).files
+        with self.fields.guard():
+            files = files and spelled.add(sources, files, text, at, {"vllm", *self.packages})
         links = _links(files, top)
         files = [file for file in files if _is_direct(file.name, links)]
         links.update((name, leads) for name, leads in sources.loose_links.items() if _is_direct(name, links))
@@ -124,25 +122,6 @@ def _links(files: list[Source], top: Path) -> dict[str, str]:
         if file is files[0] or leads + file.name[len(link) :] not in names:
             copied.add(link)
     return {link: leads for link, leads in links.items() if link not in copied}
-
-
-def _unsent(text: bytes, main: str, at: str, sent: set[str], top: Path) -> list[str]:
-    """What the script spells out and the payload has, but `needs` lacks. `[ -d ../new ] && ...` would say nothing."""
-    code = re.sub(r"(?m)^\s*#.*", "", text.decode(errors="replace"))
-    own = posixpath.dirname(main)
-    named = [posixpath.join(own, name) for name in re.findall(r"(?<![\w.])\.\.?/[\w.+-]*\w", code)]
-    named += re.findall(re.escape(at.rstrip("/")) + r"/([\w.+-]*\w)", code) if at else []
-    known = sent.union(*map(entries.parents, sent))
-    lacking = {name for name in map(posixpath.normpath, named) if not name.startswith("..")} - known
-    return sorted(name for name in lacking if _is_source(top / name, top))
-
-
-def _is_source(path: Path, top: Path) -> bool:
-    """A checkout may also hold a model, which the node has itself, and an empty folder for a build."""
-    if not (os.path.exists(path) and path.resolve().is_relative_to(top)) or path.name in SKIPPED:
-        return False
-    inside = [name for walked in os.walk(path) for name in walked[2]]
-    return path.is_file() or (bool(inside) and not any(name.endswith((".safetensors", ".gguf")) for name in inside))
 
 
 def _text(script: Source) -> bytes:

@@ -148,3 +148,21 @@ def test_a_checks_script_comes_with_it(fleet):
     shutil.rmtree(fleet.payload / "cases")
     assert "cases does not exist" in refusal(load, *packs)
     assert "cases does not exist" in str(fleet.play("deploy", vllm_packs=[], vllm_checks=[own]).report)
+
+
+def test_a_server_may_write_in_its_payload_but_its_code_must_stay(fleet):
+    write_files(fleet.payload, {"ex_engine/.ninja_log": "", "kernels/only_the_hooks.py": ""})
+    hook = HOOK + 'sys.path.insert(0, "AT/kernels")\nimport only_the_hooks\n'
+    hook += 'if os.access(log := "AT/ex_engine/.ninja_log", os.W_OK): open(log, "a").write("built")\n'
+    packs = revision(fleet, "one", hook)
+    assert [result(fleet, "deploy", vllm_packs=packs) for __ in range(2)] == ["deployed", "unchanged"]
+    (log,) = fleet.node.state.glob("views/*/packages/payload-*/ex_engine/.ninja_log")
+    assert "built" in log.read_text()
+    (log.parent / "kernels.py").write_text("")
+    assert "ex_engine/kernels.py" in str(fleet.play("deploy", vllm_packs=packs).data)
+
+
+def test_a_server_that_rewrites_its_code_is_told_the_file(fleet):
+    hook = HOOK + 'if os.access(draft := "AT/ex_engine/draft.py", os.W_OK): open(draft, "a").write("more")\n'
+    run = fleet.play("deploy", vllm_packs=revision(fleet, "one", hook))
+    assert run.failed and "ex_engine/draft.py" in str(run.data)

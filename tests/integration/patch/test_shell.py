@@ -361,3 +361,19 @@ def test_the_whole_output_of_a_failure_can_be_seen(node, status, monkeypatch):
 )
 def test_a_wrong_key_is_named(node, step):
     assert repr(*step) in refusal(load, shell(node, "", **step))
+
+
+def test_a_link_of_the_payload_that_leads_nowhere_is_left_out_of_a_copy(node, either_way):
+    pack = shell(node, 'cp -r ../engine "$V"', files={"engine/e.py": "", "other/o": ""}, needs=["engine", "other"])
+    for name, target in {"dangling": "absent", "absolute": "/absent", "loop": ".", "other": "../other"}.items():
+        (pack / "engine" / name).symlink_to(target)
+    node.patch(pack)
+    assert sorted(name for name in os.listdir(node.site / "vllm/engine") if name[0] != ".") == ["e.py"]
+
+
+def test_the_nodes_model_stays_its_own_beside_a_file_of_the_payload(node):
+    at = write_files(node.folder / "workspace", {"models/Q/config.json": "{}"})
+    files = {"s/hook.py": f'A = "{at}/models/Q"\nB = "{at}/models/notes.py"\n', "models/notes.py": ""}
+    pack = shell(node, 'cp hook.py "$V"', files=files, needs="s", at=str(at))
+    model, notes = planned(node, pack, model=str(at / "models/Q"))[1]["vllm/hook.py"].decode().splitlines()
+    assert model == f'A = "{at}/models/Q"' and "/payload-" in notes
