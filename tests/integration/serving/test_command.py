@@ -45,14 +45,14 @@ def test_a_variant_overrides_the_command_and_serves_the_models_copy(single, tmp_
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     variables = {
         "vllm_packs": [single.pack(1)],
-        "vllm_command": "vllm serve --max-model-len 9",
+        "vllm_command": "vllm serve --max-model-len 9000",
         "vllm_model": None,
         "vllm_model_source": {"controller": str(single.node.model)},
-        "vllm_variants": {"longer": {"args": {"max_model_len": 10}}},
+        "vllm_variants": {"longer": {"args": {"max_model_len": 10000}}},
         "vllm_compare_dir": str(tmp_path),
     }
     staged, on_node = [], single.on_node
     single.on_node = lambda *call: staged.append(call[2].get("server")) or on_node(*call)
     assert single.play("compare", check_mode=True, **variables).failed == []
     found = {(server["args"]["max-model-len"], server["model"]) for server in filter(None, staged)}
-    assert found == {(length, f"a copy of {single.node.model}") for length in (9, 10)}
+    assert found == {(length, f"a copy of {single.node.model}") for length in (9000, 10000)}
