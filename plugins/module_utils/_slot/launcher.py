@@ -54,7 +54,12 @@ def check_files(state: State, release: Release) -> None:
     problems = [f"{base.path} is now version {base.live_version}" for base in bases if base.replaced]
     problems += [f"{drift.path} was {drift.kind}" for base in bases for drift in base.drift()]
     problems += [f"{drift.path} was {drift.kind}" for drift in views.drift(state)]
-    refuse(f"The files are not those of release {release.id}. Deploy again to repair them:", problems[:50])
+    if problems:
+        refuse(
+            f"The files are not those of release {release.id}: {problems[0]}. Deploy again to repair them. "
+            "If the server itself writes there, have it write to its $HOME. These differ:",
+            problems[:50],
+        )
 
 
 def environment(store: Store, release: Release, inherited: dict[str, str]) -> dict[str, str]:

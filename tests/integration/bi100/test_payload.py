@@ -165,4 +165,5 @@ def test_a_server_may_write_in_its_payload_but_its_code_must_stay(fleet):
 def test_a_server_that_rewrites_its_code_is_told_the_file(fleet):
     hook = HOOK + 'if os.access(draft := "AT/ex_engine/draft.py", os.W_OK): open(draft, "a").write("more")\n'
     run = fleet.play("deploy", vllm_packs=revision(fleet, "one", hook))
-    assert run.failed and "ex_engine/draft.py" in str(run.data)
+    summary = run.data["nodes"]["node1"]["summary"]
+    assert "ex_engine/draft.py was edited" in summary and "If the server itself writes" in str(run.data)
