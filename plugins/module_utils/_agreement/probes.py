@@ -168,7 +168,7 @@ class Probes:
     def _as_prefill(self, prompt: str, decoded: Sample, places: Sequence[int], length: int = 0) -> Iterator[Gap]:
         """What prefill says where `decoded` has what decoding said. `length` is the prompt's, in tokens."""
         for at in places:
-            if all(map(samples.is_plain, decoded.tokens[:at])):
+            if all(samples.is_plain(token) and not token.startswith("token_id:") for token in decoded.tokens[:at]):
                 context = prompt + "".join(decoded.tokens[:at])
                 (again,) = self.asker.complete([context], 1, PATIENCE)
                 if not length or self.asker.prompt_tokens == length + at:

@@ -182,3 +182,14 @@ def test_the_dtype_of_auto_and_experts_come_from_the_models_configuration(tmp_pa
     (tmp_path / "config.json").write_text('\ufeff{"text_config": {"dtype": "float16", "num_experts": 256}}')
     assert numerics.of(str(tmp_path), None, {}, "corex").limit(0) == pytest.approx(0.006)
     assert numerics.of("org/name", None, {}, "nvidia").dtype == "bfloat16"
+
+
+def test_tokens_that_are_given_as_their_ids_are_not_sent_back_as_text(probe):
+    def as_ids(request, answer):
+        for choice in answer["choices"] if "prompt" in request else ():
+            odds = choice["logprobs"]
+            odds["tokens"] = [f"token_id:{token}" for token in odds["tokens"]]
+            odds["top_logprobs"] = [{f"token_id:{token}": top[token] for token in top} for top in odds["top_logprobs"]]
+
+    found = probe(spoil=as_ids)
+    assert found.failed == [] and "token_id:" not in json.dumps(found.sent)
