@@ -42,9 +42,9 @@ class Language:
             if len(states) > _MOST_STATES:
                 raise ValueError(_TOO_LARGE)
         self.accepting = frozenset(number for state, number in numbers.items() if accepts(state))
-        self._sources: list[set[int]] = [set() for _ in states]
+        self._sources: list[set[int]] = [set() for __ in states]
         for source, edges in enumerate(self.edges):
-            for _, _, end in edges:
+            for __, __, end in edges:
                 self._sources[end].add(source)
         self._shortest = self._distances()
         self._exactly = [self.accepting]  # at index n, the states from which n more characters can end a text
@@ -99,7 +99,7 @@ class Language:
         return distances
 
 
-ANY_TEXT = Language(0, lambda _: [(low, high, 0) for low, high in CHARACTERS], lambda _: True)
+ANY_TEXT = Language(0, lambda __: [(low, high, 0) for low, high in CHARACTERS], lambda __: True)
 
 
 @functools.lru_cache(maxsize=64)
@@ -209,13 +209,13 @@ class _Pattern:
         raise ValueError("write it without look-arounds, back-references, word boundaries and atomic groups")
 
     def _repeat(self, state: int, least: int, most: int, items: Any) -> int:
-        for _ in range(least):
+        for __ in range(least):
             state = self._sequence(items, self._skip(state))
         end = self._skip(state)
         if most == _PARSER.MAXREPEAT:
             self._skips[self._sequence(items, self._skip(end))].append(("", end))
             return self._skip(end)
-        for _ in range(most - least):
+        for __ in range(most - least):
             state = self._sequence(items, self._skip(state))
             self._skips[state].append(("", end))
         return end
