@@ -1,5 +1,5 @@
 ---
-# The two downloads of patch_ops.sh. No other playbook fetches a package.
+# The two downloads of patch_ops.sh.
 - name: Fetch what patch_ops.sh needs from the network
   hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false

@@ -135,7 +135,7 @@ def test_deleting_the_cache_tries_a_failed_optional_build_again(node, tmp_path):
     assert node.deploy(*packs, kernels=HOST)["todo"] == []
 
 
-def test_a_fleet_runs_a_shell_script_once_and_lists_its_other_writes(tmp_path):
+def test_a_fleet_runs_a_shell_script_once_and_leaves_its_other_writes_behind(tmp_path):
     fleet = Fleet(tmp_path, 2)
     script = """cd "$(python3 -c 'import vllm; print(*vllm.__path__)')"
     date +%N >stamp; echo >>"$MODEL_DIR/config.json"; echo >/var/tmp/fleetops-test-note
@@ -147,5 +147,5 @@ def test_a_fleet_runs_a_shell_script_once_and_lists_its_other_writes(tmp_path):
     assert run.status == 0, run.output
     stamps = [file.read_text() for host in (first, second) for file in host.state.glob("views/*/packages/vllm/stamp")]
     assert len(stamps) == 2 and len(set(stamps)) == 1
-    assert "taken: /var/tmp/fleetops-test-note" in " ".join(run.output.split())
+    assert not os.path.exists("/var/tmp/fleetops-test-note")
     assert (first.model / "config.json").read_text() == "{}"

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import yaml
+from ansible_collections.fleetops.vllm.plugins.plugin_utils import variables
 
 from tests.support import released
 from tests.support.fleet import ROOT, Fleet, release_pack, wait_for
@@ -151,24 +152,27 @@ def breaks(before, now, where):
         if name not in now:
             yield f"{where} {name} is gone"
             continue
-        yield from (
-            f"{where} {name} has another {key}" for key in ("type", "default") if was.get(key) != now[name].get(key)
-        )
+        keys = ("default",) if now[name].get("type") == "raw" else ("type", "default")  # raw takes any type
+        yield from (f"{where} {name} has another {key}" for key in keys if was.get(key) != now[name].get(key))
         if set(was.get("choices", [])) - set(now[name].get("choices", was.get("choices", []))):
             yield f"{where} {name} has lost a choice"
         for key in ("suboptions", "contains"):
             yield from breaks(was.get(key, {}), now[name].get(key, {}), f"{where} {name}")
 
 
+NEW_DEFAULTS = ("vllm_drain_timeout", "vllm_max_slowdown")  # each has its step in the changelog
+
+
 def test_every_playbook_variable_module_option_and_result_is_still_there(old):
     playbooks = [file for folder in (".", "playbooks", "awx/playbooks") for file in (old / folder).glob("*.yml")]
     gone = [str(file) for file in playbooks if not (ROOT / file.relative_to(old)).exists()]
     for file in old.glob("roles/*/meta/argument_specs.yml"):
-        before, now = (
-            yaml.safe_load(each.read_text())["argument_specs"] for each in (file, ROOT / file.relative_to(old))
-        )
+        before, role = yaml.safe_load(file.read_text())["argument_specs"], ROOT / "roles" / file.parts[-3]
+        now = {name: variables.specs()[name] for name in yaml.safe_load((role / "defaults/main.yml").read_text())}
         for entry, spec in before.items():
-            gone += breaks(spec["options"], now[entry]["options"], f"{file.parts[-3]} {entry}")
+            gone += [] if (role / "tasks" / f"{entry}.yml").exists() else [f"{role.name} {entry}"]
+            kept = {name: option for name, option in spec["options"].items() if name not in NEW_DEFAULTS}
+            gone += [*breaks(kept, now, f"{role.name} {entry}"), *(spec["options"].keys() - now.keys())]
     modules = [file.name for file in old.glob("plugins/modules/*.py")]
     for module in modules:
         before, now = options_of(old, module), options_of(ROOT, module)
