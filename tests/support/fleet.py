@@ -76,7 +76,7 @@ class Host:
             **self.variables,
         }
 
-    def http(self, path, body=None, key=None):
+    def http(self, path, body=None, key=None, timeout=60):
         data = body and json.dumps(body).encode()
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
@@ -84,7 +84,7 @@ class Host:
         if key:
             request.add_header("Authorization", f"Bearer {key}")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(request, timeout=60) as answer:
+        with opener.open(request, timeout=timeout) as answer:
             return answer.read().decode()
 
     def debug(self):

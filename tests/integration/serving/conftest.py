@@ -45,3 +45,12 @@ def single(fleet_of):
     assert fleet.deploy(1, vllm_label="one").results == {"node1": "deployed"}
     fleet.events.clear()
     return fleet
+
+
+@pytest.fixture
+def fleet(fleet_of):
+    """One node in float32, which has not been deployed to."""
+    fleet = fleet_of(1, PlayedFleet)
+    fleet.node = fleet.hosts["node1"]
+    fleet.node.variables["vllm_args"] = {"dtype": "float32"}
+    return fleet

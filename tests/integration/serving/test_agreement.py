@@ -6,17 +6,8 @@ import subprocess
 import pytest
 
 from tests.support.fleet import wait_for
-from tests.support.played_fleet import PlayedFleet
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def fleet(fleet_of):
-    fleet = fleet_of(1, PlayedFleet)
-    fleet.node = fleet.hosts["node1"]
-    fleet.node.variables["vllm_args"] = {"dtype": "float32"}
-    return fleet
 
 
 def baselines(fleet):

@@ -5,20 +5,11 @@ import json
 import pytest
 
 from tests.support.pack_files import refusal, write_files
-from tests.support.played_fleet import PlayedFleet
 from tests.support.service import act
 
 pytestmark = pytest.mark.slow
 WRONG = "thinks drift=0.3"
 TEMPLATE = {"tokenizer_config.json": json.dumps({"chat_template": "{{ messages }}"})}
-
-
-@pytest.fixture
-def fleet(fleet_of):
-    fleet = fleet_of(1, PlayedFleet)
-    fleet.node = fleet.hosts["node1"]
-    fleet.node.variables["vllm_args"] = {"dtype": "float32"}
-    return fleet
 
 
 def reverted(run):
