@@ -65,20 +65,20 @@ def environment(folder: Path, lock: Path, title: str, base: str = sys.executable
     (folder / STAMP).write_text(json.dumps({**found, **wanted}))
 
 
-def _vllm() -> None:
-    if (VENDOR_SITE / f"vllm-{VLLM_VERSION}.dist-info").is_dir():
+def vllm_sources(site: Path, version: str, python: Path, platform: str, *options: str) -> None:
+    """vLLM alone, from its wheel for `platform`. Without its binaries it suits any machine."""
+    if (site / f"vllm-{version}.dist-info").is_dir():
         return
-    partial = VENDOR_SITE.with_suffix(".partial")
-    for folder in (partial, VENDOR_SITE):
+    partial = site.with_name(f"{site.name}.partial")
+    for folder in (partial, site):
         if folder.exists():
             shutil.rmtree(folder)
-    pip: list[str | Path] = [VENDOR_PYTHON, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"]
-    # The only wheel is for x86-64. Without its binaries it runs on any machine.
-    pip += ["--platform=manylinux1_x86_64", "--target", partial, f"vllm=={VLLM_VERSION}"]
-    long_step(f"Installing vLLM {VLLM_VERSION} without its compiled ops", "install-vllm", pip)
+    pip: list[str | Path] = [python, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"]
+    pip += [*options, f"--platform={platform}", "--target", partial, f"vllm=={version}"]
+    long_step(f"Installing vLLM {version} without its compiled ops", f"install-vllm-{version}", pip)
     for binary in list(partial.rglob("*.so")):
         binary.unlink()
-    partial.rename(VENDOR_SITE)
+    partial.rename(site)
 
 
 def wrong_files(folder: Path, checksums: Path) -> list[str]:
@@ -120,7 +120,7 @@ def controller() -> None:
 def vendor() -> None:
     with _turn():
         environment(VENDOR_VENV, LOCKS / "vendor.txt", "Installing torch and vLLM's dependencies")
-        _vllm()
+        vllm_sources(VENDOR_SITE, VLLM_VERSION, VENDOR_PYTHON, "manylinux1_x86_64")
         _model(VENDOR_PYTHON)
 
 

@@ -15,6 +15,7 @@ from .layout import RUNTIME_LOCKS, RUNTIME_PYTHON, RUNTIMES
 CURRENT = "0.36"
 SERIES = sorted(source.stem.split("-")[1] for source in RUNTIME_LOCKS.glob("*.in"))
 
+SOURCES = RUNTIMES / "sources"
 OPTIONS = ("--no-deps", "--require-hashes", "--no-compile")
 
 
@@ -53,6 +54,13 @@ def python(series: str) -> Path:
             ) from error
         _write_bytecode(series, folder / "bin" / "python")
     return folder / "bin" / "python"
+
+
+def sources() -> Path:
+    """A folder with the current vLLM's files alone, for what only reads them. It needs no build of torch."""
+    with exclusive(SOURCES.with_name("sources.lock"), "another install of vLLM's sources"):
+        install.vllm_sources(SOURCES, f"{CURRENT}.0", Path(sys.executable), "manylinux_2_28_x86_64", "--no-compile")
+    return SOURCES
 
 
 def main() -> None:

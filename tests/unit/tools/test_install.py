@@ -22,7 +22,7 @@ def test_absent_and_damaged_model_files_are_found(tmp_path):
 def test_the_demo_installs_only_its_own_locks(monkeypatch, tmp_path):
     installed = []
     monkeypatch.setattr(install, "environment", lambda folder, lock, title: installed.append(lock.name))
-    for step in ("_vllm", "_model"):
+    for step in ("vllm_sources", "_model"):
         monkeypatch.setattr(install, step, lambda *python: None)
     monkeypatch.setattr(demo, "relay", lambda argv, environment: 1)
     monkeypatch.setenv("DEMO_DIR", str(tmp_path))

@@ -10,12 +10,12 @@ from tests.support.pack_files import refusal
 from tools import runtimes
 from tools.layout import VENDOR_SITE
 
-OLD, NEW = str(VENDOR_SITE / "vllm"), str(runtimes.site(runtimes.CURRENT) / "vllm")
+OLD, NEW = str(VENDOR_SITE / "vllm"), str(runtimes.SOURCES / "vllm")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _installed():
-    runtimes.python(runtimes.CURRENT)
+    runtimes.sources()
 
 
 def read(args, vllm=NEW):
