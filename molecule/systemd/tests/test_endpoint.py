@@ -6,6 +6,7 @@ Each test leaves both nodes serving, and in the router.
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
 
@@ -252,10 +253,14 @@ def test_each_policy_keeps_requests_from_a_server_that_is_out(gateway, policy):
     def tokens():
         return gateway.http.get(f"{urls('node1')[0]}/metrics").text.split()[1]
 
+    def ask(word):
+        request = {"model": "fake", "prompt": f"{word} " * 9, "max_tokens": 2, "stream": True, "seconds_per_token": 0.1}
+        return gateway.ask("/v1/completions", request).status_code
+
     def ask_many(words):
-        for number in range(24):
-            request = {"model": "fake", "prompt": f"{words[number]} " * 9, "max_tokens": 1, "stream": True}
-            assert gateway.ask("/v1/completions", request).status_code == 200
+        """Several at a time: among idle servers, a policy may always choose the same one."""
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(ask, words)) == {200}
 
     gateway.apply(vllm_router_policy=policy)
     ask_many(ascii_lowercase)
