@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import stat
 from typing import Dict, List, Union
 
 from .._base import digests, durable
 from .._base.errors import Damaged
 from .._patch.base import walk
+from .._store import entries
 
 Listing = Dict[str, List[Union[int, str]]]  # size, time and hash, by path
 
@@ -44,11 +44,8 @@ def _read(packages: str) -> Listing:
 
 def _describe(path: str, known: list[int | str] | None) -> list[int | str] | None:
     """A file is read only if its size or time is not the known one. An image keeps only whole seconds."""
-    try:
-        found = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    if not stat.S_ISREG(found.st_mode):
+    found = entries.regular(path)
+    if found is None:
         return None
     summary = [found.st_size, int(found.st_mtime)]
     return known if known and known[:2] == summary else [*summary, digests.of_file(path)]

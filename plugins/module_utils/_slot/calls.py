@@ -99,8 +99,8 @@ class Call:
 def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[str, Any]:
     store, run, patience = Store(_expanded(call.state_dir)), call.run, call.patience
     state_folder.refuse_foreign(store.folder)
-    if call.expected and Slot(store).service.release is None:
-        obstacles.refuse_other_folder(Slot(store), call.expected.host, call.expected.port)
+    if call.expected and (slot := Slot(store)).service.release is None:
+        obstacles.refuse_other_folder(slot, call.expected.host, call.expected.port)
     verbs: dict[Verb, Callable[[], dict[str, Any]]] = {
         Verb.STATUS: lambda: _status(store, call),
         Verb.HISTORY: lambda: codec.encode(status.read(Slot(store), _roots_if_new(store, call), patience)),

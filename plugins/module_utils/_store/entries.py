@@ -26,13 +26,18 @@ def access(path: str) -> Access:
     return {"mode": stat.S_IMODE(found.st_mode), "uid": found.st_uid, "gid": found.st_gid}
 
 
-def observe(path: str) -> Entry | None:
-    """The regular file at `path`. Anything else, a link included, is None."""
+def regular(path: str) -> os.stat_result | None:
+    """Of the regular file at `path`. Anything else, a link included, is None."""
     try:
         found = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    if not stat.S_ISREG(found.st_mode):
+    return found if stat.S_ISREG(found.st_mode) else None
+
+
+def observe(path: str) -> Entry | None:
+    found = regular(path)
+    if found is None:
         return None
     return {"sha": digests.of_file(path), "mode": stat.S_IMODE(found.st_mode), "uid": found.st_uid, "gid": found.st_gid}
 
