@@ -13,14 +13,14 @@ import tempfile
 from pathlib import Path
 
 from plugins.module_utils._base.errors import FleetError
-from plugins.module_utils._kernels import plan as kernel_plan
-from plugins.module_utils._kernels.build import build
-from plugins.module_utils._kernels.cache import Cache
-from plugins.module_utils._patch import standalone
+from plugins.module_utils._files import standalone
+from plugins.module_utils._files.kernels import plan as kernel_plan
+from plugins.module_utils._files.kernels.build import build
+from plugins.module_utils._files.kernels.cache import Cache
 from plugins.module_utils._probe import node
 from plugins.module_utils._probe.environment import service_environment
+from plugins.plugin_utils._actions.pack_action import write_archive
 from plugins.plugin_utils._packs import loader
-from plugins.plugin_utils.pack_action import write_archive
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ansible.plugins.callback import CallbackBase
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet.ledger import Ledger
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.ledger import Ledger
 
 
 class CallbackModule(CallbackBase):

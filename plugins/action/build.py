@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.build_action import BuildAction
+from ..plugin_utils._actions.build_action import BuildAction
 
 
 class ActionModule(BuildAction):

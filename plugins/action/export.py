@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 from ansible.utils.display import Display
 
-from ..module_utils._slot.export import Export
+from ..module_utils._operations.export import Export
 from ..module_utils._store import codec
+from ..plugin_utils._actions.action import NodeAction
 from ..plugin_utils._export import contents, folder, texts
 from ..plugin_utils._packs.loader import run_folder
-from ..plugin_utils.action import NodeAction
 
 
 class ActionModule(NodeAction):

@@ -6,12 +6,12 @@ import time
 from typing import Any
 
 from ..module_utils._base.errors import given
-from ..module_utils._health.examination import Findings
 from ..module_utils._store import codec
-from ..plugin_utils import libraries
-from ..plugin_utils._fleet import settings
-from ..plugin_utils._health import checks, verification
-from ..plugin_utils.action import NodeAction
+from ..module_utils._verify.examination import Findings
+from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._inputs import libraries, settings
+from ..plugin_utils._judge import verification
+from ..plugin_utils._packs import checks
 
 
 class ActionModule(NodeAction):

@@ -13,9 +13,9 @@ from ..module_utils._base.errors import FleetError
 from ..module_utils._base.module import explain
 from ..module_utils._model.orders import Order, Verb
 from ..module_utils._store import codec
-from ..plugin_utils._sources import settings
-from ..plugin_utils._sources.delivery import Delivery
-from ..plugin_utils.runtime_action import RuntimeAction
+from ..plugin_utils._actions.runtime_action import RuntimeAction
+from ..plugin_utils._supply import settings
+from ..plugin_utils._supply.delivery import Delivery
 
 
 class ActionModule(RuntimeAction):

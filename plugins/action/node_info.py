@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..module_utils._engine import argv
-from ..plugin_utils._command import options
-from ..plugin_utils.action import NodeAction
+from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._inputs import command as options
 
 
 class ActionModule(NodeAction):

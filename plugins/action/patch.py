@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..plugin_utils.pack_action import PackAction
+from ..plugin_utils._actions.pack_action import PackAction
 
 
 class ActionModule(PackAction):

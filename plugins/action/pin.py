@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..module_utils._base.errors import FleetError
-from ..plugin_utils import pin_files
+from ..plugin_utils._actions.pack_action import PackAction
+from ..plugin_utils._packs import pin_files
 from ..plugin_utils._packs.loader import SHIPPED
-from ..plugin_utils.pack_action import PackAction
 
 
 class ActionModule(PackAction):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils import libraries
-from ..plugin_utils.action import NodeAction
+from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._inputs import libraries
 
 
 class ActionModule(NodeAction):

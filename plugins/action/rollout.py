@@ -10,28 +10,30 @@ from ansible.errors import AnsibleConnectionFailure, AnsibleError
 from ansible.module_utils.parsing.convert_bool import boolean
 from ansible.utils.display import Display
 
-from ..module_utils._agreement.probes import Agreement
 from ..module_utils._base.errors import FleetError
+from ..module_utils._operations.calls import Address
+from ..module_utils._operations.revert import Cause
+from ..module_utils._records.service import Intent
 from ..module_utils._slot import secrets
-from ..module_utils._slot.calls import Address
-from ..module_utils._slot.records import Intent
-from ..module_utils._slot.revert import Cause
 from ..module_utils._store import codec
-from ..plugin_utils._command import options as command_options
-from ..plugin_utils._fleet import report, runs, settings, wording
-from ..plugin_utils._fleet.comparing import Comparing
-from ..plugin_utils._fleet.fleet import Fleet
-from ..plugin_utils._fleet.ledger import Ledger
-from ..plugin_utils._fleet.link import Link
-from ..plugin_utils._fleet.moving import Moving
-from ..plugin_utils._fleet.moving_ranks import MovingRank
-from ..plugin_utils._fleet.outcome import Note, Outcome, Progress
-from ..plugin_utils._fleet.plan import Plan
-from ..plugin_utils._fleet.preparing import Preparing
-from ..plugin_utils.action import ModuleFailed
-from ..plugin_utils.build_action import BuildAction
-from ..plugin_utils.scrape_action import ScrapeAction
-from ..plugin_utils.stage_action import StageAction
+from ..module_utils._verify.probes import Agreement
+from ..plugin_utils._actions.action import ModuleFailed
+from ..plugin_utils._actions.build_action import BuildAction
+from ..plugin_utils._actions.scrape_action import ScrapeAction
+from ..plugin_utils._actions.stage_action import StageAction
+from ..plugin_utils._compare.comparing import Comparing
+from ..plugin_utils._inputs import command as command_options
+from ..plugin_utils._inputs import settings
+from ..plugin_utils._reports import report
+from ..plugin_utils._rollout import runs, wording
+from ..plugin_utils._rollout.fleet import Fleet
+from ..plugin_utils._rollout.ledger import Ledger
+from ..plugin_utils._rollout.link import Link
+from ..plugin_utils._rollout.moving import Moving
+from ..plugin_utils._rollout.moving_ranks import MovingRank
+from ..plugin_utils._rollout.outcome import Note, Outcome, Progress
+from ..plugin_utils._rollout.plan import Plan
+from ..plugin_utils._rollout.preparing import Preparing
 
 
 class ActionModule(StageAction, BuildAction, ScrapeAction):
@@ -48,7 +50,7 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
                 bool(self._task.check_mode), self.task_vars.get("groups", {}).get("all", ())
             ),
             "next_turn": Fleet.next_turn,
-            "report": Fleet.report,
+            "report": lambda fleet: report.build(fleet.nodes, fleet.plan),
         }
         if step in once:
             everyone, playing = self.task_vars["ansible_play_hosts_all"], set(self.task_vars["ansible_play_hosts"])

@@ -12,8 +12,8 @@ from ..module_utils._router.membership import Move
 from ..module_utils._router.service import Order
 from ..module_utils._router.settings import Settings
 from ..module_utils._store import codec
+from ..plugin_utils._actions.runtime_action import RuntimeAction
 from ..plugin_utils._router.members import Routing
-from ..plugin_utils.runtime_action import RuntimeAction
 
 LOCK = Path(__file__).resolve().parents[2] / "files" / "vllm-router.lock"
 TIMEOUT = 60

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils._command import options
-from ..plugin_utils.runtime_action import RuntimeAction
+from ..plugin_utils._actions.runtime_action import RuntimeAction
+from ..plugin_utils._inputs import command as options
 
 
 class ActionModule(RuntimeAction):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.scrape_action import ScrapeAction
+from ..plugin_utils._actions.scrape_action import ScrapeAction
 
 
 class ActionModule(ScrapeAction):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils.stage_action import StageAction
+from ..plugin_utils._actions.stage_action import StageAction
 
 
 class ActionModule(StageAction):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..plugin_utils.action import NodeAction
+from ..plugin_utils._actions.action import NodeAction
 
 
 class ActionModule(NodeAction):

@@ -10,11 +10,10 @@ from ansible.module_utils.parsing.convert_bool import boolean
 from ..module_utils._base import digests, durable, locks
 from ..module_utils._base.errors import FleetError
 from ..module_utils._store import codec
-from ..plugin_utils import pin_files
-from ..plugin_utils._packs import loader, refs
+from ..plugin_utils._actions.pack_action import PackAction
+from ..plugin_utils._packs import loader, pin_files, refs
 from ..plugin_utils._upgrade import candidate, review, wording
 from ..plugin_utils._upgrade.review import Review, Verdict
-from ..plugin_utils.pack_action import PackAction
 
 
 class ActionModule(PackAction):

@@ -57,7 +57,8 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import SECRETS, STATE_DIR, conclude
-from ..module_utils._slot import export, secrets
+from ..module_utils._operations import export
+from ..module_utils._slot import secrets
 from ..module_utils._slot.slot import Slot
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store

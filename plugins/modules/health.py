@@ -106,11 +106,11 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import PATIENCE, SECRETS, STATE_DIR, conclude
 from ..module_utils._engine.traits import API_KEY
-from ..module_utils._health.examination import Examination, Questions
 from ..module_utils._slot import secrets
 from ..module_utils._slot.slot import Slot
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store
+from ..module_utils._verify.examination import Examination, Questions
 
 LIMITS = ("ready_timeout", "request_timeout", "min_tokens_per_second", "max_slowdown")
 

@@ -168,14 +168,15 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import conclude
+from ..module_utils._operations import preflight
 from ..module_utils._probe import node
 
 
 def probe(options: dict[str, Any]) -> dict[str, Any]:
     facts = node.observe(options["python"], options["env"], options["gpu_timeout"])
-    model, args = node.model_and_args(facts, options["model"], options["args"])
+    model, args = preflight.model_and_args(facts, options["model"], options["args"])
     if options["preflight"]:
-        node.refuse_unready(facts, model, args, options["env"], options["state_dir"])
+        preflight.refuse_unready(facts, model, args, options["env"], options["state_dir"])
     return {"changed": False, "node": facts, "model": model}
 
 

@@ -84,7 +84,7 @@ import sys
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import EDITS, PACKS, RETENTION, conclude
-from ..module_utils._patch import standalone
+from ..module_utils._files import standalone
 
 
 def main() -> None:

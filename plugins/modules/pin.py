@@ -57,7 +57,7 @@ import sys
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import PACKS, conclude
-from ..module_utils._patch import standalone
+from ..module_utils._files import standalone
 
 
 def main() -> None:

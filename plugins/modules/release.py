@@ -125,11 +125,12 @@ from typing import Any, Callable
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import EDITS, SECRETS, STATE_DIR, conclude
-from ..module_utils._health.snapshot import Patience
-from ..module_utils._slot import acceptance, preparation, removal, revert, rollback, secrets, switch
-from ..module_utils._slot.records import act_at
+from ..module_utils._operations import acceptance, preparation, removal, revert, rollback, switch
+from ..module_utils._records.service import act_at
+from ..module_utils._slot import secrets
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store
+from ..module_utils._verify.snapshot import Patience
 
 NEEDS = {
     "rehearsed": ["release"],

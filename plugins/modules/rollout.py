@@ -67,7 +67,8 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import SECRETS, conclude
-from ..module_utils._slot import calls, secrets
+from ..module_utils._operations import calls
+from ..module_utils._slot import secrets
 from ..module_utils._store import codec
 
 

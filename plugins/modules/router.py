@@ -72,9 +72,10 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.errors import given
 from ..module_utils._base.module import SECRETS, STATE_DIR, conclude
+from ..module_utils._operations import target
 from ..module_utils._router import membership
 from ..module_utils._router.service import Order, Service
-from ..module_utils._slot import secrets, target
+from ..module_utils._slot import secrets
 from ..module_utils._slot.slot import Slot
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store

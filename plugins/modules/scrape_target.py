@@ -49,7 +49,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import STATE_DIR, conclude
-from ..module_utils._slot import target
+from ..module_utils._operations import target
 from ..module_utils._slot.slot import Slot
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store

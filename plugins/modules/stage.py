@@ -257,16 +257,17 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.errors import FleetError
 from ..module_utils._base.module import EDITS, PACKS, PATIENCE, RETENTION, SECRETS, conclude
-from ..module_utils._health.snapshot import Patience
 from ..module_utils._model import hashes
+from ..module_utils._operations import preflight, staging
 from ..module_utils._probe import node
-from ..module_utils._release.request import Request
+from ..module_utils._records.request import Request
 from ..module_utils._runtime import environments
-from ..module_utils._slot import secrets, staging
+from ..module_utils._slot import secrets
 from ..module_utils._slot.holder import Run
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store
 from ..module_utils._supervisor.registry import BY_NAME
+from ..module_utils._verify.snapshot import Patience
 
 SERVER = {
     "model": {"type": "str"},
@@ -289,12 +290,12 @@ def probed(options: dict[str, Any]) -> dict[str, Any]:
     """The options, with the node's facts."""
     facts, server = options["node"] or node.observe(options["python"], options["env"]), options["server"]
     if server:
-        model, args = node.model_and_args(facts, server["model"] or None, server["args"])
+        model, args = preflight.model_and_args(facts, server["model"] or None, server["args"])
         server = {**server, "model": model, "args": args}
     if options["preflight"] and not options["node"]:
         is_served = server and (server["manager"] == "auto" or BY_NAME[server["manager"]].serves_here)
         model, args = (server["model"], server["args"]) if is_served else (None, {})
-        node.refuse_unready(facts, model, args, options["env"], options["state_dir"])
+        preflight.refuse_unready(facts, model, args, options["env"], options["state_dir"])
     return {**options, "node": facts, "server": server}
 
 

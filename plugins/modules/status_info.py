@@ -97,11 +97,11 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import PATIENCE, STATE_DIR, conclude
-from ..module_utils._health.snapshot import Patience
-from ..module_utils._slot import status
+from ..module_utils._operations import status
 from ..module_utils._slot.slot import Slot
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store
+from ..module_utils._verify.snapshot import Patience
 
 
 def describe(options: dict[str, Any]) -> dict[str, Any]:

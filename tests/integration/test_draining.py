@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._engine import draining
+from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import draining
 
 from tests.support.fleet import wait_for
 from tests.support.guarded import KEY, serving

@@ -4,9 +4,9 @@ import json
 import subprocess
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._health import exposure
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot import launcher_files
+from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import launcher_files
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify import exposure
 
 from tests.support.fleet import free_port
 from tests.support.guarded import KEY, serving

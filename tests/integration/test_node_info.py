@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._kernels import spec
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import spec
 
 from tests.support.kernels import ANSWER, LIBRARY, load_pack
 from tests.support.nodes import corex_image, write
@@ -18,8 +18,9 @@ pytestmark = pytest.mark.slow
 PYTHON38 = os.environ.get("FLEETOPS_PYTHON38")
 WHOLE_WAY = """
 import json, os, shutil, sys
-from ansible_collections.fleetops.vllm.plugins.module_utils._kernels import build, cache, loading, plan
-from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node, preflight
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, cache, loading, plan
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node
 
 corex, kernels, sources = json.load(sys.stdin)
 facts = node.observe(sys.executable, {"COREX_HOME": corex})

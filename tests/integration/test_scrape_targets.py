@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot.target import Target
-from ansible_collections.fleetops.vllm.plugins.plugin_utils import scrape_targets
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations.target import Target
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._reports import scrape_targets
 
 from tests.support.pack_files import refusal
 from tests.support.played_fleet import PlayedFleet

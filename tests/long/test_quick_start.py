@@ -8,7 +8,7 @@ import venv
 
 import pytest
 import yaml
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._runtime import lock
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import lock
 
 from tests.support import clones, lab
 from tests.support.pack_files import write_files

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from ansible.template import Templar
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
-from ansible_collections.fleetops.vllm.plugins.plugin_utils import templates
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import loader
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import loader, templates
 
 from tests.support import patch_node
 

@@ -8,9 +8,10 @@ from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.client import Client
-from ansible_collections.fleetops.vllm.plugins.module_utils._health import exposure
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot import launcher_files, secrets
+from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import launcher_files
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot import secrets
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify import exposure
 
 from tests.support.fleet import free_port, wait_for
 from tools.layout import VENDOR_PYTHON

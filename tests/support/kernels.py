@@ -4,8 +4,8 @@ import shutil
 import sys
 
 import yaml
-from ansible_collections.fleetops.vllm.plugins.module_utils._kernels import build, loading, plan
-from ansible_collections.fleetops.vllm.plugins.module_utils._kernels.cache import Cache
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, loading, plan
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels.cache import Cache
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe.environment import service_environment
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import loader

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import manifest, yaml_file
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import yaml_file
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import manifest
 from jsonschema import Draft7Validator
 
 SCHEMA = json.loads((Path(__file__).resolve().parents[2] / "files" / "pack.schema.json").read_text())

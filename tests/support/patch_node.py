@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch import standalone
+from ansible_collections.fleetops.vllm.plugins.module_utils._files import standalone
 from hypothesis import HealthCheck, settings
 
 from tests.support.pack_files import as_bytes, load, write_files, write_pack

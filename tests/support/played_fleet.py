@@ -1,7 +1,7 @@
 """A fleet under tests/support/player.py, behind a balancer that is a set, with a line to each node that can be cut."""
 
 from ansible.errors import AnsibleConnectionFailure
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import link, moving
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import link, moving
 
 from tests.support.fleet import Fleet, release_pack
 from tests.support.pack_files import write_files

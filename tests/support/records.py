@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ansible_collections.fleetops.vllm.plugins.module_utils._release.record import Release, Server
+from ansible_collections.fleetops.vllm.plugins.module_utils._records.release import Release, Server
 
 
 def server(**changes):

@@ -11,15 +11,16 @@ import time
 from dataclasses import dataclass
 
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import detached, durable, ports, processes
-from ansible_collections.fleetops.vllm.plugins.module_utils._engine import client, draining
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine import client
+from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import draining, launcher_files
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import rehearsal
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import installs, node
-from ansible_collections.fleetops.vllm.plugins.module_utils._release import rehearsal
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot import launcher_files, secrets
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot import secrets
 from ansible_collections.fleetops.vllm.plugins.module_utils._slot.slot import Slot
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import registry
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor.supervisor import Supervisor
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import runs
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import runs
 
 from tests.support.played_fleet import PlayedFleet
 

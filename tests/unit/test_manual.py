@@ -7,7 +7,7 @@ import pytest
 import yaml
 from ansible.inventory.manager import InventoryManager
 from ansible.parsing.dataloader import DataLoader
-from ansible_collections.fleetops.vllm.plugins.plugin_utils import variables
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import variables
 
 from tools.layout import CHECKOUT
 

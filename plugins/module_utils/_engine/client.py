@@ -12,7 +12,7 @@ from typing import Any, Iterator, Mapping
 
 from .._base import ports
 from .._base.errors import FleetError
-from .._release.record import Server
+from .._records.release import Server
 
 MAX_BYTES = 16 << 20
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from .._base.errors import FleetError
-from .._release.record import Rank
+from .._records.release import Rank
 from .dialect import Dialect
 
 NODES = "nnodes"

@@ -8,6 +8,7 @@ from typing import Any, Mapping
 from . import parallelism
 
 API_KEY = "VLLM_API_KEY"
+FURTHER_KEYS = "FLEETOPS_VLLM_FURTHER_KEYS"  # which the guard reads
 # Without the first three, vLLM contacts outside hosts while it starts.
 DEFAULT_ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
 _CLIENTS_TEXT = re.compile(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Iterator, Mapping
 
 from .._base import digests, paths
-from .._release.record import Release, Server
+from .._records.release import Release, Server
 from .._store import entries
 from .._store.records import RootRecord, view_of
 from . import folder

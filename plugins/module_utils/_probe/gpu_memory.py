@@ -7,7 +7,7 @@ import shutil
 from typing import Any, Mapping
 
 from . import gpus
-from .preflight import offered_gpus
+from .selection import offered_gpus
 
 
 def fullest(service_env: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> int | None:

@@ -9,10 +9,8 @@ from typing import Any, Mapping
 
 from .._base import digests, paths
 from .._base.children import SYSTEM_PATH
-from .._base.errors import FleetError, refuse
-from .._engine import reading
-from .._engine.dialect import Dialect
-from . import abi, compilers, gpus, platforms, preflight
+from .._base.errors import FleetError
+from . import abi, compilers, gpus, platforms
 from .environment import service_environment
 from .installs import Installs, Root
 
@@ -114,18 +112,5 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
     return {**facts, "kind": kind(facts)}
 
 
-def model_and_args(
-    facts: Mapping[str, Any], model: str | None, args: Mapping[str, Any]
-) -> tuple[str | None, Mapping[str, Any]]:
-    """Only this vLLM's parser tells a pasted command's model from a value of the flag before it."""
-    if model is not None:
-        return model, args
-    return reading.model_among(args, Dialect.installed(preflight.vllm_folder(facts)))
-
-
-def refuse_unready(
-    facts: Mapping[str, Any], model: str | None, args: Mapping[str, Any], env: Mapping[str, Any], state_dir: str
-) -> None:
-    flags = reading.read(args, Dialect.installed(preflight.vllm_folder(facts))).read
-    problems = preflight.problems(facts, model or None, flags, env, state_dir)
-    refuse("This node is not ready. Nothing was changed.", problems, node=facts)
+def vllm_folder(facts: Mapping[str, Any]) -> str | None:
+    return next((root["path"] for root in facts["roots"]["vllm"]), None)

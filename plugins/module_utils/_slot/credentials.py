@@ -8,7 +8,7 @@ from typing import Iterator
 
 from .._base import digests
 from .._model import named
-from .._release.record import Server
+from .._records.release import Server
 
 
 def paths(server: Server | None) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Sequence
 
 from .._base.errors import FleetError
-from .records import TICK, Deploy
+from .._records.service import TICK, Deploy
 
 MAX_DEPLOYS = 200
 

@@ -7,7 +7,7 @@ import shutil
 
 from .._base import durable
 from .._base.errors import FleetError
-from .._patch.changes import Changes
+from .._files.changes import Changes
 from .slot import Slot
 
 FILE = "reserve"

@@ -12,9 +12,8 @@ from typing import Any, Dict, Mapping
 from .._base import durable, ports
 from .._base.blanking import looks_secret
 from .._base.errors import Damaged, FleetError
-from .._engine.guard import FURTHER_KEYS
-from .._engine.traits import API_KEY
-from .._release.record import Server
+from .._engine.traits import API_KEY, FURTHER_KEYS
+from .._records.release import Server
 from .._store.store import Store, decoded
 
 FILE = "secrets.json"

@@ -8,16 +8,17 @@ from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping
 
 from .._base.errors import FleetError
-from .._patch.session import settle
-from .._release.record import Release, Server
+from .._files.session import settle
+from .._records import phases
+from .._records.phases import Move, Phase
+from .._records.release import Release, Server
+from .._records.service import EMPTY, Act, Attempt, Checkpoint, Deploy, Intent, read_service
 from .._store import codec, releases
 from .._store.records import State
 from .._store.store import Store
 from .._supervisor.registry import supervisor_of
 from .._supervisor.supervisor import Supervisor
-from . import credentials, history, phases
-from .phases import Move, Phase
-from .records import EMPTY, Act, Attempt, Checkpoint, Deploy, Intent, read_service
+from . import credentials, history
 
 AS_FOUND = "as-found"
 Commit = Callable[[], "list[str]"]  # swaps the files in and saves the state, in one rename

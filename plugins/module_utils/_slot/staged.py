@@ -10,12 +10,12 @@ from typing import Dict, List, Optional
 
 from .._base import durable
 from .._base.errors import FleetError
-from .._kernels.spec import Planned
-from .._release.record import Release, Server
-from .._release.request import Request
+from .._files.kernels.spec import Planned
+from .._records.release import Release, Server
+from .._records.request import Request
+from .._records.service import Intent
 from .._store.records import RootRecord
 from . import holder
-from .records import Intent
 from .slot import Slot
 
 FILE = "staged.json"

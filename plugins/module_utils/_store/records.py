@@ -54,4 +54,4 @@ class State(TypedDict):
     commit: str | None  # of the last finished commit; writing it is what finishes one
     roots: dict[str, RootRecord]  # by real path
     patched: list[str]  # releases of the standalone module, oldest first
-    service: Any  # see _slot/records.py; None until a release is committed for a service
+    service: Any  # see _records/service.py; None until a release is committed for a service

@@ -12,7 +12,7 @@ from typing import ContextManager, List
 from .._base import children, durable, locks
 from .._base.children import Account
 from .._base.errors import FleetError
-from .._release.record import Server
+from .._records.release import Server
 from .._store.store import Store
 
 FILE = "accounts.json"

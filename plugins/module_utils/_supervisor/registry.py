@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._release.record import Server
+from .._records.release import Server
 from .._store.store import Store
 from .hand_started import HandStarted
 from .process_group import Image, ProcessGroup

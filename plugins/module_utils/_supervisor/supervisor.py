@@ -8,7 +8,7 @@ from typing import ClassVar, Iterator, Mapping, Sequence
 from .._base import children, processes
 from .._base.children import Account, Finished
 from .._base.processes import Process
-from .._release.record import Server
+from .._records.release import Server
 from .._store.store import Store
 
 

@@ -8,7 +8,7 @@ from typing import Iterable
 from .._base import paths
 from .._base.errors import FleetError
 from .._engine import parallelism
-from .._release.record import Server
+from .._records.release import Server
 from .._store.store import Store
 
 HEADER = "# Managed by fleetops.vllm. Put your own settings in a drop-in."

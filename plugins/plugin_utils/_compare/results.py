@@ -6,8 +6,9 @@ import math
 import statistics
 from typing import Any, NamedTuple, Sequence
 
-from .._fleet import tables, wording
-from .records import Comparison, Variant
+from .._reports import tables
+from .._rollout import wording
+from .._rollout.comparison import Comparison, Variant
 from .variants import BASE
 
 # Student's t at 99%, two-sided, by degrees of freedom. Between two entries the stricter one counts.

@@ -12,8 +12,8 @@ from typing import Callable, Iterator, Sequence
 from ...module_utils._base import digests, durable, locks
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine.traits import API_KEY
-from ...module_utils._slot.export import Export, File
-from ...module_utils._slot.launcher_files import witness_files
+from ...module_utils._launcher.launcher_files import witness_files
+from ...module_utils._operations.export import Export, File
 
 CALL_BYTES = 16 << 20
 LOCK_TIMEOUT = 3600

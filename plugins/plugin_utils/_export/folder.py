@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Mapping
 
 from ...module_utils._base.errors import FleetError, refuse
-from ...module_utils._slot.export import Export
+from ...module_utils._operations.export import Export
 
 ARCHIVE = "overlay.tar.gz"
 

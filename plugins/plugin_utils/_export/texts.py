@@ -12,7 +12,7 @@ import yaml
 
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._engine.traits import API_KEY
-from ...module_utils._slot.export import Export, Runtime
+from ...module_utils._operations.export import Export, Runtime
 from ...module_utils._store import codec
 
 _SCRIPT = Path(__file__).parents[3] / "files" / "export" / "apply.sh"

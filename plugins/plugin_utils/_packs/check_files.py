@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...module_utils._base.errors import FleetError
-from . import limits
+from .._inputs import limits
 from .sources import Blobs, Sources
 
 MAX_BYTES = 4 << 20

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 from ...module_utils._base.errors import FleetError, refuse
-from . import limits, text
+from .._inputs import limits, text
 
 _PLAIN = re.compile(r"(?P<sha>[0-9a-f]{64})[ \t\u00a0]+\*?(?P<path>.+)", re.IGNORECASE)
 _TAGGED = re.compile(r"SHA2?-?256 ?\((?P<path>.+)\) ?= ?(?P<sha>[0-9a-f]{64})", re.IGNORECASE)

@@ -10,9 +10,10 @@ from typing import Iterator, Sequence
 
 from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch.spec import CopiedFile
-from . import checksums, limits, text
-from .fields import Fields
+from ...module_utils._files.spec import CopiedFile
+from .._inputs import limits, text
+from .._inputs.fields import Fields
+from . import checksums
 from .keys import Flag, Mode, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
 from .step_kind import Body, Render, StepKind

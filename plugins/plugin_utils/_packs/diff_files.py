@@ -7,8 +7,9 @@ import re
 from pathlib import Path
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch.diffs import Document
-from . import diff_mail, diff_sections, limits, text
+from ...module_utils._files.diffs import Document
+from .._inputs import limits, text
+from . import diff_mail, diff_sections
 from .diff_lines import Lines
 
 _HUNK_HEADER = re.compile(r"^(?:@@ -|diff --git )[^\n]*?(\r?)\n", re.MULTILINE)

@@ -8,8 +8,8 @@ from __future__ import annotations
 import re
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch.hunks import Hunk
-from . import limits
+from ...module_utils._files.hunks import Hunk
+from .._inputs import limits
 
 _HEADER = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 AGAIN = "It is cut off or was edited: write the diff again."

@@ -7,7 +7,7 @@ import re
 from typing import Iterator, NamedTuple
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch.diffs import Change
+from ...module_utils._files.diffs import Change
 from .diff_lines import Lines
 
 _START = re.compile(r"^(?=From [0-9a-f]{40,64} Mon Sep 17 00:00:00 2001\n[\w-]+: )", re.MULTILINE)

@@ -7,7 +7,7 @@ import re
 from datetime import datetime
 from itertools import takewhile
 
-from . import limits
+from .._inputs import limits
 
 _QUOTED = r'"(?:[^"\\]|\\[abfnrtv"\\]|\\[0-3][0-7][0-7])*"'
 _TIME = re.compile(r"[ \t](?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?P<fraction>\.\d+)?(?: (?P<zone>[-+]\d\d:?\d\d))?$")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ...module_utils._patch.diffs import Action, Change
-from ...module_utils._patch.hunks import Hunk
+from ...module_utils._files.diffs import Action, Change
+from ...module_utils._files.hunks import Hunk
 from . import diff_names
 from .diff_lines import AGAIN, Lines, hunks, starts_plain_section
 

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Callable, ClassVar, Collection, Generic, Iterator, NamedTuple, TypeVar
 
 from ...module_utils._base import paths
-from .fields import Fields, describe
+from .._inputs.fields import Fields, describe
 
 T = TypeVar("T")
 R = TypeVar("R", bound="Record")

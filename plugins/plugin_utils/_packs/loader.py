@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from ...module_utils._base.errors import FleetError, refuse
-from ...module_utils._patch.spec import Pack
+from ...module_utils._files.spec import Pack
+from .._inputs.fields import Fields, describe, suggest
 from . import copies, manifest, payloads
-from .fields import Fields, describe, suggest
 from .manifest import Manifest
 from .sources import Blobs, Sources
 

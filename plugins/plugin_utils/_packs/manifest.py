@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from ...module_utils._base import digests, paths
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch import imports
-from ...module_utils._patch.spec import Pack, Step
-from . import check_files, checksums, limits, steps, text, yaml_file
-from .fields import Fields, describe
+from ...module_utils._files import imports
+from ...module_utils._files.spec import Pack, Step
+from .._inputs import limits, text, yaml_file
+from .._inputs.fields import Fields, describe
+from . import check_files, checksums, steps
 from .keys import is_dotted
 from .manifest_keys import FORMAT, Follows, Top
 from .sources import Sources

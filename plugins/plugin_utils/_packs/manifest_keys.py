@@ -8,8 +8,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from .._inputs.fields import Fields, describe
 from . import steps
-from .fields import Fields, describe
 from .keys import LETTER, Environment, Key, Nested, Packages, Record, Records, Schema, Spelling, Text, Texts
 
 FORMAT = 1
@@ -48,14 +48,14 @@ class _Checks(Key[list[dict[str, Any]]]):
     def read(self, fields: Fields) -> list[dict[str, Any]]:
         listed = fields.get(self.name, list) or []
         if listed:
-            from .._health import checks
+            from . import checks
 
             for number, check in enumerate(listed, 1):
                 fields.problems.extend(checks.validate(check, f"{fields.where}, check {number}"))
         return listed
 
     def shape(self) -> Schema:
-        from .._health import checks
+        from . import checks
 
         return {"type": "array", "items": checks.schema()}
 

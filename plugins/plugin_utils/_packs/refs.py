@@ -6,8 +6,8 @@ import re
 from typing import Any, Mapping, Sequence
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch.spec import Pack
-from .fields import describe
+from ...module_utils._files.spec import Pack
+from .._inputs.fields import describe
 from .payloads import hidden
 
 Payload = dict[str, str]  # `git` without credentials, `ref`, and once it is known `commit`

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._store import entries
-from . import limits, spelled
-from .fields import Fields, describe
+from .._inputs import limits
+from .._inputs.fields import Fields, describe
+from . import spelled
 from .keys import IDENTIFIER, Environment, Key, Schema, Spelling, Text, Texts
 from .sources import OWN_PREFIX, Source, Sources
 from .step_kind import Body, Render, StepKind

@@ -12,7 +12,7 @@ from typing import Iterator, Literal, NamedTuple
 
 from ...module_utils._base import digests, paths
 from ...module_utils._base.errors import FleetError, refuse
-from . import limits
+from .._inputs import limits
 
 OWN_PREFIX = "pack:"  # names a file in the pack's own folder although there is a payload
 SKIPPED = ("__pycache__", ".git")

@@ -14,7 +14,7 @@ from typing import Iterator
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._store import entries
-from . import limits
+from .._inputs import limits
 from .sources import SKIPPED, Source, Sources
 
 _TOP = "\0"  # stands for the payload's folder in a text

@@ -7,9 +7,10 @@ import posixpath
 from typing import Iterable, cast
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch.spec import Step
-from . import copies, limits, scripts
-from .fields import Fields
+from ...module_utils._files.spec import Step
+from .._inputs import limits
+from .._inputs.fields import Fields
+from . import copies, scripts
 from .keys import Count, Key, Packages, Record, Records, Schema, Target, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
 from .step_kind import Body, Render, StepKind

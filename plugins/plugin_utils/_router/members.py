@@ -10,8 +10,8 @@ from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._engine import argv
 from ...module_utils._router.settings import STATE_DIR
 from ...module_utils._slot import secrets
-from .._command import options
-from ..inventory import Inventory
+from .._inputs import command as options
+from .._inputs.inventory import Inventory
 
 DEFAULT_PORT = 8000
 DEFAULT_HOST = "127.0.0.1"

@@ -15,10 +15,10 @@ from packaging.version import VERSION_PATTERN
 
 from ...module_utils._base import children
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch import wheels
+from ...module_utils._files import wheels
 from ...module_utils._probe.environment import service_environment
 from ...module_utils._probe.installs import Installs
-from .._runtime import lock, pips
+from .._supply import lock, pips
 
 DOWNLOAD_TIMEOUT = 3600
 _FORMS = 'Give a version in quotes, such as "0.36.0", or the path of a wheel, a lock or a site-packages folder.'

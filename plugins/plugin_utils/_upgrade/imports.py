@@ -9,7 +9,7 @@ import warnings
 from functools import cached_property
 from typing import Iterator
 
-from ...module_utils._patch.tree import Tree
+from ...module_utils._files.tree import Tree
 
 Import = tuple[str, str]  # a module, and the name that is taken from it or ""
 

@@ -14,14 +14,14 @@ from packaging.utils import canonicalize_name
 
 from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch import steps, versions
-from ...module_utils._patch.pins import PinCheck
-from ...module_utils._patch.plan import packages_of
-from ...module_utils._patch.scripts import Scripts
-from ...module_utils._patch.sharing import Sharing
-from ...module_utils._patch.spec import Pack, Step
-from ...module_utils._patch.survey import STANDALONE, InterpreterSurvey
-from ...module_utils._patch.tree import Tree
+from ...module_utils._files import steps, versions
+from ...module_utils._files.pins import PinCheck
+from ...module_utils._files.plan import packages_of
+from ...module_utils._files.scripts import Scripts
+from ...module_utils._files.sharing import Sharing
+from ...module_utils._files.spec import Pack, Step
+from ...module_utils._files.survey import STANDALONE, InterpreterSurvey
+from ...module_utils._files.tree import Tree
 from ...module_utils._store.store import Store
 from .._packs.loader import Bundle
 from . import imports, upstream

@@ -7,10 +7,10 @@ import json
 import re
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._patch import diffs
-from ...module_utils._patch.hunks import Hunk
-from ...module_utils._patch.spec import Alternative, Step
-from ...module_utils._patch.tree import Tree
+from ...module_utils._files import diffs
+from ...module_utils._files.hunks import Hunk
+from ...module_utils._files.spec import Alternative, Step
+from ...module_utils._files.tree import Tree
 
 _TELLING = 40  # characters, which do not occur elsewhere in a file by chance
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .._fleet import tables
+from .._reports import tables
 from .review import Review, Verdict
 
 

@@ -7,8 +7,8 @@ import venv
 
 import pytest
 import yaml
-from ansible_collections.fleetops.vllm.plugins.module_utils._kernels import build, plan
-from ansible_collections.fleetops.vllm.plugins.module_utils._kernels.cache import Cache
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, plan
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels.cache import Cache
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node as probe
 
 from tests.support import bi100

@@ -5,8 +5,8 @@ import venv
 
 import pytest
 import yaml
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch.plan import Plan
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch.session import open_session
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.plan import Plan
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.session import open_session
 
 from tests.integration.patch.conftest import either_way, nothing_is_scratch, privileged, unprivileged  # noqa: F401
 from tests.support.pack_files import load, write_files

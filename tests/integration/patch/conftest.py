@@ -5,7 +5,7 @@ import subprocess
 import venv
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch import scripts
+from ansible_collections.fleetops.vllm.plugins.module_utils._files import scripts
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe.installs import Installs
 
 from tests.support.pack_schema import accepted_manifests_fit_the_schema  # noqa: F401

@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch import session, standalone
+from ansible_collections.fleetops.vllm.plugins.module_utils._files import session, standalone
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 
 from tests.support import faults

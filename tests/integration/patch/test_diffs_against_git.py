@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch import hunks
+from ansible_collections.fleetops.vllm.plugins.module_utils._files import hunks
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import diff_files
 from hypothesis import assume, given
 from hypothesis import strategies as st

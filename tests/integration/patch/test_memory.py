@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import limits
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import limits
 
 from tests.support.clones import ROOT
 from tests.support.pack_files import load, refusal

@@ -11,9 +11,9 @@ import venv
 
 import pytest
 import yaml
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch.plan import Plan
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch.session import open_session
-from ansible_collections.fleetops.vllm.plugins.module_utils._sandbox import job
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.plan import Plan
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.sandbox import job
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.session import open_session
 
 from tests.support.fleet import wait_for
 from tests.support.pack_files import load, refusal, sha, write_files

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch import standalone
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch.session import MissingSources
+from ansible_collections.fleetops.vllm.plugins.module_utils._files import standalone
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.session import MissingSources
 
 from tests.support.pack_files import refusal, sha, write_files
 from tests.support.patch_node import Node, delete, edit, put, snapshot, write_archive

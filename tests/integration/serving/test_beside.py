@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import mirror
+from ansible_collections.fleetops.vllm.plugins.module_utils._files import mirror
 
 from tests.support.fleet import FAKE_VLLM
 from tests.support.pack_files import refusal, sha, write_files

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from ansible import constants
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._runtime import downloads, lock, pips
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import downloads, lock, pips
 
 from tests.support import clones
 from tests.support import downloads as cache

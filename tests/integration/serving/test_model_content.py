@@ -4,7 +4,7 @@ import json
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot import models
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import models
 
 from tests.support import released
 from tests.support.fleet import ROOT, release_pack

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._model import shelf
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot import models
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import models
 
 from tests.integration.serving.test_model_source import failure, fleet_for, hub, origin, server  # noqa: F401
 from tests.integration.serving.test_runtimes import house, stripped  # noqa: F401

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._model import shelf
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._sources import arrival, board
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import arrival, board
 
 from tests.support.fleet import release_pack, wait_for
 from tests.support.hub import NAME, Hub

@@ -11,7 +11,7 @@ import time
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import logged
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import moving
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import moving
 
 from tests.support.fleet import is_alive, wait_for
 from tests.support.pack_files import sha

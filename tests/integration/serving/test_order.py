@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import moving
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import moving
 
 from tests.support.simulated_fleet import Killed, SimulatedFleet
 

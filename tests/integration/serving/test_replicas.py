@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import runs
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import runs
 
 from tests.support.fleet import free_port, release_pack, wait_for
 from tests.support.pack_files import write_files

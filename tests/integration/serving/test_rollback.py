@@ -4,7 +4,7 @@ import os
 import time
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._fleet import link, runs
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import link, runs
 
 from tests.support.simulated_fleet import Killed
 

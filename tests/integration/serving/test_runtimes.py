@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 from ansible import constants
 from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import installing
-from ansible_collections.fleetops.vllm.plugins.plugin_utils import runtime_action
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._runtime import downloads
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._actions import runtime_action
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import downloads
 
 from tests.support.fleet import release_pack
 from tests.support.nodes import corex_image

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import yaml
-from ansible_collections.fleetops.vllm.plugins.plugin_utils import variables
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import variables
 
 from tests.support import released
 from tests.support.fleet import ROOT, Fleet, release_pack, wait_for

@@ -1,7 +1,7 @@
 import random
 
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._compare import page, results, variants
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._compare.records import Comparison, Variant
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.comparison import Comparison, Variant
 
 
 def compared(**rates):

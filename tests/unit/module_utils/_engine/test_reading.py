@@ -3,7 +3,8 @@
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv, loaders, reading, traits, unusable
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.dialect import Dialect
-from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node, preflight
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe import selection
 
 from tests.support.nodes import facts, gpu, program, write
 from tests.support.pack_files import refusal
@@ -185,12 +186,12 @@ def test_the_gpus_that_are_judged_are_those_that_the_server_takes(tmp_path, args
     env = {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
     asked = (nvidia(NEW), "org/model", args, env, str(tmp_path))
     if isinstance(expected, str):
-        assert expected in refusal(node.refuse_unready, *asked)
+        assert expected in refusal(preflight.refuse_unready, *asked)
     else:
-        node.refuse_unready(*asked)
-        assert [card["index"] for card in preflight.offered_gpus(nvidia(NEW), read(args), env)] == expected
-        for_a_self_test = preflight.selecting("nvidia", read(args), env)
-        assert [card["index"] for card in preflight.visible_gpus(nvidia(NEW), for_a_self_test)] == expected
+        preflight.refuse_unready(*asked)
+        assert [card["index"] for card in selection.offered_gpus(nvidia(NEW), read(args), env)] == expected
+        for_a_self_test = selection.selecting("nvidia", read(args), env)
+        assert [card["index"] for card in selection.visible_gpus(nvidia(NEW), for_a_self_test)] == expected
 
 
 @pytest.mark.parametrize(

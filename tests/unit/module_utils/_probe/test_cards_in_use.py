@@ -6,8 +6,9 @@ import shlex
 import sys
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._kernels import plan, toolchains
-from ansible_collections.fleetops.vllm.plugins.module_utils._probe import gpus, node, preflight
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import plan, toolchains
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe import gpus, node
 
 from tests.support.nodes import install, program, write
 

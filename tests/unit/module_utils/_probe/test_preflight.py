@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._model import folder as model_folder
-from ansible_collections.fleetops.vllm.plugins.module_utils._probe import preflight
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
 
 from tests.support.nodes import facts, gpu, write
 

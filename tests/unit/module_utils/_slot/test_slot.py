@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot import history, phases, slot
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot.phases import Move, Phase
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot.records import Act, Attempt, Intent, read_service
+from ansible_collections.fleetops.vllm.plugins.module_utils._records import phases
+from ansible_collections.fleetops.vllm.plugins.module_utils._records.phases import Move, Phase
+from ansible_collections.fleetops.vllm.plugins.module_utils._records.service import Act, Attempt, Intent, read_service
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot import history, slot
 from ansible_collections.fleetops.vllm.plugins.module_utils._slot.slot import Slot
 from ansible_collections.fleetops.vllm.plugins.module_utils._store import releases
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store

@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 from typing import Dict, List, Optional
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._slot.phases import Phase
+from ansible_collections.fleetops.vllm.plugins.module_utils._records.phases import Phase
 from ansible_collections.fleetops.vllm.plugins.module_utils._store import codec
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.records import Access
 

@@ -1,6 +1,6 @@
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
-from ansible_collections.fleetops.vllm.plugins.module_utils._kernels import spec
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import spec
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import loader
 
 from tests.support.kernels import LIBRARY, load_pack

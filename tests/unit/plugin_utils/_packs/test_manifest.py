@@ -1,7 +1,8 @@
 import codecs
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import limits, loader
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import limits
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import loader
 
 from tests.support.pack_files import load, refusal, sha, write_files, write_pack
 

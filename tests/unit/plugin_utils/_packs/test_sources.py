@@ -2,7 +2,7 @@ import os
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import limits
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import limits
 
 from tests.support.pack_files import load, refusal, sha, write_files, write_pack
 

@@ -1,8 +1,8 @@
 """What bi100_script sends of a checkout beyond its `needs`, and which printed lines fail it."""
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._patch import printed
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import limits
+from ansible_collections.fleetops.vllm.plugins.module_utils._files import printed
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import limits
 
 from tests.support.pack_files import load, write_files
 

@@ -1,0 +1,111 @@
+"""Tries a release in child processes, while the old server keeps serving."""
+
+from __future__ import annotations
+
+import os
+from contextlib import contextmanager
+from typing import Iterator
+
+from .._base import children, durable
+from .._base.children import Account
+from .._base.errors import FleetError, refuse
+from .._engine import argv
+from .._files import overlay
+from .._files.changes import Changes
+from .._files.kernels import loading
+from .._files.kernels.spec import Planned
+from .._files.kernels.trials import Trials
+from .._probe.installs import Installs
+from .._probe.selection import offered_gpus, selecting
+from .._records.release import Release
+from .._records.request import Request
+from .._store.store import Store
+from .._supervisor import accounts, registry
+from . import rehearsal_helper
+from .assembly import kernel_cache
+
+SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
+
+
+class Rehearsal:
+    def __init__(self, store: Store, python: str, release: Release, view: overlay.Overlay, timeout: float) -> None:
+        self.store, self.python, self.release, self.view, self.timeout = store, python, release, view, timeout
+        self.warnings: list[str] = []
+        self.account: Account | None = accounts.prepare(store, release.server)
+        if self.account and "HOME" not in release.env:
+            durable.set_owner(view.env["HOME"], self.account.uid, self.account.gid)
+
+    def try_python(self) -> None:
+        server = self.release.server
+        runner = registry.supervisor_of(self.store, server).run_like_the_server if server else children.run
+        request = {
+            "compile": [path for path in self.view.changed if path.endswith(".py")],
+            "removed": [top.split(".")[0] for top in self.view.removed],
+            "models": [server.model] if server and server.model_id else [],
+            "imports": self.release.imports,
+            "argv": server.argv[2:] if server else None,
+            "flags": server.args if server else {},
+            "off": argv.switched_off(server.args) if server else [],
+            "for_another_machine": not registry.serves(server),
+        }
+        below = self.store.path("overlays")  # a unit has a /tmp of its own
+        finished, answer = children.run_helper(
+            rehearsal_helper, request, self.python, self.view.env, self.timeout, self.account, runner, below
+        )
+        self.warnings += answer["warnings"] if answer else []
+        problems = list(answer["problems"]) if answer else []
+        if not answer or answer["doing"]:
+            problems.append(f"{answer['doing'] if answer else 'starting'}: {self.python} {finished.explain()}")
+        site = self.view.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
+        who = f" as the account {server.user}" if server and server.user else ""
+        refuse(
+            f"The release failed its rehearsal{who}, and nothing was changed:",
+            (each.replace(site, "") for each in problems),
+        )
+
+    def leaves_out_one_of(self, kernels: list[Planned]) -> bool:
+        """Notes the last optional kernel that does not load. Its files may hide good ones, so assemble again."""
+        for planned in reversed(kernels):
+            if planned["optional"]:
+                try:
+                    self.try_kernel(planned, self_test=False)
+                except FleetError as error:
+                    site = self.view.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
+                    Trials(kernel_cache(self.store), planned).note(self.release.id, str(error).replace(site, ""))
+                    return True
+        return False
+
+    def try_kernel(self, planned: Planned, self_test: bool) -> None:
+        """One that loads and computes wrongly is never tolerated, even if it is optional."""
+        cache = kernel_cache(self.store)
+        result = cache.result(planned["key"])
+        if result is None:
+            raise FleetError(f"Kernel {planned['name']} is not built. Run the deploy again.")
+        if not Trials(cache, planned).failure(self.release.id):
+            env = selecting(
+                self.release.platform, self.release.server.args if self.release.server else {}, self.view.env
+            )
+            loading.check(planned, result, self.python, env, self.account, self.timeout, self_test)
+
+
+@contextmanager
+def rehearsing(changes: Changes, python: str, release: Release, timeout: float) -> Iterator[Rehearsal]:
+    installs = Installs(python, release.env)
+    records = {**changes.survey.state["roots"], **changes.survey.adopted, **release.roots}
+    imported: dict[str, str] = {}
+    for path, record in records.items():
+        found = installs.find(record["top"])
+        if record["owner"] == release.owner and (not found or found[0].path == path):
+            imported.setdefault(record["top"], path)
+    with overlay.shown(changes.survey.store, changes, imported, release.env) as view:
+        yield Rehearsal(changes.survey.store, python, release, view, timeout)
+
+
+def can_self_test(kernels: list[Planned], request: Request, release: Release, first_of_kind: bool) -> bool:
+    """An untried kernel can hang a card, so it meets one GPU first. Others wait for their own stop."""
+    if all(planned["toolchain"] == "host" or not planned["kernel"]["self_test"] for planned in kernels):
+        return True
+    gpus = offered_gpus(request.node, release.server.args if release.server else {}, release.env)
+    if not (first_of_kind and gpus):
+        return False
+    return (gpus[0]["memory_total_mib"] or 0) - (gpus[0]["memory_used_mib"] or 0) >= SELF_TEST_MIB

@@ -1,0 +1,122 @@
+"""From a deploy's request to the server and the environment that it describes."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+
+from .._base.errors import FleetError, refuse
+from .._engine import argv, parallelism, reading, traits, unusable
+from .._engine.dialect import Dialect
+from .._files.tree import Tree
+from .._model.identity import model_id
+from .._probe.environment import service_environment
+from .._probe.node import vllm_folder
+from .._records.release import Server
+from .._records.request import Request, ServerRequest
+from .._supervisor import registry
+from . import ranks
+
+
+def environment(request: Request) -> dict[str, str]:
+    dialect = Dialect.installed(vllm_folder(request.node))
+    defaults = traits.default_env(reading.read(request.server.args, dialect).read if request.server else {})
+    as_rank = ranks.environment(request.server.rank) if request.server and request.server.rank else {}
+    layers = (defaults, request.node["env"], *(pack["env"] for pack in request.packs), as_rank, request.env)
+    env = service_environment(*layers)
+    problems = [f"{name!r} is no variable." for name, value in env.items() if "=" in name or "\0" in name + value]
+    if traits.API_KEY in env:
+        problems.append(f"{traits.API_KEY} would be stored in the release. Set vllm_api_key instead.")
+    refuse("vllm_env cannot be used:", problems)
+    return env
+
+
+def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: list[str]) -> Server:
+    manager = request.node["service_manager"] if given.manager == "auto" else given.manager
+    supervisor, model = registry.BY_NAME[manager], given.model or None
+    if model is None and supervisor.serves_here:
+        raise FleetError(
+            "vllm_model is not set. Set it to the model's folder on the node, or to its name on a hub. "
+            "In vllm_command, put the model right after `serve`."
+        )
+    if not 0 < given.port < 65536:
+        raise FleetError(f"vllm_port is {given.port}. Give a number from 1 to 65535.")
+    for variable, value in (("vllm_service_name", given.name), ("vllm_user", given.user or "unset")):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", value):
+            raise FleetError(f"{variable} is {value!r}. Use letters, digits, dots, dashes and underscores.")
+    dialect = Dialect(tree.read)
+    # Verify would find it too, but only after the server had been open to all.
+    binds_everywhere = dialect.binds_everywhere
+    if binds_everywhere and given.host != "0.0.0.0":
+        raise FleetError(
+            f"This vLLM ignores --host, and would listen on every interface instead of {given.host}. "
+            "Add honor_host to vllm_packs."
+        )
+    flags, passed = reading.read(given.args, dialect)
+    unreachable = unusable.unreachable(flags) if supervisor.serves_here else ()
+    refuse("The server's flags cannot be used:", [*unreachable, *unusable.relative_paths(model, flags)])
+    if given.hang_timeout < 0:
+        raise FleetError(f"vllm_hang_timeout is {given.hang_timeout}. Give a number of seconds, or 0 for none.")
+    if given.hang_timeout and flags.get("disable-log-stats"):
+        raise FleetError("vllm_hang_timeout reads the server's metrics. Take disable_log_stats out of vllm_args.")
+    if request.node["platform"] != "cpu" and flags.get("device") != "cpu":
+        _refuse_gpu_names(dialect, environment(request).get("CUDA_VISIBLE_DEVICES", ""))
+    rank = ranks.describe(given.rank) if given.rank else None
+    if rank and not supervisor.serves_here:
+        raise FleetError("An image cannot be a rank of a replica. Unset vllm_replica.")
+    all_flags = {**passed, **parallelism.of_rank(flags, rank, dialect)} if rank else passed
+    server = Server(
+        manager=manager,
+        name=given.name,
+        user=given.user or supervisor.default_user,
+        groups=sorted(request.node["gpu_groups"]),
+        argv=argv.build(request.python, dialect.has_serve, model, given.host, given.port, all_flags, dialect.off),
+        args=flags,
+        host=given.host,
+        port=given.port,
+        reuses_address=not binds_everywhere,
+        allow_unauthenticated=given.allow_unauthenticated,
+        model=model,
+        model_id=model_id(model) if supervisor.serves_here else None,
+        stop_timeout=given.stop_timeout,
+        unit=None,
+        commands={},
+        hang_timeout=given.hang_timeout,
+        rank=rank,
+    )
+    words = [part for word in [*server.argv, *used_paths] for part in word.split(os.pathsep)]
+    return replace(server, unit=supervisor(tree.survey.store, server).render(words))
+
+
+def _refuse_gpu_names(dialect: Dialect, visible: str) -> None:
+    named = re.search(r"(?:GPU|MIG)-[^,]*", visible)
+    if named and dialect.needs_gpu_numbers:
+        raise FleetError(
+            f"CUDA_VISIBLE_DEVICES names {named[0]}, and this vLLM reads only numbers there: it would crash as it "
+            "starts. Give the GPUs' numbers in vllm_env, with CUDA_DEVICE_ORDER: PCI_BUS_ID."
+        )
+
+
+def hand_started(request: Request, successor: Server | None) -> Server | None:
+    """The server that the user started by hand, if they have said how."""
+    given = request.legacy
+    if successor is None or given is None or not (given.stop or given.start):
+        return None
+    if not (given.stop and given.start):
+        raise FleetError("Set both vllm_legacy_stop and vllm_legacy_start, so that a failed deploy can be undone.")
+    return replace(
+        successor,
+        manager=registry.HAND_STARTED,
+        user=None,
+        argv=[],
+        args={},
+        port=given.port or successor.port,
+        reuses_address=False,
+        model=None,
+        model_id=None,
+        unit=None,
+        hang_timeout=0,
+        rank=None,
+        commands={"stop": given.stop, "start": given.start},
+    )

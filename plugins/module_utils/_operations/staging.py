@@ -1,0 +1,128 @@
+"""Stages a new release."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Mapping
+
+from .._base.blanking import Blanker
+from .._base.errors import FleetError
+from .._files import report
+from .._model.shelf import Shelf
+from .._records.release import Server
+from .._records.request import Request
+from .._records.service import Intent
+from .._slot import holder, staged
+from .._slot.holder import Run
+from .._slot.slot import Slot
+from .._slot.staged import Staged
+from .._store import releases
+from .._store.store import Store
+from .._supervisor.hand_started import KEY
+from .._supervisor.registry import serves, supervisor_of
+from .._verify import snapshot
+from .._verify.snapshot import Patience
+from . import as_found, claims, models, obstacles, retention, todo
+from . import server as servers
+from .assembling import assembled
+from .assembly import Assembly, kernel_cache
+
+
+def stage(
+    request: Request, secret_env: Mapping[str, str], patience: Patience, run: Run | None, check_mode: bool, diff: bool
+) -> dict[str, Any]:
+    if run and not check_mode:  # before the lock too, which a drain may hold for long
+        holder.refuse_if_held(Store(request.state_dir), run)
+    with assembled(request, check_mode) as (slot, assembly, hashes):
+        release, changes, survey = assembly.release, assembly.changes, assembly.session.survey
+        if run and not check_mode:
+            holder.refuse_if_held(slot.store, run)
+        changes.refuse_edits(request.overwrite_edits)
+        by_hand = servers.hand_started(request, release.server) if as_found.is_as_found(slot) else None
+        _refuse_secrets_in(by_hand, secret_env)
+        obstacles.refuse_server(slot, release.server, secret_env, by_hand or slot.service.installed)
+
+        if release.server:
+            is_allowed = release.server.allow_unauthenticated
+            obstacles.refuse_opening(slot, by_hand or slot.service.installed, secret_env, is_allowed)
+        seen = snapshot.take(slot, patience, supervisor_of(slot.store, by_hand) if by_hand else None)
+        reasons = todo.restart_reasons(slot, changes, release, secret_env, seen, request.force)
+        if assembly.unbuilt and not reasons:
+            reasons = ["kernel cache lost"]
+        if reasons and release.server:
+            obstacles.refuse_switch(slot, changes, request.force)
+        proven = release.id == slot.service.last_good and not (assembly.unbuilt or changes.files)
+        first = [todo.BUILD] * bool(assembly.unbuilt) + [todo.REHEARSE] * (not proven)
+        prepared = todo.prepared(slot, release, secret_env, seen, reasons, first)
+        if serves(release.server):
+            prepared = replace(prepared, claim=claims.of(slot, release, request.node))
+        if reasons and prepared.claim:
+            claims.refuse_neighbours(slot, prepared.claim, request.node)
+        result = prepared.result(is_new=True, node=request.node, **report.summary(changes, diff), **_kernels(assembly))
+        result["not_taken"] = assembly.warnings if result["changes"] else []
+        if check_mode:
+            return result
+
+        assembly.store_contents()
+        hashes.save()
+        if release.server:
+            Shelf(slot.store).turn_to(release.server.model)
+        models.complete_record(slot, release)
+        # Where links lead may be new although the release is not, and so may a payload's commit.
+        relinked = bool(not reasons and slot.supervisor and slot.supervisor.install(release.paths()))
+        if not prepared.todo:
+            slot.describe_anew(release.id, releases.save(slot.store, release))
+            return {**result, "changed": relinked}
+        entry = Staged(
+            Intent.DEPLOY,
+            release,
+            slot.state["commit"],
+            changes.fingerprint(),
+            request.overwrite_edits,
+            request.force,
+            request=replace(request, archive=None, sharing=None),
+            kernels=assembly.kernels,
+            adopted=survey.adopted,
+            hand_started=by_hand,
+            marks=prepared.marks,
+            rehearsed=proven,
+            self_tested=proven,
+            only_checks=prepared.only_checks,
+        )
+        earlier = staged.peek(slot, release.id, Intent.DEPLOY)
+        if earlier and earlier.rehearsed and (earlier.release, earlier.fingerprint) == (release, entry.fingerprint):
+            entry = replace(entry, rehearsed=True, self_tested=earlier.self_tested)  # another run may rely on it
+        staged.save(slot, entry)
+        if not (run and holder.is_held_by(slot.store, run)):  # as when it compares several releases
+            retention.collect(slot, request.keep_releases)
+        return {**result, "changed": relinked or earlier is None}
+
+
+def without_environment(store: Store, patience: Patience) -> dict[str, Any]:
+    """What check mode can say of a lock that is not installed yet."""
+    slot, steps = Slot(store), [todo.REHEARSE, todo.START, todo.VERIFY]
+    reason = "a new environment would be made, and only then can the packs be tried"
+    prepared = replace(
+        todo.nothing(slot, snapshot.take(slot, patience)), release="unknown", todo=steps, reasons=[reason]
+    )
+    return prepared.result(changes=[], drift=[], kernels=[], cached=[], left_out=[], not_taken=[])
+
+
+def _refuse_secrets_in(by_hand: Server | None, secret_env: Mapping[str, str]) -> None:
+    if by_hand and Blanker(secret_env)(by_hand.commands) != by_hand.commands:
+        raise FleetError(
+            "vllm_legacy_start or vllm_legacy_stop holds a secret, and they are stored where the node's users can "
+            f'read them. Write "${KEY}" for the key in the start command.'
+        )
+
+
+def _kernels(assembly: Assembly) -> dict[str, Any]:
+    cache = kernel_cache(assembly.session.survey.store)
+    return {
+        "kernels": [
+            {"name": planned["name"], "key": planned["key"], "built": planned not in assembly.unbuilt}
+            for planned in assembly.kernels
+        ],
+        "cached": cache.keys(),
+        "left_out": assembly.left_out,
+    }

@@ -1,0 +1,129 @@
+"""What a node runs, and what it has logged. Takes no lock, so that it also answers while a deploy runs."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, Mapping, Optional
+
+from .._base.blanking import Blanker
+from .._base.errors import FleetError, refuse
+from .._files import markers
+from .._files.survey import SERVICE, Survey
+from .._records.service import Act, Deploy
+from .._slot import history, holder, secrets, staged
+from .._slot.slot import Slot
+from .._store import releases
+from .._supervisor.registry import supervisor_of
+from .._supervisor.supervisor import Supervisor
+from .._verify import snapshot
+from .._verify.examination import log_tail
+from .._verify.snapshot import Health, Patience, Snapshot
+
+
+@dataclass(frozen=True)
+class Status:
+    """modules/status_info.py describes the fields."""
+
+    release: Optional[str]
+    label: Optional[str]
+    phase: Optional[str]
+    staged: Optional[str]
+    last_good: Optional[str]
+    running: bool
+    pid: Optional[int]
+    health: Health
+    held_by: Optional[str]
+    packs: List[Dict[str, Any]]
+    speed: Optional[Dict[str, float]]
+    drift: List[Dict[str, str]]
+    history: List[Deploy]
+    attempt: Optional[Deploy]
+    releases: List[str]
+    left_out: List[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The status, and what else a rollback is planned from."""
+
+    status: Status
+    snapshot: Snapshot
+    commit: Optional[str]
+    rollback: Optional[Act]
+    clock: float
+    newest_time: float
+
+
+def refuse_other_state(slot: Slot, roots: list[str]) -> None:
+    """A state folder that knows nothing may be lost, or mistyped."""
+    survey = Survey(slot.store, slot.state, SERVICE)
+    lost = (root for root in roots if markers.is_lost(root, slot.store, slot.state))
+    refuse("The node's state is lost:", filter(None, map(survey.objection, lost)))
+    if slot.service.release is None:
+        folders = {root: markers.service_folder(root) for root in roots}
+        refuse(
+            f"{slot.store.folder} has no service. Correct vllm_state_dir:",
+            (
+                f"{root} belongs to the state folder {folder}."
+                for root, folder in folders.items()
+                if folder not in (None, slot.store.folder)
+            ),
+        )
+
+
+def look(slot: Slot, patience: Patience) -> Snapshot:
+    """Before a first deploy, the server may be one that only the staged release knows of."""
+    by_hand = [] if slot.supervisor else [each.hand_started for each in staged.current(slot) if each.hand_started]
+    return snapshot.take(slot, patience, supervisor_of(slot.store, by_hand[0]) if by_hand else None)
+
+
+def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
+    refuse_other_state(slot, roots)
+    store, service = slot.store, slot.service
+    survey, seen, held = Survey(store, slot.state, SERVICE), snapshot.take(slot, patience), holder.read(store)
+    waiting = [*([service.attempt.release] if service.attempt else []), *(e.release.id for e in staged.current(slot))]
+    deploys = [*service.history, *history.standing(service.history)]
+    labels = [deploy.label for deploy in deploys if deploy.release == service.release]
+    drift = [each._asdict() for each in survey.drift()]
+    drift += [{"path": base.path, "kind": "upgraded"} for base in survey.held() if base.replaced and not base.drift()]
+    release = slot.release(service.release) if service.release else None
+    packs = release.packs if release else []
+    status = Status(
+        release=service.release,
+        label=labels[-1] if labels else None,
+        phase="interrupted commit" if store.interrupted else slot.phase.value or ("staged" if waiting else None),
+        staged=waiting[0] if waiting else None,
+        last_good=service.last_good,
+        running=seen.health not in (Health.DOWN, Health.NO_SERVER),
+        pid=seen.pid,
+        health=seen.health,
+        held_by=held.run.who if held and held.active else None,
+        packs=[{"name": pack.name, "commit": pack.commit} for pack in packs],
+        speed=service.speeds.get(service.release or ""),
+        drift=drift,
+        history=service.history,
+        attempt=slot.unfinished,
+        releases=releases.stored(store),
+        left_out=release.left_out if release else [],
+    )
+    return Reading(status, seen, slot.state["commit"], service.rollback, time.time(), slot.newest_time)
+
+
+def log(slot: Slot, roots: list[str], lines: int, todays: Mapping[str, str]) -> dict[str, Any]:
+    refuse_other_state(slot, roots)
+    text = log_tail(_last_supervisor(slot), Blanker(todays, *secrets.known(slot.store)), 0, lines)
+    return {"log": text, "release": slot.service.release}
+
+
+def _last_supervisor(slot: Slot) -> Supervisor:
+    """After a failed first deploy nothing is installed, and that is when the log is wanted most."""
+    if slot.supervisor:
+        return slot.supervisor
+    ids = releases.stored(slot.store) if slot.service.release else []
+    for release_id in sorted(ids, key=lambda each: -os.path.getmtime(slot.store.path("releases", each + ".json"))):
+        server = None if release_id in slot.state["patched"] else slot.release(release_id).server
+        if server:
+            return supervisor_of(slot.store, server)
+    raise FleetError(f"No server was ever started from {slot.store.folder}. Deploy first, or correct vllm_state_dir.")

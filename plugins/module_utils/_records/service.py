@@ -1,0 +1,124 @@
+"""What state.json holds under `service`. Records of node state format 1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any, Dict, List, Optional
+
+from .._store.store import decoded
+from .phases import Phase
+from .release import Server
+
+TICK = 0.001  # the least distance between two deploys' times
+
+
+class Intent(Enum):
+    DEPLOY = "deploy"
+    ROLLBACK = "rollback"  # an operator's
+    REVERT = "revert"  # the node's own, after a failure
+    REMOVE = "remove"
+
+
+@dataclass(frozen=True)
+class Act:
+    """One deploy, rollback or removal across the fleet."""
+
+    intent: Intent
+    id: str
+    time: float  # its place in the fleet's order: the nodes' clock, but after every act that they know of
+    label: str = ""
+    marks: List[str] = field(default_factory=list)  # a deploy's; see Deploy
+    undo: List[str] = field(default_factory=list)  # a rollback undoes these deploys,
+    to: Optional[float] = None  # or returns to this time
+    finished: bool = False  # a rollback that has reached all its nodes
+
+
+@dataclass(frozen=True)
+class Deploy:
+    """A deploy as one node took it."""
+
+    label: str
+    time: float
+    release: str
+    undone: bool
+    id: str = ""
+    # Digests of its configuration and of what it changed. They tell the same deploy when another run takes it further.
+    marks: List[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What the node is in the middle of, from before the stop until it is in service."""
+
+    intent: Intent
+    act: str
+    release: str
+    record: str
+    deploy: Optional[Deploy] = None  # one that is not in the history, and that a rollback would have to undo
+    as_of: Optional[float] = None  # a rollback undoes every deploy after this time
+    keep_releases: Optional[int] = None
+    token: str = ""  # of the call that began it, which may be repeated after a lost connection
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What was true before `act` was verified, in case its server fails later in the run."""
+
+    act: str
+    last_good: Optional[str]
+    history: List[Deploy]
+    records: Dict[str, str]
+    is_settled: bool = False  # its release has since been restarted, and a failure of that says nothing against it
+
+
+@dataclass(frozen=True)
+class Service:
+    release: Optional[str]  # whose files are committed
+    phase: Phase
+    last_good: Optional[str]
+    installed: Optional[Server]  # what may be running
+    started_at: float
+    history: List[Deploy]
+    attempt: Optional[Attempt]
+    speeds: Dict[str, Dict[str, float]]  # by release
+    records: Dict[str, str] = field(default_factory=dict)  # the verified record of a release, unless its id names it
+    checkpoint: Optional[Checkpoint] = None
+    rollback: Optional[Act] = None  # the latest
+    on_other_model: bool = False  # a revert started it, when its model had been changed in place
+    credentials: Optional[str] = None  # a digest of the certificates that it was started with, if that is known
+
+
+EMPTY = Service(None, Phase.NEW, None, None, 0, [], None, {})
+
+
+def read_service(stored: Any, path: str) -> Service:
+    """Also as the first release of the collection wrote it: every attempt a deploy, and deploys without an id."""
+    if stored is None:
+        return EMPTY
+    attempt = stored.get("attempt") if isinstance(stored, dict) else None
+    if isinstance(attempt, dict) and "intent" not in attempt:
+        deploy = _named(decoded(Deploy, attempt, path))
+        wrapped = {"intent": "deploy", "act": deploy.id, "release": deploy.release, "record": deploy.release}
+        stored = {**stored, "attempt": {**wrapped, "deploy": vars(deploy)}}
+    service = decoded(Service, stored, path)
+    history: list[Deploy] = []
+    for deploy in map(_named, service.history):
+        # Those times came from controllers' clocks. The order in which the node took the deploys is the true one.
+        is_early = history and deploy.time < history[-1].time
+        history.append(replace(deploy, time=history[-1].time + TICK) if is_early else deploy)
+    return replace(service, history=history)
+
+
+def _named(deploy: Deploy) -> Deploy:
+    return deploy if deploy.id else replace(deploy, id=_id_at(deploy.time), marks=[deploy.label])
+
+
+def act_at(time: float, label: str) -> Act:
+    """For a module that is called on its own. It names a deploy, and the staged release says what is intended."""
+    return Act(Intent.DEPLOY, _id_at(time), time, label)
+
+
+def _id_at(time: float) -> str:
+    """For a deploy that is known only by its time."""
+    return f"{time:.3f}"

@@ -1,0 +1,116 @@
+"""The base of our action plugins."""
+
+# ActionBase's own methods have no annotations.
+# mypy: allow-untyped-calls
+
+from __future__ import annotations
+
+import gc
+import re
+from typing import Any
+
+from ansible.errors import AnsibleConnectionFailure
+from ansible.plugins.action import ActionBase
+from ansible.utils.display import Display
+
+from ...module_utils._base.errors import FleetError
+from ...module_utils._slot import secrets
+from .._inputs import variables
+
+
+class ModuleFailed(FleetError):
+    """The node's module failed. `details` is the rest of its result."""
+
+
+def _without_secrets(env: dict[str, Any], downloads: bool) -> dict[str, Any]:
+    """The node logs a module's options, and stores a release's. Only pip may need a login, for its proxy or index."""
+    hidden = [name for name in secrets.among(env) if not (downloads and re.search("^pip_|_proxy$", name.lower()))]
+    return {name: value for name, value in env.items() if name not in hidden}
+
+
+class NodeAction(ActionBase):
+    """Calls the module of the same name, with secrets sealed.
+
+    An unreachable host skips `rescue` and drops out of later plays, so a rollout could neither count nor report it.
+    A lost connection is therefore an ordinary failure, marked `node_unreachable`.
+    """
+
+    module = ""
+    rescues_unreachable = True
+    takes_inputs = True  # seals the secrets, and checks the variables
+    _supports_check_mode = True
+
+    def run(self, tmp: str | None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
+        # This worker ends with its task. Collecting would copy the pages that it shares with Ansible, and doubles the
+        # time that Ansible takes to pack a module.
+        gc.disable()
+        self.task_vars = task_vars or {}
+        self.host = self.task_vars.get("inventory_hostname", "")
+        self._facts: dict[str, Any] = {}
+        result: dict[str, Any] = super().run(tmp, task_vars)
+        try:
+            args = dict(self._task.args)
+            if self.takes_inputs:
+                self.check_variables()
+                args.update({"secrets": self.sealed(args["secrets"])} if "secrets" in args else {})
+            result.update(self.act(args))
+            self._remove_tmp_path(self._connection._shell.tmpdir)
+        except FleetError as error:
+            result.update(error.details, failed=True, msg=str(error))
+        except AnsibleConnectionFailure as error:
+            if not self.rescues_unreachable:
+                raise
+            self.forget_connection()
+            result.update(failed=True, node_unreachable=True, msg=f"No connection to {self.host}: {error}")
+        return {**result, **self._facts}
+
+    def act(self, args: dict[str, Any]) -> dict[str, Any]:
+        return self.call(args)
+
+    @property
+    def _is_in_our_role(self) -> bool:
+        """A module in the user's own task reads no variable, and takes its options as they are."""
+        return bool(self._task._role and self._task._role.get_name().startswith("fleetops.vllm."))
+
+    def check_variables(self) -> None:
+        if self._is_in_our_role:
+            variables.check(self.task_vars, self._templar.template)
+
+    @staticmethod
+    def sealed(given: object, plain_env: dict[str, Any] | None = None) -> dict[str, str] | None:
+        return None if given is None else secrets.seal(given, plain_env)
+
+    def say(self, text: str, color: str | None = None) -> None:
+        """A line of progress."""
+        Display().display(f"[{self.host}] {text}", color=color)
+
+    def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]:
+        """One round trip."""
+        name = f"fleetops.vllm.{module or self.module}"
+        if self._is_in_our_role and isinstance(args.get("env"), dict):
+            args = {**args, "env": _without_secrets(args["env"], downloads=bool(args.get("index")))}
+        result: dict[str, Any] = self._execute_module(name, args, task_vars=self.task_vars)
+        result.pop("invocation", None)  # the packs in full, which nobody wants to read
+        if "ansible_facts" in result:  # the discovered interpreter, which the next call need not discover again
+            self.task_vars.setdefault("ansible_facts", {}).update(result["ansible_facts"])
+            self._facts = {"ansible_facts": result.pop("ansible_facts")}
+        if result.pop("failed", False):
+            raise ModuleFailed(result.pop("msg", "The module failed."), **result)
+        return result
+
+    def forget_connection(self) -> None:
+        """After it has failed. Otherwise Ansible would connect again, to clean up."""
+        self._connection._shell.tmpdir = None
+
+    def scratch(self, name: str) -> str:
+        """A path in the task's temporary folder on the node."""
+        shell = self._connection._shell
+        return str(shell.join_path(shell.tmpdir or self._make_tmp_path(), name))
+
+    def upload(self, local: str, name: str = "upload") -> str:
+        """Copy a file into the task's temporary folder on the node, and return its path there."""
+        remote = self.scratch(name)
+        self._transfer_file(local, remote)
+        if self._is_become_unprivileged():
+            self._fixup_perms2((self._connection._shell.tmpdir, remote), execute=False)
+        return remote

@@ -1,0 +1,184 @@
+"""Which nodes take part in a rollout, in what order, and whether it may go on.
+
+Ansible's own controls do not give this: `max_fail_percentage` starts afresh with each batch, abandons a batch's healthy
+hosts in mid-play, and does not see unreachable ones. Here a failure is data, in each host's outcome.
+
+What is counted and chosen is a server, for which a replica's first host stands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Dict, List, Optional, Sequence
+
+from ...module_utils._operations import todo
+from ...module_utils._operations.revert import Cause
+from ...module_utils._records.service import Act, Intent
+from .._inputs.settings import Settings, count
+from .outcome import Outcome, Progress
+
+
+@dataclass
+class Plan:
+    act: Optional[Act] = None
+    is_resumed: bool = False  # it finishes an earlier rollback
+    budget: int = 0
+    batch_size: int = 1
+    min_available: int = 0
+    undoes: bool = False  # once the budget is spent
+    has_canaries: bool = True
+    prepares: bool = False
+    rolls: bool = False
+    halted: Optional[str] = None  # why
+    turns: int = 0  # so far
+    shared: List[str] = field(default_factory=list)  # kernels that several nodes need
+    donors: Dict[str, List[str]] = field(default_factory=dict)
+    testers: List[str] = field(default_factory=list)  # whose GPU may meet an untried kernel
+
+
+def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, check_mode: bool) -> None:
+    """Complete `plan`, once every node is staged."""
+    total = len(_leads(nodes))
+    plan.budget = count(settings.failure_budget, total, "vllm_failure_budget", 0)
+    plan.batch_size = count(settings.batch_size, total, "vllm_batch_size", 1)
+    plan.min_available = count(settings.min_available, total, "vllm_min_available", 0, math.ceil)
+    plan.undoes = settings.on_failure == "undo" and _is(plan, Intent.DEPLOY)
+    plan.prepares, plan.rolls = not check_mode, not (check_mode or settings.rehearse_only)
+    if _is(plan, Intent.REMOVE):
+        plan.has_canaries, plan.batch_size = False, total
+        # One node's refusal is no reason to keep the others.
+        plan.budget, plan.min_available, plan.rolls = total, 0, not check_mode
+    _share_kernels(plan, nodes)
+    if not _has_halted(plan, nodes):
+        _batch(plan, nodes, _with(Progress.WAITING, _leads(nodes)))  # what can be refused now is not built first
+
+
+def _is(plan: Plan, intent: Intent) -> bool:
+    return plan.act is not None and plan.act.intent is intent
+
+
+def _leads(nodes: Sequence[Outcome]) -> list[Outcome]:
+    return [node for node in nodes if node.leads]
+
+
+def _whole(leads: Sequence[Outcome], nodes: Sequence[Outcome]) -> list[Outcome]:
+    """With the other hosts of their replicas."""
+    others = {host for lead in leads for host in lead.unit[1:]}
+    return [*leads, *(node for node in nodes if node.host in others)]
+
+
+def _with(progress: Progress, nodes: Sequence[Outcome]) -> list[Outcome]:
+    return [node for node in nodes if node.progress is progress]
+
+
+def _share_kernels(plan: Plan, nodes: Sequence[Outcome]) -> None:
+    staged = {node.host: node.prepared for node in nodes if node.prepared and not node.failure}
+    unbuilt = {host: {kernel.key for kernel in prepared.unbuilt} for host, prepared in staged.items()}
+    lacking = Counter(key for keys in unbuilt.values() for key in keys)
+    holders = {
+        key: host
+        for host in reversed(staged)
+        for key in staged[host].cached
+        if key in lacking and key not in unbuilt[host]
+    }
+    plan.shared = [key for key, nodes_lacking in lacking.items() if nodes_lacking > 1 or key in holders]
+    plan.donors = {host: [key for key in holders if holders[key] == host] for host in holders.values()}
+    rehearsing = [node for node in nodes if node.host in staged and todo.REHEARSE in staged[node.host].todo]
+    in_order = sorted(rehearsing, key=lambda node: node.is_available)
+    plan.testers = list({node.group: node.host for node in reversed(in_order)}.values())
+
+
+def _has_halted(plan: Plan, nodes: Sequence[Outcome]) -> bool:
+    failed = sum(node.failure is not None for node in _leads(nodes))
+    if failed > plan.budget and not plan.halted:
+        plan.halted = f"{failed} node{'s' * (failed > 1)} failed, and vllm_failure_budget allows {plan.budget}"
+    return plan.halted is not None
+
+
+def has_work(plan: Plan, nodes: Sequence[Outcome]) -> bool:
+    if plan.halted:
+        return plan.rolls and bool(_to_undo(plan, nodes))
+    return plan.prepares and (bool(_with(Progress.WAITING, nodes)) or _is(plan, Intent.ROLLBACK))
+
+
+def next_turn(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
+    """Give the turn to the nodes that move next. Those that have failed always come first."""
+    reverting = _with(Progress.FAILING, nodes)
+    if plan.rolls and _has_halted(plan, nodes) and not reverting:
+        reverting = _whole(_batch(plan, nodes, _to_undo(plan, nodes)), nodes)
+        for node in reverting:
+            node.cause, node.before_undo = Cause.UNDO, node.progress
+    for node in reverting:
+        node.progress, node.is_canary = Progress.REVERTING, False
+    moving = [] if reverting or plan.halted or not plan.rolls else _advance(plan, nodes)
+    if not (reverting or moving) and plan.rolls and plan.halted and _to_undo(plan, nodes):
+        return next_turn(plan, nodes)  # a refusal has just halted it
+    plan.turns += bool(reverting or moving)
+    return reverting or moving
+
+
+def _advance(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
+    waiting = _with(Progress.WAITING, _leads(nodes))
+    first = [node for node in waiting if not node.is_available] or waiting
+    proven = {node.group for node in _with(Progress.DONE, _leads(nodes))}
+    canaries = [node for node in first if plan.has_canaries and node.group not in proven][:1]
+    # A node whose configuration is unproven waits to be a canary, and never joins a batch.
+    candidates = canaries or [node for node in waiting if not plan.has_canaries or node.group in proven]
+    moving = _whole(_batch(plan, nodes, candidates), nodes)
+    for node in moving:
+        node.progress, node.is_canary = Progress.MOVING, bool(canaries)
+    return moving
+
+
+def _to_undo(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
+    """Also the nodes that took this deploy in an earlier run, unless it has only failed on nodes that are new."""
+    if not (plan.undoes and plan.act and plan.turns):  # a failure in preparation shows nothing about the release
+        return []
+    act = plan.act
+    replaced = (node.prepared.latest for node in nodes if node.failure and node.prepared)
+    reaches_back = any(latest and latest.time for latest in replaced)
+
+    def has_it(node: Outcome) -> bool:
+        if node.prepared is None or node.before_undo:
+            return False
+        took_it_earlier = node.prepared.latest is not None and node.prepared.latest.id == act.id
+        if took_it_earlier and not reaches_back:
+            return False
+        if node.progress in (Progress.IDLE, Progress.WAITING):
+            return took_it_earlier
+        is_resting = node.progress in (Progress.DONE, Progress.ENDED)
+        return is_resting and node.watch is not None and node.watch.release == node.prepared.release
+
+    return list(filter(has_it, _leads(nodes)))
+
+
+def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> list[Outcome]:
+    """As many as may move at once. Nodes that are down come first, and cost nothing."""
+    available = sum(node.is_available for node in _leads(nodes))
+    spare = max(available - plan.min_available, 0)
+    down, serving = ([node for node in candidates if node.is_available is wanted] for wanted in (False, True))
+    batch = [*down, *serving[:spare]][: plan.batch_size]
+    if candidates and not batch:
+        why = f"that would leave {available - 1} of these nodes serving, and vllm_min_available is {plan.min_available}"
+        for node in _whole(candidates if plan.halted else candidates[:1], nodes):
+            verb = "The deploy was not undone here" if plan.halted else "Its server was not stopped"
+            node.failure = node.failure or f"{verb}: {why}. Lower that, or bring more nodes into the run."
+            node.progress, node.before_undo = Progress.ENDED, node.progress
+        plan.halted = plan.halted or why
+    return batch
+
+
+def watched(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
+    """Those to look at after this turn: the servers that the run has started, and all if their number matters."""
+    resting = [
+        node for node in nodes if node.progress in (Progress.DONE, Progress.ENDED, Progress.WAITING, Progress.IDLE)
+    ]
+    return [node for node in resting if node.watch or (plan.min_available and node.snapshot)]
+
+
+def turns_ahead(plan: Plan, nodes: Sequence[Outcome]) -> int:
+    """How many turns to queue. It doubles, so that a halt wastes no more of them than were used."""
+    waiting = 0 if plan.halted else len(_with(Progress.WAITING, _leads(nodes)))
+    return min(plan.turns, 1 + math.ceil(waiting / plan.batch_size))

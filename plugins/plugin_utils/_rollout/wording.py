@@ -1,0 +1,64 @@
+"""Sentences about a node, for progress lines and the report."""
+
+from __future__ import annotations
+
+import re
+
+from ...module_utils._operations.status import Status
+from ...module_utils._operations.todo import Prepared
+from ...module_utils._verify.snapshot import Health, Snapshot
+
+SHOWN = 3  # differences of one kind
+
+
+def headline(message: str) -> str:
+    """A failure's first line, with the first item if that line only introduces a list."""
+    first, *rest = message.strip().splitlines() or [""]
+    line = f"{first} {rest[0][2:]}" if rest and rest[0].startswith("- ") else first
+    return re.sub(r":$", ".", line[:300])
+
+
+def left_out(reason: str) -> str:
+    return f"Optional kernel left out: {headline(reason).rstrip('.')}"
+
+
+def differences(prepared: Prepared) -> str:
+    """Every flag, variable and pack, and the first few packages and files."""
+    named = [text for text in prepared.differences if not text.startswith(("package ", "file "))]
+    for kind in ("package", "file"):
+        found = [text for text in prepared.differences if text.startswith(f"{kind} ")]
+        more = len(found) - SHOWN
+        named += found[:SHOWN] + [f"{more} more {kind}{'s' * (more > 1)}"] * (more > 0)
+    said = ("new release", "secrets changed") if named else ()
+    return ", ".join([*(reason for reason in prepared.reasons if reason not in said), *named])
+
+
+def _ill(health: Health) -> str:
+    return health.value if health is Health.SILENT else f"is {health.value}"
+
+
+def serving(seen: Snapshot) -> str:
+    if seen.health is Health.NO_SERVER:
+        return "It has no server."
+    if seen.release is None:
+        return "Its hand-started server " + (
+            "was not touched." if seen.health is Health.ANSWERS else f"{_ill(seen.health)}."
+        )
+    if seen.health is not Health.ANSWERS:
+        return f"It has release {seen.release}, and its server {_ill(seen.health)}."
+    if seen.is_available:
+        return f"It serves release {seen.release}."
+    return f"It runs release {seen.release}, and is not back in service: its phase is '{seen.phase.value}'."
+
+
+def status_problem(status: Status, fail_on_drift: bool) -> str | None:
+    problems = []
+    if status.health.is_ill:
+        held = f" The run of {status.held_by} has the node, or had it when it died." if status.held_by else ""
+        problems.append(
+            f"The server {_ill(status.health)}. The logs playbook shows why, and a deploy restarts it.{held}"
+        )
+    if status.drift and fail_on_drift:
+        files = "".join(f"\n- {each['path']} was {each['kind']}" for each in status.drift)
+        problems.append(f"Managed files have drifted. A deploy repairs them:{files}")
+    return "\n".join(problems) or None

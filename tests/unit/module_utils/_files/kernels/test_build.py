@@ -1,0 +1,237 @@
+import ctypes
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
+from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import resources
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels.cache import Cache
+
+from tests.support.kernels import ANSWER, LIBRARY, Bench
+from tests.support.nodes import corex_image, program, write
+
+pytestmark = pytest.mark.slow
+
+
+def command(folder, script, env=None, python=sys.executable, **changes):
+    """A user's own build, which is to leave out.bin."""
+    kernel = {
+        "name": "own",
+        "command": ["./build.sh"],
+        "inputs": ["build.sh"],
+        "outputs": [{"src": "out*.bin", "dest": "demo/out.bin", "load": "none"}],
+        **changes,
+    }
+    return Bench(folder, kernel, {"build.sh": f"#!/bin/sh\n{script}\n", "undeclared.h": ""}, env, python)
+
+
+def binary(bench):
+    return Path(bench.cache.file(bench.key, bench.build()["files"][0]["sha"]))
+
+
+def test_sources_are_compiled_and_linked(tmp_path):
+    files = {
+        "one/a.cpp": '#include "b.h"\nextern "C" int answer() { return half() * FACTOR; }',
+        "two/a.cpp": "int half() { return 21; }",
+        "include/b.h": "int half();",
+    }
+    kernel = {**LIBRARY, "sources": ["*/a.cpp"], "headers": ["include"], "flags": ["-DFACTOR=2"]}
+    assert ctypes.CDLL(str(binary(Bench(tmp_path, kernel, files)))).answer() == 42
+
+
+def test_corex_builds_for_every_card_in_the_node(tmp_path):
+    corex = corex_image(tmp_path)
+    write(corex / "bin/ixsmi.csv", "0, Iluvatar BI-V100, 1, 1, 1, 30 C\n1, Iluvatar BI-V150, 1, 1, 1, 30 C\n")
+    files = {"a.cu": 'extern "C" int answer() { return ARCH_ivcore10 + ARCH_ivcore11; }'}
+    bench = Bench(tmp_path, {**LIBRARY, "sources": ["a.cu"]}, files, {"COREX_HOME": str(corex)})
+    assert ctypes.CDLL(str(binary(bench))).answer() == 2
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_nvcc_builds_for_two_architectures(tmp_path):
+    files = {
+        "a.cu": '__global__ void one(int* x) { *x = 1; }\nextern "C" void launch(int* x) { one<<<1, 1>>>(x); }',
+        "b.cpp": ANSWER,
+    }
+    kernel = {**LIBRARY, "sources": ["a.cu", "b.cpp"], "exports": ["launch", "answer"]}
+    bench = Bench(tmp_path, kernel, files, toolchain="nvcc", arch="8.0,9.0")
+    bench.check()
+    code = binary(bench).read_bytes()
+    assert b"sm_80" in code
+    assert b"sm_90" in code
+
+
+def test_a_failure_has_the_compilers_first_error_and_stores_nothing(tmp_path):
+    source = "int a = first_mistake;\n" + "".join(f"int b{n} = later{n};\n" for n in range(30))
+    bench = Bench(tmp_path, LIBRARY, {"a.cpp": source})
+    with pytest.raises(FleetError, match=r"(?s)Kernel example was not built.*a\.cpp:1:9: error: .first_mistake"):
+        bench.build()
+    assert os.listdir(bench.cache.folder) == ["locks"]
+
+
+def test_an_optional_failure_is_a_result_and_is_not_repeated(tmp_path):
+    bench = command(tmp_path, f"echo run >>{tmp_path}/runs; echo no luck; exit 3", optional=True)
+    assert bench.build() == bench.build() == bench.cache.result(bench.key)
+    assert bench.build()["files"] == []
+    assert "exited with 3:\nno luck" in bench.build()["error"]
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_an_optional_kernel_needs_no_compiler(tmp_path):
+    bench = Bench(tmp_path, {**LIBRARY, "optional": True}, {"a.cpp": ANSWER}, {"CXX": "absent++"})
+    assert "no host compiler" in bench.check()["error"]
+
+
+@pytest.mark.parametrize(
+    "death", ["exit 137", "kill -9 $$", "echo 'g++: fatal error: Killed signal terminated program cc1plus'; exit 1"]
+)
+def test_a_killed_compiler_names_memory_and_the_old_binary_stays(tmp_path, monkeypatch, death):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    monkeypatch.setattr(resources, "available_mib", lambda: 16384)
+    old = binary(command(tmp_path, "echo $MAX_JOBS >out.bin"))
+    with pytest.raises(FleetError, match="out of memory: 16384 MiB were available for 5 job"):
+        command(tmp_path, f"echo half >out.bin; {death}", ends_with_gpu_test=True).build()
+    assert old.read_text() == "5\n"
+
+
+def test_a_command_sees_only_its_inputs_and_no_secret(tmp_path):
+    script = 'echo "$(ls) $PYTHON [$VLLM_API_KEY$CXXFLAGS] $OWN" >made; rm build.sh; mv made out.bin'
+    bench = command(tmp_path, script, {"VLLM_API_KEY": "secret", "CXXFLAGS": "-O0"})
+    bench.planned["env"]["OWN"] = "set"
+    assert binary(bench).read_text() == f"build.sh {sys.executable} [] set\n"
+    assert sorted(os.listdir(tmp_path / "pack")) == ["build.sh", "pack.yml", "undeclared.h"]
+
+
+def test_a_glob_goes_to_each_folder(tmp_path):
+    outputs = [{"src": "build/*.so", "dest": ["demo/build/", "./"], "load": "none"}]
+    result = command(tmp_path, "mkdir build; touch build/a.so build/b.so build/a.o", outputs=outputs).build()
+    assert [file["path"] for file in result["files"]] == ["demo/build/a.so", "a.so", "demo/build/b.so", "b.so"]
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo nothing to do", r"left no out\*\.bin. It said: nothing to do"),
+        ("touch out1.bin out2.bin", r"matches out1\.bin, out2\.bin"),
+        ("touch out.bin; exit 1", "exited with 1"),
+    ],
+)
+def test_a_command_must_succeed_and_leave_its_outputs(tmp_path, script, message):
+    with pytest.raises(FleetError, match=message):
+        command(tmp_path, script).build()
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_a_final_gpu_test_may_fail_only_without_a_gpu(tmp_path, has_gpu):
+    corex = corex_image(tmp_path)
+    write(corex / "bin/ixsmi.csv", "0, Iluvatar BI-V100, 1, 1, 1, 30 C\n" * has_gpu)
+    kernel = {
+        "name": "own",
+        "command": "touch out.so; exit 1",
+        "inputs": ["a.cu"],
+        "outputs": [{"src": "out.so", "dest": "demo/"}],
+        "ends_with_gpu_test": True,
+        "optional": True,
+    }
+    result = Bench(tmp_path, kernel, {"a.cu": ""}, {"COREX_HOME": str(corex)}, arch="ivcore10").build()
+    assert (bool(result["error"]), len(result["files"])) == (has_gpu, not has_gpu)
+
+
+def test_a_build_finds_ninja_beside_the_interpreter_whatever_the_path(tmp_path):
+    program(tmp_path / "venv/bin/ninja", "echo from the venv")
+    python = program(tmp_path / "venv/bin/python", f'exec {sys.executable} "$@"')
+    assert (
+        binary(command(tmp_path, "ninja >out.bin", {"PATH": "/usr/bin:/bin"}, python)).read_text() == "from the venv\n"
+    )
+
+
+def test_a_missing_ninja_is_named(tmp_path):
+    python = program(tmp_path / "bin/python", f'exec {sys.executable} "$@"')
+    bench = command(tmp_path, "echo Ninja is required to load C++ extensions; exit 1", {"PATH": "/none"}, python)
+    with pytest.raises(FleetError, match=r"There is no ninja in .*Install ninja-build"):
+        bench.build()
+
+
+def test_two_builds_at_once_compile_once(tmp_path):
+    bench = command(tmp_path, f"echo run >>{tmp_path}/runs; sleep 0.2; echo $$ >out.bin")
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: bench.build(), range(2))
+    assert first == second
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_running_build_is_respected_and_a_killed_one_is_cleared_away(tmp_path):
+    started, release = tmp_path / "started", tmp_path / "release"
+    os.mkfifo(started)
+    os.mkfifo(release)
+    waiting = f"echo half >out.bin; echo >{started}; read _ <{release}"
+    bench = command(tmp_path, f"if [ -p {started} ]; then {waiting}; else echo whole >out.bin; fi")
+    builder = multiprocessing.get_context("fork").Process(target=bench.build)
+    builder.start()
+    try:
+        started.read_text()
+        bench.cache.collect(keep=set())
+        assert len(list(Path(bench.cache.folder).glob("*/src/out.bin"))) == 1
+        builder.kill()
+        builder.join()
+        started.unlink()
+        assert bench.cache.result(bench.key) is None
+        assert binary(bench).read_text() == "whole\n"  # while the orphaned compiler still runs
+        assert sorted(os.listdir(bench.cache.folder)) == [bench.key, "locks"]
+    finally:
+        builder.kill()
+        subprocess.run(["sh", "-c", f"echo >{release}"], timeout=60, check=True)
+
+
+def test_a_damaged_binary_is_built_again(tmp_path):
+    bench = command(tmp_path, "echo whole >out.bin")
+    binary(bench).write_text("rot")
+    assert bench.cache.result(bench.key) is None
+    assert binary(bench).read_text() == "whole\n"
+
+
+class TestTransfer:
+    @pytest.fixture
+    def sent(self, tmp_path):
+        bench = command(tmp_path, "echo whole >out.bin")
+        bench.build()
+        archive = str(tmp_path / "archive")
+        return bench, Cache(str(tmp_path / "other")), archive, bench.cache.export(bench.key, archive)
+
+    def test_another_node_gets_the_same_entry_and_collects_it(self, sent):
+        bench, other, archive, sha = sent
+        other.receive(bench.key, archive, sha)
+        assert other.result(bench.key) == bench.build()
+        other.collect(keep={bench.key})
+        assert other.keys() == [bench.key]
+        other.collect(keep=set())
+        assert os.listdir(other.folder) == ["locks"]
+
+    def test_a_changed_archive_is_refused(self, sent):
+        bench, other, archive, sha = sent
+        with open(archive, "ab") as stream:
+            stream.write(b"x")
+        with pytest.raises(FleetError, match="arrived with SHA-256"):
+            other.receive(bench.key, archive, sha)
+
+    def test_another_keys_archive_is_refused(self, sent):
+        _, other, archive, sha = sent
+        with pytest.raises(FleetError, match="is no part of kernel 0000"):
+            other.receive("0" * 64, archive, sha)
+
+    def test_a_binary_that_differs_from_its_record_is_refused(self, sent):
+        bench, other, archive, _ = sent
+        binary(bench).write_text("rot")
+        with tarfile.open(archive, "w") as tar:
+            for path in Path(bench.cache.entry(bench.key)).iterdir():
+                tar.add(path, f"{bench.key}/{path.name}")
+        with pytest.raises(FleetError, match="do not match their hashes"):
+            other.receive(bench.key, archive, digests.of_file(archive))
+        assert other.keys() == []
