@@ -113,7 +113,7 @@ class Player:
         self.execute, self.hook, self.check_mode = execute, hook, check_mode
         hosts, role = list(inventory), ({**load(ROLE / "defaults/main.yml"), **load(ROLE / "vars/main.yml")})
         play = dict.fromkeys(("ansible_play_hosts_all", "ansible_play_hosts", "ansible_play_batch"), hosts)
-        play["hostvars"] = everyone or inventory
+        play["hostvars"], play["omit"] = everyone or inventory, None
         play["groups"] = {"all": list(play["hostvars"])}
         self.variables = {host: ChainMap({"inventory_hostname": host}, play, inventory[host], role) for host in hosts}
         self.lines, self.data = [], None
@@ -143,7 +143,7 @@ class Player:
             return []
         if module in ("import_role", "include_role"):
             role = ROLE.with_name(args["name"].rpartition(".")[2])
-            return self.tasks(load(role / "tasks" / f"{args['tasks_from']}.yml"), hosts)
+            return self.tasks(load(role / "tasks" / f"{args.get('tasks_from', 'main')}.yml"), hosts)
         if module in ("import_tasks", "include_tasks"):
             files = {host: ROLE / "tasks" / template(args, self.variables[host]) for host in hosts}
             return [
