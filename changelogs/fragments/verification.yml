@@ -12,6 +12,9 @@ breaking_changes:
     ``vllm_expect_change=true``.
   - >-
     ``compare`` refuses a load that the server cannot take, and fails if it has measured nothing. Correct ``vllm_load``.
+  - >-
+    A server with a key fails verification if ``/tokenize`` or ``/detokenize`` answers without it, as on one that 0.1.0
+    started. Deploy once with ``vllm_force_restart=true``.
 minor_changes:
   - >-
     ``vllm_agreement: serial`` sends every probe and check one prompt at a time, for a server that dies of two prefills

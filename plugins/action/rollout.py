@@ -16,7 +16,7 @@ from ..module_utils._operations.revert import Cause
 from ..module_utils._records.service import Intent
 from ..module_utils._slot import secrets
 from ..module_utils._store import codec
-from ..module_utils._verify.probes import Agreement
+from ..module_utils._verify.agreement import Agreement
 from ..plugin_utils._actions.action import ModuleFailed
 from ..plugin_utils._actions.build_action import BuildAction
 from ..plugin_utils._actions.scrape_action import ScrapeAction

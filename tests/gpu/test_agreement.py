@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.client import Client
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify import numerics
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify.agreement import Probes, Wanted
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.asking import Asker
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify.probes import Probes, Wanted
 
 from tests.support import altered
 from tests.support.fleet import free_port, wait_for

@@ -26,9 +26,11 @@ class NoModel(FleetError):
 
 
 class Client:
-    def __init__(self, server: Server, key: str | None = None) -> None:
+    def __init__(self, server: Server, key: str | None = None, query: str = "") -> None:
+        """`query` is added to every path."""
         self.host, self.port, self.key = ports.reachable(server.host), server.port, key
         self.tls = bool(server.args.get("ssl-certfile"))
+        self.query = query
         self.model: str | None = None
 
     @property
@@ -46,7 +48,7 @@ class Client:
         method = request.get("method") or ("GET" if payload is None else "POST")
         try:
             with closing(self._connect(timeout)) as connection:
-                connection.request(method, request["path"], payload, headers)
+                connection.request(method, request["path"] + self.query, payload, headers)
                 sock = connection.sock
                 response = connection.getresponse()
                 pieces = [(time.monotonic() - began, piece) for piece in _read(response, sock, began + timeout)]

@@ -17,7 +17,7 @@ from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._store import codec
 from .._store.store import Store
-from .._verify import recheck
+from .._verify import checks
 from .._verify.examination import Examination, Questions
 from .._verify.load import Load
 from .._verify.snapshot import Patience
@@ -119,7 +119,7 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
         Verb.EXAMINE: lambda: _examine(store, given(call.questions), run, secret_env),
         Verb.ENDURE: lambda: _endure(store, call, secret_env),
         Verb.RECHECK: lambda: _examine(store, given(call.questions), None, secret_env),
-        Verb.RECHECKED: lambda: recheck.conclude(store, str(given(call.questions).release), call.has_passed),
+        Verb.RECHECKED: lambda: checks.conclude(store, str(given(call.questions).release), call.has_passed),
         Verb.ACCEPT: lambda: acceptance.accept(store, given(call.watch), secret_env, patience, run),
         Verb.SETTLE: lambda: acceptance.settle(store, given(call.watch), secret_env, patience, run),
         Verb.REMOVE: lambda: remove(store, given(call.removal), patience, run),

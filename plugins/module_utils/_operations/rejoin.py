@@ -14,7 +14,7 @@ from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._slot.staged import Staged
 from .._store.store import Store
-from .._verify import recheck, snapshot
+from .._verify import checks, snapshot
 from .._verify.snapshot import Patience
 from . import todo
 
@@ -30,7 +30,7 @@ def stage_rejoin(
             return todo.nothing(slot, snapshot.take(slot, patience)).result()
         if intent is Intent.REVERT and slot.service.release != slot.service.last_good:
             raise FleetError(f"Another run has started release {slot.service.release} here. Deploy again.")
-        release = recheck.judged(slot, slot.service.release)
+        release = checks.judged(slot, slot.service.release)
         changes = Changes(Survey(store, slot.state, SERVICE), release.roots, blobs)
         entry = Staged(intent, release, slot.state["commit"], changes.fingerprint(), overwrite_edits=False)
         # One that was only to be verified keeps what it was staged with. It needs no trial, having run here.

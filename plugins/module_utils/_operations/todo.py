@@ -15,7 +15,7 @@ from .._slot import secrets
 from .._slot.slot import Slot
 from .._store import codec
 from .._supervisor.registry import serves, supervisor_of
-from .._verify.brief import Brief, brief
+from .._verify.checks import Brief, brief
 from .._verify.snapshot import Health, Snapshot
 from . import differences, identity, models
 from .claims import Claim

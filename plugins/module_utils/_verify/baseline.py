@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,18 +15,18 @@ from .._base.errors import FleetError, given
 from .._engine.client import Client
 from .._engine.traits import API_KEY
 from .._model import contents
-from .._model.identity import WEIGHTS
 from .._records.release import Release, Server
 from .._slot import secrets
 from .._slot.slot import Slot
 from .._store.records import view_of
 from .._store.store import Store
-from . import checkpoint, numerics, samples, texts
+from . import numerics, samples, texts
 from .asking import GROUP, Asker
 from .numerics import Numerics
 from .samples import Sample
 
 FOLDER = "baselines"
+_DECIDING = re.compile(r"config\.json|tokenizer\.\w+|.*\.(safetensors|bin|pt|gguf)")
 TOKENS, CHAT_TOKENS = 6, 12
 GOING_ON = 4  # one window in so many is continued. Of the others, only the next token counts.
 # The probes that every server gets. Baselines hold these names.
@@ -94,10 +95,10 @@ def _completed(slot: Slot, release_id: str, stored: Baseline) -> Baseline:
 
 
 def _has_same_weights(old: Server, new: Server, witness: str) -> bool:
-    """Without digests: the folder has its shape, and no weights or tokenizer that are younger than `witness`."""
-    if not (new.model and os.path.isdir(new.model) and (old.model, old.model_id) == (new.model, new.model_id)):
+    """Without digests: in the same folder, nothing that decides its numbers is younger than `witness`."""
+    if not (new.model and os.path.isdir(new.model) and old.model == new.model):
         return False
-    files = [each for each in Path(new.model).iterdir() if each.suffix in WEIGHTS or each.stem == "tokenizer"]
+    files = [each for each in Path(new.model).iterdir() if _DECIDING.fullmatch(each.name)]
     is_young = any(each.stat().st_mtime > os.path.getmtime(witness) for each in files if each.exists())
     return not is_young and old.args.get("tokenizer") == new.args.get("tokenizer")
 
@@ -118,7 +119,7 @@ def numerics_of(store: Store, release: Release) -> Numerics:
     edits = [root["files"] for root in edited]
     parts = [release.contents.get(part) for part in (contents.MODEL, "tokenizer", "hf-config-path")]
     env = {"HOME": store.path("home"), **release.env, **secrets.load(store)}
-    served = next(filter(None, map(view_of, edited)), None) or checkpoint.folder(server.model, server.args, env)
+    served = next(filter(None, map(view_of, edited)), None) or numerics.model_folder(server.model, server.args, env)
     known = numerics.of(server.model, parts[0] and key([parts, edits]), server.args, release.platform, served)
     template = release.contents.get("chat-template", known.template)
     # What a pack does to the model is a patch like any other, and makes no new model.
@@ -128,7 +129,7 @@ def numerics_of(store: Store, release: Release) -> Numerics:
         not os.path.isabs(tokenizer) and tokenizer,
     ]
     numbers = key([each for each in deciding if each]) if release.numbers else None
-    return replace(known, shape=key([server.model_id, edits]), template=template, numbers=numbers)
+    return replace(known, template=template, numbers=numbers)
 
 
 def repetition(asker: Asker) -> str:
@@ -215,5 +216,5 @@ def _numerics_by_hand(
     model = (flags or {}).get("model") or card.get("root")
     if model and not os.path.isabs(model) and model.count("/") != 1:  # a relative path, and no name on a hub
         model = None
-    known = numerics.of(model, None, flags or {}, platform, checkpoint.folder(model, flags or {}, env))
+    known = numerics.of(model, None, flags or {}, platform, numerics.model_folder(model, flags or {}, env))
     return known if flags is not None else Numerics(known.model, None, None, None, None)

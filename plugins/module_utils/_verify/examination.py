@@ -17,12 +17,12 @@ from .._probe import gpu_memory
 from .._slot import secrets
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
-from . import commands, evidence, exposure, logs, recheck, verdict
+from . import evidence, exposure
+from .agreement import Agreement, Wanted, reach
 from .asking import SERIAL, Asker
-from .brief import Brief, brief
+from .checks import Brief, brief, is_on_trial, judged, run_command
 from .load import Load, Trial
-from .pace import Pace
-from .probes import Agreement, Wanted
+from .speed import Pace
 
 SIGN_OF_LIFE = 15
 LOG_LINES = 40
@@ -68,13 +68,13 @@ class Examination:
             raise FleetError(f"{slot.store.folder} has no server to verify. Deploy first, or correct vllm_state_dir.")
         if questions.release not in (None, committed):
             raise FleetError(f"Release {committed} is committed here, and not {questions.release}.")
-        self.release, self.supervisor, self.server = recheck.judged(slot, committed), supervisor, supervisor.server
+        self.release, self.supervisor, self.server = judged(slot, committed), supervisor, supervisor.server
         self.held_key = secrets.load(self.store).get(API_KEY)
         self.blank = Blanker(todays, *secrets.known(self.store))
         self.client = Client(self.server, key or self.held_key)
         self.main = supervisor.main()
         self.since = slot.service.started_at
-        self.is_serial = questions.is_serial or not verdict.is_on_trial(slot, self.release)
+        self.is_serial = questions.is_serial or not is_on_trial(slot, self.release)
         self.warnings: list[str] = []
 
     def run(self) -> Findings:
@@ -123,7 +123,7 @@ class Examination:
             doing = "Comparing its answers"
             if self.supervisor.runs_launcher and wanted:
                 asker = Asker(self.client, self.server.args, timeout, is_serial=self.is_serial)
-                agreement = verdict.reach(self.slot, self.release, asker, card, task, wanted)
+                agreement = reach(self.slot, self.release, asker, card, task, wanted)
         except FleetError as error:  # what follows would only wait for the same dead engine
             problems.append(f"{doing}: {error}.")
         if agreement:
@@ -172,7 +172,7 @@ class Examination:
     def _answer(self, check: Mapping[str, Any]) -> dict[str, Any]:
         timeout = check.get("timeout", self.questions.request_timeout)
         if "command" in check:
-            return commands.run(check["command"], self.client, timeout, check.get("files"))
+            return run_command(check["command"], self.client, timeout, check.get("files"))
         if "inspect" in check:
             return {"processes": self._witnessed()}
         if "request" in check:
@@ -207,7 +207,7 @@ class Examination:
                 problems += exposure.route_problems(self.store, self.client, self.questions.request_timeout)
                 keys = secrets.keys(secrets.load(self.store))
                 problems += exposure.key_problems(self.server, keys, self.questions.request_timeout)
-            is_return = bool(self.slot.service.attempt) and not verdict.is_on_trial(self.slot, self.release)
+            is_return = bool(self.slot.service.attempt) and not is_on_trial(self.slot, self.release)
             open_ports, warnings = exposure.open_ports(self.store, self.release, self.supervisor.members(), is_return)
             problems += open_ports
             self.warnings += warnings
@@ -217,7 +217,7 @@ class Examination:
             launcher.check_files(self.slot.state, self.release)
         except FleetError as error:
             problems.append(str(error))
-        return [*problems, *logs.problems(self.supervisor.log(self.since), self.release, self.blank)]
+        return [*problems, *evidence.log_problems(self.supervisor.log(self.since), self.release, self.blank)]
 
     def _log_tail(self) -> str:
         return log_tail(self.supervisor, self.blank, self.since)

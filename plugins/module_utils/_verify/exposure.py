@@ -29,8 +29,6 @@ KNOWN = (
     "/reset_prefix_cache",
     "/start_profile",
 )
-# The guard closes these. A server that was started before there was a guard has them open, and they run no model.
-HARMLESS = ("/tokenize", "/detokenize")
 
 
 def _listed(store: Store, client: Client, timeout: float) -> set[tuple[str, str]]:
@@ -49,7 +47,7 @@ def route_problems(store: Store, client: Client, timeout: float) -> Iterator[str
 
     listed, found = _listed(store, client, timeout), []
     for method, path in sorted(listed | {("POST", path) for path in KNOWN}):
-        if guard.is_open(method, path) or path in HARMLESS or method == "HEAD":
+        if guard.is_open(method, path) or method == "HEAD":
             continue
         first = status("GET", path)
         is_absent = first == 404 and (method, path) not in listed

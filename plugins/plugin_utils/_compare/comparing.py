@@ -16,9 +16,9 @@ from ...module_utils._operations.calls import Rehearse, Verb
 from ...module_utils._operations.switch import Switch
 from ...module_utils._records.service import Act, Intent
 from ...module_utils._store import codec
+from ...module_utils._verify.agreement import Wanted
 from ...module_utils._verify.examination import Questions
 from ...module_utils._verify.load import USUAL_AT_ONCE, Load
-from ...module_utils._verify.probes import Wanted
 from .._inputs import loads
 from .._inputs.settings import Hook, Probing
 from .._judge import verification

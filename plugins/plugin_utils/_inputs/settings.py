@@ -12,8 +12,8 @@ from typing import Any, Callable, Dict, Mapping, Optional, get_type_hints
 from ansible.module_utils.common import validation
 
 from ...module_utils._base.errors import FleetError
+from ...module_utils._verify.agreement import Wanted
 from ...module_utils._verify.load import Load
-from ...module_utils._verify.probes import Wanted
 from ...module_utils._verify.snapshot import Patience
 from . import command as options
 from . import loads

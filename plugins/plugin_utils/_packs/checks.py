@@ -1,9 +1,12 @@
-"""Checks as data: their shape, those that ship, and which apply to a server."""
+"""Checks as data: their shape, their files, those that ship, and which apply to a server."""
 
 from __future__ import annotations
 
+import base64
 import difflib
 import json
+import os
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,8 +15,8 @@ import yaml
 
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._engine.tasks import Task
-from .._inputs import expressions
-from . import check_files
+from .._inputs import expressions, limits
+from .sources import Blobs, Sources
 
 CATALOGUE = Path(__file__).resolve().parents[3] / "files" / "checks.yml"
 LONGEST = 86400  # seconds
@@ -74,6 +77,8 @@ _KEYS: dict[str, Any] = {
     },
     **_SOURCES,
 }
+MAX_BYTES = 4 << 20
+Check = dict[str, Any]
 
 
 def schema() -> dict[str, Any]:
@@ -177,7 +182,7 @@ def resolve(chosen: Sequence[object]) -> list[dict[str, Any]]:
         else:
             check = json.loads(json.dumps(entry, default=str))
             try:
-                resolved[check["name"]] = check_files.of_users(check) if "command" in check else check
+                resolved[check["name"]] = _with_users_files(check) if "command" in check else check
             except FleetError as error:
                 problems.append(f"{where}: {error}")
     refuse("The checks cannot be used.", problems)
@@ -193,3 +198,37 @@ def tasks_of(check: Mapping[str, Any], server: Mapping[str, Any]) -> list[str]:
     """Those for which the check runs. What a model does shows only once its server answers."""
     servers = {task.value: {**server, "task": task.value, "generates": task is Task.GENERATE} for task in Task}
     return [task for task, each in servers.items() if "when" not in check or expressions.evaluate(check["when"], each)]
+
+
+def attach(check: Check, sources: Sources) -> Check:
+    """With `files`: those that the command names by a relative path, and those that it `needs`.
+
+    They travel inside the check, so each kept release has its own.
+    """
+    if "payload" in check:
+        raise FleetError(f"check {check['name']} has a `payload`, and a pack's check uses the pack's. Remove it.")
+    command, top = check.get("command", []), sources.payload or sources.folder
+    words = re.findall(r"[\w./+-]+", command) if isinstance(command, str) else command
+    named = [word for word in words if word[:1] != "/" and ".." not in word.split("/") and os.path.isfile(top / word)]
+    files = [file for name in (*named, *check.get("needs", [])) for file in sources.select(name).files]
+    size = sum(path.stat().st_size for path in {file.path for file in files})
+    limits.check_size(f"What check {check['name']} needs", size, MAX_BYTES, "Put large data on the node.")
+    sent = {
+        file.name: [base64.b64encode(file.path.read_bytes()).decode(), os.access(file.path, os.X_OK)] for file in files
+    }
+    return {**check, "files": sent} if sent else check
+
+
+def _with_users_files(check: Check) -> Check:
+    """One of vllm_checks, which names its own payload."""
+    if "payload" not in check:
+        if "needs" in check:
+            raise FleetError("`needs` has no `payload`. Name the controller's folder that holds those files.")
+        return check
+    folder = Path(os.path.expanduser(check["payload"]))
+    if not os.path.isdir(folder):
+        raise FleetError(f"its payload {folder} is no folder on the controller. Give the full path of one.")
+    found = attach({key: value for key, value in check.items() if key != "payload"}, Sources(folder, folder, Blobs()))
+    if "files" not in found:
+        raise FleetError(f"its command names no file in {folder}. Use a path relative to that, or list `needs`.")
+    return found

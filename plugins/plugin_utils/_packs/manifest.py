@@ -12,7 +12,7 @@ from ...module_utils._files import imports
 from ...module_utils._files.spec import Pack, Step
 from .._inputs import limits, text, yaml_file
 from .._inputs.fields import Fields, describe
-from . import check_files, checksums, steps
+from . import checks, checksums, steps
 from .keys import is_dotted
 from .manifest_keys import FORMAT, Follows, Top
 from .sources import Sources
@@ -62,7 +62,7 @@ def read(sources: Sources, render: Render, problems: list[str]) -> Manifest:
         pack["blobs"] = steps.blobs(pack["steps"])
         for number, check in enumerate(pack["checks"] if not problems else []):
             with fields.guard():
-                pack["checks"][number] = check_files.attach(check, sources)
+                pack["checks"][number] = checks.attach(check, sources)
         if "follows" in fields:
             with fields.guard():
                 _check_script(top.follows, name, sources)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Sequence
 from ...module_utils._operations.todo import VERIFY, Prepared
 from ...module_utils._records.service import Intent
 from ...module_utils._store import codec
-from ...module_utils._verify.probes import Agreement
+from ...module_utils._verify.agreement import Agreement
 from ...module_utils._verify.snapshot import Health
 from .._rollout import wording
 from .._rollout.outcome import Outcome, Progress

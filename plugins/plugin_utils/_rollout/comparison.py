@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Dict, List, Optional
 
-from ...module_utils._verify.probes import Agreement
+from ...module_utils._verify.agreement import Agreement
 
 
 @dataclass

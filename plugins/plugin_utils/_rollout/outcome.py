@@ -11,7 +11,7 @@ from ...module_utils._operations.revert import Cause
 from ...module_utils._operations.status import Reading
 from ...module_utils._operations.todo import Prepared
 from ...module_utils._records.service import Intent
-from ...module_utils._verify.probes import Agreement
+from ...module_utils._verify.agreement import Agreement
 from ...module_utils._verify.snapshot import Snapshot
 from .._inputs.settings import Hook, Settings
 from .comparison import Comparison

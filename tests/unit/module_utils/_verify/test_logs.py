@@ -1,13 +1,13 @@
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.blanking import Blanker
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify import logs
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify import evidence
 
 from tests.support.records import release
 
 
 def problems(log, size=1000, **texts):
     pieces = [log[start : start + size] for start in range(0, len(log), size)]
-    return [each.splitlines()[0] for each in logs.problems(pieces, release(**texts), Blanker({"A": "s3cret"}))]
+    return [each.splitlines()[0] for each in evidence.log_problems(pieces, release(**texts), Blanker({"A": "s3cret"}))]
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])

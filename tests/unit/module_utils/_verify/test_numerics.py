@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify import checkpoint, numerics
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify import numerics
 
 from tests.support.pack_files import write_files
 
@@ -43,7 +43,7 @@ def test_experts_and_quantisation_are_found_under_each_of_their_names(tmp_path, 
 def test_a_model_on_a_hub_is_read_from_the_servers_cache(tmp_path, env, hub, revision):
     repository = write_files(tmp_path / hub / "models--org--name", {"refs/main": "abc", "refs/v2": "abc"})
     model(repository / "snapshots/abc", config={"num_experts": 8, **FP8})
-    folder = checkpoint.folder("org/name", {"revision": revision}, {"HOME": str(tmp_path), **env})
+    folder = numerics.model_folder("org/name", {"revision": revision}, {"HOME": str(tmp_path), **env})
     assert numerics.of("org/name", None, {}, "nvidia", folder).limit(0) == numerics.MOST
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify import numerics, samples, sampling, texts
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify import numerics, sampler, samples, texts
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify.agreement import Probes, Wanted
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.asking import Asker
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify.probes import Probes, Wanted
 
 from tests.support.fleet import FAKE_VLLM
 
@@ -171,11 +171,11 @@ def test_the_distance_is_the_kl_divergence_and_ignores_what_only_looks_alike():
 
 def test_a_right_sampler_raises_no_false_alarm_and_a_greedy_one_is_found():
     rng, best = random.Random(0), [(str(at), math.log(0.2 / (at + 1))) for at in range(20)]
-    for setting, count in ((sampling.Setting("", 0.25, 5), 5), (sampling.Setting("", top_p=0.333), 3)):
+    for setting, count in ((sampler.Setting("", 0.25, 5), 5), (sampler.Setting("", top_p=0.333), 3)):
         for _ in range(300):
             weights = [math.exp((value + rng.gauss(0, 0.04)) / setting.temperature) for _, value in best[:count]]
-            assert not list(sampling.judge(best, setting, rng.choices("01234"[:count], weights, k=sampling.DRAWS)))
-    assert list(sampling.judge(best, sampling.Setting("", top_k=3), ["0"] * 64))
+            assert not list(sampler.judge(best, setting, rng.choices("01234"[:count], weights, k=sampler.DRAWS)))
+    assert list(sampler.judge(best, sampler.Setting("", top_k=3), ["0"] * 64))
 
 
 def test_the_dtype_of_auto_and_experts_come_from_the_models_configuration(tmp_path):

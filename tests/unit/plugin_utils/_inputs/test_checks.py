@@ -1,6 +1,6 @@
 import pytest
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import expressions
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._judge import judge
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._judge import verification
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import checks
 
 from tests.support.pack_files import refusal
@@ -43,12 +43,14 @@ def test_the_shipped_checks_are_valid():
     ],
 )
 def test_an_optional_check_tells_right_from_wrong(name, right, wrong):
-    assert list(judge.failures(SHIPPED[name], right)) == []
-    assert [problem.split(":")[0] for problem in judge.failures(SHIPPED[name], wrong)] == [f"Check {name} failed"]
+    assert list(verification.failures(SHIPPED[name], right)) == []
+    assert [problem.split(":")[0] for problem in verification.failures(SHIPPED[name], wrong)] == [
+        f"Check {name} failed"
+    ]
 
 
 def test_an_expectation_must_be_true_and_not_merely_truthy():
-    assert "status is 500" in next(judge.failures({**GOOD, "expect": ["status"]}, answer(status=500)))
+    assert "status is 500" in next(verification.failures({**GOOD, "expect": ["status"]}, answer(status=500)))
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,13 @@ import itertools
 import math
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Dict, Iterator, List, Optional, Sequence
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence
 
-from .._base.errors import FleetError
-from . import baseline, samples, sampling, texts
+from .._base.errors import FleetError, given
+from .._engine.tasks import Task
+from .._records.release import Release
+from .._slot.slot import Slot
+from . import baseline, checks, sampler, samples, texts
 from .asking import Asker, Broken, Declined, Unsuitable
 from .baseline import CHAT, CHAT_ODDS, ODDS, Baseline, key
 from .numerics import Numerics
@@ -23,6 +26,9 @@ BETTER = 5  # nats: the fixed text is 150 times as likely, which chance alone gi
 FEW, FEWEST = 2, 3  # a probe of a few dozen tokens, or of a handful, has so many times the usual limit
 STORY_TOKENS = 256  # the most that the cached prefix needs
 LAST_GOOD = "the last good release"
+# Past 8,192 tokens, where vLLM changes its attention kernel and splits a prefill. A CPU needs seconds for far fewer.
+LONGEST, LONGEST_ON_CPU = 9000, 1400
+_TASK_FLAGS = ("task", "runner", "convert")  # which put a model to another use
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ class Probes:
             cold, cached = (self.asker.complete([texts.STORY], baseline.TOKENS)[0] for __ in range(2))
             self._against_itself("a cached prefix", list(samples.gaps(cold, cached)), ("cold, it", "cached, it"))
         with self._probing("sampling"):
-            self.found.problems += sampling.problems(self.asker)
+            self.found.problems += sampler.problems(self.asker)
         with self._probing("a long context"):
             self._long_context(longest, RECALLED if has_gpu else 0)
 
@@ -129,7 +135,7 @@ class Probes:
             for at, (token, top) in enumerate(zip(sample.tokens, sample.tops)):
                 best = max(top, key=top.__getitem__)
                 is_plain = samples.is_plain(token) and best not in sample.tokens[:at]
-                if is_plain and top.get(token, math.inf) < top[best] - sampling.SLACK:
+                if is_plain and top.get(token, math.inf) < top[best] - sampler.SLACK:
                     self.found.problems.append(
                         f"The probe 'sampling at temperature 0' failed: continuing {sample.prompt[-70:]!r}, the server "
                         f"chose {token!r} ({math.exp(top[token]):.1%}) over {best!r} ({math.exp(top[best]):.1%})."
@@ -236,3 +242,31 @@ def _rereadable(sample: Sample) -> list[int]:
         places.append(at)
         before = token
     return places
+
+
+def reach(
+    slot: Slot, release: Release, asker: Asker, card: Mapping[str, Any], task: Task, wanted: Wanted
+) -> Agreement | None:
+    """None for a release that only starts again. One that is in service is asked gently."""
+    service, server, is_new = slot.service, given(release.server), checks.is_on_trial(slot, release)
+    if service.attempt and not is_new:
+        return None
+    source, old = baseline.reference(slot, baseline.predecessors(slot) if is_new else [release.id])
+    known = baseline.numerics_of(slot.store, release)
+    if task is not Task.GENERATE:
+        is_meant = wanted.expect_change or any(map(server.args.get, _TASK_FLAGS))
+        if old and old.offers.get(baseline.ODDS) and not (is_meant or "model" in known.changes_since(old.numerics)):
+            lost = f"The server does not generate, as the last good release did with this model: it can {task.value}."
+            return Agreement(problems=[f"{lost}\nIf that is meant, deploy with vllm_expect_change=true."])
+        return Agreement(notes=["Not compared: any answers, since it does not generate"])
+    against = LAST_GOOD if source in (None, service.last_good) else f"the earlier release {source}"
+    probes = Probes(asker, known, old, replace(wanted, is_gentle=not is_new), against)
+    has_gpu = release.platform != "cpu"
+    longest = LONGEST if has_gpu else LONGEST_ON_CPU
+    found = probes.run(min(longest, card.get("max_model_len") or longest), has_gpu)
+    if is_new and not found.problems:
+        last_good = slot.kept_release(service.last_good)
+        if probes.own.fixed and source is None and last_good and last_good.server:
+            found.notes.append("Not compared with the last good release, whose answers are not known")
+        baseline.save(slot.store, release.id, probes.own)
+    return found
