@@ -36,7 +36,7 @@ options:
     type: int
     default: 1
   archive:
-    description: Set by the action plugin, to the C(path) and C(sha) of another node's build. Leave it unset.
+    description: Set by the action plugin, to other nodes' builds. Leave it unset.
     type: dict
 """
 

@@ -54,10 +54,6 @@ options:
     description: A server's command line, as text or a list of words. It adds to O(python), O(env) and O(server).
     type: raw
     version_added: 0.2.0
-  hash_files:
-    description: Set by the action plugin, to have these files of a model read and nothing staged. Leave it unset.
-    type: list
-    elements: str
   model_copy:
     description: The C(path) and C(name) from M(fleetops.vllm.model), in place of O(server.model).
     type: dict
@@ -255,11 +251,12 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils._base.errors import FleetError
 from ..module_utils._base.module import EDITS, PACKS, PATIENCE, RETENTION, SECRETS, conclude
 from ..module_utils._model import hashes
-from ..module_utils._operations import preflight, staging
+from ..module_utils._operations import models, preflight, staging
 from ..module_utils._probe import node
+from ..module_utils._records import needs
+from ..module_utils._records.needs import Lacking, Need, Needs
 from ..module_utils._records.request import Request
 from ..module_utils._runtime import environments
 from ..module_utils._slot import secrets
@@ -300,20 +297,21 @@ def probed(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
-    if options["hash_files"]:
-        return {"model_hashes": hashes.for_others(Store(options["state_dir"]), options["hash_files"], check_mode)}
     if options["runtime"]:
         base = environments.base_python(options["python"], options["env"])
         environment = environments.of_lock(Store(options["state_dir"]), options["runtime"]["digest"], base)
         if not environment.is_ready():
             if check_mode:
                 return staging.without_environment(environment.store, codec.decode(Patience, options))
-            raise FleetError("The node lacks the lock's environment. Run again.", lacks_environment=True)
+            raise Lacking(Needs(Need.ENVIRONMENT, "The node lacks the lock's environment. Run again."))
         options = {**options, "python": environment.python, "environment": environment.name}
     request = codec.decode(Request, probed(options))
     run = codec.decode(Run, options["run"]) if options["run"] else None
     secret_env, patience = secrets.unseal(options["secrets"]), codec.decode(Patience, options)
-    return staging.stage(request, secret_env, patience, run, check_mode, diff)
+    try:
+        return staging.stage(request, secret_env, patience, run, check_mode, diff)
+    except models.Unhashed as error:
+        raise Lacking(hashes.unread(error.details["unhashed"], error.details["unhashed_bytes"])) from error
 
 
 def main() -> None:
@@ -331,7 +329,6 @@ def main() -> None:
         "preflight": {"type": "bool", "default": True},
         "run": {"type": "dict"},
         "command": {"type": "raw"},
-        "hash_files": {"type": "list", "elements": "str"},
         "model_copy": {"type": "dict"},
         "model_hashes": {"type": "dict"},
         "payload_ref": {"type": "str"},
@@ -346,7 +343,7 @@ def main() -> None:
         "force": {"type": "bool", "default": False},
     }
     module = AnsibleModule(spec, supports_check_mode=True)
-    conclude(module, lambda: stage(module.params, module.check_mode, module._diff))
+    conclude(module, lambda: needs.answer(lambda: stage(module.params, module.check_mode, module._diff)))
 
 
 if __name__ == "__main__":

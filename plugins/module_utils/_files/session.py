@@ -7,19 +7,13 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from .._base.errors import FleetError
 from .._probe.installs import Installs
+from .._records.needs import Lacking, Need, Needs
 from .._store import transaction
 from .._store.blobs import Blobs
 from .._store.store import Store
 from . import adoption, scripts
 from .sharing import Sharing
 from .survey import InterpreterSurvey
-
-
-class MissingSources(FleetError):
-    """The action plugin answers this by sending them in one archive, and calling again."""
-
-    def __init__(self, shas: list[str]) -> None:
-        super().__init__(f"The node lacks {len(shas)} of the packs' files. Run again.", missing=shas)
 
 
 class Session(NamedTuple):
@@ -61,6 +55,7 @@ def open_session(
         originals = adoption.adopt(survey, options.get("originals") or {}, options["packs"])
         missing = blobs.missing([*originals, *also, *(sha for pack in options["packs"] for sha in pack["blobs"])])
         if missing:
-            raise MissingSources(missing)
+            message = f"The node lacks {len(missing)} of the packs' files. Run again."
+            raise Lacking(Needs(Need.BLOBS, message, names=missing))
         sharing = Sharing(blobs, options.get("sharing"), not read_only, options.get("node", {}).get("kind", ""))
         yield Session(survey, blobs, recovered, originals + adoption.keep_found(survey, blobs), sharing)

@@ -1,7 +1,7 @@
 """A node's part in running each shell script once for all nodes of a kind.
 
-The action plugin first calls with `ask`. A node that lacks a result then names it, and runs nothing. Of the nodes that
-name the same, one is called with `make`, and answers with an archive. All are then called with that.
+The controller first calls with `ask`. A node that lacks a result then names it, and runs nothing. Of the nodes that
+name the same, one is called with `make`, and answers with a parcel. All are then called with that.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import base64
 import io
 import json
-import tarfile
 from typing import Any, Iterable, Mapping
 
-from .._base.errors import FleetError
+from .._records.needs import Lacking, Need, Needs
+from .._store import parcels
 from .._store.blobs import MEMO, Blobs
 
 
@@ -43,16 +43,13 @@ class Sharing:
             return
         if self.keeps:  # the answer may be lost
             self.blobs.keep([*self._contents, *(MEMO + key for key in self._used)])
-        index, archive = self.blobs.add_bytes(json.dumps(self._used).encode()), io.BytesIO()
-        with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as members:
-            for sha in sorted({index, *self._contents}):
-                members.add(self.blobs.path(sha), sha)
-        made = {"index": index, "archive": base64.b64encode(archive.getvalue()).decode()}
-        raise FleetError("The scripts' results are ready for the other nodes. Run again.", script_results=made)
+        index, parcel = self.blobs.add_bytes(json.dumps(self._used).encode()), io.BytesIO()
+        parcels.pack(parcel, {sha: self.blobs.path(sha) for sha in sorted({index, *self._contents})})
+        raise Due(index, base64.b64encode(parcel.getvalue()).decode())
 
 
-class Due(FleetError):
+class Due(Lacking):
     """No step's problem: it ends the call."""
 
-    def __init__(self, key: str) -> None:
-        super().__init__("A script has yet to run. Run again.", script_due=key)
+    def __init__(self, key: str, made: str = "") -> None:
+        super().__init__(Needs(Need.SCRIPT, "A script has yet to run. Run again.", key, made=made))

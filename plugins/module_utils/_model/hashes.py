@@ -10,12 +10,14 @@ from typing import Iterable, List, Mapping
 
 from .._base import digests
 from .._base.errors import FleetError
+from .._records.needs import Lacking, Need, Needs
 from .._store.store import Store
 
 FILE = "model-hashes.json"
 ROOM = 100_000  # files; the oldest are forgotten
 MOST_READERS = 8
 SAVING_SECONDS = 1
+READ_AT_ONCE = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ class Hashes:
         self.store, self._read_only = store, read_only
         self._saved = {each[0]: each[1] for each in file.hashes if len(each) == 2} if file else {}
         self._known = {**self._saved, **(known or {})}
+
+    def require_few(self, paths: Iterable[str]) -> None:
+        """Of those that would have to be read. More are read in a call of their own, which holds no lock."""
+        unknown = self.unknown(paths)
+        size = sum(map(os.path.getsize, unknown.values()))
+        if size > READ_AT_ONCE:
+            raise Lacking(unread(unknown, size))
 
     def unknown(self, paths: Iterable[str]) -> dict[str, str]:
         """The paths that would have to be read, by their stamps."""
@@ -64,6 +73,12 @@ class Hashes:
         if self._known != self._saved and not self._read_only:
             self.store.write(_File(list(map(list, self._known.items()))[-ROOM:]), FILE)
             self._saved = dict(self._known)
+
+
+def unread(files: Mapping[str, str], size: int) -> Needs:
+    """Nodes that share their storage find the same stamps, so one can read for all."""
+    message = "The model's files have changed during this run. Wait until they are complete, then run again."
+    return Needs(Need.HASHES, message, digests.of_value(sorted(files)), list(files.values()), size)
 
 
 def _read(path: str, before: str) -> str:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Callable, Dict, Optional
+from typing import Any, Callable, Dict, List, Optional
 
 from .._base.errors import given
 from .._engine import loaders
 from .._probe import node
 from .._store import codec
 from .._store.store import Store
-from . import choosing, peers
+from . import choosing, hashes, peers
 from .choosing import Wish
 from .listing import Listing
 from .peers import Peer
@@ -23,6 +23,7 @@ class Verb(Enum):
     LIST = "list"  # these two go to the host that is the source
     READ = "read"
     PREFERS_MISTRAL = "prefers_mistral"
+    HASH = "hash"
     WANT = "want"
     APPEND = "append"
     FETCH = "fetch"
@@ -48,6 +49,7 @@ class Order:
     piece: Optional[Piece] = None
     peer: Optional[Peer] = None
     bytes_a_second: float = 0
+    paths: List[str] = field(default_factory=list)
     python: Optional[str] = None
     env: Dict[str, Any] = field(default_factory=dict)
 
@@ -58,6 +60,7 @@ def carry_out(order: Order, store: Store, password: str, check_mode: bool) -> di
         Verb.LIST: lambda: codec.encode(choosing.of_folder(order.path, order.wish, store, check_mode)),
         Verb.READ: lambda: cut(order.path, given(order.piece)),
         Verb.PREFERS_MISTRAL: lambda: _prefers_mistral(order.python, order.env),
+        Verb.HASH: lambda: hashes.for_others(store, order.paths, check_mode),
         Verb.WANT: lambda: want(shelf, given(order.model), check_mode, order.core),
         Verb.APPEND: lambda: append(shelf, order.sizes, given(order.piece)),
         Verb.FETCH: lambda: _fetch(shelf, order, password),

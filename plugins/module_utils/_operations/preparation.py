@@ -30,17 +30,20 @@ def _deploy(slot: Slot, release_id: str) -> tuple[Staged, Request]:
 
 
 def provide_kernels(
-    store: Store, release_id: str, keys: list[str], share: list[str], archive: Mapping[str, str] | None
+    store: Store, release_id: str, keys: list[str], share: list[str], sent: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """Fill the node's kernel cache: by compiling, or from another node's archive."""
+    """Fill the node's kernel cache: by compiling, or from a parcel of other nodes' builds."""
     cache = kernel_cache(store)
     lacking = [key for key in keys if cache.result(key) is None]
-    for key in lacking:
-        if archive:
-            cache.receive(key, archive["path"], archive["sha"])
-        else:
-            _compile(store, release_id, key)
-    return {"changed": bool(lacking), "exports": {key: _export(store, key) for key in share}}
+    with store.blobs() as blobs:
+        if sent:
+            blobs.receive(sent["path"])
+        for key in lacking:
+            if sent:
+                cache.receive(key, blobs.path(sent["built"][key]), sent["built"][key])
+            else:
+                _compile(store, release_id, key)
+    return {"changed": bool(lacking), "provided": lacking, "exports": {key: _export(store, key) for key in share}}
 
 
 def _compile(store: Store, release_id: str, key: str) -> None:

@@ -1,4 +1,4 @@
-"""What the hosts' workers tell each other about one model, through Ansible's folder for the run."""
+"""What the hosts' workers tell each other through Ansible's folder for the run."""
 
 from __future__ import annotations
 
@@ -16,9 +16,13 @@ from .._packs.loader import run_folder
 PATIENCE = 7 * 24 * 3600  # a lock dies with its worker, so only work keeps the others waiting
 
 
+class FailedElsewhere(FleetError):
+    """The work has failed on as many hosts as were to try it."""
+
+
 class Board:
     def __init__(self, name: str) -> None:
-        self.folder = run_folder() / f"source-{name}"
+        self.folder = run_folder() / f"board-{name}"
         self.folder.mkdir(exist_ok=True)
 
     def _path(self, topic: str, about: str) -> Path:
@@ -46,11 +50,18 @@ class Board:
     def all(self, topic: str) -> dict[str, Any]:
         return dict(json.loads(file.read_text()) for file in sorted(self.folder.glob(f"{topic}-*.json")))
 
-    def once(self, about: str, work: Callable[[], object]) -> Any:
-        """Its result, from whichever worker came first."""
+    def once(self, about: str, work: Callable[[], object], attempts: int | None = None) -> Any:
+        """One host works, and the others wait for its result. If it fails the next one tries, up to `attempts`."""
         with self.turn(about):
             if self.read("once", about) is None:
-                self.post("once", about, work())
+                failures = self.read("failures", about) or []
+                if attempts and len(failures) >= attempts:
+                    raise FailedElsewhere(failures[-1])
+                try:
+                    self.post("once", about, work())
+                except FleetError as error:
+                    self.post("failures", about, [*failures, str(error)])
+                    raise
             return self.read("once", about)
 
     @property

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._files import standalone
-from ansible_collections.fleetops.vllm.plugins.module_utils._files.session import MissingSources
+from ansible_collections.fleetops.vllm.plugins.module_utils._records.needs import Lacking
 
 from tests.support.pack_files import refusal, sha, write_files
 from tests.support.patch_node import Node, delete, edit, put, snapshot, write_archive
@@ -170,9 +170,9 @@ def test_only_what_the_node_lacks_is_asked_for(node):
     step = {"copy": {"src": "d", "dest": "vllm/"}}
     node.patch(node.pack(step, files={"d/old": "old"}))
     options, _ = node.options(node.pack(step, files={"d/old": "old", "d/new": "new"}))
-    with pytest.raises(MissingSources) as raised:
+    with pytest.raises(Lacking) as raised:
         standalone.patch(options, False, False)
-    assert raised.value.details["missing"] == [sha("new")]
+    assert raised.value.needs.names == [sha("new")]
     write_archive(node.folder / "archive", {sha("new"): b"changed on the way"})
     archived = {**options, "archive": str(node.folder / "archive")}
     assert "damaged in transfer" in refusal(standalone.patch, archived, False, False)

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 from ansible import constants
 from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import installing
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._actions import runtime_action
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import downloads
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import downloads, runtimes
 
 from tests.support.fleet import release_pack
 from tests.support.nodes import corex_image
@@ -63,10 +62,10 @@ def test_an_upgrade_sends_what_differs_and_a_rollback_installs_nothing(fleet_of,
     first, second = map(stripped, fleet.hosts.values())
     helper, foreign = house.wheel("helper", "1"), line(house.wheel("foreign", "1"), "sys_platform == 'win32'")
     old, new = (house.lock(house.vllm(version), helper, foreign) for version in ("0.6.3", "0.6.4"))
-    sent, fetched, send, download = [], [], runtime_action.RuntimeAction._send, downloads._download
-    monkeypatch.setattr(runtime_action.RuntimeAction, "_send", lambda *a: sent.append(a[1].path.name) or send(*a))
+    sent, fetched, send, download = [], [], runtimes._send, downloads._download
+    monkeypatch.setattr(runtimes, "_send", lambda *a: sent.append(a[1].path.name) or send(*a))
     monkeypatch.setattr(downloads, "_download", lambda *a: fetched.extend(each.name for each in a[1]) or download(*a))
-    monkeypatch.setattr(runtime_action, "BATCH_BYTES", 1)
+    monkeypatch.setattr(runtimes, "BATCH_BYTES", 1)
 
     assert set(fleet.deploy(1, vllm_runtime=old, check_mode=True).results.values()) == {"would change"}
     assert not (first.state.exists() or fetched)
