@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils._actions.build_action import BuildAction
+from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._supply import kernels
 
 
-class ActionModule(BuildAction):
+class ActionModule(NodeAction):
     _supports_check_mode = False
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        return self.build(args)
+        return kernels.build(self, args)

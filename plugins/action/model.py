@@ -13,12 +13,12 @@ from ..module_utils._base.errors import FleetError
 from ..module_utils._base.module import explain
 from ..module_utils._model.orders import Order, Verb
 from ..module_utils._store import codec
-from ..plugin_utils._actions.runtime_action import RuntimeAction
-from ..plugin_utils._supply import settings
+from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._supply import runtimes, settings
 from ..plugin_utils._supply.delivery import Delivery
 
 
-class ActionModule(RuntimeAction):
+class ActionModule(NodeAction):
     module = "model"
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +46,7 @@ class ActionModule(RuntimeAction):
         python, env = where.get("python"), where.get("env", {})
         if "runtime" in where:
             check_mode = bool(self._task.check_mode)
-            made = self.provide(self.read_runtime(where["runtime"]), {**where, **self._place}, check_mode)
+            made = runtimes.provide(self, runtimes.read(self, where["runtime"]), {**where, **self._place}, check_mode)
             if check_mode and made["changed"]:
                 return True
             python = made["python"]

@@ -18,9 +18,7 @@ from ..module_utils._slot import secrets
 from ..module_utils._store import codec
 from ..module_utils._verify.agreement import Agreement
 from ..plugin_utils._actions.action import ModuleFailed
-from ..plugin_utils._actions.build_action import BuildAction
 from ..plugin_utils._actions.scrape_action import ScrapeAction
-from ..plugin_utils._actions.stage_action import StageAction
 from ..plugin_utils._compare.comparing import Comparing
 from ..plugin_utils._inputs import command as command_options
 from ..plugin_utils._inputs import settings
@@ -34,9 +32,10 @@ from ..plugin_utils._rollout.moving_ranks import MovingRank
 from ..plugin_utils._rollout.outcome import Note, Outcome, Progress
 from ..plugin_utils._rollout.plan import Plan
 from ..plugin_utils._rollout.preparing import Preparing
+from ..plugin_utils._supply import kernels, stager
 
 
-class ActionModule(StageAction, BuildAction, ScrapeAction):
+class ActionModule(ScrapeAction):
     """Runs one step. A host's failure is noted in its outcome, and only the last step fails."""
 
     module = "rollout"
@@ -107,7 +106,7 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
         if node.settings is None:
             return None
         if "variants" in args:  # which may override what the command says
-            args["release"] = self.spelled_out({**args["release"], "packs": args["release"]["packs"] or []})
+            args["release"] = stager.spelled_out(self, {**args["release"], "packs": args["release"]["packs"] or []})
         self._node, self._secret_env = node, secrets.among(node.settings.env)
         sealed = self.sealed(args.get("secrets"), self._secret_env)
         run = replace(runs.this_run(self.task_vars), host=self.host)
@@ -151,6 +150,12 @@ class ActionModule(StageAction, BuildAction, ScrapeAction):
             "close": lambda: moving.close(bool(args["is_complete"])),
         }
         return steps[step]()
+
+    def stage(self, args: dict[str, Any]) -> dict[str, Any]:
+        return stager.stage(self, args, bool(self._task.check_mode))
+
+    def build(self, args: dict[str, Any]) -> dict[str, Any]:
+        return kernels.build(self, args)
 
     def _address(self, args: dict[str, Any]) -> Address | None:
         if "settings" not in args:

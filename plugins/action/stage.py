@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils._actions.stage_action import StageAction
+from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._supply import stager
 
 
-class ActionModule(StageAction):
+class ActionModule(NodeAction):
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        return self.stage(args)
+        return stager.stage(self, args, bool(getattr(self._task, "check_mode", False)))

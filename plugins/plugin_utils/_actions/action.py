@@ -6,10 +6,11 @@
 from __future__ import annotations
 
 import gc
+import os
 import re
 from typing import Any
 
-from ansible.errors import AnsibleConnectionFailure
+from ansible.errors import AnsibleConnectionFailure, AnsibleError
 from ansible.plugins.action import ActionBase
 from ansible.utils.display import Display
 
@@ -97,6 +98,17 @@ class NodeAction(ActionBase):
         if result.pop("failed", False):
             raise ModuleFailed(result.pop("msg", "The module failed."), **result)
         return result
+
+    def find(self, path: str) -> str:
+        """A relative path is looked up as `copy` does, then beside the inventory, then in the working folder."""
+        try:
+            return str(self._find_needle("files", path))  # type: ignore[no-untyped-call]
+        except AnsibleError:
+            folders = [str(folder) for folder in (self.task_vars.get("inventory_dir"), os.getcwd()) if folder]
+        for folder in folders:
+            if os.path.exists(os.path.join(folder, path)):
+                return os.path.abspath(os.path.join(folder, path))
+        raise FleetError(f"{path} is neither beside the playbook nor in {' or '.join(folders)}. Give its full path.")
 
     def forget_connection(self) -> None:
         """After it has failed. Otherwise Ansible would connect again, to clean up."""
