@@ -102,7 +102,7 @@ class NodeAction(ActionBase):
     def find(self, path: str) -> str:
         """A relative path is looked up as `copy` does, then beside the inventory, then in the working folder."""
         try:
-            return str(self._find_needle("files", path))  # type: ignore[no-untyped-call]
+            return str(self._find_needle("files", path))
         except AnsibleError:
             folders = [str(folder) for folder in (self.task_vars.get("inventory_dir"), os.getcwd()) if folder]
         for folder in folders:
