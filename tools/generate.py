@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 import yaml
 
-from plugins.plugin_utils._inputs.variables import KINDS
+from plugins.plugin_utils._inputs.declared import Variable
 from plugins.plugin_utils._packs import manifest_keys
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -31,13 +31,17 @@ def _options(roles: dict[str, Any], role: str) -> dict[str, Any]:
 
 def _argument_specs(spec: dict[str, Any], options: dict[str, Any]) -> str:
     """For ansible-doc. Every type is raw, since Ansible answers a wrong one with the whole spec."""
-    described = {name: _untyped(option) for name, option in options.items()}
+    described = {name: _untyped(name, option) for name, option in options.items()}
     main = {"short_description": spec["short_description"], "description": spec["description"], "options": described}
     return _HEADER + yaml.dump({"argument_specs": {"main": main}}, Dumper=_Dumper, sort_keys=False, width=110)
 
 
-def _untyped(option: dict[str, Any]) -> dict[str, Any]:
-    kind = f"one of {', '.join(option['choices'])}" if "choices" in option else KINDS.get(option["type"])
+def _declared(option: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in option.items() if key != "description"}
+
+
+def _untyped(name: str, option: dict[str, Any]) -> dict[str, Any]:
+    kind = Variable(name, **_declared(option)).wanted
     description = option["description"] + (f" It is {kind}." if kind else "")
     return {
         "description": description,
@@ -47,10 +51,8 @@ def _untyped(option: dict[str, Any]) -> dict[str, Any]:
 
 
 def _types(roles: dict[str, Any]) -> str:
-    """What plugin_utils._inputs.variables.py checks against. A line each."""
-    options = {name: dict(option) for spec in roles.values() for name, option in spec["options"].items()}
-    for option in options.values():
-        del option["description"]
+    """What the playbooks read, since it loads faster than YAML. A line each."""
+    options = {name: _declared(option) for spec in roles.values() for name, option in spec["options"].items()}
     return "{\n" + ",\n".join(f'  "{name}": {json.dumps(option)}' for name, option in options.items()) + "\n}\n"
 
 
@@ -71,15 +73,18 @@ def _variables(spec: dict[str, Any]) -> Iterator[str]:
     yield "| Variable | Default | Meaning |\n|---|---|---|"
     for name, option in spec["options"].items():
         default = f"`{json.dumps(option['default'])}`" if "default" in option else ""
-        yield f"| `{name}` | {default} | {_markdown(option['description'])} |"
+        limits = f" From {option['min']} to {option['max']}." if "max" in option else ""
+        yield f"| `{name}` | {default} | {_markdown(option['description'])}{limits} |"
 
 
 def _modules() -> Iterator[str]:
-    yield "## Modules\n\n`ansible-doc fleetops.vllm.NAME` has each one's options and results.\n"
+    yield "## Modules\n\n`ansible-doc fleetops.vllm.NAME` has each one's options and results. Others are internal.\n"
     yield "| Module | Job |\n|---|---|"
     for file in sorted((ROOT / "plugins" / "modules").glob("*.py")):
-        for summary in re.findall(r"^short_description: (.*)", file.read_text(), re.MULTILINE):
-            yield f"| `{file.stem}` | {summary} |"
+        text = file.read_text()
+        for summary in re.findall(r"^short_description: (.*)", text, re.MULTILINE):
+            if "options.internal" not in text:
+                yield f"| `{file.stem}` | {summary} |"
 
 
 def _checks() -> Iterator[str]:

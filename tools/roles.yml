@@ -1,6 +1,8 @@
 ---
 # Every role variable, once. `python -m tools.generate` writes the roles' specs and defaults, and the reference, from it.
 # `also` lists the other roles whose variables a role reads, or single variables.
+# A variable has a description and a type, and may have a default, min and max, choices, and `secret`.
+# plugins/plugin_utils/_inputs/declared.py has the types.
 
 vllm_probe:
   short_description: Find a node's GPUs, toolchains and vLLM installs, and refuse a node that is not ready
@@ -47,7 +49,6 @@ vllm_patch:
         and C(payload). An empty list stands for the vendor's files. So does leaving it out of a deploy, unless the
         node's release has packs.
       type: list
-      elements: raw
     vllm_payload_ref:
       description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
       type: str
@@ -56,7 +57,6 @@ vllm_patch:
         For a deploy, the C(payloads) that an earlier run published. Each git payload must be listed there, and is
         taken at that commit wherever its ref has moved.
       type: list
-      elements: dict
     vllm_roots:
       description: C(all) changes every distinct install, C(active) only the one that the service imports.
       type: str
@@ -76,6 +76,7 @@ vllm_patch:
     vllm_keep_releases:
       description: How many releases the node keeps for rollbacks. The one before the latest always stays.
       type: int
+      min: 0
       default: 5
     vllm_originals:
       description: >-
@@ -103,7 +104,8 @@ vllm_kernels:
       type: raw
     vllm_build_jobs:
       description: The most compilers to run at once. Cores and free memory cap it too.
-      type: raw
+      type: int
+      min: 0
 
 vllm_server:
   short_description: Leave a node serving a verified release, or as it was
@@ -124,6 +126,7 @@ vllm_server:
     vllm_model_bandwidth:
       description: The most MiB a second that the hub or source host, the controller and each node send of it. 0 is no limit.
       type: float
+      min: 0
       default: 0
     vllm_model_peers:
       description: Let nodes pass the model on to each other with rsync, over a connection that is not encrypted.
@@ -135,6 +138,8 @@ vllm_server:
     vllm_model_peer_port:
       description: The node's port for that. 0 is any free one.
       type: int
+      min: 0
+      max: 65535
       default: 0
     vllm_args:
       description: >-
@@ -149,6 +154,8 @@ vllm_server:
     vllm_port:
       description: The port to listen on.
       type: int
+      min: 1
+      max: 65535
       default: 8000
     vllm_address:
       description: >-
@@ -157,10 +164,12 @@ vllm_server:
       type: str
     vllm_replica:
       description: Hosts with the same value form one server, whose head is the first of them. Set it in the inventory.
-      type: raw
+      type: str
     vllm_replica_port:
       description: The head's port at which a replica's ranks meet. It takes the next one too.
       type: int
+      min: 1
+      max: 65534
       default: 29501
     vllm_router_host:
       description: The inventory host that runs this server's router. Rollouts then take the server out and put it back.
@@ -168,9 +177,11 @@ vllm_server:
     vllm_api_key:
       description: The key that clients must send, or a list of keys. A change causes a rolling restart.
       type: raw
+      secret: true
     vllm_secret_env:
       description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.
-      type: raw
+      type: dict
+      secret: true
       default: {}
     vllm_allow_unauthenticated:
       description: Allow an address other than loopback without a key, and taking the key from a server that has one.
@@ -185,22 +196,24 @@ vllm_server:
       default: auto
     vllm_service_name:
       description: The systemd unit's name.
-      type: str
+      type: name
       default: vllm
     vllm_user:
       description: >-
         The server's account, created as a system account if need be. The default is C(vllm) under systemd, and
         otherwise the account that deploys.
-      type: str
+      type: name
     vllm_stop_timeout:
       description: Seconds between SIGTERM and SIGKILL.
       type: int
+      min: 0
       default: 30
     vllm_hang_timeout:
       description: >-
         Seconds after which the node restarts a server that has requests and makes no progress. It must be longer than
         the longest prefill. C(0) never does.
       type: int
+      min: 0
       default: 0
     vllm_load:
       description: >-
@@ -213,9 +226,11 @@ vllm_server:
         Seconds that requests in progress may take before the stop cuts them. The default is the
         C(vllm_router_request_timeout) of the server's router, or else 1800.
       type: float
+      min: 0
     vllm_rehearsal_timeout:
       description: Seconds that each child process of a rehearsal, or each self-test, may take.
       type: float
+      min: 0
       default: 600
     vllm_rehearse_only:
       description: Stop after the rehearsal.
@@ -227,14 +242,16 @@ vllm_server:
       default: false
     vllm_label:
       description: This deploy's name across the fleet. The default is the time in UTC.
-      type: raw
+      type: str
     vllm_batch_size:
       description: How many nodes restart at once after the canaries, or a percentage. The first host's value counts.
-      type: raw
+      type: share
+      min: 1
       default: 1
     vllm_failure_budget:
       description: How many nodes may fail before the rollout halts, or a percentage. The first host's value counts.
-      type: raw
+      type: share
+      min: 0
       default: 0
     vllm_on_failure:
       description: >-
@@ -247,11 +264,13 @@ vllm_server:
       description: >-
         How many of the run's nodes must keep serving, or a percentage, which is rounded up. Batches shrink to fit, and
         a step that cannot is refused. The first host's value counts.
-      type: raw
+      type: share
+      min: 0
       default: 0
     vllm_soak_seconds:
       description: How long a deploy's canary must stay well in service before the rollout goes on.
       type: float
+      min: 0
       default: 0
     vllm_before_drain_tasks:
       description: The absolute path of a task file that takes the node out of a load balancer.
@@ -261,7 +280,7 @@ vllm_server:
       type: str
     vllm_rollback_to:
       description: The label of the deploy to which the rollback playbook returns. By default it undoes the latest.
-      type: raw
+      type: str
     vllm_fail_on_drift:
       description: Let the status playbook fail where managed files have drifted. It shows them either way.
       type: bool
@@ -269,6 +288,7 @@ vllm_server:
     vllm_log_lines:
       description: How many lines the logs playbook shows of each node.
       type: int
+      min: 1
       default: 100
     vllm_prometheus_file:
       description: A C(.json) file on the controller, in which the playbooks list the servers for Prometheus's file discovery.
@@ -286,7 +306,7 @@ vllm_server:
       default: exports
     vllm_export_release:
       description: The label or id of the release to export. The default is the node's last good one.
-      type: raw
+      type: str
     vllm_export_image:
       description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
       type: str
@@ -306,12 +326,15 @@ vllm_server:
       type: dict
       default: {}
     vllm_compare_rounds:
-      description: How often the compare playbook starts and measures each variant, from 2 to 20.
+      description: How often the compare playbook starts and measures each variant.
       type: int
+      min: 2
+      max: 20
       default: 3
     vllm_compare_silence:
       description: Seconds without a call from the compare playbook, after which the node returns to its release by itself.
       type: float
+      min: 0
       default: 60
     vllm_compare_dir:
       description: The folder on the controller for the compare playbook's JSON and HTML.
@@ -328,6 +351,8 @@ vllm_server:
     vllm_legacy_port:
       description: That server's port, if it is not C(vllm_port).
       type: int
+      min: 1
+      max: 65535
 
 vllm_health:
   short_description: Prove that a deployed server answers correctly, from its release
@@ -338,43 +363,43 @@ vllm_health:
       description: >-
         Shipped checks' names, and checks of your own. C(default) stands for the set that suits any model.
         The packs' checks always run too. New checks verify the running server again, and restart nothing.
-      type: list
-      elements: raw
+      type: names
       default: [default]
     vllm_forbid_log:
       description: Texts that must not be in the server's log, beyond the collection's and the packs' own.
-      type: list
-      elements: str
+      type: lines
       default: []
     vllm_require_log:
       description: Texts that must be in the server's log, beyond the packs' own.
-      type: list
-      elements: str
+      type: lines
       default: []
     vllm_allow_log:
       description: A line of the log that has one of these texts is never forbidden.
-      type: list
-      elements: str
+      type: lines
       default: []
     vllm_ready_timeout:
       description: Seconds that the server may take to load. A process that dies fails at once.
       type: float
+      min: 0
       default: 1800
     vllm_request_timeout:
       description: >-
         Seconds that each request of a check may take. A server that takes longer for C(/health) counts as not
         answering, and a deploy restarts it.
       type: float
+      min: 0
       default: 120
     vllm_agreement:
       description: >-
         Compare a new release's log-probabilities with the last good release's, and with its own. C(true), C(false),
         or C(serial) for a server that survives only one prefill at a time.
-      type: raw
+      type: switch
+      choices: [true, false, serial]
       default: true
     vllm_agreement_limit:
       description: The largest difference that passes. The default follows the dtype and the last good release's noise.
       type: float
+      min: 0
     vllm_expect_change:
       description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
       type: bool
@@ -382,12 +407,14 @@ vllm_health:
     vllm_min_tokens_per_second:
       description: Fail a new release that decodes more slowly than this.
       type: float
+      min: 0
       default: 0
     vllm_max_slowdown:
       description: >-
         Fail a new release that decodes more slowly than the last good one by more than this percentage. 100 allows any
         speed. By default, one with the same model and flags fails if it is five times as slow.
       type: float
+      min: 0
 
 vllm_router:
   short_description: Run vllm-router under systemd, as one endpoint for the servers that name this host
@@ -408,6 +435,8 @@ vllm_router:
     vllm_router_port:
       description: The port that clients use.
       type: int
+      min: 1
+      max: 65535
       default: 8080
     vllm_router_allow_unauthenticated:
       description: Allow an address other than loopback without a key. Any client can then add and remove workers.
@@ -425,6 +454,8 @@ vllm_router:
     vllm_router_metrics_port:
       description: The port of those metrics.
       type: int
+      min: 1
+      max: 65535
       default: 29000
     vllm_router_request_timeout:
       description: Seconds that a request through the router may take.
@@ -437,6 +468,7 @@ vllm_router:
     vllm_router_member_timeout:
       description: Seconds that a run waits for the router to take a server, or to let go of one.
       type: float
+      min: 0
       default: 60
     vllm_router_python:
       description: The interpreter that the router's environment is made from. The default is the first C(python3).

@@ -83,6 +83,12 @@ options:
     default: 120
 """
 
+    INTERNAL = r"""
+options: {}
+notes:
+  - Only the collection's own roles call this module. Its options and results may change in any release.
+"""
+
     READ_ONLY = r"""
 options: {}
 attributes:

@@ -7,7 +7,8 @@ import pytest
 import yaml
 from ansible.inventory.manager import InventoryManager
 from ansible.parsing.dataloader import DataLoader
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import variables
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import declared
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs.variables import Variables
 
 from tools.layout import CHECKOUT
 
@@ -46,8 +47,8 @@ def inventories(page):
 
 
 def check(given):
-    variables.check(given, lambda value: value)
-    assert [key for key in given if key.startswith("vllm_") and key not in variables.specs()] == []
+    Variables({key: value for key, value in given.items() if "{{" not in str(value)}).check()
+    assert [key for key in given if key.startswith("vllm_") and key not in declared.variables()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

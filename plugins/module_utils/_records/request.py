@@ -1,8 +1,8 @@
-"""What a deploy asks of a node: the stage module's options, without the secrets."""
+"""What a deploy asks of a node. It holds no secret."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
 
@@ -41,25 +41,34 @@ class HandStartedRequest:
 
 @dataclass(frozen=True)
 class Request:
+    """Packs, originals, checks and the runtime are in the user's words until the controller has read them."""
+
     state_dir: str
-    node: Dict[str, Any]  # the probe's facts
     env: Dict[str, Any]
     packs: List[Any]
     roots: str
     originals: Any
-    archive: Optional[str]
     kernels: Optional[Dict[str, Any]]
-    server: Optional[ServerRequest]
-    legacy: Optional[HandStartedRequest]
-    checks: List[Dict[str, Any]]
-    forbid_log: List[str]
-    require_log: List[str]
-    allow_log: List[str]
-    force: bool
     overwrite_edits: bool
     keep_releases: int
     model: Optional[str] = None  # for `model:` targets, where there is no server
     install: str = "in_place"
+    interpreter: Optional[str] = None  # the one that the user names
+    runtime: Optional[Dict[str, Any]] = None
+    preflight: bool = False
+    # For a server
+    server: Optional[ServerRequest] = None
+    legacy: Optional[HandStartedRequest] = None
+    checks: List[Dict[str, Any]] = field(default_factory=list)
+    forbid_log: List[str] = field(default_factory=list)
+    require_log: List[str] = field(default_factory=list)
+    allow_log: List[str] = field(default_factory=list)
+    force: bool = False
+    packs_are_unset: bool = False  # which must not take away those of the node's release
+    # Added on the way
+    node: Dict[str, Any] = field(default_factory=dict)  # the probe's facts
+    archive: Optional[str] = None
+    sharing: Optional[Dict[str, Any]] = None
     environment: Optional[str] = None  # the name of the one that the collection has made of a lock
     model_hashes: Optional[Dict[str, str]] = None  # by stamp, from whichever node has read the files
 
@@ -70,8 +79,6 @@ class Request:
     @property
     def model_folder(self) -> str | None:
         return self.server.model if self.server else self.model
-
-    sharing: Optional[Dict[str, Any]] = None
 
     @property
     def python(self) -> str:

@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Deque, Dict, Iterator, Mapping, Optional
+from typing import Any, Collection, Deque, Dict, Iterator, Mapping, Optional
 
 from ansible.module_utils.common.validation import check_type_dict
 
@@ -15,6 +15,7 @@ from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import argv, traits
 from .command_words import Word, refusal, split
 
+VARIABLES = ("vllm_python", "vllm_env", "vllm_model", "vllm_args", "vllm_host", "vllm_port")  # which it adds to
 _PREFIXES = ("env", "exec", "export", "nohup")
 _CONTAINER = ("command", "args", "env")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
@@ -32,6 +33,32 @@ class Command:
     likely_python: Optional[str] = None  # if it only hints at one
     own: Dict[str, str] = field(default_factory=dict)  # the model, the host and the port
     args: Dict[str, Any] = field(default_factory=dict)
+
+    def added_to(self, variable: str, value: Any, is_chosen: bool) -> Any:
+        """The value of one of VARIABLES, with what this says. It `is_chosen` unless it is only the default."""
+        name = variable.removeprefix("vllm_")
+        if name == "python":
+            _refuse_twice(["the interpreter"] if value and self.python not in (None, value) else [], variable)
+            return value or self.python or self.likely_python
+        if name == "env":
+            _refuse_twice(set(value) & set(self.env), variable)
+            return {**value, **self.env}
+        if name == "args":
+            theirs = {subject(flag_name(flag)) for flag in self.args}
+            _refuse_twice(theirs & set(map(subject, argv.normalise(value))), variable)
+            return {**value, **self.args}
+        if name not in self.own:
+            return value
+        if name == "model":
+            _refuse_twice(["the model"] if value else [], variable)
+        elif is_chosen and str(value) != self.own[name]:  # it may repeat the command, for a load balancer's hooks
+            raise refusal(f"has --{name} {self.own[name]}, and {variable} is {value}. Keep one.")
+        return self.own[name]
+
+
+def _refuse_twice(names: Collection[str], variable: str) -> None:
+    if names:
+        raise refusal(f"sets {', '.join(sorted(names))}, and so does {variable}. Keep one.")
 
 
 def environment(given: object, variable: str) -> dict[str, Any]:
@@ -89,8 +116,9 @@ def parse(given: object) -> Command:
             command.own[name] = values[0]
         else:
             raise refusal(f"gives {flag} {len(values)} values. Give it one.")
-    if not re.fullmatch(r"\d{1,5}", command.own.get("port", "0"), re.ASCII):
-        raise refusal(f"has --port {command.own['port']}. Give a number from 1 to 65535.")
+    port = command.own.get("port")
+    if port and not (re.fullmatch(r"\d{1,5}", port, re.ASCII) and 0 < int(port) < 65536):
+        raise refusal(f"has --port {port}. Give a number from 1 to 65535.")
     return command
 
 

@@ -32,6 +32,13 @@ _PATHS = {
 
 def settings(given: object) -> Load | None:
     """Without the file's content."""
+    try:
+        return _settings(given)
+    except TypeError as error:
+        raise FleetError(f"vllm_load is {given!r}: {error}. Correct it.") from error
+
+
+def _settings(given: object) -> Load | None:
     if not isinstance(given, Mapping):
         try:
             return Load() if given not in (None, "") and validation.check_type_bool(given) else None

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import math
-import re
 import uuid
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, Callable, Dict, Mapping, Optional, get_type_hints
+from typing import Any, Callable, Dict, Optional
 
-from ansible.module_utils.common import validation
-
-from ...module_utils._base.errors import FleetError
 from ...module_utils._verify.agreement import Wanted
 from ...module_utils._verify.load import Load
 from ...module_utils._verify.snapshot import Patience
-from . import command as options
 from . import loads
+from .variables import Variables
 
 
 class Hook(Enum):
@@ -35,26 +31,32 @@ class Probing(Enum):
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Each field is the variable of that name, without its `vllm_`.
-
-    A playbook passes only those that it needs, since the others may be undefined for it. Those do nothing.
-    """
+class Looking:
+    """What every playbook reads. Each field, here and below, is the variable of that name without its `vllm_`."""
 
     state_dir: str
     python: Optional[str]
     env: Dict[str, Any]
     ready_timeout: float
     request_timeout: float
+    host: str = ""
+    port: int = 0
     fail_on_drift: bool = False
     log_lines: int = 1
-    # For stopping a server
+
+
+@dataclass(frozen=True)
+class Stopping(Looking):
     overwrite_edits: bool = False
     drain_timeout: float = 0
     before_drain_tasks: Optional[str] = None
     after_verify_tasks: Optional[str] = None
     router_host: Optional[str] = None
-    # For starting one
+
+
+@dataclass(frozen=True)
+class Starting(Stopping):
+    allow_unauthenticated: bool = False
     force_restart: bool = False
     rehearsal_timeout: float = 0
     min_tokens_per_second: Optional[float] = None
@@ -64,10 +66,6 @@ class Settings:
     expect_change: bool = False
     load: Optional[Load] = None
     soak_seconds: float = 0
-    # For a comparison
-    compare_rounds: int = 0
-    compare_silence: float = 0
-    compare_dir: str = ""
     # For the whole run. The first host's count.
     label: Optional[str] = None
     rollback_to: Optional[str] = None
@@ -76,6 +74,15 @@ class Settings:
     failure_budget: str = "0"
     min_available: str = "0"
     on_failure: str = "halt"
+
+
+@dataclass(frozen=True)
+class Settings(Starting):
+    """A playbook reads only the part that it needs, since other variables may be undefined. The rest do nothing."""
+
+    compare_rounds: int = 0
+    compare_silence: float = 0
+    compare_dir: str = ""
 
     def tasks_of(self, hook: Hook) -> str | None:
         """The user's."""
@@ -114,54 +121,27 @@ class Settings:
         }
 
 
-def _amount(value: object) -> float:
-    number = float(validation.check_type_float(value))
-    if not 0 <= number < math.inf:
-        raise TypeError("it must be a number of 0 or more")
-    return number
-
-
-def _probing(value: object) -> Probing:
-    try:
-        return Probing("serial" if str(value).strip().lower() == "serial" else validation.check_type_bool(value))
-    except TypeError:
-        raise TypeError("it must be true, false or serial") from None
-
-
-_READERS: dict[object, Callable[[Any], object]] = {
-    str: str,
-    Optional[str]: lambda value: None if value in (None, "") else str(value),
-    bool: validation.check_type_bool,
-    int: validation.check_type_int,
-    float: _amount,
-    Optional[float]: lambda value: None if value in (None, "") else _amount(value),
-    Probing: _probing,
-    Optional[Load]: loads.settings,
-    Dict[str, Any]: validation.check_type_dict,
-}
-_KINDS = get_type_hints(Settings)
-
-
 def value_of(name: str, given: object) -> Any:
-    """A survey or `-e` gives every value as text."""
-    try:
-        return _READERS[_KINDS[name]](given)
-    except TypeError as error:
-        raise FleetError(f"vllm_{name} is {given!r}: {error}. Correct it.") from error
+    return Probing(Variables({f"vllm_{name}": given})[f"vllm_{name}"])
 
 
-def read(given: Mapping[str, Any]) -> Settings:
-    values = {name: value_of(name, value) for name, value in options.for_interpreter(given).items()}
-    if values.get("agreement") is Probing.SERIAL and values.get("load"):
-        values["load"] = replace(values["load"], concurrency=values["load"].concurrency or 1)
-    if values.get("log_lines", 1) < 1:
-        raise FleetError(f"vllm_log_lines is {values['log_lines']}. Give a whole number of 1 or more.")
+def read(variables: Any, needs: type[Looking] = Settings) -> Settings:
+    if not isinstance(variables, Variables):
+        needs = next(each for each in Settings.__mro__ if set(each.__annotations__) & set(variables))
+        variables = Variables({f"vllm_{name}": value for name, value in variables.items()})
+        return replace(read(variables, needs), env=variables._with_command("vllm_env"))
+    values = dict(vars(variables.record(needs)))
+    if issubclass(needs, Stopping) and values["drain_timeout"] is None:
+        router = values["router_host"] or variables.host
+        values["drain_timeout"] = variables.of(router)["vllm_router_request_timeout"]
+    if issubclass(needs, Starting):
+        probing, load = Probing(values["agreement"]), loads.settings(values["load"])
+        if load and probing is Probing.SERIAL:
+            load = replace(load, concurrency=load.concurrency or 1)
+        values.update(agreement=probing, load=load)
     return Settings(**values)
 
 
-def count(value: str, total: int, variable: str, least: int, rounding: Callable[[float], int] = math.floor) -> int:
+def count(share: str, total: int, variable: str, least: int, rounding: Callable[[float], int] = math.floor) -> int:
     """A number of nodes, given as such or as a percentage of `total`."""
-    match = re.fullmatch(r"\s*(\d+)\s*(%?)\s*", value)
-    if not match or int(match[1]) < least:
-        raise FleetError(f"{variable} is {value!r}. Give a whole number of {least} or more, or a percentage like 10%.")
-    return max(rounding(int(match[1]) * total / 100), least) if match[2] else int(match[1])
+    return max(rounding(int(share[:-1]) * total / 100), least) if share.endswith("%") else int(share)

@@ -1,118 +1,149 @@
-"""Refuses a role's variable that has the wrong type, and a name that is a near miss of one.
-
-Ansible's own check of a role's arguments answers with the whole spec, and passes over names that it does not know.
-"""
+"""The one reader of a host's variables. Each is templated only when it is asked for: others may be undefined."""
 
 from __future__ import annotations
 
-import difflib
-import functools
-import json
+import dataclasses
+import datetime
 import re
-from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, Mapping, TypeVar
 
+from ansible import template
 from ansible.errors import AnsibleError
-from ansible.module_utils.common.arg_spec import ArgumentSpecValidator
 
 from ...module_utils._base.errors import FleetError, refuse
+from ...module_utils._slot import secrets
+from . import command_parsing as command
+from . import declared
 
-SPECS = Path(__file__).resolve().parents[3] / "files" / "variables.json"
-KINDS = {
-    "str": "a text",
-    "int": "a whole number",
-    "float": "a number",
-    "bool": "true or false",
-    "list": "a list",
-    "dict": "a mapping",
-}
-CLOSE = 0.85
-OTHER_WORDS = ("venv", "mode", "node", "installed", "labels", "replicas")  # close to a name of ours, and no slip
+T = TypeVar("T")
+
+_trusted = getattr(template, "trust_as_template", str)  # ansible-core 2.19 and later
 
 
-@functools.lru_cache(maxsize=None)
-def specs() -> dict[str, dict[str, Any]]:
-    return dict(json.loads(SPECS.read_bytes()))
+class Unreadable(FleetError):
+    """A variable's template fails, or its vault is closed."""
 
 
-def check(variables: Mapping[str, Any], template: Callable[[Any], Any]) -> None:
-    problems = [*_near_misses(variables), *_wrong_types(variables, template)]
-    if len(problems) == 1:
-        raise FleetError(problems[0])
-    refuse("Some variables cannot be used, and nothing was changed:", problems)
+class Variables:
+    """Values have their declared type, limits and default. What vllm_command says is in the variables it stands for."""
+
+    def __init__(self, task_vars: Mapping[str, Any], templar: Any = None) -> None:
+        """Without `templar`, the values are taken as they are."""
+        self.task_vars, self._templar = task_vars, templar
+        self.host: str = task_vars.get("inventory_hostname", "")
+        self._values: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "vllm_env":  # a node logs a module's options, and stores a release's
+            return {key: value for key, value in self._with_command(name).items() if key not in self._secrets_in_env}
+        if name == "vllm_secret_env":
+            return {**self._secrets_in_env, **{key: it for key, it in self._given(name).items() if it is not None}}
+        return self._with_command(name)
+
+    def record(self, kind: type[T], prefix: str = "", **given: Any) -> T:
+        """Each field that is not `given` is the variable vllm_<prefix><field>, if there is one."""
+        names = {each.name: f"vllm_{prefix}{each.name}" for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
+        wanted = {field: name for field, name in names.items() if field not in given and name in declared.variables()}
+        return kind(**{field: self[name] for field, name in wanted.items()}, **given)
+
+    def of(self, host: str) -> Variables:
+        """What the inventory says of a host. Of one that it lacks, the defaults."""
+        hostvars = self.task_vars.get("hostvars", {})
+        return _InInventory(host, hostvars[host] if host in hostvars else {})  # noqa: SIM401  # `get` gives a marker
+
+    def sealed(self) -> dict[str, str]:
+        """The key and the secret environment, as a module's option `secrets`."""
+        return secrets.seal({"api_key": self["vllm_api_key"], "env": self["vllm_secret_env"]})
+
+    def download_env(self) -> dict[str, Any]:
+        """For a node that downloads wheels itself. Only pip may need a login, for its proxy or its index."""
+        logins = {key: it for key, it in self._secrets_in_env.items() if re.search("^pip_|_proxy$", key.lower())}
+        return {**self["vllm_env"], **logins}
+
+    def check(self) -> None:
+        """Refuses every wrong name and value at once."""
+        problems = declared.near_misses(self.task_vars)
+        for variable in declared.variables().values():
+            try:
+                if not variable.secret and variable.type != "raw":
+                    self._given(variable.name)
+            except Unreadable:  # this playbook may not need it
+                continue
+            except FleetError as error:
+                problems.append(str(error))
+        if len(problems) == 1:
+            raise FleetError(problems[0])
+        refuse("Some variables cannot be used, and nothing was changed:", problems)
+
+    @cached_property
+    def _secrets_in_env(self) -> dict[str, str]:
+        return secrets.among(self._with_command("vllm_env"))
+
+    @cached_property
+    def _command(self) -> command.Command | None:
+        given = self._given("vllm_command")
+        return None if given is None else command.parse(given)
+
+    def _with_command(self, name: str) -> Any:
+        value, variable = self._given(name), declared.variables()[name]
+        value = command.environment(value, name) if name == "vllm_env" else value
+        if name not in command.VARIABLES or self._command is None:
+            return value
+        is_chosen = value != variable.default or name in self.of(self.host).task_vars  # which has no role's defaults
+        return variable.typed(self._command.added_to(name, value, is_chosen))
+
+    def _given(self, name: str) -> Any:
+        if name not in self._values:
+            variable = declared.variables()[name]
+            try:
+                found = _plain(self._templated(name), self.task_vars.get("omit")) if name in self.task_vars else []
+            except AnsibleError as error:
+                raise Unreadable(f"{name} cannot be read: {str(error).rstrip('.')}. Correct that.") from error
+            self._values[name] = variable.typed(found[0] if found else variable.default)
+        return self._values[name]
+
+    def _templated(self, name: str) -> list[Any]:
+        """A list of its value, which is empty for `omit`."""
+        value = self.task_vars[name]
+        is_plain = value is None or isinstance(value, (int, float)) or (isinstance(value, str) and "{" not in value)
+        if is_plain or self._templar is None or (isinstance(value, (list, dict)) and not value):
+            return [value]
+        return list(self._templar.template([_trusted(f"{{{{ {name} }}}}")]))
 
 
-def _wrong_types(variables: Mapping[str, Any], template: Callable[[Any], Any]) -> Iterator[str]:
-    for name, spec in specs().items():
-        if spec["type"] == "raw" or name not in variables or variables[name] == spec.get("default"):
-            continue
+class _InInventory(Variables):
+    def __init__(self, host: str, hostvars: Mapping[str, Any]) -> None:
+        super().__init__(hostvars)
+        self.host = host
+
+    def of(self, host: str) -> Variables:
+        return self
+
+    def _given(self, name: str) -> Any:
         try:
-            value = template(variables[name])
-        except AnsibleError:  # this playbook may not need it, and the task that does says what it lacks
-            continue
-        if not _fits(value, spec):
-            wanted = f"one of {', '.join(spec['choices'])}" if "choices" in spec else KINDS[spec["type"]]
-            wanted += f", with {KINDS[spec['elements']]} in each place" if spec.get("elements") in KINDS else ""
-            yield f"{name} is {_shown(value, spec)}. Give {wanted}."
+            return super()._given(name)
+        except FleetError as error:
+            raise type(error)(str(error).replace(name, f"{name} of {self.host}", 1)) from error
+
+    def _templated(self, name: str) -> list[Any]:
+        value = self.task_vars[name]
+        if isinstance(value, str) and re.search(r"\{\{.*\}\}", value):  # which older Ansibles leave as it is
+            raise Unreadable(f"{name} uses a variable that the inventory does not define. Define it there.")
+        return [value]
 
 
-def _fits(value: Any, spec: Mapping[str, Any]) -> bool:
-    if value is None:
-        return spec.get("default") is None or spec["type"] in ("dict", "list")
-    if spec["type"] == "str" and isinstance(value, (list, Mapping, bool)):  # Ansible would take Python's text of it
-        return False
-    wanted = {key: spec[key] for key in ("type", "choices", "elements") if key in spec}
-    return not ArgumentSpecValidator({"value": wanted}).validate({"value": value}).error_messages
+def _plain(value: Any, omit: str | None) -> Any:
+    """As it would reach a module. Before ansible-core 2.19, `omit` is a text that stands in the result."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item, omit) for key, item in value.items() if not (omit and item == omit)}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, omit) for item in value if not (omit and item == omit)]
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    return value if value is None or isinstance(value, (str, int, float)) else str(value)
 
 
-def _shown(value: Any, spec: Mapping[str, Any]) -> str:
-    """What was meant for a list or a mapping may hold a secret."""
-    if isinstance(value, (list, Mapping)) or spec["type"] in ("list", "dict"):
-        return KINDS["list" if isinstance(value, list) else "dict" if isinstance(value, Mapping) else "str"]
-    return json.dumps(value, ensure_ascii=False)[:80]
-
-
-def _near_misses(variables: Mapping[str, Any]) -> Iterator[str]:
-    for name in variables:
-        meant = None if name in specs() else likely(str(name))
-        if meant and not _is_users_own(name, meant, variables):
-            yield f"{name} is no variable of fleetops.vllm. Write {meant}, or give your own variable another name."
-
-
-def likely(name: str) -> str | None:
-    """The variable of ours that `name` is a slip for."""
-    prefixed = re.fullmatch(r"(?:v+l{1,3}m+|vll|vlml|lvlm)[_-]?(.+)", name.lower())
-    if not prefixed or prefixed[1] in OTHER_WORDS:
-        return None
-    stem = re.sub(r"[_-]", "", prefixed[1])
-    stems = {known[len("vllm_") :].replace("_", ""): known for known in specs()}
-    slips = [each for each in stems if sorted(each) == sorted(stem) or _differs_in_one_letter(each, stem)]
-    found = difflib.get_close_matches(stem, stems, 1, CLOSE) or slips
-    return stems[found[0]] if found else None
-
-
-def _differs_in_one_letter(one: str, other: str) -> bool:
-    return len(one) == len(other) > 4 and sum(a != b for a, b in zip(one, other)) == 1
-
-
-def _is_users_own(name: str, meant: str, variables: Mapping[str, Any]) -> bool:
-    """Another variable's template reads it, or it is a list or a mapping where ours is one value.
-
-    One that is only spelled otherwise has to be read by the variable that it stands for.
-    """
-    if len({re.sub(r"[_-]", "", each.lower()) for each in (name, meant)}) == 1:
-        return _is_read(name, [variables.get(meant)])
-    if isinstance(variables[name], (list, dict)) and specs()[meant]["type"] in ("str", "int", "float", "bool"):
-        return True
-    return _is_read(name, [variables[other] for other in variables if other not in ("hostvars", "vars", "groups")])
-
-
-def _is_read(name: str, values: list[object]) -> bool:
-    reads = re.compile(rf"\{{[{{%].*\b{re.escape(name)}\b", re.DOTALL)
-
-    def is_in(value: object) -> bool:
-        if isinstance(value, (dict, list)):
-            return any(map(is_in, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, str) and bool(reads.search(value))
-
-    return is_in(values)
+def check(task_vars: Mapping[str, Any], template: Any) -> None:
+    Variables(task_vars, SimpleNamespace(template=lambda each: [template(each[0])])).check()

@@ -14,34 +14,38 @@ argument_specs:
           - default
       vllm_forbid_log:
         description: Texts that must not be in the server's log, beyond the collection's and the packs' own. It
-          is a list.
+          is a list of texts, each of one line and none of them empty.
         type: raw
         default: []
       vllm_require_log:
-        description: Texts that must be in the server's log, beyond the packs' own. It is a list.
+        description: Texts that must be in the server's log, beyond the packs' own. It is a list of texts, each
+          of one line and none of them empty.
         type: raw
         default: []
       vllm_allow_log:
-        description: A line of the log that has one of these texts is never forbidden. It is a list.
+        description: A line of the log that has one of these texts is never forbidden. It is a list of texts, each
+          of one line and none of them empty.
         type: raw
         default: []
       vllm_ready_timeout:
-        description: Seconds that the server may take to load. A process that dies fails at once. It is a number.
+        description: Seconds that the server may take to load. A process that dies fails at once. It is a number
+          of 0 or more.
         type: raw
         default: 1800
       vllm_request_timeout:
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
-          as not answering, and a deploy restarts it. It is a number.
+          as not answering, and a deploy restarts it. It is a number of 0 or more.
         type: raw
         default: 120
       vllm_agreement:
         description: Compare a new release's log-probabilities with the last good release's, and with its own. C(true),
-          C(false), or C(serial) for a server that survives only one prefill at a time.
+          C(false), or C(serial) for a server that survives only one prefill at a time. It is one of true, false,
+          serial.
         type: raw
         default: true
       vllm_agreement_limit:
         description: The largest difference that passes. The default follows the dtype and the last good release's
-          noise. It is a number.
+          noise. It is a number of 0 or more.
         type: raw
       vllm_expect_change:
         description: This deploy is meant to change the answers. Report the difference, and do not fail on it. It
@@ -49,13 +53,13 @@ argument_specs:
         type: raw
         default: false
       vllm_min_tokens_per_second:
-        description: Fail a new release that decodes more slowly than this. It is a number.
+        description: Fail a new release that decodes more slowly than this. It is a number of 0 or more.
         type: raw
         default: 0
       vllm_max_slowdown:
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
           100 allows any speed. By default, one with the same model and flags fails if it is five times as slow.
-          It is a number.
+          It is a number of 0 or more.
         type: raw
       vllm_state_dir:
         description: The folder on the node for the store, the releases and the journal. It must be the server's
@@ -67,5 +71,6 @@ argument_specs:
         type: raw
       vllm_secret_env:
         description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.
+          It is a mapping.
         type: raw
         default: {}

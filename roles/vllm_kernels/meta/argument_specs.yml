@@ -14,5 +14,6 @@ argument_specs:
           The default is those of the node's GPUs.
         type: raw
       vllm_build_jobs:
-        description: The most compilers to run at once. Cores and free memory cap it too.
+        description: The most compilers to run at once. Cores and free memory cap it too. It is a whole number of
+          0 or more.
         type: raw

@@ -34,7 +34,7 @@ argument_specs:
         default: false
       vllm_keep_releases:
         description: How many releases the node keeps for rollbacks. The one before the latest always stays. It
-          is a whole number.
+          is a whole number of 0 or more.
         type: raw
         default: 5
       vllm_originals:
@@ -82,7 +82,8 @@ argument_specs:
           The default is those of the node's GPUs.
         type: raw
       vllm_build_jobs:
-        description: The most compilers to run at once. Cores and free memory cap it too.
+        description: The most compilers to run at once. Cores and free memory cap it too. It is a whole number of
+          0 or more.
         type: raw
       vllm_model:
         description: The model's folder on the node, or its name on a hub. Only an image can do without. It is a

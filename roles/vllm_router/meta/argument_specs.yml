@@ -17,7 +17,7 @@ argument_specs:
         type: raw
         default: 127.0.0.1
       vllm_router_port:
-        description: The port that clients use. It is a whole number.
+        description: The port that clients use. It is a whole number from 1 to 65535.
         type: raw
         default: 8080
       vllm_router_allow_unauthenticated:
@@ -35,7 +35,7 @@ argument_specs:
         type: raw
         default: 127.0.0.1
       vllm_router_metrics_port:
-        description: The port of those metrics. It is a whole number.
+        description: The port of those metrics. It is a whole number from 1 to 65535.
         type: raw
         default: 29000
       vllm_router_request_timeout:
@@ -48,7 +48,8 @@ argument_specs:
         type: raw
         default: 30
       vllm_router_member_timeout:
-        description: Seconds that a run waits for the router to take a server, or to let go of one. It is a number.
+        description: Seconds that a run waits for the router to take a server, or to let go of one. It is a number
+          of 0 or more.
         type: raw
         default: 60
       vllm_router_python:

@@ -18,7 +18,7 @@ argument_specs:
         type: raw
       vllm_model_bandwidth:
         description: The most MiB a second that the hub or source host, the controller and each node send of it.
-          0 is no limit. It is a number.
+          0 is no limit. It is a number of 0 or more.
         type: raw
         default: 0
       vllm_model_peers:
@@ -30,7 +30,7 @@ argument_specs:
         description: The node's address for that. The default is C(vllm_address). It is a text.
         type: raw
       vllm_model_peer_port:
-        description: The node's port for that. 0 is any free one. It is a whole number.
+        description: The node's port for that. 0 is any free one. It is a whole number from 0 to 65535.
         type: raw
         default: 0
       vllm_args:
@@ -43,7 +43,7 @@ argument_specs:
         type: raw
         default: 127.0.0.1
       vllm_port:
-        description: The port to listen on. It is a whole number.
+        description: The port to listen on. It is a whole number from 1 to 65535.
         type: raw
         default: 8000
       vllm_address:
@@ -52,9 +52,11 @@ argument_specs:
         type: raw
       vllm_replica:
         description: Hosts with the same value form one server, whose head is the first of them. Set it in the inventory.
+          It is a text.
         type: raw
       vllm_replica_port:
-        description: The head's port at which a replica's ranks meet. It takes the next one too. It is a whole number.
+        description: The head's port at which a replica's ranks meet. It takes the next one too. It is a whole number
+          from 1 to 65534.
         type: raw
         default: 29501
       vllm_router_host:
@@ -66,6 +68,7 @@ argument_specs:
         type: raw
       vllm_secret_env:
         description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.
+          It is a mapping.
         type: raw
         default: {}
       vllm_allow_unauthenticated:
@@ -79,20 +82,20 @@ argument_specs:
         type: raw
         default: auto
       vllm_service_name:
-        description: The systemd unit's name. It is a text.
+        description: The systemd unit's name. It is a name of letters, digits, dots, dashes and underscores.
         type: raw
         default: vllm
       vllm_user:
         description: The server's account, created as a system account if need be. The default is C(vllm) under
-          systemd, and otherwise the account that deploys. It is a text.
+          systemd, and otherwise the account that deploys. It is a name of letters, digits, dots, dashes and underscores.
         type: raw
       vllm_stop_timeout:
-        description: Seconds between SIGTERM and SIGKILL. It is a whole number.
+        description: Seconds between SIGTERM and SIGKILL. It is a whole number of 0 or more.
         type: raw
         default: 30
       vllm_hang_timeout:
         description: Seconds after which the node restarts a server that has requests and makes no progress. It
-          must be longer than the longest prefill. C(0) never does. It is a whole number.
+          must be longer than the longest prefill. C(0) never does. It is a whole number of 0 or more.
         type: raw
         default: 0
       vllm_load:
@@ -103,10 +106,11 @@ argument_specs:
         default: false
       vllm_drain_timeout:
         description: Seconds that requests in progress may take before the stop cuts them. The default is the C(vllm_router_request_timeout)
-          of the server's router, or else 1800. It is a number.
+          of the server's router, or else 1800. It is a number of 0 or more.
         type: raw
       vllm_rehearsal_timeout:
-        description: Seconds that each child process of a rehearsal, or each self-test, may take. It is a number.
+        description: Seconds that each child process of a rehearsal, or each self-test, may take. It is a number
+          of 0 or more.
         type: raw
         default: 600
       vllm_rehearse_only:
@@ -119,15 +123,16 @@ argument_specs:
         type: raw
         default: false
       vllm_label:
-        description: This deploy's name across the fleet. The default is the time in UTC.
+        description: This deploy's name across the fleet. The default is the time in UTC. It is a text.
         type: raw
       vllm_batch_size:
         description: How many nodes restart at once after the canaries, or a percentage. The first host's value
-          counts.
+          counts. It is a whole number of 1 or more, or a percentage like 10%.
         type: raw
         default: 1
       vllm_failure_budget:
         description: How many nodes may fail before the rollout halts, or a percentage. The first host's value counts.
+          It is a whole number of 0 or more, or a percentage like 10%.
         type: raw
         default: 0
       vllm_on_failure:
@@ -137,11 +142,13 @@ argument_specs:
         default: halt
       vllm_min_available:
         description: How many of the run's nodes must keep serving, or a percentage, which is rounded up. Batches
-          shrink to fit, and a step that cannot is refused. The first host's value counts.
+          shrink to fit, and a step that cannot is refused. The first host's value counts. It is a whole number
+          of 0 or more, or a percentage like 10%.
         type: raw
         default: 0
       vllm_soak_seconds:
-        description: How long a deploy's canary must stay well in service before the rollout goes on. It is a number.
+        description: How long a deploy's canary must stay well in service before the rollout goes on. It is a number
+          of 0 or more.
         type: raw
         default: 0
       vllm_before_drain_tasks:
@@ -152,6 +159,7 @@ argument_specs:
         type: raw
       vllm_rollback_to:
         description: The label of the deploy to which the rollback playbook returns. By default it undoes the latest.
+          It is a text.
         type: raw
       vllm_fail_on_drift:
         description: Let the status playbook fail where managed files have drifted. It shows them either way. It
@@ -159,7 +167,7 @@ argument_specs:
         type: raw
         default: true
       vllm_log_lines:
-        description: How many lines the logs playbook shows of each node. It is a whole number.
+        description: How many lines the logs playbook shows of each node. It is a whole number of 1 or more.
         type: raw
         default: 100
       vllm_prometheus_file:
@@ -180,7 +188,8 @@ argument_specs:
         type: raw
         default: exports
       vllm_export_release:
-        description: The label or id of the release to export. The default is the node's last good one.
+        description: The label or id of the release to export. The default is the node's last good one. It is a
+          text.
         type: raw
       vllm_export_image:
         description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
@@ -200,13 +209,13 @@ argument_specs:
         type: raw
         default: {}
       vllm_compare_rounds:
-        description: How often the compare playbook starts and measures each variant, from 2 to 20. It is a whole
-          number.
+        description: How often the compare playbook starts and measures each variant. It is a whole number from
+          2 to 20.
         type: raw
         default: 3
       vllm_compare_silence:
         description: Seconds without a call from the compare playbook, after which the node returns to its release
-          by itself. It is a number.
+          by itself. It is a number of 0 or more.
         type: raw
         default: 60
       vllm_compare_dir:
@@ -221,7 +230,7 @@ argument_specs:
           It finds C(vllm_api_key) in C($FLEETOPS_VLLM_API_KEY). It is a text.
         type: raw
       vllm_legacy_port:
-        description: That server's port, if it is not C(vllm_port). It is a whole number.
+        description: That server's port, if it is not C(vllm_port). It is a whole number from 1 to 65535.
         type: raw
       vllm_python:
         description: The service's interpreter. The default is the first C(python3) on the service's C(PATH). It
@@ -281,7 +290,7 @@ argument_specs:
         default: false
       vllm_keep_releases:
         description: How many releases the node keeps for rollbacks. The one before the latest always stays. It
-          is a whole number.
+          is a whole number of 0 or more.
         type: raw
         default: 5
       vllm_originals:
@@ -300,7 +309,8 @@ argument_specs:
           The default is those of the node's GPUs.
         type: raw
       vllm_build_jobs:
-        description: The most compilers to run at once. Cores and free memory cap it too.
+        description: The most compilers to run at once. Cores and free memory cap it too. It is a whole number of
+          0 or more.
         type: raw
       vllm_checks:
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
@@ -311,34 +321,38 @@ argument_specs:
           - default
       vllm_forbid_log:
         description: Texts that must not be in the server's log, beyond the collection's and the packs' own. It
-          is a list.
+          is a list of texts, each of one line and none of them empty.
         type: raw
         default: []
       vllm_require_log:
-        description: Texts that must be in the server's log, beyond the packs' own. It is a list.
+        description: Texts that must be in the server's log, beyond the packs' own. It is a list of texts, each
+          of one line and none of them empty.
         type: raw
         default: []
       vllm_allow_log:
-        description: A line of the log that has one of these texts is never forbidden. It is a list.
+        description: A line of the log that has one of these texts is never forbidden. It is a list of texts, each
+          of one line and none of them empty.
         type: raw
         default: []
       vllm_ready_timeout:
-        description: Seconds that the server may take to load. A process that dies fails at once. It is a number.
+        description: Seconds that the server may take to load. A process that dies fails at once. It is a number
+          of 0 or more.
         type: raw
         default: 1800
       vllm_request_timeout:
         description: Seconds that each request of a check may take. A server that takes longer for C(/health) counts
-          as not answering, and a deploy restarts it. It is a number.
+          as not answering, and a deploy restarts it. It is a number of 0 or more.
         type: raw
         default: 120
       vllm_agreement:
         description: Compare a new release's log-probabilities with the last good release's, and with its own. C(true),
-          C(false), or C(serial) for a server that survives only one prefill at a time.
+          C(false), or C(serial) for a server that survives only one prefill at a time. It is one of true, false,
+          serial.
         type: raw
         default: true
       vllm_agreement_limit:
         description: The largest difference that passes. The default follows the dtype and the last good release's
-          noise. It is a number.
+          noise. It is a number of 0 or more.
         type: raw
       vllm_expect_change:
         description: This deploy is meant to change the answers. Report the difference, and do not fail on it. It
@@ -346,11 +360,11 @@ argument_specs:
         type: raw
         default: false
       vllm_min_tokens_per_second:
-        description: Fail a new release that decodes more slowly than this. It is a number.
+        description: Fail a new release that decodes more slowly than this. It is a number of 0 or more.
         type: raw
         default: 0
       vllm_max_slowdown:
         description: Fail a new release that decodes more slowly than the last good one by more than this percentage.
           100 allows any speed. By default, one with the same model and flags fails if it is five times as slow.
-          It is a number.
+          It is a number of 0 or more.
         type: raw

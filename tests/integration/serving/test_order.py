@@ -182,10 +182,10 @@ def test_a_node_that_stays_unreachable_is_reported_and_counts(trio):
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
-        ({"vllm_failure_budget": -1}, "vllm_failure_budget is '-1'. Give a whole number"),
-        ({"vllm_batch_size": 0}, "vllm_batch_size is '0'"),
-        ({"vllm_batch_size": 1.5}, "vllm_batch_size is '1.5'"),
-        ({"vllm_min_available": "most"}, "vllm_min_available is 'most'"),
+        ({"vllm_failure_budget": -1}, "vllm_failure_budget is -1. Give a whole number"),
+        ({"vllm_batch_size": 0}, "vllm_batch_size is 0."),
+        ({"vllm_batch_size": 1.5}, "vllm_batch_size is 1.5."),
+        ({"vllm_min_available": "most"}, 'vllm_min_available is "most"'),
         ({"vllm_soak_seconds": -5}, "vllm_soak_seconds is -5"),
         ({"vllm_secret_env": {"TOKEN=s3cret": ""}}, "Entry 1 of vllm_secret_env cannot be a variable"),
         ({"vllm_after_verify_tasks": "/no/such.yml"}, "which is no file on the controller"),

@@ -146,7 +146,7 @@ def test_every_key_of_a_list_is_taken(single):
 def test_ansible_says_a_wrong_variable_in_one_line_and_the_role_has_a_canary(fleet_of, tmp_path):
     fleet = fleet_of(2)
     run = fleet.run("deploy", vllm_port="eighty")
-    assert run.data["nodes"]["node1"]["failure"] == 'vllm_port is "eighty". Give a whole number.'
+    assert run.data["nodes"]["node1"]["failure"] == 'vllm_port is "eighty". Give a whole number from 1 to 65535.'
     assert len(run.output.splitlines()) < 70
     (tmp_path / "own.yml").write_text("- {hosts: all, gather_facts: false, roles: [fleetops.vllm.vllm_server]}\n")
     run = fleet.run(tmp_path / "own", vllm_apikey="k")

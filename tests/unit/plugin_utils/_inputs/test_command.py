@@ -4,13 +4,13 @@ import subprocess
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import command as options
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import command_words as words
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import requests
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs.variables import Variables
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 MODULE = "-m vllm.entrypoints.openai.api_server"
-SERVER = {"model": None, "args": {}, "host": "127.0.0.1", "port": 8000}
 PASTED = """\
 # from the wiki
 $PREFIX A=1 B='two words' vllm serve /m \\
@@ -19,10 +19,11 @@ $PREFIX A=1 B='two words' vllm serve /m \\
 """
 
 
-def staged(command, inventory=(), python=None, env=None, **server):
-    given = {"command": command, "python": python, "env": env or {}, "server": {**SERVER, **server}}
-    result = options.for_stage(given, inventory)
-    return {**result.pop("server"), **result}
+def staged(command, inventory=(), **others):
+    given = {f"vllm_{name}": value for name, value in {"command": command, **others}.items()}
+    request = requests.read(Variables({**given, "hostvars": {"": dict.fromkeys(inventory)}}))
+    server = {name: getattr(request.server, name) for name in ("model", "host", "port", "args")}
+    return {"python": request.interpreter, "env": request.env, **server}
 
 
 @pytest.mark.parametrize("prefix", ["", "env", "export", "exec env", "nohup"])
@@ -47,7 +48,7 @@ def test_every_way_to_paste_one_command(prefix, saved):
         "env": {"A": "1", "B": "two words"},
         "model": "/m",
         "host": "127.0.0.1",
-        "port": "9000",
+        "port": 9000,
         "args": {"--max-model-len": 8192, "--rope-scaling": {"factor": 4.0}, "--enforce-eager": True},
     }
 
@@ -130,7 +131,7 @@ def test_the_interpreter(program, python, expected):
 )
 def test_the_model_need_not_come_first_and_an_images_arguments_need_no_program(command):
     found = staged(command)
-    assert [found[name] for name in ("model", "port", "args", "env")] == ["/m", "9", {"--dtype": "half"}, {"A": "1"}]
+    assert [found[name] for name in ("model", "port", "args", "env")] == ["/m", 9, {"--dtype": "half"}, {"A": "1"}]
 
 
 @pytest.mark.parametrize("command", [None, ["--model", "/m"]])

@@ -1,6 +1,6 @@
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.load import Load
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import loads, settings
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import loads
 
 from tests.support.pack_files import refusal
 
@@ -62,7 +62,7 @@ def test_the_variable_as_a_survey_gives_it(given, load):
     "given", ["a.jsonl", {"concurency": 2}, {"requests": 0}, {"concurrency": 999}, {"file": "a", "max_tokens": 1}]
 )
 def test_a_wrong_setting_is_refused(given):
-    assert "vllm_load is" in refusal(settings.read, {"load": given})
+    assert "vllm_load is" in refusal(loads.settings, given)
 
 
 @pytest.mark.parametrize(("tokens", "said"), [(5, "Raise prompt_tokens"), (4000, "max_model_len of 2048")])
