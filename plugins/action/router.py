@@ -12,14 +12,15 @@ from ..module_utils._router.membership import Move
 from ..module_utils._router.service import Order
 from ..module_utils._router.settings import Settings
 from ..module_utils._store import codec
-from ..plugin_utils._actions.runtime_action import RuntimeAction
+from ..plugin_utils._actions.action import NodeAction
 from ..plugin_utils._router.members import Routing
+from ..plugin_utils._supply import runtimes
 
 LOCK = Path(__file__).resolve().parents[2] / "files" / "vllm-router.lock"
 TIMEOUT = 60
 
 
-class ActionModule(RuntimeAction):
+class ActionModule(NodeAction):
     module = "router"
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
@@ -51,12 +52,12 @@ class ActionModule(RuntimeAction):
         if given["state_dir"] != self.inventory.state_dir(self.host):
             raise FleetError("Set vllm_router_state_dir in the inventory: a rollout looks there to find the router.")
         wanted = {"lock": str(LOCK), **(given["runtime"] or {})}
-        runtime = self.read_runtime(wanted, "vllm_router_runtime", "vllm-router")
+        runtime = runtimes.read(self, wanted, "vllm_router_runtime", "vllm-router")
         options = {"state_dir": given["state_dir"], "secrets": self.inventory.key(list(members))}
         ranks = [host for host in self.inventory.naming(self.host) if host not in members]
         order = codec.encode(Order(self.host, _settings(given), members, ranks, self._timeout(self.host)))
         self.call({**options, "step": "check", "call": order})
-        python = self.provide(runtime, given, bool(self._task.check_mode))["python"]
+        python = runtimes.provide(self, runtime, given, bool(self._task.check_mode))["python"]
         result = self.call({**options, "step": "present", "call": {**order, "python": python}})
         if "members" in result:
             states = ", ".join(f"{name} {state}" for name, state in result["members"].items())

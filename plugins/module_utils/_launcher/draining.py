@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Iterable, Iterator
 
 from .._base import locks, ports
 from .._engine import progress
@@ -27,13 +27,6 @@ class Limits:
 
     timeout: float
     hang: float  # without any progress
-
-
-class _Insider(Client):
-    """One that a draining guard lets in."""
-
-    def send(self, request: Mapping[str, Any], timeout: float) -> dict[str, Any]:
-        return super().send({**request, "path": f"{request['path']}?{guard.DRAINS_OWN}"}, timeout)
 
 
 def is_under_way(run_folder: str) -> bool:
@@ -57,7 +50,7 @@ def drained(
     tallies = [path for pid in pids if (path := Path(run_folder, f"{pid}.{guard.REQUESTS}")).exists()]
     if tallies:
         with locks.locked(run_folder, QUIET):
-            yield _Guarded(server, _Insider(server, key), limits, tallies).wait()
+            yield _Guarded(server, Client(server, key, f"?{guard.DRAINS_OWN}"), limits, tallies).wait()
     else:
         yield _Unguarded(server, Client(server, key), limits).wait()
 
