@@ -5,18 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from ..module_utils._base.errors import FleetError
-from ..plugin_utils._actions.pack_action import PackAction
+from ..plugin_utils._actions.action import NodeAction
 from ..plugin_utils._packs import pin_files
 from ..plugin_utils._packs.loader import SHIPPED
+from ..plugin_utils._supply import needs
 
 
-class ActionModule(PackAction):
+class ActionModule(NodeAction):
     module = "pin"
     rescues_unreachable = False
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        result = super().act(args)
-        packs = zip(self.bundle.packs, self.bundle.folders)
+        result, bundle = needs.apply_packs(self, self.module, args)
+        packs = zip(bundle.packs, bundle.folders)
         own = {pack["name"]: folder for pack, folder in packs if folder.resolve().parent != SHIPPED}
         if not own:
             raise FleetError("Only shipped packs are listed, and those are pinned already. List your pack's folder.")

@@ -85,12 +85,13 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import EDITS, PACKS, RETENTION, conclude
 from ..module_utils._files import standalone
+from ..module_utils._records import needs
 
 
 def main() -> None:
     module = AnsibleModule({**PACKS, **EDITS, **RETENTION, "python": {"type": "path"}}, supports_check_mode=True)
     options = {**module.params, "python": module.params["python"] or sys.executable}
-    conclude(module, lambda: standalone.patch(options, module.check_mode, module._diff))
+    conclude(module, lambda: needs.answer(lambda: standalone.patch(options, module.check_mode, module._diff)))
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import PACKS, conclude
 from ..module_utils._files import standalone
+from ..module_utils._records import needs
 
 
 def main() -> None:
@@ -69,7 +70,7 @@ def main() -> None:
     }
     module = AnsibleModule(spec, supports_check_mode=True)
     options = {**module.params, "python": module.params["python"] or sys.executable}
-    conclude(module, lambda: standalone.pins(options))
+    conclude(module, lambda: needs.answer(lambda: standalone.pins(options)))
 
 
 if __name__ == "__main__":
