@@ -19,7 +19,7 @@ from plugins.module_utils._files.kernels.build import build
 from plugins.module_utils._files.kernels.cache import Cache
 from plugins.module_utils._probe import node
 from plugins.module_utils._probe.environment import service_environment
-from plugins.plugin_utils._actions.pack_action import write_archive
+from plugins.module_utils._store import parcels
 from plugins.plugin_utils._packs import loader
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,7 +33,7 @@ def patch(dest: Path, python: str, packs: list[str], work: Path) -> None:
     bundle = loader.load(packs, os.path.abspath, _no_templates)
     search = {"PYTHONPATH": os.pathsep.join(filter(None, (str(dest), os.environ.get("PYTHONPATH"))))}
     with (work / "archive").open("wb") as archive:
-        write_archive(archive, bundle.sources)
+        parcels.pack(archive, bundle.sources)
     options = {"python": python, "env": search, "roots": "active", "overwrite_edits": False, "keep_releases": 1}
     inputs = {"packs": bundle.packs, "archive": archive.name, "state_dir": str(work / "state")}
     standalone.patch({**options, **inputs}, check_mode=False, with_diff=False)

@@ -13,7 +13,7 @@ from tests.support.fleet import Fleet, wait_for
 from tests.support.kernels import ANSWER, LIBRARY
 from tests.support.nodes import program
 from tests.support.pack_files import refusal, write_pack
-from tests.support.service import Service
+from tests.support.played_node import PlayedNode
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,6 @@ SELF_TEST = """import ctypes, os, vllm
 assert ctypes.CDLL(vllm.__path__[0] + "/libexample.so").answer() == 42
 print(os.environ["NODE"], file=open(os.environ["TESTED"], "a"))
 """
-HOST = {"toolchain": "host"}
 FAILING = {
     "name": "nice_to_have",
     "command": "exit 1",
@@ -106,17 +105,18 @@ def test_a_build_outlives_its_connection_and_the_next_run_picks_it_up(tmp_path):
 
 @pytest.fixture
 def node(tmp_path):
-    service = Service(tmp_path / "node")
-    service.env.update(NODE="node", TESTED=str(tmp_path / "tested"))
-    yield service
-    service.stop()
+    node = PlayedNode(tmp_path / "node")
+    node.env.update(NODE="node", TESTED=str(tmp_path / "tested"))
+    node.variables["vllm_toolchain"] = "host"
+    yield node
+    node.close()
 
 
 def test_a_kernel_with_wrong_numbers_is_caught_while_the_old_server_serves(node, tmp_path):
-    node.deploy(*kernel_pack(tmp_path)["vllm_packs"], kernels=HOST)
+    node.deploy(*kernel_pack(tmp_path)["vllm_packs"])
     before = node.debug()["pid"], (node.site / "vllm/libexample.so").read_bytes()
     wrong = kernel_pack(tmp_path, ANSWER.replace("42", "41"))["vllm_packs"]
-    assert "failed its self-test" in refusal(node.deploy, *wrong, kernels=HOST)
+    assert "failed its self-test" in refusal(node.deploy, *wrong)
     assert (node.debug()["pid"], (node.site / "vllm/libexample.so").read_bytes()) == before
 
 
@@ -124,15 +124,15 @@ def test_deleting_the_cache_tries_a_failed_optional_build_again(node, tmp_path):
     outputs = [{"src": "out.bin", "dest": "vllm/", "load": "none"}]
     flaky = {**FAILING, "command": f"cp {tmp_path}/out.bin .", "outputs": outputs}
     packs = kernel_pack(tmp_path, more=[flaky])["vllm_packs"]
-    node.deploy(*packs, kernels=HOST)
+    node.deploy(*packs)
     (tmp_path / "out.bin").write_text("built")
-    assert node.deploy(*packs, kernels=HOST)["todo"] == []
+    assert node.deploy(*packs)["result"] == "unchanged"
 
     shutil.rmtree(node.state / "kernels")
-    node.deploy(*packs, kernels=HOST)
+    node.deploy(*packs)
 
     assert (node.site / "vllm/out.bin").read_text() == "built"
-    assert node.deploy(*packs, kernels=HOST)["todo"] == []
+    assert node.deploy(*packs)["result"] == "unchanged"
 
 
 def test_a_fleet_runs_a_shell_script_once_and_leaves_its_other_writes_behind(tmp_path):

@@ -18,7 +18,7 @@ def node(tmp_path_factory):
         assert "known_answer" in node.started(MODEL, enable_prefix_caching=False)
         yield node
     finally:
-        node.stop()
+        node.close()
 
 
 def test_invocations_needs_the_key(node):

@@ -29,7 +29,7 @@ def test_a_model_that_does_not_generate_passes_the_check_that_suits_it(tmp_path,
         assert node.started(model, max_model_len=256) == ["models", check, "api_key"]
         assert [node.post(path, {"input": "Hi"}, auth=False)[0] for path in ("/pooling", "/rerank")] == [401, 401]
     finally:
-        node.stop()
+        node.close()
 
 
 def test_the_version_before_serves_too(tmp_path):
@@ -37,7 +37,7 @@ def test_the_version_before_serves_too(tmp_path):
     try:
         assert "known_answer" in node.started(MODEL)
     finally:
-        node.stop()
+        node.close()
 
 
 def test_the_demo_answers(tmp_path):

@@ -4,14 +4,14 @@ import json
 import urllib.error
 import urllib.request
 
-from tests.support.service import Service
+from tests.support.played_node import PlayedNode
 from tools import install, runtimes
 
 FLAGS = {"dtype": "float32", "enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
 FLAGS.update(kv_cache_memory_bytes=128 << 20, max_model_len=512, served_model_name="model")
 
 
-class CurrentVllm(Service):
+class CurrentVllm(PlayedNode):
     def __init__(self, folder, series=runtimes.CURRENT):
         super().__init__(folder, python=runtimes.python(series))
         self.site, self.key = folder / "real", "s3cret-one"
@@ -20,8 +20,9 @@ class CurrentVllm(Service):
 
     def started(self, model, **flags):
         """Returns the names of the checks that it passed."""
-        staged = self.stage("cpu_current", server={"model": str(model), "args": {**FLAGS, **flags}}, roots="active")
-        return self.verify(pid=self.start(staged)["pid"], ready_timeout=1200, request_timeout=600)["passed"]
+        self.variables.update(vllm_roots="active", vllm_ready_timeout=1200, vllm_request_timeout=600)
+        deployed = self.deploy("cpu_current", vllm_model=str(model), vllm_args={**FLAGS, **flags})
+        return next(line for line in deployed["lines"] if "verified: " in line).partition("verified: ")[2].split(", ")
 
     def post(self, path, body, auth=True):
         """The status, and the answer."""

@@ -18,6 +18,13 @@ def program(path, script):
     return write(path, f"#!/bin/sh\n{script}\n", 0o755)
 
 
+def nvidia_smi(host, count):
+    """Gives the host that many cards."""
+    rows = (f"{n}, NVIDIA H100, 81559 MiB, 1234 MiB, 0 %, 30 C, GPU-{n}abc, 570.1, 9.0" for n in range(count))
+    tool = program(host.folder / "bin/nvidia-smi", "\n".join(f"echo '{row}'" for row in rows))
+    host.env["PATH"] = f"{tool.parent}:/usr/bin:/bin"
+
+
 def install(site, name, version, init="raise SystemExit('imported')\n"):
     """A distribution that, by default, ends whatever imports it."""
     write(site / name / "__init__.py", init)

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 from tests.support.pack_files import refusal
-from tests.support.service import Service
+from tests.support.played_node import PlayedNode
 from tools import install, runtimes
 from tools.layout import MODEL, VENDOR_PYTHON, VENDOR_SITE
 
@@ -27,7 +27,7 @@ print(json.dumps([switches, short, spellings]))
 """
 
 
-class RealParser(Service):
+class RealParser(PlayedNode):
     def __init__(self, folder, series):
         is_old = series == install.VLLM_VERSION
         super().__init__(folder, python=VENDOR_PYTHON if is_old else runtimes.python(series))
@@ -42,8 +42,8 @@ class RealParser(Service):
         return json.loads(printed.splitlines()[-1])
 
     def rehearse(self, args):
-        server = {"args": args, "model": str(MODEL), "manager": "baked", "host": "0.0.0.0"}
-        return self.prepare(self.stage(server=server, roots="active"))
+        image = {"vllm_service_manager": "baked", "vllm_host": "0.0.0.0", "vllm_roots": "active"}
+        return super().rehearse(vllm_args=args, vllm_model=str(MODEL), **image)["result"] == "rehearsed"
 
     def refusal(self, args):
         return refusal(self.rehearse, args)

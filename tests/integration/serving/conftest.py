@@ -2,15 +2,15 @@ import pytest
 
 from tests.support.fleet import Fleet
 from tests.support.played_fleet import PlayedFleet
-from tests.support.service import Service
+from tests.support.played_node import PlayedNode
 from tests.support.simulated_fleet import SimulatedFleet
 
 
 @pytest.fixture
 def node(tmp_path):
-    service = Service(tmp_path)
-    yield service
-    service.stop()
+    node = PlayedNode(tmp_path)
+    yield node
+    node.close()
 
 
 @pytest.fixture

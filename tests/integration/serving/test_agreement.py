@@ -72,8 +72,6 @@ def test_a_server_without_log_probabilities_deploys_and_the_summary_says_so(flee
 
 def test_a_server_in_service_is_compared_with_its_own_baseline(node):
     node.deploy(node.pack("thinks"))
-    found = node.verify()["agreement"]
-    assert (found["agrees_with"], set(found["sizes"])) == (
-        "its baseline",
-        {"the same request twice", "fixed prompts", "a chat"},
-    )
+    found = node.play("verify")
+    assert "It agrees with its baseline" in found["summary"]
+    assert set(found["agreement"]["sizes"]) == {"the same request twice", "fixed prompts", "a chat"}

@@ -62,7 +62,7 @@ def without_room(monkeypatch):
 def test_releases_share_one_copy_of_an_unchanged_file_and_the_vendor_has_none_of_it(node):
     before = snapshot(node.site)
     for __ in range(2):
-        node.stage(node.pack(), install="beside")
+        node.rehearse(node.pack(), **BESIDE)
     first, second = packages(node)
     assert (first / SERVER).samefile(second / SERVER) and not (first / SERVER).is_symlink()
     assert (first / SERVER).read_bytes() == (node.site / SERVER).read_bytes()
@@ -119,20 +119,20 @@ def test_a_rollback_mends_a_kept_view(single):
 @pytest.mark.slow
 def test_an_edit_of_a_views_unchanged_file_is_drift_and_a_new_time_is_not(node):
     pack = node.pack()
-    node.deploy(pack, install="beside")
+    node.deploy(pack, **BESIDE)
     file = packages(node)[0] / SERVER
     os.utime(file, (1, 1))
     assert node.status()["drift"] == []
     content = break_in_place(file)
     assert node.status()["drift"] == [{"path": str(file), "kind": "edited"}]
-    assert "edited by hand" in refusal(node.stage, pack, install="beside")
-    assert node.deploy(pack, install="beside", overwrite_edits=True)["reasons"] == ["files drifted"]
+    assert "edited by hand" in refusal(node.deploy, pack, **BESIDE)
+    assert "(files drifted)" in node.deploy(pack, **BESIDE, vllm_overwrite_edits=True)["summary"]
     assert (file.read_bytes(), len(list(node.state.glob("edited/**/api_server.py")))) == (content, 1)
 
 
 def test_a_view_that_would_fill_the_disk_is_refused_and_takes_no_space(node, monkeypatch):
     without_room(monkeypatch)
-    assert "has 100 MiB free" in refusal(node.stage, node.pack(), install="beside")
+    assert "has 100 MiB free" in refusal(node.deploy, node.pack(), **BESIDE)
     assert packages(node) == []
 
 
@@ -148,7 +148,7 @@ def test_without_room_to_replace_hard_links_a_deploy_is_refused_and_a_rollback_w
 
 def test_the_rehearsal_sees_the_release(node):
     pack = node.pack(steps=[put("vllm/x.py", "import absent\n")], imports=["vllm.x"])
-    assert "No module named 'absent'" in refusal(node.prepare, node.stage(pack, install="beside"))
+    assert "No module named 'absent'" in refusal(node.deploy, pack, **BESIDE)
 
 
 @pytest.mark.slow
@@ -179,7 +179,7 @@ def test_wheels_new_packages_and_deletions_reach_the_server(node):
     with (pack / "pins.sha256").open("a") as pins:
         pins.write(f"{sha('')}  spare/__init__.py\n")
     before = snapshot(node.site)
-    node.deploy(str(pack), install="beside")
+    node.deploy(str(pack), **BESIDE)
     code = "import extra, helper.new, importlib.metadata as m; print(m.version('helper'))"
     assert as_served(node, code).stdout == "2.0\n"
     for gone in ("helper.old", "spare"):
@@ -190,18 +190,18 @@ def test_wheels_new_packages_and_deletions_reach_the_server(node):
 @pytest.mark.slow
 def test_drift_in_a_view_is_shown_refused_and_repaired(node):
     pack = node.pack()
-    node.deploy(pack, install="beside")
+    node.deploy(pack, **BESIDE)
     file = packages(node)[0] / "vllm/faults.txt"
     file.write_text("# by hand")
     assert node.status()["drift"] == [{"path": str(file), "kind": "edited"}]
-    assert "edited by hand" in refusal(node.stage, pack, install="beside")
-    assert node.deploy(pack, install="beside", overwrite_edits=True)["reasons"] == ["files drifted"]
+    assert "edited by hand" in refusal(node.deploy, pack, **BESIDE)
+    assert "(files drifted)" in node.deploy(pack, **BESIDE, vllm_overwrite_edits=True)["summary"]
     assert [copy.read_text() for copy in node.state.glob("edited/**/faults.txt")] == ["# by hand"]
 
     node.stop()
     shutil.rmtree(node.state / "views")
     assert "was deleted" in node.launcher("serve").stderr
-    node.deploy(pack, install="beside")
+    node.deploy(pack, **BESIDE)
     assert (version(node), node.status()["drift"]) == ("1", [])
 
 
@@ -209,7 +209,7 @@ def test_drift_in_a_view_is_shown_refused_and_repaired(node):
 def test_a_script_patched_install_is_served_from_its_originals_and_left_alone(node):
     write_files(node.site, {"vllm/__init__.py": "raise SystemExit('patched')\n", "vllm/stray.py": ""})
     before = snapshot(node.site)
-    node.deploy(node.pack(), install="beside", originals=str(FAKE_VLLM / "vllm"))
+    node.deploy(node.pack(), **BESIDE, vllm_originals=str(FAKE_VLLM / "vllm"))
     assert version(node) == "1"
     assert "ModuleNotFoundError" in as_served(node, "import vllm.stray").stderr
     assert snapshot(node.site) == before
@@ -217,5 +217,5 @@ def test_a_script_patched_install_is_served_from_its_originals_and_left_alone(no
 
 def test_a_view_goes_with_its_last_release(node):
     for __ in range(5):
-        node.stage(node.pack(), install="beside")
+        node.rehearse(node.pack(), **BESIDE)
     assert len(packages(node)) == 3  # those that are still staged

@@ -49,13 +49,12 @@ def test_a_release_that_failed_for_a_harmless_line_deploys_once_that_is_allowed(
 
 
 @pytest.mark.slow
-def test_a_users_own_rollout_is_told_to_verify_and_a_pack_can_require_a_line(node):
+def test_a_packs_required_line_and_new_checks_restart_nothing(node):
     pack = node.pack(require_log=["loading the model"])
     pid = node.deploy(pack) and node.debug()["pid"]
-    staged = node.stage(pack, checks=[MINE])
-    assert (staged["todo"], node.verify()["passed"]) == (["verify"], ["mine"])
-    node.serve(staged)
-    assert (node.stage(pack, checks=[MINE])["todo"], node.debug()["pid"]) == ([], pid)
+    assert "verified again without a restart" in node.deploy(pack, vllm_checks=[MINE])["summary"]
+    assert "verified again" not in node.deploy(pack, vllm_checks=[MINE])["summary"]
+    assert (node.verify(vllm_checks=[MINE]), node.debug()["pid"]) == (["mine"], pid)
     assert "lacks the text 'fast path'" in refusal(node.deploy, node.pack(require_log="fast path"))
 
 
@@ -78,9 +77,12 @@ def test_a_check_can_be_a_command_that_gets_the_address_and_the_key(node, monkey
         "print(u.urlopen(u.Request(e['OPENAI_BASE_URL'] + '/models', headers=key)).read())"
     )
     asks = {"name": "asks", "command": [sys.executable, "-c", code], "expect": ["contains(output, 'fake')"]}
-    assert node.verify(checks=[asks, {"name": "shell", "command": "test $FLEETOPS_VLLM_MODEL = fake"}])["passed"]
+    shell = {"name": "shell", "command": "test $FLEETOPS_VLLM_MODEL = fake"}
+    assert {"asks", "shell"} <= set(node.verify(vllm_checks=[asks, shell]))
 
-    message = refusal(node.verify, checks=[{"name": "tells", "command": 'echo "$FLEETOPS_VLLM_API_KEY"; exit 3'}])
+    message = refusal(node.verify, vllm_checks=[{"name": "tells", "command": 'echo "$FLEETOPS_VLLM_API_KEY"; exit 3'}])
     assert "exit status 3\n  ********" in message
-    assert "ran past its timeout" in refusal(node.verify, checks=[{"name": "a", "command": "sleep 9", "timeout": 1}])
-    assert "Cannot run /no/such" in refusal(node.verify, checks=[{"name": "a", "command": ["/no/such"]}])
+    assert "ran past its timeout" in refusal(
+        node.verify, vllm_checks=[{"name": "a", "command": "sleep 9", "timeout": 1}]
+    )
+    assert "Cannot run /no/such" in refusal(node.verify, vllm_checks=[{"name": "a", "command": ["/no/such"]}])

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.support.nodes import nvidia_smi
 from tests.support.pack_files import refusal
 from tools.layout import VENDOR_SITE
 
@@ -23,7 +24,7 @@ def test_a_second_port_on_loopback_is_no_warning(node, capfd):
 @pytest.mark.parametrize(("task", "check"), [("embeds", "embedding"), ("reranks", "reranking")])
 def test_the_default_checks_suit_a_server_that_does_not_generate(node, task, check):
     node.deploy(node.pack(task))
-    assert node.verify()["passed"] == ["models", check]
+    assert node.verify() == ["models", check]
     assert f"Check {check} failed" in refusal(node.deploy, node.pack(f"{task} nonsense"))
 
 
@@ -35,7 +36,7 @@ def test_current_vllms_fatal_lines_fail(node, text):
 
 def test_a_server_that_spans_nodes_is_not_tied_to_loopback(node):
     def any_staged_is_tied(**args):
-        node.stage(server={"args": args})
+        node.killed("after", "stage", node.deploy, vllm_args=args)
         return '"VLLM_HOST_IP"' in (node.state / "staged.json").read_text()
 
     assert not any_staged_is_tied(distributed_executor_backend="ray")
@@ -44,9 +45,8 @@ def test_a_server_that_spans_nodes_is_not_tied_to_loopback(node):
 
 
 def test_a_gpus_uuid_is_refused_where_vllm_reads_only_numbers(node):
+    nvidia_smi(node, 5)
     node.env["CUDA_VISIBLE_DEVICES"] = "0,GPU-4abc"
-    node.stage()
-    node.facts["platform"] = "nvidia"
-    assert node.stage()["todo"]
+    assert node.predict()["result"] == "would change"
     shutil.copytree(VENDOR_SITE / "vllm" / "platforms", node.site / "vllm" / "platforms")
-    assert "names GPU-4abc, and this vLLM reads only numbers" in refusal(node.stage)
+    assert "names GPU-4abc, and this vLLM reads only numbers" in refusal(node.predict)

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.support.pack_files import refusal, write_files
-from tests.support.service import act
 
 pytestmark = pytest.mark.slow
 WRONG = "thinks drift=0.3"
@@ -71,8 +70,7 @@ def test_a_server_that_stops_generating_reverts(fleet):
 def test_a_server_that_dies_of_two_prefills_is_told_the_way_on_and_survives_in_service(fleet):
     fleet.deploy(1, "thinks one_prefill", vllm_agreement=False)
     pid = fleet.node.debug()["pid"]
-    found = act("health", fleet.folder, state_dir=str(fleet.node.state))["agreement"]
-    assert found["agrees_with"] == "itself" and fleet.node.debug()["pid"] == pid
+    assert "It agrees with itself" in fleet.play("verify").summary("node1") and fleet.node.debug()["pid"] == pid
 
     run = fleet.deploy(2, "thinks one_prefill")
     assert "'alone and in a batch'" in reverted(run) and "vllm_agreement: serial" in run.summary("node1")
@@ -83,8 +81,8 @@ def test_a_server_that_dies_of_two_prefills_is_told_the_way_on_and_survives_in_s
 
 @pytest.mark.parametrize(("task", "check"), [("embeds", "embedding"), ("reranks", "reranking")])
 def test_the_default_checks_of_other_tasks_send_one_text_at_a_time_too(node, task, check):
-    node.serve(node.stage(node.pack(f"{task} one_prefill")), agreement="serial")
-    assert check in node.verify()["passed"]
+    node.deploy(node.pack(f"{task} one_prefill"), vllm_agreement="serial")
+    assert check in node.verify()
     assert "vllm_agreement: serial" in refusal(node.deploy, node.pack(f"{task} one_prefill"))
 
 
@@ -97,10 +95,9 @@ def test_a_far_slower_release_reverts_and_a_new_flag_has_its_slowdown_reported(f
 
 
 def test_a_far_slower_embedding_server_fails_too(node):
-    node.deploy(node.pack("embeds"), checks=[])
-    assert "times as slow" in refusal(
-        node.serve, node.stage(node.pack("embeds slow=0.6"), checks=[]), request_timeout=2
-    )
+    node.variables |= {"vllm_checks": [], "vllm_request_timeout": 2}
+    node.deploy(node.pack("embeds"))
+    assert "times as slow" in refusal(node.deploy, node.pack("embeds slow=0.6"))
 
 
 def test_a_comparison_refuses_a_load_that_cannot_be_made_and_fails_if_it_measured_nothing(single, tmp_path):

@@ -6,9 +6,10 @@ import os
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv, reading
 
-from tests.support.nodes import gpu
+from tests.support.nodes import nvidia_smi
 from tests.support.pack_files import refusal, write_pack
 from tests.support.patch_node import edit
+from tests.support.played_fleet import PlayedFleet
 
 UNCLOSED = "{% for message in messages %}{{ message.content }}"
 SOUND = UNCLOSED + "{% endfor %}"
@@ -21,7 +22,7 @@ def add_flags(node, *calls):
 
 
 def rehearse(node, *packs, **args):
-    return node.prepare(node.stage(*packs, server={"args": args}))
+    return node.rehearse(*packs, vllm_args=args)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_the_models_own_template_must_compile_unless_another_replaces_it(node, n
     assert f"{node.model / name} does not compile" in refusal(rehearse, node)
     mine = node.model.with_name("mine.jinja")
     mine.write_text(SOUND)
-    assert rehearse(node, chat_template=str(mine))["changed"]
+    assert rehearse(node, chat_template=str(mine))["result"] == "rehearsed"
     mine.write_text(UNCLOSED)
     assert f"{mine} does not compile" in refusal(lambda: rehearse(node, chat_template=str(mine)))
 
@@ -69,11 +70,17 @@ def test_a_template_is_judged_as_the_packs_leave_it(node):
     assert "chat_template.jinja does not compile" in refusal(rehearse, node, str(pack))
 
 
-def test_a_server_claims_the_gpus_that_its_flags_name(node):
-    add_flags(node, '"--device-ids"')
-    node.stage()
-    node.facts.update(platform="nvidia", gpus=[gpu(index) for index in range(4)])
-    assert node.stage(server={"args": {"device_id": "2,3", "tensor_parallel": 2}})["claim"]["gpus"] == [2, 3]
+def test_a_server_claims_the_gpus_that_its_flags_name(fleet_of):
+    pair = fleet_of(2, PlayedFleet)
+    first, second = pair.hosts.values()
+    for host in (first, second):
+        add_flags(host, '"--device-ids"')
+        nvidia_smi(host, 4)
+    first.variables["vllm_args"] = {"device_id": "2,3", "tensor_parallel": 2}
+    second.variables["vllm_args"] = {"tensor_parallel": 2}
+    assert pair.play("deploy", check_mode=True).failed == []
+    second.variables["vllm_args"] = {"device_id": "3"}
+    assert "GPU 3 is also that of node2" in pair.play("deploy", check_mode=True).summary("node1")
 
 
 @pytest.mark.slow
@@ -87,9 +94,9 @@ def test_a_pasted_commands_model_may_follow_a_flag(single):
 @pytest.mark.slow
 def test_a_server_whose_flags_were_stored_unread_keeps_running(node, monkeypatch):
     add_flags(node, '"--name", "--alias"')
-    server = {"args": {"alias": 1}}
+    node.variables["vllm_args"] = {"alias": 1}
     with monkeypatch.context() as earlier:
         earlier.setattr(reading, "read", lambda args, dialect: reading.Flags(*[argv.normalise(args)] * 2))
-        first = node.deploy(server=server)
-    again = node.stage(server=server)
-    assert (again["release"], again["todo"]) == (first["release"], [])
+        first = node.deploy()
+    again = node.deploy()
+    assert (again["release"], again["result"]) == (first["release"], "unchanged")

@@ -14,7 +14,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._base import ports
 from tests.support.fleet import FAKE_VLLM, is_alive, wait_for
 from tests.support.pack_files import refusal
 from tests.support.patch_node import snapshot
-from tests.support.service import Service
+from tests.support.played_node import PlayedNode
 
 pytestmark = pytest.mark.slow
 
@@ -25,22 +25,28 @@ def stamp(file):
     return status[: stat.ST_ATIME], status.st_mtime_ns, status.st_ctime_ns
 
 
-def roll_back(node, as_of):
-    return node.serve(node.act("release", state="earlier", as_of=as_of, secrets={"api_key": node.key}))
+def roll_back(node, to=None):
+    return node.play("rollback", vllm_rollback_to=to)
+
+
+def reverted(node, *packs, **variables):
+    """The result of a deploy that must fail."""
+    refusal(node.deploy, *packs, **variables)
+    return node.last
 
 
 def test_a_second_deploy_does_nothing_and_remove_restores_the_vendor(node):
     before, pack = snapshot(node.site), node.pack()
     node.deploy(pack)
     started, written = node.debug(), stamp(node.state / "state.json")
-    assert node.stage(pack)["todo"] == []
+    assert node.deploy(pack)["result"] == "unchanged"
     assert (node.debug()["pid"], stamp(node.state / "state.json")) == (started["pid"], written)
-    assert node.stage(pack, force=True)["reasons"] == ["forced"]
+    assert "(forced)" in node.predict(pack, vllm_force_restart=True)["summary"]
 
-    assert node.act("release", state="absent")["changed"]
+    assert node.play("remove")["result"] == "removed"
     assert snapshot(node.site) == before
     assert not any([node.state.exists(), is_alive(started["pid"]), is_alive(started["worker"])])
-    assert not node.act("release", state="absent")["changed"]
+    assert node.play("remove")["result"] == "unchanged"
 
 
 def test_flags_and_variables_arrive_literally(node, monkeypatch):
@@ -48,7 +54,7 @@ def test_flags_and_variables_arrive_literally(node, monkeypatch):
     args = {"chat_template": odd, "rope-scaling": {"a b": 'c"'}, "lora_modules": ["x=1", "y=2"], "enforce_eager": True}
     monkeypatch.setenv("FROM_THE_SHELL", "1")
     node.env["ODD"] = odd
-    node.deploy(node.pack(), server={"args": {**args, "device": None, "served_model_name": False}})
+    node.deploy(node.pack(), vllm_args={**args, "device": None, "served_model_name": False})
     started = node.debug()
     assert started["argv"][6:] == [
         f"--chat-template={odd}",
@@ -65,7 +71,8 @@ def test_a_new_key_restarts_the_same_release_and_is_stored_only_in_its_own_file(
     first = node.deploy(pack)
     node.key = "s3cret-two"
     second = node.deploy(pack)
-    assert (second["release"], second["reasons"]) == (first["release"], ["secrets changed"])
+    assert (second["release"], second["result"]) == (first["release"], "deployed")
+    assert "secret VLLM_API_KEY" in second["summary"]
     assert node.debug()["env"]["VLLM_API_KEY"] == node.key
     holders = [file for file in node.state.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
     assert holders == [node.state / "secrets.json"]
@@ -82,45 +89,43 @@ def test_workers_that_outlive_the_server_go_and_other_processes_stay(node):
         assert bystander.poll() is None
 
 
+def deployed_under_a_request(node, seconds_per_token, drain_timeout, has_arrived):
+    answers = []
+
+    def ask():
+        body = {"max_tokens": 20, "seconds_per_token": seconds_per_token}
+        answers.append(pool.submit(node.http, "/v1/completions", body))
+        wait_for(lambda: has_arrived() or answers[0].done())
+
+    with ThreadPoolExecutor() as pool:
+        node.once("before", "switch", ask)
+        node.deploy(node.pack(), vllm_drain_timeout=drain_timeout)
+    return answers[0]
+
+
 def test_the_stop_waits_for_running_requests_until_the_deadline(node):
     node.deploy(node.pack())
     for pause, timeout, finishes in ((0.1, 60, True), (30, 0.3, False)):
-        staged = node.stage(node.pack())
-        node.prepare(staged)
-        with ThreadPoolExecutor() as pool:
-            answer = pool.submit(node.http, "/v1/completions", {"max_tokens": 20, "seconds_per_token": pause})
-            wait_for(lambda: node.http("/metrics").endswith(" 1\n"))
-            node.step("started", staged, drain_timeout=timeout)
-            assert (answer.exception() is None) == finishes
-        node.verify()
+        answer = deployed_under_a_request(node, pause, timeout, lambda: node.http("/metrics").endswith(" 1\n"))
+        assert (answer.exception() is None) == finishes
 
 
 def test_the_stop_waits_for_a_request_that_is_not_counted_yet(node):
     node.deploy(node.pack("uncounted"))
-    staged = node.stage(node.pack())
-    node.prepare(staged)
-    with ThreadPoolExecutor() as pool:
-        answer = pool.submit(node.http, "/v1/completions", {"max_tokens": 20, "seconds_per_token": 0.1})
-        wait_for(lambda: ports.clients(node.port) or answer.done())
-        node.step("started", staged, drain_timeout=60)
-        assert answer.exception() is None
+    assert deployed_under_a_request(node, 0.1, 60, lambda: ports.clients(node.port)).exception() is None
 
 
 def test_a_failed_release_gives_way_to_the_last_good_one_with_its_files_and_flags(node):
-    good = node.deploy(node.pack(), server={"args": {"max_model_len": 1}})
+    good = node.deploy(node.pack(), vllm_args={"max_model_len": 1})
     files = snapshot(node.site)
-    bad = node.stage(node.pack("nonsense"), server={"args": {"max_model_len": 2}})
-    refusal(node.serve, bad)
-    assert node.revert(bad)["release"] == good["release"]
+    assert reverted(node, node.pack("nonsense"), vllm_args={"max_model_len": 2})["release"] == good["release"]
     assert (snapshot(node.site), node.debug()["argv"][-1]) == (files, "1")
     assert (node.status()["phase"], len(node.status()["history"])) == ("in service", 2)
 
 
 def test_a_node_that_never_served_ends_stopped_with_the_files_it_had(node):
     before = snapshot(node.site)
-    bad = node.stage(node.pack("nonsense"))
-    refusal(node.serve, bad)
-    node.revert(bad)
+    assert reverted(node, node.pack("nonsense"))["result"] == "stopped"
     assert (snapshot(node.site), node.listens(), node.status()["phase"]) == (before, False, "stopped")
     assert node.launcher("serve").returncode == 78
     node.deploy(node.pack())
@@ -129,22 +134,21 @@ def test_a_node_that_never_served_ends_stopped_with_the_files_it_had(node):
 def test_a_failure_before_the_stop_restarts_nothing(node):
     node.deploy(node.pack())
     pid = node.debug()["pid"]
-    staged = node.stage(node.pack())
-    node.step("draining", staged)
-    assert node.revert(staged)["todo"] == ["verify"]
+    node.fleet.failing_hooks.append(("node1", "out"))
+    assert reverted(node, node.pack(), **node.fleet.hooks)["result"] == "failed"
     assert (node.debug()["pid"], node.status()["phase"]) == (pid, "in service")
 
 
-@pytest.mark.parametrize("steps", [["draining"], ["started"], ["started", "verified"]])
-def test_the_next_run_finishes_one_that_died_with_one_restart_in_all(node, steps):
+@pytest.mark.parametrize(("last", "phase"), [("out", "draining"), ("switch", "started"), ("in", "verified")])
+def test_the_next_run_finishes_one_that_died_with_one_restart_in_all(node, last, phase):
     node.deploy(node.pack())
-    pack = node.pack()
-    staged = node.stage(pack)
-    node.prepare(staged)
-    pids = [node.step(step, staged).get("pid") for step in steps]
-    assert ("start" in node.deploy(pack)["todo"]) == (steps == ["draining"])
-    assert pids[0] in (None, node.debug()["pid"])
-    assert node.stage(pack)["todo"] == []
+    old, pack = node.debug()["pid"], node.pack()
+    node.killed("after", last, node.deploy, pack, **node.fleet.hooks)
+    pid = node.debug()["pid"]
+    assert (node.status()["phase"], pid == old) == (phase, phase == "draining")
+    assert node.deploy(pack)["result"] == "deployed"
+    assert (node.debug()["pid"] == pid) == (phase != "draining")
+    assert node.deploy(pack)["result"] == "unchanged"
 
 
 def test_reinstalled_files_are_not_served_and_a_deploy_repairs_them(node):
@@ -155,19 +159,18 @@ def test_reinstalled_files_are_not_served_and_a_deploy_repairs_them(node):
     refused = node.launcher("serve", timeout=60)
     assert (refused.returncode, "__init__.py was reinstalled" in refused.stderr) == (78, True)
     assert [drift["kind"] for drift in node.status()["drift"]] == ["reinstalled"]
-    assert node.deploy(pack)["reasons"] == ["files drifted", "not running"]
+    assert "(files drifted, not running)" in node.deploy(pack)["summary"]
     assert node.status()["drift"] == []
 
 
 def test_rollback_goes_back_and_forth_and_needs_no_pack(node):
-    first, second = (node.deploy(node.pack())["release"] for _ in range(2))
+    first, second = (node.deploy(node.pack(), vllm_label=label)["release"] for label in ("one", "two"))
     shutil.rmtree(node.folder / "packs")
-    times = [deploy["time"] for deploy in node.status()["history"]]
-    assert roll_back(node, times[2] - 0.0005)["release"] == first
-    assert roll_back(node, times[2] - 0.0005)["todo"] == []
+    assert roll_back(node)["release"] == first
+    assert roll_back(node, "one")["result"] == "unchanged"
     assert [deploy["undone"] for deploy in node.status()["history"]] == [False, False, True]
-    assert "served nothing before" in refusal(roll_back, node, times[1] - 0.0005)
-    assert roll_back(node, times[2])["release"] == second
+    assert "served nothing before" in refusal(roll_back, node)
+    assert roll_back(node, "two")["release"] == second
 
 
 @pytest.mark.parametrize(
@@ -179,7 +182,7 @@ def test_rollback_refuses_before_stopping_if_the_model_or_the_base_changed(node,
     node.deploy(node.pack())
     pid = node.debug()["pid"]
     (node.folder / file).write_text("Version: 0.7.0\n")
-    assert expected in refusal(roll_back, node, node.status()["history"][1]["time"])
+    assert expected in refusal(roll_back, node)
     assert node.debug()["pid"] == pid
 
 
@@ -188,9 +191,7 @@ def test_after_the_vendors_upgrade_a_failure_leaves_the_new_vendor_files(node):
     shutil.copy(FAKE_VLLM / "vllm/__init__.py", node.site / "vllm")
     (node.site / "vllm-0.6.3.dist-info/METADATA").write_text("Version: 0.7.0\n")
     found = snapshot(node.site, markers=False)
-    bad = node.stage(node.pack("nonsense"), force=True)
-    assert "known_answer" in refusal(node.serve, bad)
-    node.revert(bad)
+    assert "known_answer" in refusal(node.deploy, node.pack("nonsense"), vllm_force_restart=True)
     assert (snapshot(node.site, markers=False), node.listens()) == (found, False)
 
 
@@ -203,28 +204,25 @@ def test_a_hand_started_server_is_release_zero_and_its_commands_can_be_corrected
     try:
         wait_for(node.listens)
         first, before = node.debug(), snapshot(node.site)
-        assert "set vllm_legacy_stop and vllm_legacy_start" in refusal(node.stage, node.pack())
+        assert "set vllm_legacy_stop and vllm_legacy_start" in refusal(node.deploy, node.pack())
 
-        node.key = "s3cret-one"
-        assert "holds a secret" in refusal(node.stage, legacy={"start": f"{start} {node.key}", "stop": stop})
-        node.key = None
-        hook_failed = node.stage(node.pack(), legacy={"start": start, "stop": stop})
-        assert node.revert(hook_failed)["todo"] == ["verify"]
+        node.variables.update(vllm_legacy_start=start, vllm_legacy_stop=stop)
+        with_key = {"vllm_legacy_start": f"{start} s3cret-one", "vllm_api_key": "s3cret-one"}
+        assert "holds a secret" in refusal(node.deploy, **with_key)
+        node.fleet.failing_hooks.append(("node1", "out"))
+        assert "The balancer said no" in refusal(node.deploy, node.pack(), **node.fleet.hooks)
+        assert ("node1", "in") in node.fleet.events
 
-        mistaken = node.stage(node.pack(), legacy={"start": start, "stop": "true"})
-        assert "vllm_legacy_stop did not stop" in refusal(node.serve, mistaken)
-        node.revert(mistaken)
+        assert "vllm_legacy_stop did not stop" in refusal(node.deploy, node.pack(), vllm_legacy_stop="true")
         assert node.debug()["pid"] == first["pid"]
 
-        bad = node.stage(node.pack("nonsense"), legacy={"start": start, "stop": stop})
-        assert "known_answer" in refusal(node.serve, bad)
+        assert "known_answer" in refusal(node.deploy, node.pack("nonsense"))
         assert not is_alive(first["worker"])
-        node.revert(bad)
         assert (snapshot(node.site), node.debug()["pid"]) == (before, int(pid_file.read_text()))
 
-        node.deploy(node.pack(), legacy={"start": start, "stop": stop})
+        node.deploy(node.pack())
         assert node.debug()["pid"] == node.status()["pid"]
-        roll_back(node, node.status()["history"][-1]["time"] - 0.0005)
+        roll_back(node)
         assert node.debug()["pid"] == int(pid_file.read_text())
     finally:
         if is_alive(int(pid_file.read_text())):
@@ -235,29 +233,25 @@ def test_a_change_of_secrets_alone_that_fails_is_undone(node):
     node.key, pack = "s3cret-one", node.pack()
     node.deploy(pack)
     node.key = "s3cret-two"
-    staged = node.stage(pack)
-    node.start(staged)
-    node.revert(staged)
+    assert reverted(node, pack, vllm_min_tokens_per_second=10**9)["result"] == "rolled back"
     assert node.debug()["env"]["VLLM_API_KEY"] == "s3cret-one"
-    assert node.stage(pack)["reasons"] == ["secrets changed"]
+    assert "secret VLLM_API_KEY" in node.predict(pack)["summary"]
 
 
 def test_a_rollback_that_dies_still_knows_the_deploy_to_undo(node):
-    node.deploy(node.pack())
-    node.start(node.stage(node.pack()), label="died")
-    earlier = node.act("release", state="earlier", as_of=node.status()["attempt"]["time"] - 0.0005)
-    node.start(earlier)
+    good = node.deploy(node.pack())
+    node.killed("after", "switch", node.deploy, node.pack(), vllm_label="died")
+    node.killed("after", "switch", roll_back, node)
     assert node.status()["attempt"]["label"] == "died"
-    node.serve(earlier | {"todo": ["verify"]})
+    assert roll_back(node)["release"] == good["release"]
     assert node.status()["attempt"] is None
 
 
-def test_another_runs_staging_keeps_no_node_from_reverting(node):
-    good = node.deploy(node.pack())
-    bad = node.stage(node.pack("nonsense"))
-    node.start(bad)
-    node.stage(node.pack())
-    assert node.revert(bad)["release"] == good["release"]
+def test_another_run_is_turned_away_and_keeps_no_node_from_reverting(node):
+    good, refused = node.deploy(node.pack()), []
+    node.once("after", "switch", lambda: refused.append(refusal(node.rehearse, node.pack())))
+    assert reverted(node, node.pack("nonsense"))["release"] == good["release"]
+    assert "holds this node" in refused[0]
 
 
 def test_a_kernel_that_is_built_again_does_not_replace_the_verified_one(node):
@@ -267,17 +261,16 @@ def test_a_kernel_that_is_built_again_does_not_replace_the_verified_one(node):
     node.deploy(pack)
     verified = (node.site / "vllm/out.txt").read_text()
     shutil.rmtree(node.state / "kernels")
-    again = node.stage(pack)
-    node.start(again)
-    assert (node.site / "vllm/out.txt").read_text() != verified
-    node.revert(again)
-    assert (node.site / "vllm/out.txt").read_text() == verified
+    tried = []
+    node.once("after", "switch", lambda: tried.append((node.site / "vllm/out.txt").read_text()))
+    assert reverted(node, pack, vllm_min_tokens_per_second=10**9)["result"] == "rolled back"
+    assert tried[0] != verified == (node.site / "vllm/out.txt").read_text()
 
 
 def test_only_the_latest_releases_are_kept(node):
-    ids = [node.deploy(node.pack(), keep_releases=2, checks=[])["release"] for _ in range(3)]
+    ids = [node.deploy(node.pack(), vllm_keep_releases=2, vllm_label=label)["release"] for label in "abc"]
     assert node.status()["releases"] == sorted(ids[1:])
-    assert "no longer holds" in refusal(roll_back, node, node.status()["history"][1]["time"])
+    assert "no longer holds" in refusal(roll_back, node, "a")
 
 
 def test_a_lost_state_folder_is_not_taken_for_a_new_node(node):
@@ -286,16 +279,16 @@ def test_a_lost_state_folder_is_not_taken_for_a_new_node(node):
     node.stop()
     shutil.rmtree(node.state)
     assert "was lost" in refusal(node.status)
-    assert "was lost" in refusal(node.stage, node.pack())
+    assert "was lost" in refusal(node.deploy, node.pack())
 
 
 def test_the_launcher_and_the_rehearsal_run_on_python_38(tmp_path):
     python = os.environ.get("FLEETOPS_PYTHON38") or pytest.skip("FLEETOPS_PYTHON38 names no Python 3.8")
-    node = Service(tmp_path, python=python)
+    node = PlayedNode(tmp_path, python=python)
     try:
         node.deploy(node.pack())
         assert json.loads(node.http("/v1/models"))["data"]
         assert node.launcher("stop").returncode == 0
         assert node.launcher("status").returncode == 3
     finally:
-        node.stop()
+        node.close()

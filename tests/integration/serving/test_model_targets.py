@@ -53,7 +53,7 @@ def served(host):
 )
 def test_each_kind_of_step_changes_the_view_alone(node, step, name, expected):
     before = snapshot(node.model)
-    node.stage(pack(node, step, files={"fix.patch": DIFF, "t.j2": "plain"}))
+    node.rehearse(pack(node, step, files={"fix.patch": DIFF, "t.j2": "plain"}))
     file = view(node) / name
     assert (file.read_text() if file.exists() else None) == expected
     assert (view(node) / "pytorch_model.bin").readlink() == node.model / "pytorch_model.bin"
@@ -64,28 +64,27 @@ def test_a_hub_caches_links_are_not_written_through(node):
     blob = node.folder / "blob"
     (node.model / "tokenizer_config.json").rename(blob)
     (node.model / "tokenizer_config.json").symlink_to("../blob")
-    node.stage(pack(node, FIX))
+    node.rehearse(pack(node, FIX))
     assert "new" in (view(node) / "tokenizer_config.json").read_text()
     assert blob.read_text() == CONFIG
 
 
 def test_check_mode_shows_the_change_and_leaves_nothing(node):
-    (change,) = node.stage(pack(node, FIX), check_mode=True)["changes"]
-    assert (Path(change["path"]).name, change["action"]) == ("tokenizer_config.json", "replace")
+    assert node.predict(pack(node, FIX))["summary"].endswith(", 1 files")
     assert not node.state.exists()
 
 
 @pytest.mark.parametrize(
-    ("step", "keys", "server", "expected"),
+    ("step", "keys", "variables", "expected"),
     [
-        (FIX, {}, {"model": "org/name"}, "the model org/name is no folder on this node"),
+        (FIX, {}, {"vllm_model": "org/name"}, "the model org/name is no folder on this node"),
         (put("model:../site/x.py", ""), {}, {}, "../site/x.py"),
         (edit("model:absent.json", "a", "b"), {}, {}, "model:absent.json does not exist"),
         (FIX, {"pins": {"model:tokenizer_config.json": "other"}}, {}, "Review the pack against this model"),
     ],
 )
-def test_what_does_not_apply_is_refused(node, step, keys, server, expected):
-    assert expected in refusal(node.stage, pack(node, step, **keys), server=server)
+def test_what_does_not_apply_is_refused(node, step, keys, variables, expected):
+    assert expected in refusal(node.deploy, pack(node, step, **keys), **variables)
     assert not node.state.exists()
 
 
@@ -94,7 +93,7 @@ def test_what_does_not_apply_is_refused(node, step, keys, server, expected):
     [(edit("model:tokenizer_config.json", '"old"', "old"), "no valid JSON"), (delete("model:config.json"), "config")],
 )
 def test_a_model_that_the_packs_break_fails_its_rehearsal(node, step, expected):
-    assert expected in refusal(node.prepare, node.stage(pack(node, step)))
+    assert expected in refusal(node.deploy, pack(node, step))
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import processes
 
 from tests.support.fleet import Run, free_port, release_pack, wait_for
-from tests.support.service import Service
 from tools import environments
 
 pytestmark = pytest.mark.slow
@@ -155,9 +154,9 @@ OTHER_PHASES = [pytest.param(phase, marks=pytest.mark.long) for phase in ("stage
 
 
 @pytest.mark.parametrize("phase", ["drained", *OTHER_PHASES])
-def test_the_next_run_converges_after_the_controller_is_killed(fleet_of, tmp_path, phase):
+def test_the_next_run_converges_after_the_controller_is_killed(fleet_of, node, phase):
     fleet = fleet_of(0)
-    node = fleet.hosts["node1"] = Service(tmp_path / "node1")
+    fleet.hosts["node1"] = node
     node.deploy(node.pack("stubborn_worker" * (phase == "drained")))  # that makes the stop last
     log, variables = hooks(fleet)
     variables["vllm_packs"] = [node.pack()]

@@ -13,11 +13,12 @@ from ansible import constants
 from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import installing
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import downloads, runtimes
 
-from tests.support.fleet import release_pack
+from tests.support.fleet import Host, release_pack
 from tests.support.nodes import corex_image
 from tests.support.pack_files import refusal, sha, write_files, write_pack
 from tests.support.patch_node import edit, put, snapshot
 from tests.support.played_fleet import PlayedFleet
+from tests.support.player import action_plugin, run_module
 from tests.support.wheelhouse import Wheelhouse, line
 
 pytestmark = pytest.mark.slow
@@ -41,8 +42,8 @@ def stripped(host):
     return host
 
 
-def stage(node, runtime, *packs, **options):
-    return node.act("stage", runtime=runtime, python=node.python, env=node.env, packs=list(packs), **options)
+def rehearse(node, runtime, *packs):
+    return node.rehearse(*packs, vllm_runtime=runtime)
 
 
 def environments(host):
@@ -106,20 +107,21 @@ def test_the_playbooks_pin_and_deploy_a_lock_from_an_index(fleet_of, house):
 
 def test_an_environment_and_its_wheels_go_with_their_last_release(bare, house):
     runtime = house.lock(house.vllm("0.6.3"))
-    stage(bare, runtime)
+    rehearse(bare, runtime)
     (environment,) = environments(bare)
     in_place = {
         "python": str(environment / "bin/python"),
         "packs": [str(write_pack(bare.folder / "p", [put("x.py", "")]))],
     }
-    assert "never changed in place" in refusal(bare.act, "patch", **in_place)
+    patch = action_plugin("patch", bare.folder, run_module)
+    assert "never changed in place" in refusal(patch.act, {**in_place, "state_dir": str(bare.state)})
     (next(environment.glob("lib/*/site-packages")) / "extra-1.dist-info").mkdir()
-    assert "was changed by hand" in refusal(stage, bare, runtime)
+    assert "was changed by hand" in refusal(rehearse, bare, runtime)
 
-    other = type(bare)(bare.folder / "vendor")
+    other = Host(bare.folder / "vendor")
     bare.env.update(other.env)
     for __ in range(3):  # as many as may be staged
-        bare.stage(bare.pack())
+        bare.rehearse(bare.pack())
     assert environments(bare) == list(bare.state.glob("wheels/*")) == []
 
 
@@ -133,15 +135,15 @@ def test_an_install_that_is_killed_is_never_used(bare, house, monkeypatch):
 
     with monkeypatch.context() as patched:
         patched.setattr(installing, "_run_pip", killed)
-        assert "was killed" in refusal(stage, bare, runtime)
+        assert "was killed" in refusal(rehearse, bare, runtime)
     next(bare.state.glob("wheels/*/vllm*")).write_text("cut off by a power cut")
-    assert stage(bare, runtime, release_pack(bare.folder / "release"))["todo"] == ["rehearse", "start"]
+    assert rehearse(bare, runtime, release_pack(bare.folder / "release"))["result"] == "rehearsed"
 
     # The platform's PYTHONPATH does not hide the environment, and the user's own may not.
     bare.env["COREX_HOME"] = str(corex_image(bare.folder, tools=()))
-    assert stage(bare, runtime)["node"]["packages"]["vllm"] == "0.6.3"
-    bare.env.update(type(bare)(bare.folder / "vendor").env)
-    assert "not those of vllm_runtime" in refusal(stage, bare, runtime)
+    assert bare.predict(vllm_runtime=runtime)["result"] == "would change"
+    bare.env.update(Host(bare.folder / "vendor").env)
+    assert "not those of vllm_runtime" in refusal(rehearse, bare, runtime)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,7 @@ def test_an_install_that_is_killed_is_never_used(bare, house, monkeypatch):
     ],
 )
 def test_a_wheel_that_is_not_the_locks_or_the_nodes_is_refused(bare, house, tag, entry, expected):
-    message = refusal(stage, bare, house.lock(house.vllm("0.6.3"), entry(house.wheel("helper", "1", tag=tag))))
+    message = refusal(rehearse, bare, house.lock(house.vllm("0.6.3"), entry(house.wheel("helper", "1", tag=tag))))
     assert expected in message and "helper" in message
     assert f"Python {sys.version_info.major}.{sys.version_info.minor} on " in message
     assert not bare.state.exists()
@@ -167,7 +169,7 @@ def test_an_install_from_an_index_that_fills_the_disk_is_taken_back(bare, house,
         return SimpleNamespace(free=(1 if environments(bare) else 1024) << 20)
 
     monkeypatch.setattr(installing.shutil, "disk_usage", usage)
-    assert "would take 1023 MiB" in refusal(stage, bare, {**house.lock(wheel), "index": index.as_uri()})
+    assert "would take 1023 MiB" in refusal(rehearse, bare, {**house.lock(wheel), "index": index.as_uri()})
     assert environments(bare) == []
 
 

@@ -2,10 +2,11 @@
 
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.fleet import FAKE_VLLM
+from tests.support.fleet import FAKE_VLLM, wait_for
 from tests.support.pack_files import refusal
 from tests.support.patch_node import snapshot
 
@@ -15,93 +16,94 @@ def copy(path, content):
 
 
 def test_check_mode_on_a_new_node_predicts_and_leaves_nothing(node):
-    before = snapshot(node.site)
-    staged = node.stage(node.pack(), check_mode=True)
-    assert staged["todo"] == ["rehearse", "start", "verify"]
-    assert [change["action"] for change in staged["changes"]] == ["replace", "create"]
+    before, pack = snapshot(node.site), node.pack()
+    predicted = node.predict(pack)
+    assert predicted["result"] == "would change" and predicted["summary"].endswith(", 2 files")
     assert not node.state.exists()
     assert snapshot(node.site) == before
-    assert node.stage(node.folder.joinpath("packs/1/release").as_posix())["release"] == staged["release"]
+    assert node.rehearse(pack)["summary"].split()[:2] == predicted["summary"].split()[:2]
 
 
 @pytest.mark.parametrize(
-    ("keys", "server", "expected"),
+    ("keys", "args", "expected"),
     [
-        ({}, {"args": {"no_such_flag": 1}}, "unrecognized arguments: --no-such-flag 1"),
-        ({}, {"args": {"max_model_len": "long"}}, "invalid int value: 'long'"),
+        ({}, {"no_such_flag": 1}, "unrecognized arguments: --no-such-flag 1"),
+        ({}, {"max_model_len": "long"}, "invalid int value: 'long'"),
         ({"steps": [copy("vllm/unused.py", "def f(:\n")]}, {}, "compiling vllm/unused.py"),
         ({"steps": [copy("vllm/x.py", "import absent\n")], "imports": ["vllm.x"]}, {}, "No module named 'absent'"),
         ({"steps": [copy("vllm/x.py", "import os\nos.abort()\n")], "imports": ["vllm.x"]}, {}, "killed by signal 6"),
     ],
 )
-def test_rehearsal_catches(node, keys, server, expected):
+def test_rehearsal_catches(node, keys, args, expected):
     before = snapshot(node.site)
-    staged = node.stage(node.pack(**keys), server=server)
-    assert expected in refusal(node.prepare, staged)
-    assert "has not been rehearsed" in refusal(node.step, "started", staged)
-    assert snapshot(node.site) == before
+    assert expected in refusal(node.deploy, node.pack(**keys), vllm_args=args)
+    assert (snapshot(node.site), node.last["result"], node.listens()) == (before, "failed", False)
 
 
 @pytest.mark.slow
 def test_rehearsal_does_not_see_files_that_the_release_drops(node):
     node.deploy(node.pack(steps=[copy("vllm/old/x.py", ""), copy("helper/__init__.py", "")]))
-    message = refusal(node.prepare, node.stage(node.pack(imports=["vllm.old", "helper"])))
+    message = refusal(node.deploy, node.pack(imports=["vllm.old", "helper"]))
     assert "importing vllm.old: ModuleNotFoundError" in message
     assert "importing helper: ModuleNotFoundError" in message
 
 
 @pytest.mark.parametrize(
-    ("server", "expected"),
+    ("variables", "expected"),
     [
-        ({"host": "0.0.0.0"}, "without a key"),
-        ({"args": {"api_key": "x", "port": 1}}, "Set vllm_api_key"),
-        ({"port": 70000}, "from 1 to 65535"),
-        ({"model": None}, "vllm_model is not set"),
-        ({"name": "../x"}, "vllm_service_name"),
+        ({"vllm_host": "0.0.0.0"}, "without a key"),
+        ({"vllm_args": {"api_key": "x", "port": 1}}, "Set vllm_api_key"),
+        ({"vllm_port": 70000}, "from 1 to 65535"),
+        ({"vllm_model": None}, "vllm_model is not set"),
+        ({"vllm_service_name": "../x"}, "vllm_service_name"),
     ],
 )
-def test_bad_settings_are_refused_and_leave_nothing(node, server, expected):
-    assert expected in refusal(node.stage, node.pack(), server=server)
+def test_bad_settings_are_refused_and_leave_nothing(node, variables, expected):
+    assert expected in refusal(node.deploy, node.pack(), **variables)
     assert not node.state.exists()
 
 
 def test_a_key_in_the_plain_environment_is_refused(node):
     node.env["VLLM_API_KEY"] = "x"
-    assert "Set vllm_api_key instead" in refusal(node.stage, node.pack())
+    assert "Set vllm_api_key instead" in refusal(node.deploy, node.pack())
 
 
 def test_a_vllm_that_ignores_its_host_is_refused_before_it_is_exposed(node):
     (node.site / "vllm/entrypoints/openai/api_server.py").write_text('sock.bind(("", args.port))\n')
-    assert "Add honor_host" in refusal(node.stage)
+    assert "Add honor_host" in refusal(node.deploy)
 
 
 def test_a_stray_process_on_the_port_is_named(node):
     with socket.create_server(("127.0.0.1", node.port)):
-        assert f"Port {node.port} is held by py" in refusal(node.stage, node.pack())
+        assert f"Port {node.port} is held by py" in refusal(node.deploy, node.pack())
 
 
 @pytest.mark.slow
 def test_a_stray_that_takes_the_port_after_the_start_never_passes(node):
-    pid = node.start(node.stage(node.pack("slow_start=60")))["pid"]
-    with socket.create_server(("127.0.0.1", node.port)):
-        assert "which is not this service" in refusal(node.verify, pid=pid)
+    def squat():
+        wait_for(lambda: node.service().get("phase") == "started")
+        return socket.create_server(("127.0.0.1", node.port))
+
+    with ThreadPoolExecutor() as pool:
+        stray = pool.submit(squat)
+        message = refusal(node.deploy, node.pack("slow_start=60"))
+    stray.result().close()
+    assert "which is not this service" in message
 
 
 @pytest.mark.slow
 def test_a_node_that_changed_since_staging_keeps_its_server(node):
     node.deploy(node.pack())
     pid = node.debug()["pid"]
-    staged = node.stage(node.pack())
-    node.prepare(staged)
-    shutil.copy(FAKE_VLLM / "vllm/__init__.py", node.site / "vllm")
-    assert "nothing was stopped" in refusal(node.step, "started", staged)
+    node.once("after", "rehearse", lambda: shutil.copy(FAKE_VLLM / "vllm/__init__.py", node.site / "vllm"))
+    assert "nothing was stopped" in refusal(node.deploy, node.pack())
     assert node.debug()["pid"] == pid
 
 
 @pytest.mark.slow
 def test_a_newer_state_format_is_refused(node):
-    node.stage(node.pack())
+    node.rehearse(node.pack())
     file = node.state / "state.json"
     file.write_text(file.read_text().replace('"format": 1', '"format": 2'))
-    for action in (node.stage, node.status):
+    for action in (node.deploy, node.status):
         assert "Upgrade the collection" in refusal(action)

@@ -34,9 +34,9 @@ def test_format_1_shows_its_status_rolls_back_and_restores_the_vendor(node):
     assert (status["phase"], status["drift"], len(status["history"])) == ("in service", [], 3)
     assert patched.read_text().endswith("RELEASE = '6'\n")
 
-    node.serve(node.act("release", state="earlier", as_of=status["history"][1]["time"]))
+    node.play("rollback")
     assert patched.read_text().endswith("RELEASE = '1'\n")
 
-    node.act("release", state="absent")
+    node.play("remove")
     assert "RELEASE" not in patched.read_text()
     assert sorted(path.name for path in patched.parent.iterdir()) == ["__init__.py", "entrypoints"]

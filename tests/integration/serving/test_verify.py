@@ -13,10 +13,10 @@ from tests.support.pack_files import refusal
 pytestmark = pytest.mark.slow
 
 
-def failure(node, faults, checks=("default",), **limits):
-    staged = node.stage(node.pack(faults), checks=checks)
-    message = refusal(node.serve, staged, **limits)
-    assert node.service()["last_good"] != staged["release"]
+def failure(node, faults, **variables):
+    good = node.service().get("last_good")
+    message = refusal(node.deploy, node.pack(faults), **variables)
+    assert (node.last["result"], node.listens()) == (("rolled back", True) if good else ("stopped", False))
     return message
 
 
@@ -36,28 +36,29 @@ def test_a_faulty_release_fails_with_the_check_and_the_log(node, fault, expected
 
 
 def test_hanging_completions_fail_at_the_first_deadline(node):
-    message = failure(node, "hang", request_timeout=0.5)
+    message = failure(node, "hang", vllm_request_timeout=0.5)
     assert message.count("got no complete answer within 0.5 s") == 1
 
 
 def test_a_request_that_kills_the_engine_is_caught_where_its_check_is_chosen(node):
     node.deploy(node.pack("die_on_n"))
-    message = refusal(node.verify, checks=["two_choices"])
+    message = refusal(node.verify, vllm_checks=["two_choices"])
     assert "Check two_choices" in message
     assert "no longer answers" in message
 
 
 def test_a_slow_and_silent_server_is_waited_for_until_the_timeout(node):
-    staged = node.stage(node.pack("slow_start=2"))
-    pid = node.start(staged)["pid"]
-    assert "raise vllm_ready_timeout" in refusal(node.verify, ready_timeout=0.1)
-    assert node.verify(pid=pid)["passed"] == ["models", "known_answer", "no_garbage", "streaming"]
+    assert "raise vllm_ready_timeout" in failure(node, "slow_start=60", vllm_ready_timeout=1)
+    node.deploy(node.pack("slow_start=2"))
+    assert node.verify() == ["models", "known_answer", "no_garbage", "streaming"]
 
 
 def test_a_slower_release_is_caught_against_the_last_good_one_or_a_floor(node):
-    good = node.deploy(node.pack())
-    assert "vllm_max_slowdown allows 50% less" in failure(node, "slow=0.03", checks=["models"], max_slowdown=50)
-    assert "vllm_min_tokens_per_second is 40" in refusal(node.verify, checks=[], min_tokens_per_second=40)
+    good, floor = node.deploy(node.pack()), {"vllm_checks": [], "vllm_min_tokens_per_second": 40}
+    assert "vllm_max_slowdown allows 50% less" in failure(
+        node, "slow=0.03", vllm_checks=["models"], vllm_max_slowdown=50
+    )
+    assert "vllm_min_tokens_per_second is 40" in failure(node, "slow=0.03", **floor)
     assert list(node.service()["speeds"]) == [good["release"]]
 
 
@@ -78,8 +79,8 @@ def test_a_wrong_key_is_an_authentication_error_and_no_proxy_is_asked(node, monk
         for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
         node.deploy(node.pack())
-        assert "api_key" in node.verify()["passed"]  # with the key that the node holds
-        assert "Authentication failed" in refusal(node.verify, secrets={"api_key": "another"})
+        assert "api_key" in node.verify(vllm_api_key=None)  # with the key that the node holds
+        assert "Authentication failed" in refusal(node.verify, vllm_api_key="another")
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
@@ -100,12 +101,15 @@ def test_blanking_spares_the_checks_and_comes_before_a_line_is_cut(node):
 
 
 def test_another_process_than_the_one_started_does_not_pass(node):
-    staged = node.stage(node.pack())
-    pid = node.start(staged)["pid"]
-    os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: not is_alive(pid))
-    assert "running, pid" in node.launcher("start").stdout
-    assert "its process has ended" in refusal(node.verify, pid=pid)
+    def replace():
+        pid = node.debug()["pid"]
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: not is_alive(pid))
+        assert "running, pid" in node.launcher("start").stdout
+        wait_for(node.listens)
+
+    node.once("after", "switch", replace)
+    assert "since it was verified" in failure(node, "")
 
 
 def test_a_packs_checks_and_forbidden_lines_count(node):
@@ -115,6 +119,6 @@ def test_a_packs_checks_and_forbidden_lines_count(node):
         {"name": "workers", "inspect": "processes", "expect": ["length(processes) == `2`"]},
         {"name": "elsewhere", "when": "platform == 'corex'", "request": {"path": "/none"}, "expect": ["`false`"]},
     ]
-    node.deploy(node.pack(checks=checks), checks=[])
-    assert node.verify()["passed"] == ["ordered", "workers"]
+    node.deploy(node.pack(checks=checks), vllm_checks=[])
+    assert node.verify(vllm_checks=[]) == ["ordered", "workers"]
     assert "forbidden text 'loading the'" in refusal(node.deploy, node.pack(forbid_log=["loading the"]))
