@@ -18,7 +18,7 @@ from plugins.module_utils._files.kernels import plan as kernel_plan
 from plugins.module_utils._files.kernels.build import build
 from plugins.module_utils._files.kernels.cache import Cache
 from plugins.module_utils._probe import node
-from plugins.module_utils._probe.environment import service_environment
+from plugins.module_utils._probe.platforms import service_environment
 from plugins.module_utils._store import parcels
 from plugins.plugin_utils._packs import loader
 

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 PYTHON38 = os.environ.get("FLEETOPS_PYTHON38")
 WHOLE_WAY = """
 import json, os, shutil, sys
-from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, cache, loading, plan
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, cache, plan, trials
+from ansible_collections.fleetops.vllm.plugins.module_utils._runtime.runtime import Runtime
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node
 
@@ -26,12 +27,12 @@ corex, kernels, sources = json.load(sys.stdin)
 facts = node.observe(sys.executable, {"COREX_HOME": corex})
 (planned,) = plan.plan(kernels, facts, {})
 builder, receiver, key = cache.Cache(os.path.abspath("one")), cache.Cache(os.path.abspath("two")), planned["key"]
-build.build(planned, builder, sources.get, sys.executable, facts["env"])
+build.build(planned, builder, sources.get, Runtime(sys.executable, facts["env"]))
 receiver.receive(key, "archive", builder.export(key, "archive"))
 builder.collect(set())
 (file,) = receiver.result(key)["files"]
 shutil.copy(receiver.file(key, file["sha"]), os.path.join(facts["env"]["PYTHONPATH"], file["path"]))
-loading.check(planned, receiver.result(key), sys.executable, facts["env"], None, 60, True)
+trials.try_loading(planned, receiver.result(key), Runtime(sys.executable, {}), facts["env"], None, 60, True)
 print(json.dumps([facts["python"]["version"], builder.keys(), preflight.problems(facts, corex, {}, {}, corex)]))
 """
 

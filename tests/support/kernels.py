@@ -4,10 +4,11 @@ import shutil
 import sys
 
 import yaml
-from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, loading, plan
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, plan, trials
 from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels.cache import Cache
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node
-from ansible_collections.fleetops.vllm.plugins.module_utils._probe.environment import service_environment
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe.platforms import service_environment
+from ansible_collections.fleetops.vllm.plugins.module_utils._runtime.runtime import Runtime
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import loader
 
 from .nodes import write
@@ -39,7 +40,8 @@ class Bench:
         self.key = self.planned["key"]
 
     def build(self):
-        return build.build(self.planned, self.cache, lambda sha: str(self.bundle.sources[sha]), self.python, self.env)
+        runtime = Runtime(self.python, self.env)
+        return build.build(self.planned, self.cache, lambda sha: str(self.bundle.sources[sha]), runtime)
 
     def check(self, self_test=True, timeout=120):
         """Build, put the files where they are imported, and load them."""
@@ -48,5 +50,5 @@ class Bench:
         for file in result["files"]:
             (self.site / file["path"]).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(self.cache.file(self.key, file["sha"]), self.site / file["path"])
-        loading.check(self.planned, result, self.python, self.env, None, timeout, self_test)
+        trials.try_loading(self.planned, result, Runtime(self.python, self.env), self.env, None, timeout, self_test)
         return result

@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple, cast
 
 from .._base import paths
 from .._base.errors import FleetError
-from .._probe import installs_metadata
+from .._probe import distributions
 from .._probe.installs import Root
 from .._store import bytecode, entries
 from .._store.records import Access, Entry, Managed, RootRecord
@@ -25,7 +25,7 @@ def blank_record(top: str, root: Root, owner: str) -> RootRecord:
         "top": top,
         "site": root.site,
         "owner": owner,
-        "distribution": installs_metadata.distribution_of(os.path.basename(metadata)) if metadata else None,
+        "distribution": distributions.distribution_of(os.path.basename(metadata)) if metadata else None,
         "metadata_site": os.path.dirname(metadata) if metadata else root.site,
         "base_version": root.version,
         "version": root.version,
@@ -69,11 +69,11 @@ class Base:
     @cached_property
     def metadata(self) -> str | None:
         name = self.record["distribution"]
-        return next(iter(installs_metadata.named(self.record["metadata_site"], name)), None) if name else None
+        return next(iter(distributions.named(self.record["metadata_site"], name)), None) if name else None
 
     @cached_property
     def live_version(self) -> str | None:
-        return installs_metadata.version(self.metadata) if self.metadata else None
+        return distributions.version(self.metadata) if self.metadata else None
 
     @cached_property
     def replaced(self) -> bool:
@@ -90,7 +90,7 @@ class Base:
         """The hashes that the vendor's installer recorded. Empty while a wheel of ours has replaced its record."""
         if not self.metadata or self.base_version != self.live_version:
             return {}
-        listed = ((*path.partition("/"), sha) for path, sha in installs_metadata.record(self.metadata).items())
+        listed = ((*path.partition("/"), sha) for path, sha in distributions.record(self.metadata).items())
         return {relative: sha for top, __, relative, sha in listed if top == self.top}
 
     def live(self, relative: str) -> Entry | None:

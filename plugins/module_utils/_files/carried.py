@@ -10,7 +10,7 @@ import re
 from typing import Any, Iterable, Mapping, cast
 
 from .._base import digests, paths
-from .._probe import installs_metadata
+from .._probe import distributions
 from .._store import entries
 from .._store.records import Managed, ViewedRecord
 from .._store.releases import ID_LENGTH
@@ -56,9 +56,7 @@ def _text(sha: str, tree: Tree) -> bytes:
 
 def _naming(mentions: re.Pattern[bytes], files: Files, tree: Tree) -> list[str]:
     """pip notes where a wheel came from, and never looks there again."""
-    code = (
-        path for path, file in files.items() if file and not path.split("/")[0].endswith(installs_metadata.SUFFIXES)
-    )
+    code = (path for path, file in files.items() if file and not path.split("/")[0].endswith(distributions.SUFFIXES))
     texts = ((path, _text(files[path][0], tree)) for path in code)
     return [path for path, text in texts if mentions.search(text)]
 

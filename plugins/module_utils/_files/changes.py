@@ -11,7 +11,7 @@ from typing import Iterable, Mapping
 
 from .._base import digests, durable, paths
 from .._base.errors import refuse
-from .._probe import installs_metadata
+from .._probe import distributions
 from .._runtime import environments
 from .._store import bytecode, entries, releases, transaction
 from .._store.blobs import Blobs
@@ -162,7 +162,7 @@ class _RootChange:
             if base.live(relative) != entry
         ]
         will_exist = stays or any(self.after.values())
-        marked = wanted and will_exist and not base.top.endswith(installs_metadata.SUFFIXES)
+        marked = wanted and will_exist and not base.top.endswith(distributions.SUFFIXES)
         marker = self._marker(markers.content(survey.store, survey.state, survey.owner) if marked else None, blobs)
         files = marker + self.files
         self.operations: list[Operation] = [

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Sequence
+import re
+from fnmatch import fnmatchcase
+from typing import Collection, Iterable, Sequence
 
 from .._base.errors import FleetError, refuse
 from .._store.blobs import Blobs
 from .._store.records import Entry, Managed, RootRecord
-from . import imports, pins, steps, versions
+from . import pins, steps, versions
 from .base import Base
 from .scripts import Scripts
 from .sharing import Due, Sharing
@@ -123,7 +125,7 @@ class Plan:
                     problems += [f"{check.step}: {problem}{why}" for problem in error.problems]
             if not (problems or tree.index):
                 written = [path for path, now in tree.staged.items() - before.items() if now]
-                named = imports.files(pack["imports"], written)
+                named = imported_files(pack["imports"], written)
                 modules = [path for path in named if not _is_plain_library(path, tree)]
                 problems += self._note_imports(pack, modules)
             failures += check.failed() if self.check_pins else []
@@ -134,7 +136,7 @@ class Plan:
 
     def _note_imports(self, pack: Pack, written: list[str]) -> list[str]:
         """Only here is it known what a shell script writes. Returns problems."""
-        names, unmatched = imports.expand(pack["imports"], written)
+        names, unmatched = expand_imports(pack["imports"], written)
         self.imports += [name for name in names if name not in self.imports]
         return [f"Pack {pack['name']}: {entry!r} in 'imports' matches no module that it writes." for entry in unmatched]
 
@@ -180,3 +182,30 @@ def _entry(base: Base, relative: str, staged: Staged | None) -> Entry | None:
     original = base.original(relative)
     uid, gid = (original["uid"], original["gid"]) if original else base.owner_for_new()
     return {"sha": staged.sha, "mode": staged.mode, "uid": uid, "gid": gid}
+
+
+_MODULE = re.compile(r"([\w/]+?)(?:/__init__)?(?:\.py|(?:\.[\w-]+)?\.so)")
+
+
+def imported_files(entries: Iterable[str], written: Collection[str]) -> list[str]:
+    """Of a pack's `imports`, which are module names and globs over what it writes: the files that a glob matches."""
+    globs = [entry.lstrip("!?") for entry in entries if "/" in entry]
+    found = (
+        path for glob in globs for path in written if path.count("/") == glob.count("/") and fnmatchcase(path, glob)
+    )
+    return sorted(set(found))
+
+
+def _modules_of(entry: str, written: Collection[str]) -> list[str]:
+    """The modules that one entry stands for."""
+    if "/" not in entry:
+        return [entry]
+    return [match[1].replace("/", ".") for match in map(_MODULE.fullmatch, imported_files([entry], written)) if match]
+
+
+def expand_imports(entries: list[str], written: list[str]) -> tuple[list[str], list[str]]:
+    """The modules to import, and the globs that match none. `!` leaves out, and a glob with `?` may match none."""
+    wanted = {entry: _modules_of(entry, written) for entry in entries if not entry.startswith("!")}
+    left_out = {name for entry in entries if entry.startswith("!") for name in _modules_of(entry[1:], written)}
+    names = (name for found in wanted.values() for name in found if name not in left_out)
+    return list(dict.fromkeys(names)), [entry for entry, found in wanted.items() if not found and entry[0] != "?"]

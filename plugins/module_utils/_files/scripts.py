@@ -13,11 +13,11 @@ from typing import Any, Callable, Dict, Iterator, cast
 
 from .._base import detached, digests, locks, paths
 from .._base.errors import FleetError, refuse
-from .._probe import installs_metadata
+from .._probe import distributions
 from .._store.blobs import MEMO
 from .._store.store import Store
 from . import carried, elf, printed, rebuilt, wheels
-from .sandbox import copied, harvest, overlaid
+from .sandbox import copied, overlaid, world
 from .sandbox.job import Job, Outcome
 from .sharing import Sharing
 from .spec import Pack, ScriptStep, ShellStep
@@ -53,7 +53,7 @@ class Scripts:
     def apply(self, step: ScriptStep | ShellStep, pack: Pack) -> None:
         tree, tops = self.tree, self._tops(step, pack)
         setting = {name: value for name, value in step.items() if name not in ("label", "why", "when", "accept")}
-        met = [self._node(), {top: harvest.fingerprint(tree, top) for top in tops}]
+        met = [self._node(), {top: world.fingerprint(tree, top) for top in tops}]
         key = digests.of_value([setting, met])
         # A script may reach for further packages, which differ between roots. So a key has several results.
         results = tree.blobs.recall(key) or []
@@ -96,7 +96,7 @@ class Scripts:
     def _fits(self, step: ScriptStep | ShellStep, result: Result) -> bool:
         if step["kind"] == "shell" and printed.unaccepted(result["printed"], step["accept"]):
             return False
-        same = (harvest.fingerprint(self.tree, top) == seen for top, seen in result["further"].items())
+        same = (world.fingerprint(self.tree, top) == seen for top, seen in result["further"].items())
         if self.tree.blobs.missing(_contents(result)) or not all(same):
             return False
         names = carried.given_names(step)
@@ -188,7 +188,7 @@ class Scripts:
         return {
             "written": written,
             "carried": carried.survey(step, written, outcome.carried, tree) if outcome.carried else None,
-            "further": {top: harvest.fingerprint(tree, top) for top in further},
+            "further": {top: world.fingerprint(tree, top) for top in further},
             "printed": lines,
             "elsewhere": elsewhere,
         }
@@ -197,7 +197,7 @@ class Scripts:
         """The writes that a server might miss. A distribution's commands only call into it, as the old ones do."""
         records = (staged for path, staged in outcome.written.items() if staged and path.endswith(".dist-info/RECORD"))
         rows = [row for staged in records for row in self.tree.blobs.read(staged.sha).decode().splitlines()]
-        listed = (path for path in installs_metadata.parse_record(rows) if "/bin/" in path and path.startswith("../"))
+        listed = (path for path in distributions.parse_record(rows) if "/bin/" in path and path.startswith("../"))
         commands = tuple(path[path.rindex("/bin/") :] for path in listed)
         return [path for path in outcome.elsewhere if not (_SCRATCH.search(path) or path.endswith(commands))]
 
@@ -222,7 +222,7 @@ class Scripts:
             written.update(carried.take(step, pack["name"], {**found, "files": files}, written, tree))
         for path in [path for path in written if path.endswith(".dist-info/RECORD") and written[path]]:
             # pip has installed a distribution. That is a wheel step, after which its files need no pins.
-            listed = installs_metadata.parse_record(tree.blobs.read(written[path][0]).decode().splitlines())
+            listed = distributions.parse_record(tree.blobs.read(written[path][0]).decode().splitlines())
             members = {name: written[name] for name in listed if written.get(name)}
             if path.replace("/RECORD", "/METADATA") in members:
                 wheels.install(path.split("/")[0], members, tree)

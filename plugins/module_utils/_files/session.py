@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from .._base.errors import FleetError
-from .._probe.installs import Installs
 from .._records.needs import Lacking, Need, Needs
+from .._runtime.runtime import Runtime
 from .._store import transaction
 from .._store.blobs import Blobs
 from .._store.store import Store
@@ -46,7 +46,7 @@ def open_session(
     scripts.wait_for_script(store)
     with store.locked(create=not read_only), store.blobs() as blobs:
         recovered = settle(store, read_only)
-        installs = Installs(options["python"], env)
+        installs = Runtime(options["python"], env)
         survey = InterpreterSurvey(
             store, store.load(), owner, installs, every_root=options["roots"] == "all", model=options.get("model")
         )

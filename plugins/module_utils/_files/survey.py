@@ -7,7 +7,8 @@ from typing import Mapping
 
 from .._base import paths
 from .._base.errors import FleetError
-from .._probe.installs import Installs, Root, describe_root
+from .._probe.installs import Root, describe_root
+from .._runtime.runtime import Runtime
 from .._store.records import Managed, RootRecord, State
 from .._store.store import Store
 from . import markers, views
@@ -57,7 +58,7 @@ class InterpreterSurvey(Survey):
     """A survey that can also find roots by name, as an interpreter does."""
 
     def __init__(
-        self, store: Store, state: State, owner: str, installs: Installs, every_root: bool, model: str | None = None
+        self, store: Store, state: State, owner: str, installs: Runtime, every_root: bool, model: str | None = None
     ) -> None:
         super().__init__(store, state, owner)
         self.installs = installs

@@ -16,16 +16,17 @@ from __future__ import annotations
 import inspect
 import os
 import shutil
-from typing import Any, Iterable, Iterator, Mapping, cast
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, Union, cast
 
 from .._base import digests, durable, paths
+from .._base.errors import Damaged
 from .._store import entries, releases
 from .._store.blobs import Blobs
 from .._store.records import Entry, RootRecord, State, ViewedRecord, view_of
 from .._store.releases import ID_LENGTH
 from .._store.store import Store
-from . import listing, views_helper
-from .base import Base, Drift, untouched
+from . import views_helper
+from .base import Base, Drift, untouched, walk
 from .mirror import Mirror, NoRoom, Repair, SolidMirror
 
 FOLDER = "views"
@@ -123,14 +124,14 @@ def detach(store: Store, blobs: Blobs) -> None:
     """A view without a listing may have hard links to the vendor's files. Give it files of its own."""
     for name in _names(store.path(FOLDER)):
         packages = store.path(FOLDER, name, "packages")
-        if os.path.isdir(packages) and not listing.exists(packages):
+        if os.path.isdir(packages) and not _has_listing(packages):
             mirror = SolidMirror(blobs, packages, _other_packages(packages))
             for path in [os.path.join(folder, file) for folder, __, files in os.walk(packages) for file in files]:
                 if os.path.isfile(path) and not os.path.islink(path) and os.stat(path).st_nlink > 1:
                     mirror.detach(path)
             mirror.flush()
             if os.path.isdir(store.path(FOLDER, name, "path")):
-                listing.write(packages)
+                _write_listing(packages)
 
 
 def collect(store: Store, kept: Iterable[Roots]) -> None:
@@ -146,7 +147,7 @@ def _names(folder: str) -> list[str]:
 def _other_packages(folder: str) -> list[str]:
     views = os.path.dirname(os.path.dirname(folder))
     others = (os.path.join(views, name, "packages") for name in _names(views))
-    return [other for other in others if other != folder and listing.exists(other)]
+    return [other for other in others if other != folder and _has_listing(other)]
 
 
 def _served(store: Store, state: State) -> set[str]:
@@ -166,7 +167,7 @@ def _is_whole(packages: str, records: list[ViewedRecord]) -> bool:
 def _damaged(packages: str, records: list[ViewedRecord]) -> list[str]:
     """Among the files that no pack has changed."""
     changed = {entries.join(record["view"], path) for record in records for path in record["files"]}
-    return [file for path in listing.differing(packages) if (file := os.path.join(packages, path)) not in changed]
+    return [file for path in _unlike_listing(packages) if (file := os.path.join(packages, path)) not in changed]
 
 
 def _mend_packages(packages: str, group: list[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
@@ -183,8 +184,8 @@ def _mend_packages(packages: str, group: list[tuple[Base, ViewedRecord]], blobs:
         repair.update(record["view"], record["view"], changed_files(record))
     repair.flush()
     _make_importable(mirror, packages, records)
-    if listing.exists(packages):
-        listing.write(packages)
+    if _has_listing(packages):
+        _write_listing(packages)
 
 
 def _follow(mirror: Mirror, folder: str, group: list[tuple[Base, ViewedRecord]]) -> None:
@@ -196,7 +197,7 @@ def _follow(mirror: Mirror, folder: str, group: list[tuple[Base, ViewedRecord]])
 
 def _build_packages(packages: str, group: list[tuple[Base, ViewedRecord]], blobs: Blobs) -> None:
     mirror, is_new = SolidMirror(blobs, packages, _other_packages(packages)), not os.path.isdir(packages)
-    needs_listing = is_new or listing.exists(packages)  # otherwise `detach` has yet to see it
+    needs_listing = is_new or _has_listing(packages)  # otherwise `detach` has yet to see it
     try:
         _follow(mirror, packages, group)
     except NoRoom:
@@ -205,7 +206,7 @@ def _build_packages(packages: str, group: list[tuple[Base, ViewedRecord]], blobs
         raise
     _make_importable(mirror, packages, [record for __, record in group])
     if needs_listing:
-        listing.write(packages)
+        _write_listing(packages)
 
 
 def _originals_in_store(base: Base) -> dict[str, Entry | None]:
@@ -237,3 +238,46 @@ def _make_importable(mirror: Mirror, packages: str, records: list[ViewedRecord])
 
 def _modules(tops: Iterable[str]) -> set[str]:
     return {top.split(".")[0] for top in tops if top.isidentifier() or top.endswith((".py", ".so"))}
+
+
+Listing = Dict[str, List[Union[int, str]]]  # size, time and hash, by path
+
+
+def _has_listing(packages: str) -> bool:
+    return os.path.exists(_listing_file(packages))
+
+
+def _write_listing(packages: str) -> None:
+    known = _read_listing(packages)
+    found = ((path, _describe(os.path.join(packages, path), known.get(path))) for path in walk(packages))
+    listing = {path: entry for path, entry in found if entry}
+    if listing != known or not listing:
+        durable.write_json(_listing_file(packages), listing)
+
+
+def _unlike_listing(packages: str) -> list[str]:
+    """The listed paths that have another content now, or none."""
+    now = (
+        (path, entry, _describe(os.path.join(packages, path), entry)) for path, entry in _read_listing(packages).items()
+    )
+    return sorted(path for path, entry, found in now if not found or found[-1] != entry[-1])
+
+
+def _listing_file(packages: str) -> str:
+    return os.path.join(os.path.dirname(packages), "files.json")
+
+
+def _read_listing(packages: str) -> Listing:
+    try:
+        return durable.read_json(_listing_file(packages)) or {}
+    except Damaged:  # the next switch to the view writes it again
+        return {}
+
+
+def _describe(path: str, known: list[int | str] | None) -> list[int | str] | None:
+    """A file is read only if its size or time is not the known one. An image keeps only whole seconds."""
+    found = entries.regular(path)
+    if found is None:
+        return None
+    summary = [found.st_size, int(found.st_mtime)]
+    return known if known and known[:2] == summary else [*summary, digests.of_file(path)]

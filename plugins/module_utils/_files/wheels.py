@@ -10,7 +10,7 @@ from typing import Any
 
 from .._base import digests, paths
 from .._base.errors import FleetError, refuse
-from .._probe import installs_metadata
+from .._probe import distributions
 from .._store.blobs import Blobs
 from .spec import WheelStep
 from .tree import Tree, portable_mode
@@ -31,8 +31,8 @@ def install(filename: str, members: dict[str, tuple[str, int]], tree: Tree) -> N
     metadata = [top for top in tops if top.endswith(".dist-info") and f"{top}/METADATA" in members]
     if len(metadata) != 1:
         raise FleetError(f"{filename} has {len(metadata)} .dist-info folders, and a wheel has one.")
-    name = installs_metadata.distribution_of(metadata[0])
-    version = installs_metadata.version_in(_text(tree.blobs.read(members[f"{metadata[0]}/METADATA"][0])))
+    name = distributions.distribution_of(metadata[0])
+    version = distributions.version_in(_text(tree.blobs.read(members[f"{metadata[0]}/METADATA"][0])))
     if version is None:
         raise FleetError(f"{filename} names no version in its METADATA. Download it again.")
 
@@ -72,14 +72,14 @@ def _claim(tree: Tree, site: str, top: str) -> None:
 
 def _previous_files(tree: Tree, site: str, name: str) -> set[str]:
     """The files that the distribution's metadata lists so far, and that metadata."""
-    candidates = {os.path.basename(folder) for folder in installs_metadata.named(site, name)} | set(tree.bases)
+    candidates = {os.path.basename(folder) for folder in distributions.named(site, name)} | set(tree.bases)
     candidates.update(base.top for base in tree.survey.held() if base.record["site"] == site)
     files: set[str] = set()
     for top in sorted(candidates):
-        if top.endswith(installs_metadata.SUFFIXES) and installs_metadata.distribution_of(top) == name:
+        if top.endswith(distributions.SUFFIXES) and distributions.distribution_of(top) == name:
             _claim(tree, site, top)
             files.update(tree.files(top))
-            for path in installs_metadata.parse_record(_text(tree.read(f"{top}/RECORD"))):
+            for path in distributions.parse_record(_text(tree.read(f"{top}/RECORD"))):
                 # Console scripts lie outside every root, and keep working.
                 if not path.startswith(("/", "../")) and "__pycache__" not in path.split("/"):
                     if path.split("/")[0] not in tree.bases:
@@ -91,8 +91,8 @@ def _previous_files(tree: Tree, site: str, name: str) -> set[str]:
 def _files_of_others(site: str, name: str, packages: list[str]) -> set[str]:
     """What other distributions have installed under these top-level names."""
     folders = (folder for folder in os.listdir(site) if folder.endswith(".dist-info"))
-    others = (os.path.join(site, folder) for folder in folders if installs_metadata.distribution_of(folder) != name)
-    return {path for folder in others for path in installs_metadata.record(folder) if path.split("/")[0] in packages}
+    others = (os.path.join(site, folder) for folder in folders if distributions.distribution_of(folder) != name)
+    return {path for folder in others for path in distributions.record(folder) if path.split("/")[0] in packages}
 
 
 def _check_tags(filename: str, interpreter: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Iterator, List, Mapping, Optional
 
-from .._base import processes
+from .._base import ports, processes
 from .._base.errors import FleetError, given, refuse
 from .._engine import parallelism
 from .._engine.dialect import Dialect
@@ -42,7 +42,7 @@ def of(slot: Slot, release: Release, facts: Mapping[str, Any]) -> Claim:
     return Claim(
         f"{processes.boot_id()} {os.readlink('/proc/self/ns/mnt')} {os.readlink('/proc/self/ns/net')}",
         os.path.realpath(slot.store.folder),
-        server.host,
+        str(ports.resolve(server.host)),  # the controller compares it
         server.port,
         server.name if server.unit else None,
         release.root if release.imported == release.root else None,
@@ -65,7 +65,7 @@ def clashes(own: Claim, others: Mapping[str, Claim]) -> Iterator[str]:
     for name, other in others.items():
         if own.state_dir == other.state_dir:
             yield f"{name} has the state folder {own.state_dir} too. Give each its own vllm_state_dir."
-        if own.port == other.port and (own.host == other.host or {own.host, other.host} & {"0.0.0.0", "::"}):
+        if own.port == other.port and ports.overlap(own.host, other.host):
             yield f"{name} has the port {own.port} too. Give each its own vllm_port."
         for port in sorted({own.port, *own.ranks_ports} & {*other.ranks_ports} | {*own.ranks_ports} & {other.port})[:1]:
             yield f"{name} has the port {port} too. A head takes vllm_replica_port and the next one: choose others."

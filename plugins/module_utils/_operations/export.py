@@ -17,7 +17,7 @@ from .._engine.traits import API_KEY
 from .._files import views
 from .._files.base import Base, Drift, walk
 from .._files.survey import SERVICE, InterpreterSurvey
-from .._probe import installs_metadata
+from .._probe import distributions
 from .._probe.installs import Installs
 from .._records.release import PackUsed, Release
 from .._records.service import Deploy
@@ -201,7 +201,7 @@ def _versions(survey: InterpreterSurvey, release: Release, used: list[Base]) -> 
             with open(os.path.join(folder, "METADATA"), encoding="utf-8", errors="replace") as stream:
                 required = re.findall(r"(?m)^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", stream.read())
             for name in required:
-                waiting += [each for site in survey.sites for each in installs_metadata.named(site, name)][:1]
+                waiting += [each for site in survey.sites for each in distributions.named(site, name)][:1]
     ours = {*release.roots, *survey.state["roots"]}
     files = (os.path.join(folder, "METADATA") for folder in found - ours)
     return {file: digests.of_file(file) for file in files}

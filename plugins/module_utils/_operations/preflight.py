@@ -11,8 +11,8 @@ from .._engine import parallelism, reading
 from .._engine.dialect import Dialect
 from .._model import folder as model_folder
 from .._probe import compilers
-from .._probe.environment import service_environment
 from .._probe.node import vllm_folder
+from .._probe.platforms import service_environment
 from .._probe.selection import device_ids, offered_gpus, selectors, visible_gpus
 
 STATE_DIR_MIB = 256

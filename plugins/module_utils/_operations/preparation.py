@@ -15,6 +15,7 @@ from .._files.kernels.trials import Trials
 from .._model import view as model_view
 from .._records.request import Request
 from .._records.service import Intent
+from .._runtime.runtime import Runtime
 from .._slot import staged
 from .._slot.slot import Slot
 from .._slot.staged import Staged
@@ -55,7 +56,7 @@ def _compile(store: Store, release_id: str, key: str) -> None:
 
     def work() -> dict[str, Any]:
         with store.blobs() as blobs:
-            return dict(build(planned, kernel_cache(store), blobs.path, request.python, entry.release.env))
+            return dict(build(planned, kernel_cache(store), blobs.path, Runtime(request.python, entry.release.env)))
 
     detached.run(work)
 

@@ -3,44 +3,86 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 from contextlib import contextmanager
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
-from .._base import children, durable
+from .._base import children, durable, paths
 from .._base.children import Account
 from .._base.errors import FleetError, refuse
 from .._engine import argv
-from .._files import overlay
+from .._files import views
 from .._files.changes import Changes
-from .._files.kernels import loading
+from .._files.kernels import trials
 from .._files.kernels.spec import Planned
 from .._files.kernels.trials import Trials
-from .._probe.installs import Installs
+from .._files.mirror import Files, Mirror
 from .._probe.selection import offered_gpus, selecting
 from .._records.release import Release
 from .._records.request import Request
+from .._runtime.runtime import Runtime
+from .._store import entries
 from .._store.store import Store
 from .._supervisor import accounts, registry
 from . import rehearsal_helper
 from .assembly import kernel_cache
 
+
+class Preview(NamedTuple):
+    """A release's packages, for processes that must see them before they are committed."""
+
+    env: dict[str, str]
+    changed: list[str]  # the files in it that differ from the live ones
+    removed: list[str]  # top-level names that the release lacks
+
+
+@contextmanager
+def _previewed(store: Store, changes: Changes, imported: dict[str, str], env: dict[str, str]) -> Iterator[Preview]:
+    """`imported` maps top-level names to the roots that the service imports. Unchanged files are only linked."""
+    if os.path.isdir(store.path("overlays")):  # what a killed run left. The caller holds the store's lock.
+        shutil.rmtree(store.path("overlays"))
+    durable.make_folder(store.path("overlays"))  # not in /tmp, which may forbid loading a library
+    with tempfile.TemporaryDirectory(dir=store.path("overlays")) as site, tempfile.TemporaryDirectory() as home:
+        os.chmod(site, 0o755)
+        mirror = Mirror(changes.blobs)
+        changed: list[str] = []
+        sources = _sources(changes, imported)
+        for top, (source, files) in sources.items():
+            mirror.update(source, os.path.join(site, top), files)
+            changed += [entries.join(os.path.join(site, top), path) for path, entry in files.items() if entry]
+        removed = [top for top in sources if not os.path.exists(os.path.join(site, top))]
+        search = os.pathsep.join(filter(None, (site, *views.search_path(changes.views), env.get("PYTHONPATH"))))
+        yield Preview({"HOME": home, **env, "PYTHONPATH": search, "PYTHONDONTWRITEBYTECODE": "1"}, changed, removed)
+
+
+def _sources(changes: Changes, imported: dict[str, str]) -> dict[str, tuple[str, Files]]:
+    """By top-level name: a folder, and how the commit will change it. A view that is in use may await a repair."""
+    sources: dict[str, tuple[str, Files]] = {}
+    for top, root in imported.items():
+        inside = (operation for operation in changes.files if paths.is_within(operation["path"], root))
+        sources[top] = root, {operation["path"][len(root) + 1 :]: operation["after"] for operation in inside}
+    sources.update((record["top"], (record["view"], views.changed_files(record))) for record in changes.views.values())
+    return {top: source for top, source in sources.items() if not top.startswith((paths.MODEL, views.PAYLOAD))}
+
+
 SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
 
 
 class Rehearsal:
-    def __init__(self, store: Store, python: str, release: Release, view: overlay.Overlay, timeout: float) -> None:
-        self.store, self.python, self.release, self.view, self.timeout = store, python, release, view, timeout
+    def __init__(self, store: Store, runtime: Runtime, release: Release, preview: Preview, timeout: float) -> None:
+        self.store, self.runtime, self.release, self.preview, self.timeout = store, runtime, release, preview, timeout
         self.warnings: list[str] = []
         self.account: Account | None = accounts.prepare(store, release.server)
         if self.account and "HOME" not in release.env:
-            durable.set_owner(view.env["HOME"], self.account.uid, self.account.gid)
+            durable.set_owner(preview.env["HOME"], self.account.uid, self.account.gid)
 
     def try_python(self) -> None:
         server = self.release.server
-        runner = registry.supervisor_of(self.store, server).run_like_the_server if server else children.run
+        runner = registry.supervisor_of(self.store, server).run_like_the_server if server else self.runtime.run
         request = {
-            "compile": [path for path in self.view.changed if path.endswith(".py")],
-            "removed": [top.split(".")[0] for top in self.view.removed],
+            "compile": [path for path in self.preview.changed if path.endswith(".py")],
+            "removed": [top.split(".")[0] for top in self.preview.removed],
             "models": [server.model] if server and server.model_id else [],
             "imports": self.release.imports,
             "argv": server.argv[2:] if server else None,
@@ -50,13 +92,13 @@ class Rehearsal:
         }
         below = self.store.path("overlays")  # a unit has a /tmp of its own
         finished, answer = children.run_helper(
-            rehearsal_helper, request, self.python, self.view.env, self.timeout, self.account, runner, below
+            rehearsal_helper, request, self.runtime.python, self.preview.env, self.timeout, self.account, runner, below
         )
         self.warnings += answer["warnings"] if answer else []
         problems = list(answer["problems"]) if answer else []
         if not answer or answer["doing"]:
-            problems.append(f"{answer['doing'] if answer else 'starting'}: {self.python} {finished.explain()}")
-        site = self.view.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
+            problems.append(f"{answer['doing'] if answer else 'starting'}: {self.runtime.python} {finished.explain()}")
+        site = self.preview.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
         who = f" as the account {server.user}" if server and server.user else ""
         refuse(
             f"The release failed its rehearsal{who}, and nothing was changed:",
@@ -70,7 +112,7 @@ class Rehearsal:
                 try:
                     self.try_kernel(planned, self_test=False)
                 except FleetError as error:
-                    site = self.view.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
+                    site = self.preview.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
                     Trials(kernel_cache(self.store), planned).note(self.release.id, str(error).replace(site, ""))
                     return True
         return False
@@ -83,22 +125,22 @@ class Rehearsal:
             raise FleetError(f"Kernel {planned['name']} is not built. Run the deploy again.")
         if not Trials(cache, planned).failure(self.release.id):
             env = selecting(
-                self.release.platform, self.release.server.args if self.release.server else {}, self.view.env
+                self.release.platform, self.release.server.args if self.release.server else {}, self.preview.env
             )
-            loading.check(planned, result, self.python, env, self.account, self.timeout, self_test)
+            trials.try_loading(planned, result, self.runtime, env, self.account, self.timeout, self_test)
 
 
 @contextmanager
 def rehearsing(changes: Changes, python: str, release: Release, timeout: float) -> Iterator[Rehearsal]:
-    installs = Installs(python, release.env)
+    runtime = Runtime(python, release.env)
     records = {**changes.survey.state["roots"], **changes.survey.adopted, **release.roots}
     imported: dict[str, str] = {}
     for path, record in records.items():
-        found = installs.find(record["top"])
+        found = runtime.find(record["top"])
         if record["owner"] == release.owner and (not found or found[0].path == path):
             imported.setdefault(record["top"], path)
-    with overlay.shown(changes.survey.store, changes, imported, release.env) as view:
-        yield Rehearsal(changes.survey.store, python, release, view, timeout)
+    with _previewed(changes.survey.store, changes, imported, release.env) as preview:
+        yield Rehearsal(changes.survey.store, runtime, release, preview, timeout)
 
 
 def can_self_test(kernels: list[Planned], request: Request, release: Release, first_of_kind: bool) -> bool:

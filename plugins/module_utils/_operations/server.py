@@ -11,8 +11,8 @@ from .._engine import argv, parallelism, reading, traits, unusable
 from .._engine.dialect import Dialect
 from .._files.tree import Tree
 from .._model.identity import model_id
-from .._probe.environment import service_environment
 from .._probe.node import vllm_folder
+from .._probe.platforms import service_environment
 from .._records.release import Server
 from .._records.request import Request, ServerRequest
 from .._supervisor import registry

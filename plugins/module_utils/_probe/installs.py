@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from typing import Any, Mapping, NamedTuple
 
 from .._base import children
 from .._base.errors import FleetError
-from . import installs_helper, installs_metadata
+from . import distributions, installs_helper
 
 TIMEOUT = 60
 
@@ -21,8 +22,8 @@ class Root(NamedTuple):
 
 
 def describe_root(site: str, top: str, sites: list[str], spellings: list[str]) -> Root:
-    metadata = installs_metadata.providing(site, top) or installs_metadata.editable(sites, top)
-    version = installs_metadata.version(metadata) if metadata else None
+    metadata = distributions.providing(site, top) or distributions.editable(sites, top)
+    version = distributions.version(metadata) if metadata else None
     return Root(os.path.realpath(os.path.join(site, top)), spellings, site, version, metadata)
 
 
@@ -30,8 +31,11 @@ class Installs:
     def __init__(self, python: str, env: Mapping[str, str]) -> None:
         self.python = python
         self.env = env
-        self.interpreter = self._ask([])
         self._found: dict[str, list[Root]] = {}
+
+    @cached_property
+    def interpreter(self) -> dict[str, Any]:
+        return self._ask([])
 
     def find(self, top: str) -> list[Root]:
         """The roots of a top-level package (`vllm`) or module file (`six.py`), the one that is imported first."""

@@ -10,11 +10,12 @@ from typing import Any, Mapping
 from .._base import digests, paths
 from .._base.children import SYSTEM_PATH
 from .._base.errors import FleetError
-from . import abi, compilers, gpus, platforms
-from .environment import service_environment
+from . import compilers, gpus, machine, platforms
 from .installs import Installs, Root
+from .platforms import service_environment
 
 PACKAGES = ("vllm", "transformers", "torch", "triton", "ixformer")
+_ABOUT_PYTHON = ("executable", "version", "path", "abi", "include", "ext_suffix")
 
 
 def _interpreter(python: str | None, path: str) -> str:
@@ -83,19 +84,17 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
         programs = compilers.locate(corex, wanted, tool_path)
         asking_compilers = {name: pool.submit(compilers.observe, path, service_env) for name, path in programs.items()}
         installs = Installs(executable, service_env)
+        about = {name: installs.interpreter[name] for name in _ABOUT_PYTHON}
         roots = dict(zip(PACKAGES, pool.map(installs.find, PACKAGES)))
-        torch = abi.observe_torch(roots["torch"][0].path, roots["torch"][0].version) if roots["torch"] else None
+        torch = machine.observe_torch(roots["torch"][0].path, roots["torch"][0].version) if roots["torch"] else None
     cards, gpu_error = asking_gpus.result() if asking_gpus else ([], None)
 
     platform = platforms.choose(vendor.platform if tool else None, "corex" in programs, torch)
-    about = {
-        name: installs.interpreter[name] for name in ("executable", "version", "path", "abi", "include", "ext_suffix")
-    }
     facts = {
         "python": {**about, "has_headers": os.path.isfile(os.path.join(about["include"], "Python.h"))},
         "env": defaults,
         "platform": platform,
-        "machine": abi.observe_machine(),
+        "machine": machine.observe_machine(),
         "gpus": cards,
         "gpu_error": gpu_error,
         "gpu_groups": gpus.device_groups(vendor) if tool and not _is_idle(vendor, platform) else [],

@@ -12,8 +12,7 @@ from .._base import children, durable
 from .._base.errors import FleetError, tail
 from .._store import codec
 from .._store.store import Store
-from .._supervisor.systemd import UNITS
-from .._supervisor.unit import HEADER
+from .._supervisor.systemctl import HEADER, UNITS
 from . import keeper, settings
 
 KEEPER = "keeper.py"  # in the state folder

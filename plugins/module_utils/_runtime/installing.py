@@ -11,7 +11,7 @@ from typing import Any, Dict, List, Optional
 
 from .._base import children, detached, durable
 from .._base.errors import FleetError
-from .._probe.environment import service_environment
+from .._probe.platforms import service_environment
 from .._store.store import Store
 from . import environments, installing_helper
 from .environments import Environment, Record

@@ -7,7 +7,7 @@ import os
 from .._base import children, durable, ports, processes
 from .._base.errors import FleetError
 from .._base.processes import Process
-from .logged import Logged
+from .process_group import Logged
 
 # Not under vLLM's own name: a server that had no key must not come back with one.
 KEY = "FLEETOPS_VLLM_API_KEY"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._records.release import Server
 from .._store.store import Store
 from .hand_started import HandStarted
-from .process_group import Image, ProcessGroup
+from .process_group import Baked, ProcessGroup
 from .supervisor import Supervisor
 from .systemd import Systemd
 
@@ -13,7 +13,7 @@ HAND_STARTED = "legacy"
 BY_NAME: dict[str, type[Supervisor]] = {
     "systemd": Systemd,
     "process": ProcessGroup,
-    "baked": Image,
+    "baked": Baked,
     HAND_STARTED: HandStarted,
 }
 

@@ -1,49 +1,65 @@
-"""The server as a systemd unit."""
+"""The server as a systemd unit, and its rehearsal as a short-lived one with the same account, sandbox and limits."""
 
 from __future__ import annotations
 
+import glob
+import json
 import os
-import subprocess
-from contextlib import suppress
-from typing import Iterator, Mapping, Sequence
+import re
+import time
+from typing import Iterable, Iterator, Mapping, Sequence
 
-from .._base import children, digests, durable, processes
+from .._base import children
 from .._base.children import Account, Finished
 from .._base.errors import FleetError
 from .._base.processes import Process
-from . import transient, unit
+from . import systemctl, unit
 from .supervisor import Supervisor
+from .systemctl import Unit
 
-UNITS = "/etc/systemd/system"
-TIMEOUT = 960
+# What decides what a process may do. Other settings run commands, or describe a long-lived service.
+_CONFINES = re.compile(
+    r"(User|Group|SupplementaryGroups|NoNewPrivileges|(Protect|Private|Restrict|SystemCall|Limit|Device)\w+|\w+Paths"
+    r"|MemoryDenyWriteExecute|LockPersonality|TemporaryFileSystem|SELinuxContext|AppArmorProfile"
+    r"|CapabilityBoundingSet|AmbientCapabilities)\s*=\s*(.*)"
+)
+# Like the launcher, it becomes the command, with an environment that never meets systemd's quoting.
+_ENTER = """
+import json, os, sys
+argv, env = json.load(open("command"))
+output = os.open("output", os.O_WRONLY)
+os.dup2(output, 1), os.dup2(output, 2)
+if env.get("HOME", "").startswith("/tmp/"):
+    os.makedirs(env["HOME"], exist_ok=True)
+os.execve(argv[0], argv, env)
+"""
+_SLACK = 120  # seconds for systemd itself
 
 
 class Systemd(Supervisor):
     default_user = "vllm"
 
     @property
-    def name(self) -> str:
-        return self.server.name + ".service"
-
-    @property
-    def file(self) -> str:
-        return os.path.join(UNITS, self.name)
+    def unit(self) -> Unit:
+        return Unit(self.server.name)
 
     @property
     def drop_in(self) -> str:
-        return os.path.join(self.file + ".d", "10-fleetops-vllm-mounts.conf")
+        return os.path.join(self.unit.file + ".d", "10-fleetops-vllm-mounts.conf")
+
+    @property
+    def _mark(self) -> str:
+        return self.store.path("launcher").replace("%", "%%")
 
     def render(self, used_paths: Sequence[str]) -> str:
         return unit.render(self.server, self.store, used_paths)
 
     def check(self) -> None:
-        if not os.path.isdir("/run/systemd/system"):
+        if not systemctl.is_running():
             raise FleetError("systemd is not running on this node. Set vllm_service_manager to process.")
         if os.geteuid() != 0:
             raise FleetError("A systemd unit needs root. Set ansible_become, or vllm_service_manager to process.")
-        # A unit of ours would hide a vendor's of the same name, wherever that lies, and stop its server.
-        found = self.file if os.path.lexists(self.file) else self._show("FragmentPath")
-        if os.path.lexists(found) and not self._is_ours():
+        if found := self.unit.foreign(self._mark):
             raise FleetError(
                 f"{found} exists, and does not belong to the state folder {self.store.folder}. "
                 "Choose another vllm_service_name, or remove that unit."
@@ -52,98 +68,92 @@ class Systemd(Supervisor):
     def run_like_the_server(
         self, argv: Sequence[str], timeout: float, env: Mapping[str, str], folder: str, account: Account | None
     ) -> Finished:
-        confines = transient.properties(self.server.unit or "", transient.drop_ins(self.name))
-        return transient.run(f"fleetops-vllm-rehearsal-{self.name}", confines, argv, timeout, env, folder)
+        """systemd itself starts the interpreter, as it will for the server, so SELinux and AppArmor have their say."""
+        settings = confines(self.server.unit or "", _drop_ins(self.unit))
+        return _run_once(Unit(f"fleetops-vllm-rehearsal-{self.server.name}"), settings, argv, timeout, env, folder)
 
     def is_installed(self) -> bool:
-        return _text(self.file) == self.server.unit and self._show("UnitFileState") == "enabled"
+        return systemctl.text(self.unit.file) == self.server.unit and self.unit.show("UnitFileState") == ["enabled"]
 
     def install(self, needed_paths: Sequence[str]) -> bool:
-        files = {
-            self.file: self.server.unit or "",
-            self.drop_in: unit.drop_in([self.store.folder, *needed_paths]),
-        }
-        stale = {path: text for path, text in files.items() if _text(path) != text}
-        if not stale and self._properties("UnitFileState", "NeedDaemonReload") == ["enabled", "no"]:
-            return False
-        for path, text in stale.items():
-            durable.make_folder(os.path.dirname(path))
-            durable.write(path, text.encode())
-        self._control("enable", self.name)  # reloads too
-        durable.sync(os.path.join(UNITS, "multi-user.target.wants"))
-        return True
+        mounts = unit.drop_in([self.store.folder, *needed_paths])
+        return self.unit.install({self.unit.file: self.server.unit or "", self.drop_in: mounts})
 
     def uninstall(self) -> None:
-        if self._is_ours():
-            self._forget_failures()
-            self._control("disable", "--no-reload", self.name)
-            durable.remove(self.drop_in)
-            if os.path.isdir(self.file + ".d") and not os.listdir(self.file + ".d"):
-                os.rmdir(self.file + ".d")
-            durable.remove(self.file)
-            self._control("daemon-reload")
+        if self.unit.is_ours(self._mark):
+            self.unit.uninstall(self.drop_in)
 
     def start(self, key: str | None) -> None:
-        self._forget_failures()
-        self._control("start", self.name)
+        self.unit.start()
 
     def stop(self) -> None:
-        members = self.members()
-        if self._show("ActiveState") != "inactive":
-            self._control("stop", self.name)
-        processes.end(lambda: members, 0)  # systemd gives up on processes that hang in a driver
+        self.unit.stop(self.server.stop_timeout)
 
     def main(self) -> Process | None:
-        return processes.get(int(self._show("MainPID") or 0))
+        return self.unit.main()
 
     def members(self) -> list[Process]:
-        group = self._show("ControlGroup").encode()
-        if not group:
-            return []
-
-        def is_member(process: Process) -> bool:
-            return any(line.endswith(group) for line in processes.read(process.pid, "cgroup").splitlines())
-
-        return list(filter(is_member, processes.every()))
+        return self.unit.members()
 
     def log(self, since: float) -> Iterator[bytes]:
-        argv = self._journal(since)
-        with subprocess.Popen(argv, stdout=subprocess.PIPE) as reader:
-            yield from digests.chunks(reader.stdout) if reader.stdout else ()
-        if reader.returncode:
-            raise FleetError(f"`{' '.join(argv)}` exited with {reader.returncode}. Check systemd-journald.")
+        return self.unit.log(since)
 
     def log_tail(self, lines: int, since: float) -> list[str]:
-        # Given --since, journalctl counts --lines from the oldest, unless it reads backwards.
-        return children.run_checked([*self._journal(since), "--reverse", f"--lines={lines}"], 60).splitlines()[::-1]
-
-    def _journal(self, since: float) -> list[str]:
-        """A process that has died may have been restarted already, so its lines are found by time."""
-        children.run_checked(["journalctl", "--sync"], 60)
-        plain = ["--quiet", "--no-pager", "--all", "--output=cat"]
-        return ["journalctl", *plain, f"--unit={self.name}", f"--since=@{since:.6f}"]
-
-    def _forget_failures(self) -> None:
-        """Deliberate starts must not count as a crash loop. systemctl refuses this for a unit that is not loaded."""
-        children.run(["systemctl", "reset-failed", self.name], 60)
-
-    def _is_ours(self) -> bool:
-        text = _text(self.file) or ""
-        return text.startswith(unit.HEADER) and self.store.path("launcher").replace("%", "%%") in text
-
-    def _show(self, name: str) -> str:
-        return self._properties(name)[0]
-
-    def _properties(self, *names: str) -> list[str]:
-        shown = self._control("show", f"--property={','.join(names)}", self.name)
-        values = dict(line.partition("=")[::2] for line in shown.splitlines())
-        return [values.get(name, "") for name in names]
-
-    def _control(self, *words: str) -> str:
-        return children.run_checked(["systemctl", *words], TIMEOUT + self.server.stop_timeout)
+        return self.unit.log_tail(lines, since)
 
 
-def _text(path: str) -> str | None:
-    with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as stream:
-        return stream.read()
-    return None
+def confines(text: str, overrides: Iterable[str]) -> list[str]:
+    """Of a unit and its drop-ins. Without the server's own writable folders, which a rehearsal must leave alone."""
+    own = [line for line in text.splitlines() if not line.startswith("ReadWritePaths=")]
+    theirs = [line.strip() for each in overrides for line in re.sub(r"\\\r?\n", " ", each).splitlines()]
+    return [f"{found[1]}={found[3]}" for found in map(_CONFINES.fullmatch, own + theirs) if found]
+
+
+def _drop_ins(service: Unit) -> list[str]:
+    """Their texts, in the order in which systemd reads them."""
+    folders = (f"{top}/systemd/system/{service.name}.d" for top in ("/usr/lib", "/run", "/etc"))
+    paths = {os.path.basename(path): path for folder in folders for path in glob.glob(f"{folder}/*.conf")}
+    return [systemctl.text(path) or "" for __, path in sorted(paths.items())]
+
+
+def _run_once(
+    once: Unit, confined: Sequence[str], argv: Sequence[str], timeout: float, env: Mapping[str, str], folder: str
+) -> Finished:
+    """`folder` belongs to the unit's account, and is the only one that it may write."""
+    owner, began = os.stat(folder), time.time()
+    for file, text in (("command", json.dumps([list(argv), dict(env)])), ("output", "")):
+        with open(os.path.join(folder, file), "w", encoding="utf-8") as stream:
+            stream.write(text)
+            os.fchown(stream.fileno(), owner.st_uid, owner.st_gid)
+    own = [f"WorkingDirectory={folder}", f'ReadWritePaths="{folder}"', f"TimeoutStartSec={max(timeout, 1):.0f}"]
+    settings = [f"--property={each}" for each in (*confined, *own, "Type=oneshot", "KillSignal=SIGKILL")]
+    _forget(once)  # what a killed run left
+    try:
+        # A oneshot's start lasts until it ends. --wait would need D-Bus, which a small node may lack.
+        command = ["systemd-run", "--quiet", f"--unit={once.name}", *settings, argv[0], "-IS", "-c", _ENTER]
+        started = children.run(command, timeout + _SLACK)
+        output = systemctl.text(os.path.join(folder, "output")) or ""
+        return Finished(0, output) if started.ok else _failure(once, started, output, began)
+    finally:
+        _forget(once)
+
+
+def _failure(once: Unit, started: Finished, output: str, began: float) -> Finished:
+    result, status = once.show("Result", "ExecMainStatus")
+    if result == "success":  # the unit was never made
+        return started
+    if result == "timeout":
+        return Finished(None, output)
+    if result == "exit-code" and not output:
+        lines = once.log_tail(100, began)
+        output = "".join(f"{line}\n" for line in lines if not line.startswith(("Starting ", "Failed to start ")))
+        output += (
+            "It ran under the unit's account and sandbox, which has a /tmp and /var/tmp of its own. Keep the "
+            "interpreter in a folder such as /opt, where that account can read it and SELinux lets systemd run it."
+        )
+    return Finished(-int(status) if result in ("signal", "core-dump") else int(status) or 1, output)
+
+
+def _forget(once: Unit) -> None:
+    children.run(["systemctl", "stop", once.name], _SLACK)  # refused for a unit that is not loaded
+    once.forget_failures()

@@ -6,12 +6,11 @@ import os
 from typing import Iterable
 
 from .._base import paths
-from .._base.errors import FleetError
 from .._engine import parallelism
 from .._records.release import Server
 from .._store.store import Store
+from .systemctl import HEADER, is_plain, word
 
-HEADER = "# Managed by fleetops.vllm. Put your own settings in a drop-in."
 REFUSED = 78  # the launcher's exit status when a restart cannot help
 # CUDA fails on a machine with NVSwitch until the fabric manager is up. A node that lacks a unit does not wait for it.
 # CUDA also loads its modules and makes their devices at first use, which the sandbox forbids. So root does that first.
@@ -25,31 +24,20 @@ ExecStartPre=-+/bin/sh -c 'exec >/dev/null 2>&1; command -v nvidia-smi || exit 0
 """
 
 
-def _is_plain(text: str) -> bool:
-    return text.isprintable() and not set(text) & set("\"'\\$")
-
-
-def _word(text: str) -> str:
-    if not _is_plain(text):
-        raise FleetError(f"systemd cannot run from the path {text!r}. Use one without quotes, backslashes or $.")
-    escaped = text.replace("%", "%%")
-    return f'"{escaped}"' if " " in text else escaped
-
-
 def drop_in(used_paths: Iterable[str]) -> str:
     """What a boot needs, and the file systems behind links too. It is in no release, so it restarts nothing."""
     folders = set()
     for path in (spell(used) for used in used_paths for spell in (os.path.normpath, os.path.realpath)):
-        while not _is_plain(path):
+        while not is_plain(path):
             path = os.path.dirname(path)
         folders.add(path)
-    mounts = "".join(f"RequiresMountsFor={_word(path)}\n" for path in sorted(folders))
+    mounts = "".join(f"RequiresMountsFor={word(path)}\n" for path in sorted(folders))
     return f"{HEADER}\n[Unit]\n{mounts}{_NVIDIA}"
 
 
 def render(server: Server, store: Store, used_paths: Iterable[str]) -> str:
     """This text is part of a release's id: any change, even to a comment, restarts every fleet. Use a drop-in."""
-    launcher = f"{_word(server.argv[0])} -IS {_word(store.path('launcher'))}"
+    launcher = f"{word(server.argv[0])} -IS {word(store.path('launcher'))}"
     needs_tmp = any(paths.is_within(path, tmp) for path in (store.folder, *used_paths) for tmp in ("/tmp", "/var/tmp"))
     needs_tmp |= parallelism.uses_ray(server.args)  # its cluster's sockets are in /tmp/ray
     mounts = [store.folder, *(path for path in [server.model] if path and path.startswith("/"))]
@@ -58,7 +46,7 @@ def render(server: Server, store: Store, used_paths: Iterable[str]) -> str:
 Description=vLLM server
 Wants=network-online.target
 After=network-online.target
-RequiresMountsFor={" ".join(map(_word, mounts))}
+RequiresMountsFor={" ".join(map(word, mounts))}
 # A large model takes minutes to crash, so the window is long.
 StartLimitIntervalSec=1800
 StartLimitBurst=5
@@ -85,7 +73,7 @@ LogRateLimitIntervalSec=0
 NoNewPrivileges=yes
 ProtectSystem=full
 ProtectHome=read-only
-ReadWritePaths={_word(store.path("home"))} {_word(store.path("run"))}
+ReadWritePaths={word(store.path("home"))} {word(store.path("run"))}
 PrivateTmp={"no" if needs_tmp else "yes"}
 ProtectControlGroups=yes
 ProtectKernelModules=yes

@@ -13,7 +13,7 @@ from .._engine import tasks
 from .._engine.client import Client, NoAnswer, NoModel
 from .._engine.traits import API_KEY
 from .._launcher import launcher, tether
-from .._probe import gpu_memory
+from .._probe import selection
 from .._slot import secrets
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
@@ -95,7 +95,7 @@ class Examination:
         trial, figures = Trial(self.client, load, self.server.args, self._model_card()), {}
         is_cpu = self.release.platform == "cpu"
         try:
-            figures = trial.run(lambda: None if is_cpu else gpu_memory.fullest(self.release.env, self.server.args))
+            figures = trial.run(lambda: None if is_cpu else selection.fullest(self.release.env, self.server.args))
         except FleetError as error:
             trial.problems.append(f"{error}.")
         problems = [each[:500] for each in self.blank([*trial.problems, *self._afterwards()])]

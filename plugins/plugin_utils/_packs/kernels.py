@@ -6,8 +6,8 @@ import os
 
 from ...module_utils._base import paths
 from ...module_utils._base.errors import FleetError
+from ...module_utils._files.kernels.plan import TOOLCHAINS
 from ...module_utils._files.kernels.spec import Kernel, Output, module_name
-from ...module_utils._files.kernels.toolchains import TOOLCHAINS
 from .._inputs.fields import Fields
 from .keys import DOTTED, Environment, Flag, Key, Record, Records, Schema, Spelling, Target, Text, Texts, is_dotted
 from .sources import Source, Sources

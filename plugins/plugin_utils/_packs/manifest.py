@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...module_utils._base import digests, paths
 from ...module_utils._base.errors import FleetError
-from ...module_utils._files import imports
+from ...module_utils._files import plan
 from ...module_utils._files.spec import Pack, Step
 from .._inputs import limits, text, yaml_file
 from .._inputs.fields import Fields, describe
@@ -132,7 +132,7 @@ def _imports(top: Top, found: list[Step], complete: bool) -> list[str]:
     if any(step["kind"] == "shell" for step in found):
         return entries
     copied = [file["path"] for step in found if step["kind"] == "copy" for file in step["files"]]
-    names, unmatched = imports.expand(entries, copied)
+    names, unmatched = plan.expand_imports(entries, copied)
     for entry in unmatched if complete else ():
         fields.problem(f"{entry!r} in 'imports' matches no module that this pack copies. Correct or remove it.")
     return names

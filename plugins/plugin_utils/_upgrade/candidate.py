@@ -16,8 +16,8 @@ from packaging.version import VERSION_PATTERN
 from ...module_utils._base import children
 from ...module_utils._base.errors import FleetError
 from ...module_utils._files import wheels
-from ...module_utils._probe.environment import service_environment
-from ...module_utils._probe.installs import Installs
+from ...module_utils._probe.platforms import service_environment
+from ...module_utils._runtime.runtime import Runtime
 from .._supply import lock, pips
 
 DOWNLOAD_TIMEOUT = 3600
@@ -28,7 +28,7 @@ _NODES = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine
 
 
 class Candidate(NamedTuple):
-    installs: Installs
+    installs: Runtime
     locked: dict[str, str]  # the versions in a lock, by canonical name
 
 
@@ -96,7 +96,7 @@ def obtain(sources: Sources, home: Path) -> Candidate:
         venv.create(python, symlinks=True)  # which sees none of the controller's packages
         partial.rename(site)
     env = service_environment({"PYTHONPATH": os.pathsep.join([str(site), *sources.folders])})
-    installs = Installs(str(python / "bin" / "python"), env)
+    installs = Runtime(str(python / "bin" / "python"), env)
     if not any(root.version for root in installs.find("vllm")):
         raise FleetError(f"vllm_upgrade_to holds no vLLM with its metadata. {_FORMS}")
     return Candidate(installs, sources.locked)

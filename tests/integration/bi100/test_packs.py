@@ -10,6 +10,7 @@ import yaml
 from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, plan
 from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels.cache import Cache
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node as probe
+from ansible_collections.fleetops.vllm.plugins.module_utils._runtime.runtime import Runtime
 
 from tests.support import bi100
 from tests.support.nodes import corex_image
@@ -65,9 +66,9 @@ def test_files_and_kernels_come_out_as_the_script_leaves_them(tmp_path, python, 
     before = files(ours)
     ours.patch(entry(checkout))
     bundle, cache = load(entry(checkout)), Cache(str(tmp_path / "cache"))
-    facts, built = probe.observe(str(python), {"COREX_HOME": str(corex)}), {}
+    facts, built = probe.observe(Runtime(str(python), {"COREX_HOME": str(corex)})), {}
     for planned in plan.plan(bundle.packs[0]["kernels"], facts, {"arch": "ivcore10"}):
-        result = build.build(planned, cache, bundle.sources.get, str(python), {"COREX_HOME": str(corex)})
+        result = build.build(planned, cache, bundle.sources.get, Runtime(str(python), {"COREX_HOME": str(corex)}))
         for file in result["files"]:
             with open(cache.file(planned["key"], file["sha"]), "rb") as binary:
                 built[file["path"]] = (binary.read(), 0o100000 | file["mode"])

@@ -10,7 +10,7 @@ import time
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
-from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import logged
+from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import process_group
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import moving
 
 from tests.support.fleet import is_alive, wait_for
@@ -106,7 +106,7 @@ def test_no_spelling_of_a_secret_reaches_the_report_or_the_logs(fleet):
 
 
 def test_the_log_stays_bounded_however_much_the_server_writes(fleet, monkeypatch):
-    monkeypatch.setattr(logged, "LIMIT", 1 << 20)
+    monkeypatch.setattr(process_group, "LIMIT", 1 << 20)
     assert not fleet.deploy(2, "flood=8").failed
     sizes = [file.stat().st_size for file in (fleet.node.state / "logs").iterdir()]
     assert 1 << 19 < max(sizes) <= 1 << 20 and len(sizes) == 3

@@ -9,11 +9,12 @@ import shlex
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from typing import Callable, Mapping
+from typing import Callable
 
 from ..._base import children, digests, paths
 from ..._base.errors import FleetError
-from . import resources
+from ..._probe import machine
+from ..._runtime.runtime import Runtime
 from .cache import Cache
 from .spec import BuiltFile, Planned, Result
 
@@ -30,14 +31,15 @@ def _ran_out_of_memory(finished: children.Finished) -> bool:
 
 
 class _Job:
-    def __init__(self, planned: Planned, workspace: str, python: str, env: Mapping[str, str]) -> None:
-        self.planned = planned
+    def __init__(self, planned: Planned, workspace: str, runtime: Runtime) -> None:
+        self.planned, self.runtime = planned, runtime
+        python, env = runtime.python, runtime.env
         self.kernel = planned["kernel"]
         self.folder = os.path.join(workspace, "src")
-        self.memory_mib = resources.available_mib()
+        self.memory_mib = machine.available_mib()
         heavy = self.kernel["command"] or "torch" in self.kernel["uses"]
-        per_job = resources.MIB_PER_HEAVY_JOB if heavy else resources.MIB_PER_LIGHT_JOB
-        self.jobs = resources.jobs(len(os.sched_getaffinity(0)), self.memory_mib, per_job, planned["jobs"])
+        per_job = machine.MIB_PER_HEAVY_JOB if heavy else machine.MIB_PER_LIGHT_JOB
+        self.jobs = machine.jobs(len(os.sched_getaffinity(0)), self.memory_mib, per_job, planned["jobs"])
         path = env.get("PATH", children.SYSTEM_PATH).split(os.pathsep)
         if os.path.dirname(python) not in path:  # where pip puts ninja
             path.insert(0, os.path.dirname(python))
@@ -87,7 +89,7 @@ class _Job:
         def one(argv: list[str]) -> None:
             if failures:
                 return
-            finished = children.run(argv, DEADLINE, self.env, self.folder)
+            finished = self.runtime.run(argv, DEADLINE, self.env, self.folder)
             report = self._explain(argv, finished)
             reports.append(report)
             ended_by_itself = 0 < (finished.status or 0) < 128 and not _ran_out_of_memory(finished)
@@ -120,7 +122,7 @@ class _Job:
         return files
 
 
-def build(planned: Planned, cache: Cache, source: Callable[[str], str], python: str, env: Mapping[str, str]) -> Result:
+def build(planned: Planned, cache: Cache, source: Callable[[str], str], runtime: Runtime) -> Result:
     """The kernel from the cache, after building it or waiting for whoever does. `source` finds an input by its hash.
 
     A required kernel that fails raises and stores nothing. An optional one's failure is its result, so that a deploy
@@ -133,7 +135,7 @@ def build(planned: Planned, cache: Cache, source: Callable[[str], str], python: 
             return result
         entry = os.path.join(workspace, "entry")
         os.mkdir(entry)
-        job = _Job(planned, workspace, python, env)
+        job = _Job(planned, workspace, runtime)
         job.copy_inputs(source)
         try:
             if planned["obstacle"]:

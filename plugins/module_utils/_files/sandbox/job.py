@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Callable, Iterator, Mapping, NoReturn
 
 from ..._base import children, paths
-from ..kernels import resources
+from ..._probe import machine
 from ..spec import ScriptStep, ShellStep
 from ..tree import Staged, Tree
 
@@ -89,7 +89,7 @@ class Job:
         env = dict(self.tree.survey.installs.env)
         if self.step["kind"] == "shell":
             env = {name: env[name] for name in (*_INHERITED, "CUDA_VISIBLE_DEVICES") if name in env}
-        home, memory = os.path.join(PRIVATE, "home"), resources.available_mib()
+        home, memory = os.path.join(PRIVATE, "home"), machine.available_mib()
         path = [os.path.join(PRIVATE, "bin"), os.path.dirname(self.python), env.get("PATH", children.SYSTEM_PATH)]
         # There is no network, so the script's own wheels stand for whichever index it names.
         wheels = sorted({os.path.dirname(name) for name in self.step["files"] if name.endswith(".whl")})
@@ -102,7 +102,7 @@ class Job:
             "PATH": os.pathsep.join(filter(None, path)),
             "PYTHON": self.python,
             "PYTHONDONTWRITEBYTECODE": "1",
-            "MAX_JOBS": str(resources.jobs(len(os.sched_getaffinity(0)), memory, resources.MIB_PER_HEAVY_JOB, None)),
+            "MAX_JOBS": str(machine.jobs(len(os.sched_getaffinity(0)), memory, machine.MIB_PER_HEAVY_JOB, None)),
             "HOME": home,
             "TMPDIR": home,
             **self.step.get("env", {}),

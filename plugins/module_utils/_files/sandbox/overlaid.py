@@ -11,8 +11,8 @@ import stat
 from typing import Iterator
 
 from ..._base import paths
-from ..kernels import resources
-from . import linux, places
+from ..._probe import machine
+from . import linux, world
 from .job import PRIVATE, Job, Outcome, Process
 from .world import World
 
@@ -63,7 +63,7 @@ class _Overlaid(World):
 
     def mount(self, points: list[str]) -> None:
         os.mkdir(self.root)
-        needed = [*self.places.sites, *(root for top in self.job.tops for root in places.roots_of(self.job, top))]
+        needed = [*self.places.sites, *(root for top in self.job.tops for root in world.roots_of(self.job, top))]
         holding = {max((point for point in points if paths.is_within(path, point)), key=len) for path in needed}
         namespaces = os.stat("/proc/self/ns/mnt").st_dev
         self._cover("/")
@@ -132,7 +132,7 @@ def run(job: Job) -> Outcome:
         linux.call("unshare", _NEW_MOUNTS | _NEW_NETWORK | _NEW_IPC | _NEW_UTS)
         linux.call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
         points = _mount_points()
-        _mount("tmpfs", memory, f"size={max(resources.available_mib() // 2, 256)}m,mode=755")
+        _mount("tmpfs", memory, f"size={max(machine.available_mib() // 2, 256)}m,mode=755")
     except OSError as error:
         raise Unavailable(error.strerror) from error
     try:

@@ -6,7 +6,7 @@ import shlex
 import sys
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import plan, toolchains
+from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import plan
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import gpus, node
 
@@ -71,7 +71,7 @@ def test_a_lost_card_counts_only_if_the_server_would_use_it(observe, line, statu
     facts = observe("nvidia-smi", printing(a100(0), line, a100(2), status=status))
     assert (verdict(facts, 1), verdict(facts, 2, CUDA_VISIBLE_DEVICES="0,2")) == ("", "")
     assert verdict(facts, 2).startswith("GPU 1 (") and "is sick" in verdict(facts, 1, CUDA_VISIBLE_DEVICES="1")
-    assert (facts["kind"], plan._architectures(toolchains.Nvcc(facts), None)) == (healthy["kind"], ["sm_80"])
+    assert (facts["kind"], plan._architectures(plan.Nvcc(facts), None)) == (healthy["kind"], ["sm_80"])
 
 
 @pytest.mark.parametrize("script", [printing(a100(0), status=9), printing(f"{LOST}0000:3B:00.0: lost", status=15)])

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
-from ansible_collections.fleetops.vllm.plugins.module_utils._probe import abi, compilers, node, platforms
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe import compilers, machine, node, platforms
 
 from tests.support.nodes import corex_image, install, program, write
 
@@ -103,13 +103,15 @@ def test_a_broken_compiler_is_a_finding(tmp_path):
     ],
 )
 def test_torchs_abi_is_read_from_its_library(symbol, expected):
-    assert abi.cxx11_abi(b"\0" + symbol + b"\0") is expected
+    assert machine.cxx11_abi(b"\0" + symbol + b"\0") is expected
 
 
 def test_a_microcode_update_leaves_the_cpus_features_alone():
     before = "cpu family\t: 6\ncpu MHz\t\t: 2000\nflags\t\t: sse2 avx2 constant_tsc\n"
     assert (
-        abi.cpu_features(before) == abi.cpu_features(before.replace("avx2", "avx2 md_clear ibrs")) == ["avx2", "sse2"]
+        machine.cpu_features(before)
+        == machine.cpu_features(before.replace("avx2", "avx2 md_clear ibrs"))
+        == ["avx2", "sse2"]
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
-from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import transient, unit
+from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import systemd, unit
 
 from tests.support.nodes import program
 from tests.support.pack_files import refusal
@@ -65,7 +65,7 @@ def test_ray_shares_the_nodes_tmp():
 
 def test_a_rehearsal_gets_the_units_sandbox_and_the_users_changes_but_no_command():
     theirs = "[Service]\r\n ProtectHome = no\r\n#PrivateTmp=no\r\nExecStartPre=+x\r\nReadOnlyPaths=/a \\\r\n/b\r\n"
-    found = transient.properties(unit.render(SERVER, Store("/srv/state"), []), [theirs])
+    found = systemd.confines(unit.render(SERVER, Store("/srv/state"), []), [theirs])
     assert {f"User={SERVER.user}", "PrivateTmp=yes", "NoNewPrivileges=yes", "ProtectSystem=full"} <= set(found)
     assert found[-2:] == ["ProtectHome=no", "ReadOnlyPaths=/a  /b"]
     assert [each for each in found if each.startswith(("Exec", "Restart", "ReadWritePaths"))] == []

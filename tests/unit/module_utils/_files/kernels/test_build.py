@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
-from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import resources
 from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels.cache import Cache
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe import machine
 
 from tests.support.kernels import ANSWER, LIBRARY, Bench
 from tests.support.nodes import corex_image, program, write
@@ -94,7 +94,7 @@ def test_an_optional_kernel_needs_no_compiler(tmp_path):
 )
 def test_a_killed_compiler_names_memory_and_the_old_binary_stays(tmp_path, monkeypatch, death):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    monkeypatch.setattr(resources, "available_mib", lambda: 16384)
+    monkeypatch.setattr(machine, "available_mib", lambda: 16384)
     old = binary(command(tmp_path, "echo $MAX_JOBS >out.bin"))
     with pytest.raises(FleetError, match="out of memory: 16384 MiB were available for 5 job"):
         command(tmp_path, f"echo half >out.bin; {death}", ends_with_gpu_test=True).build()

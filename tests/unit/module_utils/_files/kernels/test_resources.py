@@ -1,5 +1,5 @@
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import resources
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe import machine
 
 from tests.support.nodes import write
 
@@ -11,7 +11,7 @@ GIB = 1 << 30
     [(64, 16384, None, 5), (64, 16384, 32, 5), (64, 16384, 2, 2), (2, 500_000, None, 2), (64, 100, None, 1)],
 )
 def test_jobs_are_capped_by_memory(cores, memory_mib, ceiling, expected):
-    assert resources.jobs(cores, memory_mib, resources.MIB_PER_HEAVY_JOB, ceiling) == expected
+    assert machine.jobs(cores, memory_mib, machine.MIB_PER_HEAVY_JOB, ceiling) == expected
 
 
 @pytest.mark.parametrize(
@@ -28,4 +28,4 @@ def test_a_containers_limit_counts(tmp_path, cgroup, files, expected_gib):
     write(tmp_path / "proc/self/cgroup", cgroup)
     for name, value in files.items():
         write(tmp_path / "sys/fs/cgroup" / name, f"{value}\n")
-    assert resources.available_mib(str(tmp_path)) == expected_gib << 10
+    assert machine.available_mib(str(tmp_path)) == expected_gib << 10

@@ -1,11 +1,11 @@
-"""What decides whether a binary from one node runs on another: the CPU, the C library and torch's build."""
+"""The machine: what decides whether another node's binary runs here, and how many compilers fit beside a server."""
 
 from __future__ import annotations
 
 import os
 import platform
 import re
-from typing import TypedDict
+from typing import Iterator, TypedDict
 
 from .._base import digests
 
@@ -69,3 +69,45 @@ def observe_torch(path: str, version: str | None) -> Torch:
         cxx11_abi=cxx11_abi(_read(os.path.join(path, "lib", "libc10.so"))),
         cpu_only=bool(re.search(r"^cuda\b.*= None", about, re.MULTILINE)) and not _ROCM_BUILD.search(about),
     )
+
+
+# A translation unit with torch's headers takes about this much; one without, far less.
+MIB_PER_HEAVY_JOB = 3072
+MIB_PER_LIGHT_JOB = 1024
+_CGROUP_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def _text(*path: str) -> str:
+    try:
+        with open(os.path.join(*path), encoding="utf-8") as stream:
+            return stream.read().strip()
+    except OSError:  # a node has the files of one cgroup version, and a container only some of those
+        return ""
+
+
+def _field(text: str, name: str) -> int:
+    found = re.search(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def _room_in_cgroups(root: str) -> Iterator[int]:
+    """Bytes left under each limit above this process. /proc/meminfo shows a container its host's memory."""
+    groups = dict(line.split(":", 2)[1:] for line in _text(root, "proc/self/cgroup").splitlines())
+    for controller, limit_file, usage_file, reclaimable in _CGROUP_FILES:
+        parts = groups.get(controller, "").strip("/").split("/")
+        for depth in range(len(parts) + 1):
+            folder = os.path.join(root, "sys/fs/cgroup", controller, *parts[:depth])
+            limit, usage = _text(folder, limit_file), _text(folder, usage_file)
+            if limit.isdigit() and usage.isdigit():
+                yield int(limit) - int(usage) + _field(_text(folder, "memory.stat"), reclaimable)
+
+
+def available_mib(root: str = "/") -> int:
+    return max(0, min([_field(_text(root, "proc/meminfo"), "MemAvailable") << 10, *_room_in_cgroups(root)])) >> 20
+
+
+def jobs(cores: int, memory_mib: int, mib_per_job: int, ceiling: int | None) -> int:
+    return max(1, min(cores, memory_mib // mib_per_job, ceiling or cores))
