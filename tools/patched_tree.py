@@ -19,6 +19,7 @@ from plugins.module_utils._files.kernels.build import build
 from plugins.module_utils._files.kernels.cache import Cache
 from plugins.module_utils._probe import node
 from plugins.module_utils._probe.platforms import service_environment
+from plugins.module_utils._runtime.runtime import Runtime
 from plugins.module_utils._store import parcels
 from plugins.plugin_utils._packs import loader
 
@@ -41,7 +42,7 @@ def patch(dest: Path, python: str, packs: list[str], work: Path) -> None:
     facts, cache = node.observe(python, search), Cache(str(ROOT / ".local" / "kernels"))
     env = service_environment(facts["env"], search)
     for planned in kernel_plan.plan([kernel for pack in bundle.packs for kernel in pack["kernels"]], facts, {}):
-        for file in build(planned, cache, lambda sha: str(bundle.sources[sha]), python, env)["files"]:
+        for file in build(planned, cache, lambda sha: str(bundle.sources[sha]), Runtime(python, env))["files"]:
             shutil.copy(cache.file(planned["key"], file["sha"]), dest / file["path"])
 
 
