@@ -8,5 +8,8 @@ breaking_changes:
   - >-
     Only the modules ``patch``, ``node_info``, ``health`` and ``status_info`` are for your own tasks. The others are
     internal, and their options have changed. Use the role or the playbook that calls each.
+  - >-
+    Manifests, pins, diffs, locks and files of requests are read as UTF-8, with or without a byte-order mark. UTF-16,
+    in which PowerShell's ``>`` garbles text, is refused. Convert such a file with ``iconv -f UTF-16 -t UTF-8``.
 minor_changes:
   - A variable that is out of its range is refused on the controller, together with all other wrong ones.

@@ -73,7 +73,7 @@ def with_lines(load: Load, find: Callable[[str], str]) -> Load:
     if load.file is None:
         return load
     path = Path(find(load.file))
-    content = text.decode(text.read_bytes(path, FILE_BYTES, "Keep a sample of its requests."), str(path))
+    content = text.read(path, FILE_BYTES, "Keep a sample of its requests.")
     numbered = [(number, line) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
     if not 0 < len(numbered) <= MOST["requests"]:
         raise FleetError(f"{path} has {len(numbered)} requests. Give vllm_load from 1 to {MOST['requests']}.")

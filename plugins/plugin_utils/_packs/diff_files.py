@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from pathlib import Path
 
@@ -16,7 +15,8 @@ _HUNK_HEADER = re.compile(r"^(?:@@ -|diff --git )[^\n]*?(\r?)\n", re.MULTILINE)
 
 
 def document(file: Path, exclude: list[str], strip: int | None, directory: str = "") -> Document:
-    content = _decoded(text.read_bytes(file, limits.DIFF_BYTES, limits.SMALLER_DIFF), file)
+    # It encodes back to the same bytes, whatever the encoding of the files in the diff.
+    content = text.read_bytes(file, limits.DIFF_BYTES, limits.SMALLER_DIFF).decode("utf-8-sig", "surrogateescape")
     # git and diff end their own lines with LF, also for CRLF files. If those have a CR, an editor gave one to all.
     if set(_HUNK_HEADER.findall(content)) == {"\r"}:
         content = content.replace("\r\n", "\n")
@@ -34,26 +34,13 @@ def document(file: Path, exclude: list[str], strip: int | None, directory: str =
     return {**parsed, "directory": directory} if directory else parsed
 
 
-def _decoded(data: bytes, file: Path) -> str:
-    """Text that encodes back to the same bytes, whatever the encoding of the files in the diff."""
-    if text.marked_encoding(data) in ("utf-16", "utf-32"):
-        content = text.decode(data, str(file))
-        if not content.isascii():
-            raise FleetError(
-                f"{file} is UTF-16 or UTF-32 and has non-ASCII text, which PowerShell's `>` garbles. "
-                "Write it again with `git diff --output=FILE`, or check that text and save it as UTF-8."
-            )
-        return content
-    return data[len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8) :].decode(errors="surrogateescape")
-
-
 def _advice(content: str) -> str:
     if not content.strip():
         return "It is empty. `git diff` leaves out staged and untracked files: try `git add -N .; git diff HEAD`."
     if "\x1b[" in content:
         return "It has colour codes: write it again with --no-color."
     if "\0" in content:
-        return "It is binary, or UTF-16 with no byte-order mark: unpack it, or save it as UTF-8."
+        return "It is packed, or UTF-16 from PowerShell's `>`. Unpack it, or write it with `git diff --output=FILE`."
     if re.search(r"^[ \t>]+@@ -", content, re.MULTILINE):
         return "Its lines are indented or quoted: remove that."
     return "Write it with `git diff`, `git format-patch` or `diff -u`."

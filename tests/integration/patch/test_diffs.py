@@ -40,7 +40,6 @@ def apply(node, diff, **options):
     [
         CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-8-sig"),
-        CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.rstrip("\n"),
         f"\n\nA description.\n- with\n- a list\n\n{CLEAN}\n  \n\n",
         f"```diff\n{CLEAN}```\n",
@@ -74,7 +73,7 @@ def test_forms_of_one_diff(node, diff):
         ("*** a\n--- b\n***************\n", "context diff"),
         ("".join(f"\x1b[1m{line}\n" for line in CLEAN.splitlines()), "--no-color"),
         ("".join(f"    {line}\n" for line in CLEAN.splitlines()), "indented"),
-        (CLEAN.replace("20", "├ñ").encode("utf-16"), "PowerShell"),
+        (CLEAN.encode("utf-16"), "PowerShell"),
         (CLEAN + "+added by hand\n", "line 10: the last hunk of b/vllm/core/c.py has more lines"),
         (CLEAN.replace("\n", "\r") + "\n", "bare CRs"),
         (CLEAN.replace("\n", " \n"), "only white space differs"),

@@ -15,7 +15,7 @@ def read(tmp_path, content):
     return loads.with_lines(Load(file=str(tmp_path / "requests.jsonl")), str).lines
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
     lines = read(tmp_path, GOOD.replace("\n", end).encode(encoding))

@@ -25,7 +25,7 @@ def read(tmp_path, content):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "  \n\n# note\n  "),
         CLEAN.encode("utf-8-sig") * 2,
-        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace(A, A.upper()),
         CLEAN.replace("  ", " *"),
         CLEAN.replace("  ", " *./"),

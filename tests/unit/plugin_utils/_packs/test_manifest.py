@@ -1,4 +1,3 @@
-import codecs
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import limits
@@ -65,7 +64,7 @@ def test_every_key_reaches_the_node(tmp_path):
     assert (bundle.sources, bundle.folders) == ({sha("x\n"): b"x\n"}, [folder])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_manifest_as_editors_save_it(typed, encoding, ending):
     step = load(typed(MANIFEST.replace("\n", ending).encode(encoding))).packs[0]["steps"][0]
@@ -126,8 +125,8 @@ def test_a_key_may_override_a_merged_one(typed):
         (HEAD + "---\nname: q", "single document"),
         (HEAD + "env: &a {A: *a}", "inside its own anchor"),
         (HEAD.encode() + b"description: \xe4", "line 3: byte 0xe4"),
-        (HEAD.encode("utf-16-le"), "UTF-16 with no byte-order mark"),
-        (codecs.BOM_UTF16_LE + b"a", "Save the file as UTF-8"),
+        (HEAD.encode("utf-16-le"), "unacceptable character #x0000"),
+        (HEAD.encode("utf-16"), "Save the file as UTF-8"),
     ],
 )
 def test_mistakes_are_named(typed, text, expected):

@@ -28,7 +28,7 @@ def read(tmp_path):
     return reading
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_how_a_lock_is_written_does_not_name_its_environment(read, encoding, ending):
     assert read(COMPILED.replace("\n", ending), encoding).digest == read(PLAIN).digest
