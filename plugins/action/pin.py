@@ -6,7 +6,7 @@ from typing import Any
 
 from ..module_utils._base.errors import FleetError
 from ..plugin_utils._actions.action import NodeAction
-from ..plugin_utils._packs import pin_files
+from ..plugin_utils._packs import checksums
 from ..plugin_utils._packs.loader import SHIPPED
 from ..plugin_utils._supply import needs
 
@@ -22,7 +22,7 @@ class ActionModule(NodeAction):
         if not own:
             raise FleetError("Only shipped packs are listed, and those are pinned already. List your pack's folder.")
         updates = (
-            pin_files.extend(folder, result["pins"][name], self._task.check_mode) for name, folder in own.items()
+            checksums.add_pins(folder, result["pins"][name], self._task.check_mode) for name, folder in own.items()
         )
         written = [str(file) for file in updates if file]
         return {**result, "changed": bool(written), "written": written}

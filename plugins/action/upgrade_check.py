@@ -11,7 +11,7 @@ from ..module_utils._base import digests, durable, locks
 from ..module_utils._base.errors import FleetError
 from ..module_utils._store import codec
 from ..plugin_utils._actions.pack_action import PackAction
-from ..plugin_utils._packs import loader, pin_files, refs
+from ..plugin_utils._packs import checksums, loader, refs
 from ..plugin_utils._upgrade import candidate, review, wording
 from ..plugin_utils._upgrade.review import Review, Verdict
 
@@ -65,5 +65,5 @@ class ActionModule(PackAction):
                 path: [sha] for each in found.findings if each.pack == pack["name"] for path, sha in each.pins.items()
             }
             if folder.resolve().parent != loader.SHIPPED:
-                files.append(pin_files.extend(folder, pins, self._task.check_mode))
+                files.append(checksums.add_pins(folder, pins, self._task.check_mode))
         return [str(file) for file in files if file]

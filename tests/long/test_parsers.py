@@ -2,8 +2,7 @@
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv
-from ansible_collections.fleetops.vllm.plugins.module_utils._engine.dialect import Dialect
-from ansible_collections.fleetops.vllm.plugins.module_utils._engine.options import Takes
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine.dialect import Dialect, Takes
 
 from tests.support.nodes import write
 from tests.support.real_parsers import RealParser

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from .._base.errors import FleetError, refuse
-from .._engine import argv, parallelism, reading, traits, unusable
+from .._engine import argv, parallelism, reading, traits
 from .._engine.dialect import Dialect
 from .._files.tree import Tree
 from .._model.identity import model_id
@@ -54,8 +54,8 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
             "Add honor_host to vllm_packs."
         )
     flags, passed = reading.read(given.args, dialect)
-    unreachable = unusable.unreachable(flags) if supervisor.serves_here else ()
-    refuse("The server's flags cannot be used:", [*unreachable, *unusable.relative_paths(model, flags)])
+    unreachable = reading.unreachable(flags) if supervisor.serves_here else ()
+    refuse("The server's flags cannot be used:", [*unreachable, *reading.relative_paths(model, flags)])
     if given.hang_timeout < 0:
         raise FleetError(f"vllm_hang_timeout is {given.hang_timeout}. Give a number of seconds, or 0 for none.")
     if given.hang_timeout and flags.get("disable-log-stats"):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import re
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Mapping, Sequence
 
+from ...module_utils._base import durable, locks, paths
 from ...module_utils._base.errors import FleetError, refuse
 from .._inputs import limits, text
 
@@ -14,6 +15,8 @@ _PLAIN = re.compile(r"(?P<sha>[0-9a-f]{64})[ \t\u00a0]+\*?(?P<path>.+)", re.IGNO
 _TAGGED = re.compile(r"SHA2?-?256 ?\((?P<path>.+)\) ?= ?(?P<sha>[0-9a-f]{64})", re.IGNORECASE)
 _ESCAPES = {"n": "\n", "r": "\r", "\\": "\\"}
 _OTHER_HASHES = {32: "an MD5", 40: "a SHA-1", 128: "a SHA-512"}
+PINS = "pins.sha256"
+LOCK_TIMEOUT = 60
 
 
 def _entry(line: str) -> tuple[str, str]:
@@ -55,3 +58,31 @@ def read(file: Path, clean: Callable[[str], str]) -> dict[str, list[str]]:
         limits.check_count(str(file), len(listed))
     refuse(f"{file} cannot be read.", problems)
     return {path: list(hashes) for path, hashes in listed.items()}
+
+
+def _line(sha: str, path: str) -> str:
+    escaped = path.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
+    mark = "" if escaped == path else "\\"
+    return f"{mark}{sha}  {escaped}\n"
+
+
+def add_pins(folder: Path, pins: Mapping[str, Sequence[str]], check_mode: bool) -> Path | None:
+    """Append the pins that the file lacks, keeping its comments. Returns the file if it lacked any."""
+    file = folder / PINS
+    with locks.locked(str(folder), LOCK_TIMEOUT):  # every host adds its own
+        known = read(file, paths.target) if file.exists() else {}
+        lines = [
+            _line(sha, paths.shown(path))
+            for path in sorted(pins)
+            for sha in pins[path]
+            if sha not in known.get(path, [])
+        ]
+        if lines and not check_mode:
+            before = text.read(file, limits.CHECKSUMS_BYTES).rstrip().replace("\r\n", "\n") if file.exists() else ""
+            try:
+                durable.write(str(file), "".join([before, "\n" * bool(before), *lines]).encode())
+            except OSError as error:
+                raise FleetError(
+                    f"Cannot write {file}: {error.strerror}. Copy the pack to a folder of yours."
+                ) from error
+    return file if lines else None

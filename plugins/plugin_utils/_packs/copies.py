@@ -14,9 +14,8 @@ from ...module_utils._files.spec import CopiedFile
 from .._inputs import limits, text
 from .._inputs.fields import Fields
 from . import checksums
-from .keys import Flag, Mode, Text, Texts, Verbatim
+from .keys import Body, Flag, Mode, Render, StepKind, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
-from .step_kind import Body, Render, StepKind
 
 _MODE = Mode('Octal permissions, such as "0755". Default: an existing file\'s own, and 0644 for a new one.')
 

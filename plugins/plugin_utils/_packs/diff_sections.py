@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import re
+from datetime import datetime
+from itertools import takewhile
 
 from ...module_utils._files.diffs import Action, Change
 from ...module_utils._files.hunks import Hunk
-from . import diff_names
+from .._inputs import limits
 from .diff_lines import AGAIN, Lines, hunks, starts_plain_section
 
 _EXTENDED = re.compile(
@@ -38,6 +41,8 @@ _REMARKS = [
         (r"diff --(?:cc|combined) (?P<name>.+)", _COMBINED),
     )
 ]
+_QUOTED = r'"(?:[^"\\]|\\[abfnrtv"\\]|\\[0-3][0-7][0-7])*"'
+_TIME = re.compile(r"[ \t](?P<time>\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?P<fraction>\.\d+)?(?: (?P<zone>[-+]\d\d:?\d\d))?$")
 
 
 def read(lines: Lines) -> list[list[Change]]:
@@ -92,8 +97,8 @@ def _remark(lines: Lines) -> list[Change]:
     for pattern, refusal in _REMARKS:
         if match := pattern.fullmatch(line[:10_000]):
             parts = match.groupdict()
-            name = "/".join(diff_names.unquoted(parts[key]) for key in ("folder", "name") if key in parts)
-            names = diff_names.of_pair(parts["pair"], " and ") if "pair" in parts else None
+            name = "/".join(_unquoted(parts[key]) for key in ("folder", "name") if key in parts)
+            names = _two_names(parts["pair"], " and ") if "pair" in parts else None
             if refusal == _COMBINED:
                 _skip_section(lines)
             return [_change("modify", names or (name, name), refusal=refusal)]
@@ -107,7 +112,7 @@ def _skip_section(lines: Lines) -> None:
 
 def _plain_section(lines: Lines) -> Change:
     number = lines.number
-    (old, is_new), (new, is_deleted) = diff_names.of_marker(lines.take()), diff_names.of_marker(lines.take())
+    (old, is_new), (new, is_deleted) = _marked_name(lines.take()), _marked_name(lines.take())
     if not (old and new) or old == new == "/dev/null":
         raise lines.error("this header names no file. Write the diff with file names.", number)
     names = (new if old == "/dev/null" else old, old if new == "/dev/null" else new)
@@ -127,16 +132,16 @@ def _git_section(lines: Lines) -> Change:
     pair = lines.take()[len("diff --git ") :].rstrip("\r\n")
     header: dict[str, str] = {}
     while match := _EXTENDED.fullmatch(lines.peek()):
-        header[match[1]] = diff_names.unquoted(match[2])
+        header[match[1]] = _unquoted(match[2])
         lines.take()
     action = _action(header)
     moved = (header.get(f"{action} from", ""), header.get(f"{action} to", ""))
-    names = diff_names.of_pair(pair, " ", moved)
+    names = _two_names(pair, " ", moved)
     if names is None or (action in ("rename", "copy") and not all(moved)):
         raise lines.error(f"this header's file names are incomplete or disagree. {AGAIN}", number)
     found = []
     if starts_plain_section(lines):
-        marked = [diff_names.of_marker(lines.take())[0] for __ in names]
+        marked = [_marked_name(lines.take())[0] for __ in names]
         absent = [name == "/dev/null" for name in marked]
         if absent != [False, False] and action == "modify":
             action = "create" if absent[0] else "delete"
@@ -179,3 +184,41 @@ def _is_whole(action: Action, header: dict[str, str]) -> bool:
     if before != after or header.get("similarity index", "100%") != "100%":
         return False
     return action != "modify" or ("new mode" in header and "similarity index" not in header)
+
+
+def _unquoted(name: str) -> str:
+    """A name that git or GNU diff may have written as a C string."""
+    limits.check_number("A file name in the diff", len(name), "characters", limits.DIFF_NAME, "Write the diff again.")
+    if not re.fullmatch(_QUOTED, name):
+        return name
+    escaped = name[1:-1].encode(errors="surrogateescape")
+    return codecs.decode(escaped, "unicode_escape").encode("latin-1").decode(errors="surrogateescape")
+
+
+def _marked_name(line: str) -> tuple[str, bool]:
+    """The name on a `---` or `+++` line, and whether that side has no file: /dev/null, or the time that -N gives."""
+    rest = line[4:].rstrip("\r\n")
+    time = _TIME.search(rest)
+    name = _unquoted((rest[: time.start()] if time else rest).partition("\t")[0].rstrip(" "))
+    is_epoch = False
+    if time and time["zone"] and time["time"].startswith(("1970-01-01", "1969-12-31")):
+        try:
+            seconds = datetime.strptime(time["time"] + time["zone"], "%Y-%m-%d %H:%M:%S%z").timestamp()
+            is_epoch = seconds == 0 and not (time["fraction"] or "").strip(".0")
+        except ValueError:  # no real time, so not that one
+            is_epoch = False
+    return name, name == "/dev/null" or is_epoch
+
+
+def _two_names(pair: str, separator: str = " ", endings: tuple[str, str] = ("", "")) -> tuple[str, str] | None:
+    """Two names that may hold the separator: of the splits with these endings, the one whose sides end most alike."""
+    splits = [
+        (_unquoted(pair[: found.start()]), _unquoted(pair[found.end() :]))
+        for found in re.finditer(re.escape(separator), pair[: limits.DIFF_NAME])
+    ]
+    fitting = [(old, new) for old, new in splits if old.endswith(endings[0]) and new.endswith(endings[1])]
+    return max(fitting, key=_shared_ending, default=None)
+
+
+def _shared_ending(names: tuple[str, str]) -> int:
+    return sum(takewhile(bool, map(str.__eq__, reversed(names[0]), reversed(names[1]))))

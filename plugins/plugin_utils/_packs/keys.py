@@ -11,6 +11,7 @@ from typing import Any, Callable, ClassVar, Collection, Generic, Iterator, Named
 
 from ...module_utils._base import paths
 from .._inputs.fields import Fields, describe
+from .sources import Sources
 
 T = TypeVar("T")
 R = TypeVar("R", bound="Record")
@@ -20,6 +21,8 @@ Schema = dict[str, Any]
 LETTER = r"(?:\w|[^\x00-\x7f])"
 IDENTIFIER = rf"(?![0-9]){LETTER}+"
 DOTTED = rf"{IDENTIFIER}(?:\.{IDENTIFIER})*"
+Body = dict[str, Any]  # a step's own keys, as a node wants them
+Render = Callable[[str], str]  # the text of the template at an absolute path
 
 
 class Spelling(NamedTuple):
@@ -295,3 +298,9 @@ class Records(Key[Iterator[R]]):
 
     def shape(self) -> Schema:
         return {"type": "array", "items": self.record.schema(), "minItems": int(self.required)}
+
+
+class StepKind(Record, ABC):
+    @abstractmethod
+    def body(self, sources: Sources, render: Render) -> Body:
+        """Reads every key. Problems go to `fields`, or are raised as a FleetError."""

@@ -13,9 +13,8 @@ from ...module_utils._store import entries
 from .._inputs import limits
 from .._inputs.fields import Fields, describe
 from . import spelled
-from .keys import IDENTIFIER, Environment, Key, Schema, Spelling, Text, Texts
+from .keys import IDENTIFIER, Body, Environment, Key, Render, Schema, Spelling, StepKind, Text, Texts
 from .sources import OWN_PREFIX, Source, Sources
-from .step_kind import Body, Render, StepKind
 
 _IMPORT_NAME = Spelling(
     str.isidentifier, IDENTIFIER, "{text!r} in {key!r} is no import name. Name it as `import` does, without dots."

@@ -11,9 +11,8 @@ from ...module_utils._files.spec import Step
 from .._inputs import limits
 from .._inputs.fields import Fields
 from . import copies, scripts
-from .keys import Count, Key, Packages, Record, Records, Schema, Target, Text, Texts, Verbatim
+from .keys import Body, Count, Key, Packages, Record, Records, Render, Schema, StepKind, Target, Text, Texts, Verbatim
 from .sources import OWN_PREFIX, Sources
-from .step_kind import Body, Render, StepKind
 
 _PATH = Target("The file, starting with its package's name: vllm/sequence.py.", required=True)
 

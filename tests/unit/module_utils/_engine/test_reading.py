@@ -1,7 +1,7 @@
 """Flags are judged as the node's vLLM reads them. The sources are those of the real 0.6.3 and of current vLLM."""
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv, loaders, reading, traits, unusable
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv, loaders, reading, traits
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.dialect import Dialect
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import selection
@@ -122,7 +122,7 @@ def test_a_server_that_others_must_reach_is_not_tied_to_loopback(args):
     ],
 )
 def test_a_server_must_answer_http_at_its_port(args, is_refused):
-    assert len(list(unusable.unreachable(read(args)))) == is_refused
+    assert len(list(reading.unreachable(read(args)))) == is_refused
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_server_must_answer_http_at_its_port(args, is_refused):
     ],
 )
 def test_a_path_that_depends_on_the_working_folder_is_named(args, named):
-    found = list(unusable.relative_paths("org/name/file.gguf", read(args)))
+    found = list(reading.relative_paths("org/name/file.gguf", read(args)))
     assert [f" names {named}, which" in each for each in found] == ([True] if named else [])
 
 

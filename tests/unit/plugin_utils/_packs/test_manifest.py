@@ -1,4 +1,3 @@
-
 import pytest
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import limits
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import loader
