@@ -34,9 +34,6 @@ class Listing:
         """By hash."""
         return {file.sha: file.size for file in self.files.values()}
 
-    def name_of(self, sha: str) -> str:
-        return next(name for name, file in self.files.items() if file.sha == sha)
-
 
 def refuse_outside(names: Mapping[str, object]) -> None:
     outside = (name for name in names if {"", ".", ".."} & set(name.split("/")))

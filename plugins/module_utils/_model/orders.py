@@ -10,7 +10,8 @@ from typing import Any, Callable, Dict, List, Optional
 from .._base.errors import given
 from .._engine import loaders
 from .._probe import node
-from .._store import codec
+from .._store import codec, parcels
+from .._store.parcels import Piece
 from .._store.store import Store
 from . import choosing, hashes, peers
 from .choosing import Wish
@@ -21,21 +22,14 @@ from .shelf import Shelf
 
 class Verb(Enum):
     LIST = "list"  # these two go to the host that is the source
-    READ = "read"
+    PACK = "pack"
     PREFERS_MISTRAL = "prefers_mistral"
     HASH = "hash"
     WANT = "want"
-    APPEND = "append"
+    TAKE = "take"
     FETCH = "fetch"
     OFFER = "offer"
     WITHDRAW = "withdraw"
-
-
-@dataclass(frozen=True)
-class Piece:
-    offset: int
-    size: int
-    path: str  # in the task's temporary folder
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,9 @@ class Order:
     model: Optional[Listing] = None
     core: str = ""  # see Choice
     sizes: Dict[str, int] = field(default_factory=dict)  # of the files that it is about, by hash
-    piece: Optional[Piece] = None
+    parcel: str = ""  # its path, in the task's temporary folder
+    pieces: List[Piece] = field(default_factory=list)  # to put into that
+    sources: Dict[str, str] = field(default_factory=dict)  # their paths, by hash
     peer: Optional[Peer] = None
     bytes_a_second: float = 0
     paths: List[str] = field(default_factory=list)
@@ -58,11 +54,11 @@ def carry_out(order: Order, store: Store, password: str, check_mode: bool) -> di
     shelf = Shelf(store)
     verbs: dict[Verb, Callable[[], Any]] = {
         Verb.LIST: lambda: codec.encode(choosing.of_folder(order.path, order.wish, store, check_mode)),
-        Verb.READ: lambda: cut(order.path, given(order.piece)),
+        Verb.PACK: lambda: _pack(order),
         Verb.PREFERS_MISTRAL: lambda: _prefers_mistral(order.python, order.env),
         Verb.HASH: lambda: hashes.for_others(store, order.paths, check_mode),
         Verb.WANT: lambda: want(shelf, given(order.model), check_mode, order.core),
-        Verb.APPEND: lambda: append(shelf, order.sizes, given(order.piece)),
+        Verb.TAKE: lambda: codec.encode(shelf.take(order.parcel)),
         Verb.FETCH: lambda: _fetch(shelf, order, password),
         Verb.OFFER: lambda: codec.encode(peers.offer(shelf, given(order.peer), password)),
         Verb.WITHDRAW: lambda: peers.withdraw(shelf),
@@ -74,13 +70,9 @@ def _prefers_mistral(python: str | None, env: dict[str, Any]) -> bool:
     return any(loaders.prefers_mistral(root["path"]) for root in node.observe(python, env)["roots"]["vllm"][:1])
 
 
-def cut(path: str, piece: Piece) -> None:
-    """What a file that has shrunk lacks stays zero, and its hash then shows it."""
-    with open(path, "rb") as source, open(piece.path, "wb") as target:
-        done = 0
-        while done < piece.size:
-            done += os.sendfile(target.fileno(), source.fileno(), piece.offset + done, piece.size - done) or piece.size
-        target.truncate(piece.size)
+def _pack(order: Order) -> None:
+    with open(order.parcel, "wb") as target:
+        parcels.pack(target, order.sources, order.pieces)
         os.fchmod(target.fileno(), 0o644)  # the account that logs in fetches it, from a folder of its own
 
 
@@ -88,7 +80,8 @@ def want(shelf: Shelf, model: Listing, check_mode: bool, core: str = "") -> dict
     if not check_mode and os.path.isdir(shelf.files):  # from now on, no other run collects the files that are there
         shelf.want(model, core)
     lacking = shelf.lacking(model, check_mode)
-    shelf.require_room(sum(model.sizes[sha] - arrived for sha, arrived in lacking.items()))
+    sizes = model.sizes
+    shelf.require_room(sum(sizes[sha] - arrived for sha, arrived in lacking.items()))
     if not check_mode:
         shelf.want(model, core)
     is_there = not lacking and os.path.exists(shelf.path(model))
@@ -96,18 +89,7 @@ def want(shelf: Shelf, model: Listing, check_mode: bool, core: str = "") -> dict
     return {"path": narrow or shelf.path(model), "lacking": lacking, "is_there": is_there or bool(narrow)}
 
 
-def append(shelf: Shelf, sizes: dict[str, int], piece: Piece) -> dict[str, Any]:
-    (sha,) = sizes
-    with shelf.receiving():
-        shelf.append(sha, piece.offset, piece.path)
-        return _finished(shelf, sizes)
-
-
 def _fetch(shelf: Shelf, order: Order, password: str) -> dict[str, Any]:
     with shelf.receiving():
         problem = peers.fetch(shelf, given(order.peer), password, order.sizes, order.bytes_a_second)
-        return {**_finished(shelf, order.sizes), "problem": problem}
-
-
-def _finished(shelf: Shelf, sizes: dict[str, int]) -> dict[str, Any]:
-    return dict(zip(("lacking", "corrupt"), shelf.finish(sizes)))
+        return {**codec.encode(shelf.finish(order.sizes)), "problem": problem}

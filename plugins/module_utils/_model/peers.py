@@ -8,6 +8,7 @@ import select
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from typing import Iterable
@@ -102,7 +103,10 @@ def withdraw(shelf: Shelf) -> None:
 def fetch(shelf: Shelf, peer: Peer, password: str, shas: Iterable[str], bytes_a_second: float) -> str | None:
     """For one turn. Returns what went wrong with the peer."""
     host = f"[{peer.address}]" if ":" in peer.address else peer.address
-    sources = [f"rsync://{_USER}@{host}:{peer.port}/files/{sha}" for sha in shas]
+    source = f"rsync://{_USER}@{host}:{peer.port}/files/"
     options = ["--append", "--chmod=F644", "--contimeout=10", f"--bwlimit={math.ceil(bytes_a_second / 1024)}"]
-    finished = children.run([_rsync(), *options, *sources, shelf.incoming], TURN_SECONDS, {"RSYNC_PASSWORD": password})
+    with tempfile.NamedTemporaryFile("w") as names:  # there may be more than a command line holds
+        print(*shas, sep="\n", file=names, flush=True)
+        argv = [_rsync(), *options, f"--files-from={names.name}", source, shelf.incoming]
+        finished = children.run(argv, TURN_SECONDS, {"RSYNC_PASSWORD": password})
     return None if finished.ok or finished.status is None else f"rsync {finished.explain()}"

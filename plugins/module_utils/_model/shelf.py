@@ -15,8 +15,9 @@ import shutil
 from contextlib import contextmanager
 from typing import Iterable, Iterator, Mapping
 
-from .._base import digests, durable, locks
+from .._base import durable, locks
 from .._base.errors import FleetError
+from .._store.parcels import Inbox, Receipt
 from .._store.store import Store
 from . import hashes
 from .listing import Listing
@@ -32,6 +33,7 @@ class Shelf:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.files, self.incoming, self._wanted = (store.path(FOLDER, name) for name in ("files", "incoming", "wanted"))
+        self.inbox = Inbox(self.incoming)
 
     def path(self, model: Listing) -> str:
         """What the server is given."""
@@ -41,12 +43,7 @@ class Shelf:
         """By hash, how many bytes of each have arrived. A file that has been damaged since is lacking too."""
         present = [path for sha in model.sizes if os.path.isfile(path := os.path.join(self.files, sha))]
         whole = {sha for path, sha in hashes.learn(self.store, present, read_only).items() if path.endswith(sha)}
-        return {sha: self.arrived(sha, size) for sha, size in model.sizes.items() if sha not in whole}
-
-    def arrived(self, sha: str, size: int) -> int:
-        path = os.path.join(self.incoming, sha)
-        found = os.path.getsize(path) if os.path.isfile(path) else 0
-        return found if found <= size else 0
+        return {sha: self.inbox.arrived(sha, size) for sha, size in model.sizes.items() if sha not in whole}
 
     def require_room(self, needed: int) -> None:
         existing = self.files
@@ -64,12 +61,10 @@ class Shelf:
         with self.store.locked(create=True):
             for folder in (self.files, self.incoming):
                 durable.make_folder(folder)
-            _link(self._wanted, self.store.path(FOLDER, model.id))
-            for name, file in model.files.items():
-                _link(self.store.path(FOLDER, model.id, name), os.path.join(self.files, file.sha))
-            for copy in filter(None, (self.store.path(FOLDER, model.id), self.narrow_copy(model, core))):
-                if not os.path.islink(copy + _WHOLE):
-                    _link(copy + _WHOLE, self.store.path(FOLDER, model.id))
+            own = self.store.path(FOLDER, model.id)
+            links = {os.path.join(own, name): os.path.join(self.files, file.sha) for name, file in model.files.items()}
+            marks = (copy + _WHOLE for copy in (own, self.narrow_copy(model, core)) if copy)
+            _link({self._wanted: own, **links, **{mark: own for mark in marks if not os.path.islink(mark)}})
 
     def narrow_copy(self, model: Listing, core: str) -> str | None:
         """The copy of only its core, if the node has one that is not known to be of another model."""
@@ -88,34 +83,22 @@ class Shelf:
         with locks.locked(self.incoming + "/", _LOCK_SECONDS):
             yield
 
-    def append(self, sha: str, offset: int, piece: str) -> None:
-        with open(os.path.join(self.incoming, sha), "ab") as target, open(piece, "rb") as source:
-            target.truncate(offset)
-            shutil.copyfileobj(source, target, digests.CHUNK)
+    def take(self, parcel: str) -> Receipt:
+        with self.receiving():
+            return self.finish(self.inbox.unpack(parcel))
 
-    def finish(self, sizes: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
-        """Verifies those that are complete. Returns what is lacking, and which of that was corrupt and is dropped."""
-        lacking, corrupt = {}, []
-        for sha, size in sizes.items():
-            path = os.path.join(self.incoming, sha)
-            if not os.path.isfile(path) or os.path.getsize(path) < size:
-                lacking[sha] = self.arrived(sha, size)
-            elif digests.of_file(path) == sha:
-                self._shelve(path, sha)
-            else:
-                os.remove(path)
-                lacking[sha] = 0
-                corrupt.append(sha)
-        return lacking, corrupt
-
-    def _shelve(self, path: str, sha: str) -> None:
-        target = os.path.join(self.files, sha)
-        os.chmod(path, 0o444)
-        durable.sync(path)
-        os.rename(path, target)
-        durable.sync(self.files)
-        with self.store.locked(create=False):
-            hashes.Hashes(self.store, read_only=False, known={hashes.stamp(target): sha}).save()
+    def finish(self, sizes: Mapping[str, int]) -> Receipt:
+        """Shelves those that have arrived whole."""
+        whole, receipt = self.inbox.verify(sizes)
+        for sha in whole:
+            os.chmod(self.inbox.path(sha), 0o444)
+            os.rename(self.inbox.path(sha), os.path.join(self.files, sha))
+        if whole:
+            durable.sync(self.files)
+            known = {hashes.stamp(os.path.join(self.files, sha)): sha for sha in whole}
+            with self.store.locked(create=False):
+                hashes.Hashes(self.store, read_only=False, known=known).save()
+        return receipt
 
     def turn_to(self, model: str | None) -> None:
         """A deploy of another model ends the wish for the last. The caller holds the store's lock."""
@@ -147,10 +130,15 @@ def _folder_of(model: str) -> str:
     return model if os.path.isdir(model) else os.path.dirname(model)
 
 
-def _link(path: str, target: str) -> None:
-    durable.make_folder(os.path.dirname(path))
-    relative = os.path.relpath(target, os.path.dirname(path))
-    if not (os.path.islink(path) and os.readlink(path) == relative):
-        durable.remove(path)
-        os.symlink(relative, path)
-        durable.sync(os.path.dirname(path))
+def _link(targets: Mapping[str, str]) -> None:
+    changed = set()
+    for path, target in targets.items():
+        folder = os.path.dirname(path)
+        relative = os.path.relpath(target, folder)
+        if not (os.path.islink(path) and os.readlink(path) == relative):
+            durable.make_folder(folder)
+            durable.remove(path)
+            os.symlink(relative, path)
+            changed.add(folder)
+    for folder in changed:
+        durable.sync(folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import zipfile
@@ -9,9 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
-from .._base import children, detached, durable
+from .._base import children, durable, jobs
 from .._base.errors import FleetError
 from .._probe.platforms import service_environment
+from .._store import codec
 from .._store.store import Store
 from . import environments, installing_helper
 from .environments import Environment, Record
@@ -38,14 +40,8 @@ _CAUSES = {
 
 
 @dataclass(frozen=True)
-class Upload:
-    path: str
-    name: str
-    sha: str
-
-
-@dataclass(frozen=True)
 class Install:
+    ticket: str
     installer: str  # the hash of pip's archive
     packages: Dict[str, str]
     wheels: Dict[str, str] = field(default_factory=dict)  # by package: a hash in the wheel cache
@@ -58,27 +54,24 @@ class Step:
 
     lock: str
     hashes: List[str] = field(default_factory=list)
-    uploads: List[Upload] = field(default_factory=list)
+    parcel: str = ""  # its path
+    names: Dict[str, str] = field(default_factory=dict)  # of the wheels in that, by hash
     install: Optional[Install] = None
 
 
 def answer(store: Store, base: str, step: Step, index: list[str]) -> dict[str, Any]:
     environment = environments.of_lock(store, step.lock, base)
     result: dict[str, Any] = {"changed": False, "python": environment.python}
+    if install := step.install:
+        work = functools.partial(_make, environment, base, install, index)
+        is_done = jobs.attend(f"{environment.folder}.job", install.ticket, environment.is_ready, work)
+        return {**result, "changed": True, **({} if is_done else {"installed": len(environment.metadata())})}
+    if step.parcel:
+        with environments.changing(store):
+            return {"changed": True, "receipt": codec.encode(WheelCache(store).take(step.parcel, step.names))}
     if environment.is_ready():
         return result
-    if not (step.uploads or step.install):
-        return {**result, "changed": True, "lacking": _describe(store, base, step.hashes)}
-
-    def work() -> dict[str, Any]:
-        with environments.changing(store):
-            for upload in step.uploads:
-                WheelCache(store).take(upload.path, upload.name, upload.sha)
-            if step.install and not environment.is_ready():
-                _make(environment, base, step.install, index)
-        return {**result, "changed": True}
-
-    return detached.run(work)
+    return {**result, "changed": True, "lacking": _describe(store, base, step.hashes)}
 
 
 def explain(pip: children.Finished) -> str:
@@ -101,7 +94,13 @@ def _describe(store: Store, base: str, hashes: list[str]) -> dict[str, Any]:
     existing = next(folder for folder in (Path(store.folder), *Path(store.folder).parents) if folder.exists())
     cache = WheelCache(store)
     held = cache.sound({*hashes, *cache.named(INSTALLER)})
-    return {"target": target, "held": held, "free": shutil.disk_usage(existing).free, "state_dir": store.folder}
+    return {
+        "target": target,
+        "held": held,
+        "begun": cache.begun(),
+        "free": shutil.disk_usage(existing).free,
+        "state_dir": store.folder,
+    }
 
 
 def _make(environment: Environment, base: str, install: Install, index: list[str]) -> None:

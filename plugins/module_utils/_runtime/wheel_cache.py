@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import os
 import shutil
-from contextlib import suppress
-from typing import Collection
+from typing import Collection, Mapping
 
 from .._base import digests, durable
-from .._base.errors import FleetError
-from .._store.blobs import copy_hashing
+from .._store.parcels import Inbox, Receipt
 from .._store.store import Store
 
 FOLDER = "wheels"
+_PART = ".part"
 
 
 class WheelCache:
-    """Nothing is synced: a wheel is hashed before each use, and one that is damaged is sent again."""
+    """A wheel is hashed before each use, and one that is damaged is sent again."""
 
     def __init__(self, store: Store) -> None:
         self.folder = store.path(FOLDER)
+        self.inbox = Inbox(self.folder, _PART)
 
     def find(self, sha: str) -> str | None:
         folder = os.path.join(self.folder, sha)
@@ -33,24 +33,27 @@ class WheelCache:
         found = {sha: self.find(sha) for sha in _names(self.folder) if sha in shas}
         return {sha: os.path.basename(path) for sha, path in found.items() if path and digests.of_file(path) == sha}
 
-    def take(self, upload: str, name: str, sha: str) -> None:
-        folder = os.path.join(self.folder, sha)
-        if os.path.isdir(folder):
-            shutil.rmtree(folder)
-        durable.make_folder(folder)
-        try:
-            with open(upload, "rb") as source, open(os.path.join(folder, name), "wb") as target:
-                if copy_hashing(source, target) != sha:
-                    raise FleetError(f"{name} was damaged in transfer, and nothing was stopped. Run again.")
-        except (OSError, FleetError):
-            shutil.rmtree(folder)
-            raise
-        with suppress(PermissionError):  # under `become` it is another user's, and goes when the task ends
-            os.unlink(upload)
+    def take(self, parcel: str, names: Mapping[str, str]) -> Receipt:
+        """`names` has the file's name for each hash."""
+        whole, receipt = self.inbox.verify(self.inbox.unpack(parcel))
+        for sha in whole:
+            self._delete(sha)
+            durable.make_folder(os.path.join(self.folder, sha))
+            os.rename(self.inbox.path(sha), os.path.join(self.folder, sha, names[sha]))
+        return receipt
+
+    def begun(self) -> dict[str, int]:
+        """By hash, how many bytes have arrived of those that are not whole."""
+        parts = (name for name in _names(self.folder) if name.endswith(_PART))
+        return {name[: -len(_PART)]: os.path.getsize(os.path.join(self.folder, name)) for name in parts}
 
     def collect(self, kept: Collection[str]) -> None:
-        for sha in set(_names(self.folder)).difference(kept):
-            shutil.rmtree(os.path.join(self.folder, sha))
+        for name in set(_names(self.folder)).difference(kept):
+            self._delete(name)
+
+    def _delete(self, name: str) -> None:
+        path = os.path.join(self.folder, name)
+        shutil.rmtree(path) if os.path.isdir(path) else durable.remove(path)
 
 
 def _names(folder: str) -> list[str]:

@@ -19,7 +19,8 @@ from .._base.errors import FleetError
 Source = Union[str, "os.PathLike[str]", bytes]  # a file, or its content
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True)
+class Piece:
     sha: str
     offset: int
     size: int

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import tempfile
 import time
 from typing import Any, Mapping
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._model import orders
-from ...module_utils._model.orders import Order, Piece, Verb
+from ...module_utils._model.orders import Order, Verb
 from ...module_utils._model.peers import Peer
 from ...module_utils._store import codec
-from .arrival import Arrival, amount
+from ...module_utils._store.parcels import Receipt
 from .origins import Line, origin_of
 from .settings import Settings
+from .transfer import CONTROLLER, Transfer, amount
 
-CONTROLLER = "the controller"
 MOST_NAMED = 20
 
 
@@ -27,7 +24,7 @@ class Delivery:
         self.board, self.host = self.origin.board, line.host
 
     def list(self) -> dict[str, Any]:
-        self.origin.list()
+        self.origin.look()
         return {}
 
     def ask(self) -> dict[str, Any]:
@@ -36,7 +33,7 @@ class Delivery:
         answer = self.line.order(Order(Verb.WANT, model=model, core=choice.core))
         self.board.post("lacking", self.host, {} if self.check_mode else answer["lacking"])
         if answer["lacking"]:
-            remaining = Arrival(model, answer["lacking"], self.line.say).remaining
+            remaining = self.origin.transfer(answer["lacking"]).remaining
             self.line.say(f"model: the node lacks {amount(remaining)} of {amount(sum(model.sizes.values()))}")
         if choice.left_out:
             self.board.once(f"left out of {model.id}", lambda: self._say_left_out(choice.left_out))
@@ -77,7 +74,7 @@ class Delivery:
         return {}
 
     def send(self) -> dict[str, Any]:
-        arrival = Arrival(self.origin.model, self.board.read("lacking", self.host), self.line.say)
+        arrival = self.origin.transfer(self.board.read("lacking", self.host))
         if not arrival.lacking:
             return {"changed": False}
         if self.settings.peer:
@@ -94,7 +91,7 @@ class Delivery:
             self.origin.close()
         return {}
 
-    def _from_whoever_is_free(self, arrival: Arrival) -> None:
+    def _from_whoever_is_free(self, arrival: Transfer) -> None:
         """A sender serves one node at a time, which then becomes a sender too. The controller is the last resort."""
         failed: set[str] = set()
         topic = self._peers
@@ -116,33 +113,32 @@ class Delivery:
             else:
                 time.sleep(0.1)
 
-    def _from_peer(self, arrival: Arrival, sender: str, peer: Peer) -> str | None:
+    def _from_peer(self, arrival: Transfer, sender: str, peer: Peer) -> str | None:
         """Returns why it did not work."""
         self.line.say(f"model: receiving {amount(arrival.remaining)} from {sender}")
         while arrival.lacking:
             sizes, before = arrival.sizes, arrival.lacking
             order = Order(Verb.FETCH, sizes=sizes, peer=peer, bytes_a_second=self.settings.bytes_a_second)
             answer = self.line.order(order, self.board.password)
-            arrival.note(sizes, answer)
-            if answer["corrupt"]:
-                return f"Its {arrival.model.name_of(answer['corrupt'][0])} arrived corrupt."
+            receipt = codec.decode(Receipt, answer)
+            arrival.note(sizes, receipt)
+            if receipt.corrupt:
+                return f"Its {arrival.items[receipt.corrupt[0]].name} arrived corrupt."
             if arrival.lacking and (answer["problem"] or arrival.lacking == before):
                 return str(answer["problem"] or "It sends nothing.")
         self._arrived()
         return None
 
-    def _from_controller(self, arrival: Arrival) -> None:
+    def _from_controller(self, arrival: Transfer) -> None:
         self.line.say(f"model: receiving {amount(arrival.remaining)} from {CONTROLLER}")
-        limit, sizes, file = self.settings.bytes_a_second, arrival.sizes, functools.lru_cache(None)(self.origin.file)
-
-        def send(sha: str, offset: int, size: int) -> Mapping[str, Any]:
-            with tempfile.NamedTemporaryFile(dir=self.board.folder) as local:
-                orders.cut(file(sha), Piece(offset, size, local.name))
-                with self.board.paced(CONTROLLER, size, limit):
-                    piece = Piece(offset, size, self.line.upload(local.name))
-                    return dict(self.line.order(Order(Verb.APPEND, sizes={sha: sizes[sha]}, piece=piece)))
-
-        arrival.in_pieces(send, CONTROLLER, limit)
+        limit = self.settings.bytes_a_second
+        arrival.to_node(
+            self.line,
+            self.origin.file,
+            lambda parcel: codec.decode(Receipt, self.line.order(Order(Verb.TAKE, parcel=parcel))),
+            limit,
+            lambda size: self.board.paced(CONTROLLER, size, limit),
+        )
         self._arrived()
 
     def _arrived(self) -> None:

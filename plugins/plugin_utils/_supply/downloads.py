@@ -6,18 +6,19 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Dict, Iterable, Mapping, NamedTuple, Optional, Sequence
+from typing import Callable, Dict, Iterable, Mapping, NamedTuple, Optional, Sequence
 
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
-from ...module_utils._base import children, digests, locks
+from ...module_utils._base import children, digests
 from ...module_utils._base.errors import FleetError
 from ...module_utils._runtime import environments, installing
-from .._packs.loader import run_folder
 from . import pips
+from .board import Board
 from .lock import Lock, Package
 
+AT_ONCE = 16  # wheels for one run of pip, which takes a second to start
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}  # by glibc's minor version
 # Older pips hold a whole download in memory for their cache.
 _PIP = ("download", "--quiet", "--no-input", "--disable-pip-version-check", "--no-cache-dir", "--no-deps")
@@ -58,12 +59,6 @@ class Target:
         return {name: sha for name, sha in found if suitable & parse_wheel_filename(files[sha])[3]}
 
 
-def _folder() -> Path:
-    folder = run_folder() / "runtime"
-    (folder / "wheels").mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def installer(lock: Lock, target: Target) -> File:
     """A pip that runs on the node, which so needs none of its own. It is downloaded only if the controller has none."""
     python = target.markers["python_version"]
@@ -88,28 +83,36 @@ def installer(lock: Lock, target: Target) -> File:
 
 
 def _archived(pip: pips.Pip, python: str) -> File:
-    archive = _folder() / f"pip-for-{python}" / installing.INSTALLER
-    archive.parent.mkdir(exist_ok=True)
-    with locks.locked(f"{archive}.lock", environments.TIMEOUT):
-        if not archive.exists():
-            pip.archive(f"{archive}.new")
-            os.rename(f"{archive}.new", archive)
-    return File(archive, digests.of_file(str(archive)))
+    board = Board(f"pip-for-{python}")
+    archive = board.folder / installing.INSTALLER
+
+    def make() -> str:
+        pip.archive(str(archive))
+        return digests.of_file(str(archive))
+
+    return File(archive, board.once("archive", make))
 
 
-def wheels(lock: Lock, packages: Sequence[Package], target: Target) -> dict[str, File]:
+def wheels(
+    lock: Lock, packages: Sequence[Package], target: Target, say: Callable[[str], object] = str
+) -> dict[str, File]:
     """By package."""
-    folder = _folder() / "wheels"
+    board = Board("wheels")
+    folder = board.folder / "files"
+    folder.mkdir(exist_ok=True)
 
     def at_hand() -> dict[str, File]:
         files = {path.parent.name: path for path in folder.glob("*/*.whl")}
         chosen = target.choose(packages, {sha: path.name for sha, path in files.items()})
         return {name: File(files[sha], sha) for name, sha in chosen.items()}
 
-    with locks.locked(str(folder), environments.TIMEOUT):
+    with board.turn("downloading"):
         found = at_hand()
-        if lacking := [package for package in packages if package.name not in found]:
-            _download(lock, lacking, target, folder)
+        lacking = [package for package in packages if package.name not in found]
+        for first in range(0, len(lacking), AT_ONCE):
+            some = lacking[first : first + AT_ONCE]
+            say(f"the controller gets wheels {first + 1} to {first + len(some)} of {len(lacking)}")
+            _download(lock, some, target, folder)
         return at_hand()
 
 

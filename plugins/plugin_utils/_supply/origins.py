@@ -5,33 +5,30 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from functools import cached_property
 from typing import Any, Mapping, Protocol
 
 from ...module_utils._base.errors import FleetError, given
 from ...module_utils._model import choosing, orders
 from ...module_utils._model.choosing import Choice, Choices
 from ...module_utils._model.listing import Listing
-from ...module_utils._model.orders import Order, Piece, Verb
+from ...module_utils._model.orders import Order, Verb
 from ...module_utils._model.shelf import Shelf
 from ...module_utils._store import codec
+from ...module_utils._store.parcels import Piece, Receipt
 from ...module_utils._store.store import Store
-from .arrival import Arrival, amount
+from . import transfer
 from .board import Board
 from .hub import Hub
 from .settings import Settings
+from .transfer import Item, Transfer, amount
 
 
-class Line(Protocol):
-    """To the host that the task runs on."""
-
-    host: str
-
+class Line(transfer.Line, Protocol):
     def order(self, order: Order, password: str | None = None) -> Any: ...
     def prefers_mistral(self, where: Mapping[str, Any]) -> bool: ...
-    def upload(self, local: str) -> str: ...
     def scratch(self, name: str) -> str: ...
     def download(self, remote: str, local: str) -> None: ...
-    def say(self, text: str, color: str | None = None) -> None: ...
 
 
 def _cache(*parts: str) -> Store:
@@ -46,7 +43,7 @@ class Origin:
         self.settings, self.source, self.line = settings, settings.source, line
         self.board = Board(settings.key)
 
-    def list(self) -> None:
+    def look(self) -> None:
         self.board.once("listing", self._list)
 
     def choose(self) -> Choice:
@@ -57,11 +54,18 @@ class Origin:
             raise FleetError(self._choice.problem)
         return self._choice
 
-    @property
+    def transfer(self, lacking: Mapping[str, int]) -> Transfer:
+        return Transfer("model", self._items, lacking, self.line.say)
+
+    @cached_property
+    def _items(self) -> dict[str, Item]:
+        return {file.sha: Item(name, file.size) for name, file in self.model.files.items()}
+
+    @cached_property
     def model(self) -> Listing:
         return given(self._choice.model)
 
-    @property
+    @cached_property
     def _choices(self) -> Choices:
         return codec.decode(Choices, self.board.read("once", "listing"))
 
@@ -83,8 +87,7 @@ class Origin:
         """No node lacks anything any more."""
 
     def _within(self, path: str, sha: str) -> str:
-        model = self.model
-        return path if model.single else os.path.join(path, model.name_of(sha))
+        return path if self.model.single else os.path.join(path, self._items[sha].name)
 
 
 class HubOrigin(Origin):
@@ -94,11 +97,15 @@ class HubOrigin(Origin):
         self.line.say(f"model: {hub.name} at {self.source.revision} is commit {hub.commit}")
         return {**codec.encode(choices), "commit": hub.commit}
 
+    @cached_property
+    def _hub(self) -> Hub:
+        return Hub(self.settings, _cache(), self.board.read("once", "listing")["commit"])
+
     def file(self, sha: str) -> str:
         def download() -> str:
-            name, commit = self.model.name_of(sha), self.board.read("once", "listing")["commit"]
-            self.line.say(f"model: the controller gets {name} ({amount(self.model.sizes[sha])})")
-            return Hub(self.settings, _cache(), commit).file(name, sha)
+            name, size = self._items[sha]
+            self.line.say(f"model: the controller gets {name} ({amount(size)})")
+            return self._hub.file(name, sha)
 
         return str(self.board.once(sha, download))
 
@@ -112,31 +119,30 @@ class HostOrigin(Origin):
         except FleetError as error:
             raise FleetError(f"On {self.source.host}: {error}") from error
 
-    @property
+    @cached_property
     def _shelf(self) -> Shelf:
         return Shelf(_cache("passing", self.model.id))
 
     def pull(self, shas: Mapping[str, int]) -> None:
-        model, shelf, limit = self.model, self._shelf, self.settings.bytes_a_second
-        needed = Listing({name: file for name, file in model.files.items() if file.sha in shas})
+        shelf, limit = self._shelf, self.settings.bytes_a_second
+        needed = Listing({name: file for name, file in self.model.files.items() if file.sha in shas})
 
-        def send(sha: str, offset: int, size: int) -> Mapping[str, Any]:
-            remote = self.line.scratch("piece")
+        def send(pieces: list[Piece]) -> Receipt:
+            remote, size = self.line.scratch("parcel"), sum(piece.size for piece in pieces)
+            sources = {piece.sha: self._within(self.source.path, piece.sha) for piece in pieces}
             with self.board.paced("origin", size, limit), tempfile.NamedTemporaryFile(dir=shelf.store.folder) as local:
-                self.line.order(
-                    Order(Verb.READ, self._within(self.source.path, sha), piece=Piece(offset, size, remote))
-                )
+                self.line.order(Order(Verb.PACK, parcel=remote, pieces=pieces, sources=sources))
                 self.line.download(remote, local.name)
-                return orders.append(shelf, {sha: model.sizes[sha]}, Piece(offset, size, local.name))
+                return shelf.take(local.name)
 
         with self.board.turn("pull"):
             try:
-                arrival = Arrival(needed, orders.want(shelf, needed, check_mode=False)["lacking"], self.line.say)
+                arrival = self.transfer(orders.want(shelf, needed, check_mode=False)["lacking"])
             except FleetError as error:
                 raise FleetError(f"The model passes through the controller. {error}") from error
             if arrival.lacking:
                 self.line.say(f"model: the controller gets {amount(arrival.remaining)} from {self.source.host}")
-            arrival.in_pieces(send, self.source.host, limit)
+            arrival.in_parcels(send, self.source.host, limit)
 
     def file(self, sha: str) -> str:
         return os.path.join(self._shelf.files, sha)

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import os
-from functools import partial
+import uuid
 from pathlib import Path
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
-from ansible.errors import AnsibleConnectionFailure, AnsibleError
-
-from ...module_utils._base.errors import FleetError, refuse
+from ...module_utils._base.errors import refuse
 from ...module_utils._runtime import installing
-from ...module_utils._runtime.installing import Install, Step, Upload
+from ...module_utils._runtime.installing import Install, Step
 from ...module_utils._store import codec
+from ...module_utils._store.parcels import Receipt
 from .._inputs.fields import Fields
 from . import downloads, lock
-from .downloads import File, Target
-from .transfer import Line
-
-BATCH_BYTES = 512 << 20  # what a lost connection may cost, and what the node's temporary folder holds at once
+from .downloads import Target
+from .transfer import Item, Line, Transfer
 
 
 class Runtime(NamedTuple):
@@ -59,43 +56,31 @@ def provide(line: Line, runtime: Runtime, args: Mapping[str, Any], check_mode: b
     pip = downloads.installer(runtime.lock, target)
     files = [] if pip.sha in node["held"] else [pip]
     if runtime.indexes:
-        install = Install(pip.sha, versions, lines=[package.line for package in packages])
+        install = Install(uuid.uuid4().hex, pip.sha, versions, lines=[package.line for package in packages])
     else:
         held = target.choose(packages, node["held"])
         line.say(f"making the environment of {runtime.lock.path.name}: {len(packages) - len(held)} wheels to send")
-        wheels = downloads.wheels(runtime.lock, [each for each in packages if each.name not in held], target)
-        install = Install(pip.sha, versions, {**held, **{name: wheel.sha for name, wheel in wheels.items()}})
+        wheels = downloads.wheels(runtime.lock, [each for each in packages if each.name not in held], target, line.say)
+        install = Install(
+            uuid.uuid4().hex, pip.sha, versions, {**held, **{name: wheel.sha for name, wheel in wheels.items()}}
+        )
         files += wheels.values()
-    size = sum(file.path.stat().st_size for file in files)
+    paths = {file.sha: file.path for file in files}
+    items = {sha: Item(path.name, path.stat().st_size) for sha, path in paths.items()}
+    begun = {sha: at for sha, at in node["begun"].items() if sha in items and at <= items[sha].size}
+    sending = Transfer("wheels", items, {**dict.fromkeys(items, 0), **begun}, line.say)
+    size, names = sending.remaining, {sha: item.name for sha, item in items.items()}
     installing.refuse_size("the wheels", size, node["free"], node["state_dir"])
-    *first, last = _batches(files)
-    for batch in first:
-        ask(uploads=list(map(partial(_send, line), batch)))
-    uploads = list(map(partial(_send, line), last))
+    sending.to_node(
+        line, paths.__getitem__, lambda path: codec.decode(Receipt, ask(parcel=path, names=names)["receipt"])
+    )
     line.say(f"installing {len(packages)} packages, after {size / (1 << 20):.0f} MiB were sent")
-    return ask(uploads=uploads, install=install)
+    while "installed" in (result := ask(install=install)):
+        line.say(_installing(result["installed"], len(packages)))
+    return result
 
 
-def _send(line: Line, file: File) -> Upload:
-    try:
-        return Upload(line.upload(str(file.path), file.sha), file.path.name, file.sha)
-    except AnsibleConnectionFailure:
-        raise
-    except AnsibleError as error:
-        raise FleetError(
-            f"{file.path.name} could not be sent, and nothing was stopped. Check the free space of Ansible's "
-            f"temporary folder on the node, which ansible_remote_tmp moves.\n{error}"
-        ) from error
-
-
-def _batches(files: list[File]) -> Iterator[list[File]]:
-    """At least one."""
-    batch: list[File] = []
-    size = 0
-    for file in files:
-        size += file.path.stat().st_size
-        if batch and size > BATCH_BYTES:
-            yield batch
-            batch, size = [], file.path.stat().st_size
-        batch.append(file)
-    yield batch
+def _installing(installed: int, count: int) -> str:
+    if not installed:
+        return f"pip is reading the {count} wheels"
+    return f"installing wheel {installed + 1} of {count}" if installed < count else "compiling the packages' bytecode"

@@ -5,12 +5,13 @@ import os
 import shutil
 import socket
 import subprocess
+import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._model import shelf
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import arrival, board
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import board, transfer
 
 from tests.support.fleet import release_pack, wait_for
 from tests.support.hub import NAME, Hub
@@ -27,7 +28,7 @@ needs_rsync = pytest.mark.skipif(not shutil.which("rsync"), reason="needs rsync"
 @pytest.fixture
 def origin(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(arrival, "LARGEST_PIECE", 1000)
+    monkeypatch.setattr(transfer, "LARGEST_PARCEL", 1000)
     return write_files(tmp_path / "origin", FILES)
 
 
@@ -60,8 +61,9 @@ def fleet_for(fleet_of, origin):
 
         def recording(host, module, args, check_mode):
             if "order" in args:
-                fleet.orders.append((host, args["order"]))
-                fleet.on_order(host, args["order"])
+                order = {**args["order"], "pieces": pieces(args["order"])}
+                fleet.orders.append((host, order))
+                fleet.on_order(host, order)
             return on_node(host, module, args, check_mode)
 
         def bring(source=None, version=1, faults="", **options):
@@ -75,9 +77,17 @@ def fleet_for(fleet_of, origin):
     return make
 
 
+def pieces(order):
+    """The size of each that the controller sends with it, by name."""
+    if order["verb"] != "take":
+        return {}
+    with tarfile.open(order["parcel"]) as parcel:
+        return {member.name: member.size for member in parcel}
+
+
 def sent(fleet):
     """Bytes, by the controller."""
-    return sum(order["piece"]["size"] for _, order in fleet.orders if order["verb"] == "append")
+    return sum(sum(order["pieces"].values()) for _, order in fleet.orders)
 
 
 def server(host):
@@ -157,16 +167,30 @@ def test_a_transfer_that_was_cut_goes_on_and_a_damaged_file_comes_again(fleet_fo
     fleet = fleet_for(1)
     node = fleet.hosts["node1"]
     fleet.deploy(1)
-    fleet.on_order = lambda host, order: order.get("piece", {}).get("offset") == 2000 and fleet.drop_connection()
+    fleet.on_order = lambda host, order: sent(fleet) > 2000 and fleet.drop_connection()
     assert "Connection reset" in failure(fleet.bring())
     assert len(fleet.starts) == 1
     fleet.on_order = lambda host, order: None
-    assert (fleet.bring().failed, sent(fleet), served(node)) == ([], 400 + 2400 + 2, LOADED)
+    assert (fleet.bring().failed, sent(fleet), served(node)) == ([], 2400 + 2400 + 4 - 2000, LOADED)
 
     damaged = Path(server(node)["model"], TWO).resolve()
     damaged.chmod(0o644)
     damaged.write_text("rot " * 600)
     assert (fleet.bring().failed, sent(fleet), served(node)) == ([], 2400, LOADED)
+
+
+def test_many_small_files_take_as_many_calls_as_a_few_large_ones(fleet_for, origin, monkeypatch):
+    monkeypatch.setattr(transfer, "LARGEST_PARCEL", 1 << 20)
+    voices = {f"voice-{number}.pt": f"voice {number}" for number in range(300)}
+    write_files(origin, voices)
+    fleet = fleet_for(1)
+    assert (fleet.bring().failed, served(fleet.hosts["node1"])) == ([], {**LOADED, **voices})
+    assert [order["verb"] for _, order in fleet.orders] == ["want", "take"]
+
+
+def test_a_long_transfer_says_at_which_file_it_is(fleet_for, monkeypatch):
+    monkeypatch.setattr(transfer, "PROGRESS_SECONDS", 0)
+    assert f"[node1] model: 0.0 MiB of 0.0 MiB, at file 4 of 5 ({TWO})" in fleet_for(1).bring().lines
 
 
 def test_a_source_that_changes_on_the_way_is_refused(fleet_for, origin):

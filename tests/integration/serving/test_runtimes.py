@@ -5,13 +5,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from ansible import constants
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import jobs
 from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import installing
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import downloads, runtimes
+from ansible_collections.fleetops.vllm.plugins.module_utils._runtime.wheel_cache import WheelCache
+from ansible_collections.fleetops.vllm.plugins.module_utils._store import parcels
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import downloads, transfer
 
 from tests.support.fleet import Host, release_pack
 from tests.support.nodes import corex_image
@@ -47,7 +51,7 @@ def rehearse(node, runtime, *packs):
 
 
 def environments(host):
-    return sorted(host.state.glob("runtimes/*"))
+    return sorted(each for each in host.state.glob("runtimes/*") if each.is_dir())
 
 
 def served(host):
@@ -63,10 +67,10 @@ def test_an_upgrade_sends_what_differs_and_a_rollback_installs_nothing(fleet_of,
     first, second = map(stripped, fleet.hosts.values())
     helper, foreign = house.wheel("helper", "1"), line(house.wheel("foreign", "1"), "sys_platform == 'win32'")
     old, new = (house.lock(house.vllm(version), helper, foreign) for version in ("0.6.3", "0.6.4"))
-    sent, fetched, send, download = [], [], runtimes._send, downloads._download
-    monkeypatch.setattr(runtimes, "_send", lambda *a: sent.append(a[1].path.name) or send(*a))
+    sent, fetched, send, download = [], [], WheelCache.take, downloads._download
+    monkeypatch.setattr(WheelCache, "take", lambda *a: sent.extend(a[2].values()) or send(*a))
     monkeypatch.setattr(downloads, "_download", lambda *a: fetched.extend(each.name for each in a[1]) or download(*a))
-    monkeypatch.setattr(runtimes, "BATCH_BYTES", 1)
+    monkeypatch.setattr(transfer, "LARGEST_PARCEL", 1 << 20)
 
     assert set(fleet.deploy(1, vllm_runtime=old, check_mode=True).results.values()) == {"would change"}
     assert not (first.state.exists() or fetched)
@@ -90,6 +94,29 @@ def test_an_upgrade_sends_what_differs_and_a_rollback_installs_nothing(fleet_of,
     assert (served(first), snapshot(environment), len(sent)) == ("helper=1 vllm=0.6.3", made, 2)
     fleet.play("remove")
     assert not first.state.exists()
+
+
+def test_wheels_go_on_where_they_were_cut_and_a_long_install_says_how_far_it_is(fleet_of, house, monkeypatch):
+    fleet = fleet_of(1, PlayedFleet)
+    host, runtime = stripped(fleet.hosts["node1"]), house.lock(house.vllm("0.6.3"), house.wheel("helper", "1"))
+    monkeypatch.setattr(transfer, "LARGEST_PARCEL", 1 << 20)
+    fleet.after = lambda name, what: list(host.state.glob("wheels/*.part")) and fleet.drop_connection()
+    assert fleet.deploy(1, vllm_runtime=runtime).failed == ["node1"]
+    fleet.after, run_pip, seen = lambda *event: None, installing._run_pip, []
+
+    def slowly(environment, *rest):
+        last = Path(environment.folder, "lib/python/site-packages/first-1.dist-info")
+        last.mkdir(parents=True)
+        time.sleep(0.5)
+        shutil.rmtree(last.parents[1])
+        run_pip(environment, *rest)
+
+    monkeypatch.setattr(installing, "_run_pip", slowly)
+    monkeypatch.setattr(jobs, "LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(parcels, "pack", lambda *a, pack=parcels.pack: seen.extend(a[2] or ()) or pack(*a))
+    run = fleet.deploy(1, vllm_runtime=runtime, vllm_rehearse_only=True)
+    assert (run.failed, seen[0].offset) == ([], 1 << 20)
+    assert {"[node1] installing wheel 2 of 2", "[node1] the controller gets wheels 1 to 2 of 2"} <= set(run.lines)
 
 
 @pytest.mark.long
