@@ -253,7 +253,8 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import EDITS, PACKS, PATIENCE, RETENTION, SECRETS, conclude
 from ..module_utils._model import hashes
-from ..module_utils._operations import models, preflight, staging
+from ..module_utils._operations import models, preflight
+from ..module_utils._operations import stage as staging
 from ..module_utils._probe import node
 from ..module_utils._records import needs
 from ..module_utils._records.needs import Lacking, Need, Needs

@@ -10,7 +10,7 @@ from .._base.errors import FleetError, refuse
 from .._engine import loaders
 from .._store.store import Store
 from . import contents, folder, hashes, walking, weights
-from .listing import File, Listing
+from .shelf import File, Listing
 
 Describe = Callable[[Iterable[str]], Mapping[str, File]]  # takes names
 

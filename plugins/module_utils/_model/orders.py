@@ -15,9 +15,8 @@ from .._store.parcels import Piece
 from .._store.store import Store
 from . import choosing, hashes, peers
 from .choosing import Wish
-from .listing import Listing
 from .peers import Peer
-from .shelf import Shelf
+from .shelf import Listing, Shelf
 
 
 class Verb(Enum):

@@ -13,20 +13,53 @@ import os
 import re
 import shutil
 from contextlib import contextmanager
-from typing import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Dict, Iterable, Iterator, Mapping
 
-from .._base import durable, locks
-from .._base.errors import FleetError
+from .._base import digests, durable, locks
+from .._base.errors import FleetError, refuse
+from .._store import codec
 from .._store.parcels import Inbox, Receipt
+from .._store.releases import ID_LENGTH
 from .._store.store import Store
 from . import hashes
-from .listing import Listing
 
 FOLDER = "fleet-models"  # a user may keep a `models` beside our files
 SPARE = 512 << 20  # bytes that stay free, for the running server's log and for the deploy itself
 _ID = re.compile(r"[0-9a-f]{12}")
 _WHOLE = ".whole"
 _LOCK_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class File:
+    sha: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of a model that is brought to the nodes."""
+
+    files: Dict[str, File]  # by name
+    single: str = ""  # the name of a model that is one file
+
+    def __post_init__(self) -> None:
+        refuse_outside(self.files)
+
+    @property
+    def id(self) -> str:
+        return digests.of_value(codec.encode(self))[:ID_LENGTH]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By hash."""
+        return {file.sha: file.size for file in self.files.values()}
+
+
+def refuse_outside(names: Mapping[str, object]) -> None:
+    outside = (name for name in names if {"", ".", ".."} & set(name.split("/")))
+    refuse("The model names files outside its folder. Use one that has its own:", outside)
 
 
 class Shelf:

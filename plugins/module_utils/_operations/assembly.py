@@ -19,7 +19,7 @@ from .._files.kernels.trials import Trials
 from .._files.plan import Plan
 from .._files.session import Session, open_session
 from .._files.survey import SERVICE
-from .._model import view as model_view
+from .._model import patched as model_view
 from .._records.release import PackUsed, Release
 from .._records.request import Request
 from .._runtime import environments

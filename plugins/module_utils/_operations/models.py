@@ -10,7 +10,8 @@ from typing import Iterator
 from .._base import children, digests, paths
 from .._base.errors import Damaged, FleetError, refuse
 from .._launcher.launcher import STARTED
-from .._model import contents, named, numbers, view
+from .._model import contents, named, numbers
+from .._model import patched as view
 from .._model.contents import Parts
 from .._model.hashes import Hashes
 from .._model.identity import model_id

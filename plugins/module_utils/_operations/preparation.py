@@ -12,7 +12,7 @@ from .._base import detached
 from .._base.errors import FleetError, given, refuse
 from .._files.kernels.build import build
 from .._files.kernels.trials import Trials
-from .._model import view as model_view
+from .._model import patched as model_view
 from .._records.request import Request
 from .._records.service import Intent
 from .._runtime.runtime import Runtime

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...module_utils._base.errors import FleetError, given
 from ...module_utils._engine import argv, parallelism
-from ...module_utils._model.view import SERVED_NAME
+from ...module_utils._model.patched import SERVED_NAME
 from ...module_utils._records.request import HandStartedRequest, RankRequest, Request, ServerRequest
 from .inventory import Inventory
 from .variables import Variables

@@ -15,11 +15,11 @@ from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import loaders
 from ...module_utils._model import choosing, hashes, weights
 from ...module_utils._model.choosing import Choices
-from ...module_utils._model.listing import File, refuse_outside
+from ...module_utils._model.shelf import File, refuse_outside
 from ...module_utils._store.store import Store
 from .._inputs import libraries
 from .board import Board
-from .settings import Settings
+from .origins import Settings
 
 
 class Hub:

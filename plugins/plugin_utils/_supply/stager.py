@@ -10,7 +10,7 @@ from ansible.utils.display import Display
 
 from ...module_utils._base.errors import FleetError, given
 from ...module_utils._engine import argv, parallelism
-from ...module_utils._model.view import SERVED_NAME
+from ...module_utils._model.patched import SERVED_NAME
 from .._inputs import command as command_options
 from .._inputs import libraries
 from .._inputs.inventory import Inventory
