@@ -14,7 +14,7 @@ from ..module_utils._base.module import explain
 from ..module_utils._model.orders import Order, Verb
 from ..module_utils._store import codec
 from ..plugin_utils._actions.action import NodeAction
-from ..plugin_utils._supply import origins, runtimes
+from ..plugin_utils._supply import runtimes, settings
 from ..plugin_utils._supply.delivery import Delivery
 
 
@@ -23,7 +23,7 @@ class ActionModule(NodeAction):
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         self._place = {name: args[name] for name in ("state_dir",) if name in args}
-        given, step = origins.read(args["settings"]), args["step"]
+        given, step = settings.read(args["settings"]), args["step"]
         delivery = Delivery(given, self, bool(self._task.check_mode))
         steps = (delivery.list, delivery.ask, delivery.pull, delivery.offer, delivery.send, delivery.close)
         try:

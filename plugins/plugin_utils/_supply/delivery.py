@@ -10,7 +10,8 @@ from ...module_utils._model.orders import Order, Verb
 from ...module_utils._model.peers import Peer
 from ...module_utils._store import codec
 from ...module_utils._store.parcels import Receipt
-from .origins import Line, Settings, origin_of
+from .origins import Line, origin_of
+from .settings import Settings
 from .transfer import CONTROLLER, Transfer, amount
 
 MOST_NAMED = 20

@@ -19,7 +19,7 @@ from ...module_utils._model.shelf import File, refuse_outside
 from ...module_utils._store.store import Store
 from .._inputs import libraries
 from .board import Board
-from .origins import Settings
+from .settings import Settings
 
 
 class Hub:
