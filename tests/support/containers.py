@@ -3,6 +3,7 @@
 Import the fixtures that you need. `engine` runs a test with both, and puts that one first on PATH.
 """
 
+import base64
 import functools
 import hashlib
 import io
@@ -188,7 +189,8 @@ class Engine:
         near, folder = self.real.parent, self.folder
         helpers = [str(near.parent / top / "podman") for top in ("lib", "libexec")]
         files = {
-            "containers.conf": f"[containers]\ndefault_ulimits = []\n[network]\nnetwork_config_dir = '{folder}/net'\n"
+            "containers.conf": "[containers]\ndefault_ulimits = []\ncgroups = 'no-conmon'\n"  # which stays below ours
+            f"[network]\nnetwork_config_dir = '{folder}/net'\n"
             f"[engine]\nruntime = 'runc'\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\nlock_type = 'file'\n"
             f"tmp_dir = '{folder}/tmp'\nhelper_binaries_dir = {helpers}\nconmon_path = ['{near}/conmon']\n",
             "storage.conf": f"[storage]\ndriver = 'overlay'\ngraphroot = '{folder}/data'\nrunroot = '{folder}/run'\n",
@@ -273,7 +275,6 @@ class Registry:
             self._server = subprocess.Popen(["docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log)
         listening = f"0100007F:{int(self.address.partition(':')[2]):04X} 00000000:0000 0A"
         wait_for(lambda: listening in Path("/proc/net/tcp").read_text())
-        self.login = login
 
     def publish(self, engine, name, layout="official", **options):
         """Returns the reference and the id of an image that only the registry has."""
@@ -281,9 +282,9 @@ class Registry:
         engine.trust(self.address)
         image_id = engine.load(ref, layout, **options)
         with tempfile.TemporaryDirectory() as folder:
-            env = {**os.environ, "DOCKER_CONFIG": folder, "REGISTRY_AUTH_FILE": f"{folder}/auth.json"}
-            if self.login:
-                engine("login", "--username", USER, "--password-stdin", self.address, input=PASSWORD, env=env)
+            login = {"auth": base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()}
+            write_files(Path(folder), {"config.json": json.dumps({"auths": {self.address: login}})})
+            env = {**os.environ, "DOCKER_CONFIG": folder, "REGISTRY_AUTH_FILE": f"{folder}/config.json"}
             engine("push", ref, env=env)
         engine("rmi", ref)
         return ref, image_id
