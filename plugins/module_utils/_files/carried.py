@@ -16,7 +16,7 @@ from .._store.records import Managed, ViewedRecord
 from .._store.releases import ID_LENGTH
 from . import views
 from .sandbox.job import LARGE, PRIVATE
-from .spec import ScriptStep, ShellStep
+from .spec import ScriptStep
 from .tree import Tree
 
 Files = Mapping[str, Any]  # each path with its hash and mode, or None
@@ -26,9 +26,9 @@ _CONSTANT = re.compile(rb"""(?m)^([A-Z_]+) = ((?:pathlib\.)?Path\()?["'](/[\w./-
 _COMMENT = re.compile(rb"(?m)^\s*#.*")
 
 
-def _mentions(step: ScriptStep | ShellStep, names: Iterable[str]) -> re.Pattern[bytes]:
+def _mentions(step: ScriptStep, names: Iterable[str]) -> re.Pattern[bytes]:
     """The payload's folder: by itself, or before one of `names`. What else lies there is the node's, like a model."""
-    at = step["at"] if step["kind"] == "shell" else ""
+    at = step["at"]
     folders = {os.path.normpath(at), os.path.realpath(at)} if at else {PRIVATE + "/source"}
     # The text comes before the look back, so that a search skips to it.
     folder = "|".join(rf"{each}(?:(?<![\w./~}})-]{each})|(?<=-[IL]{each}))" for each in sorted(map(re.escape, folders)))
@@ -61,18 +61,18 @@ def _naming(mentions: re.Pattern[bytes], files: Files, tree: Tree) -> list[str]:
     return [path for path, text in texts if mentions.search(text)]
 
 
-def given_names(step: ScriptStep | ShellStep) -> set[str]:
+def given_names(step: ScriptStep) -> set[str]:
     return {name.split("/")[0] for name in step["files"]}
 
 
-def is_named(step: ScriptStep | ShellStep, names: Iterable[str], written: Files, tree: Tree) -> bool:
+def is_named(step: ScriptStep, names: Iterable[str], written: Files, tree: Tree) -> bool:
     """Whether the server may look for the payload."""
     mentions = _mentions(step, names)
     found = (path for path in _naming(mentions, written, tree) if tuple(written[path]) != tree.get(path))
     return any(mentions.search(_COMMENT.sub(b"", _text(written[path][0], tree))) for path in found)
 
 
-def survey(step: ScriptStep | ShellStep, written: Files, payload: Files, tree: Tree) -> dict[str, Any]:
+def survey(step: ScriptStep, written: Files, payload: Files, tree: Tree) -> dict[str, Any]:
     """What a script's result keeps of its payload. The script itself and prose stay behind, and so restart nothing."""
     files = {
         name: file for name, file in payload.items() if name != step["main"] and not name.endswith((".md", ".rst"))
@@ -83,9 +83,9 @@ def survey(step: ScriptStep | ShellStep, written: Files, payload: Files, tree: T
     return {"files": files, "names": names, "naming": naming}
 
 
-def _own_top(step: ScriptStep | ShellStep, name: str, tree: Tree) -> str:
+def _own_top(step: ScriptStep, name: str, tree: Tree) -> str:
     """The first part of its path. A folder such as models/ may hold both the node's model and a file of the payload."""
-    at, model = step["at"] if step["kind"] == "shell" else "", tree.survey.model
+    at, model = step["at"], tree.survey.model
     above = sorted(filter(None, entries.parents(name)))
     return next((each for each in above if not (model and paths.is_within(model, os.path.join(at, each)))), name)
 
@@ -94,7 +94,7 @@ def top_of(pack: str) -> str:
     return views.PAYLOAD + pack
 
 
-def take(step: ScriptStep | ShellStep, pack: str, found: Mapping[str, Any], written: Files, tree: Tree) -> Files:
+def take(step: ScriptStep, pack: str, found: Mapping[str, Any], written: Files, tree: Tree) -> Files:
     """Adds the copy to the tree. Returns the written files that name the payload, as they name the copy."""
     mentions = _mentions(step, found["names"])
     digest = digests.of_value([pack, found["files"], os.fsdecode(mentions.pattern)])[:ID_LENGTH]

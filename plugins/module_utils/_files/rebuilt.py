@@ -10,7 +10,7 @@ from .._base import digests
 from .._store import entries, releases
 from .._store.blobs import MEMO
 from . import elf
-from .spec import ScriptStep, ShellStep
+from .spec import ScriptStep
 from .tree import Tree
 
 _PROSE = (".md", ".rst")
@@ -19,7 +19,7 @@ _COMMENT = re.compile(rb"\s*(#(?!!|\s*(include|define|undef|if|ifdef|ifndef|elif
 _LOADED, _NOTE, _NO_BITS = 2, 7, 8
 
 
-def sources(step: ScriptStep | ShellStep, tree: Tree) -> dict[str, str]:
+def sources(step: ScriptStep, tree: Tree) -> dict[str, str]:
     """A digest of each of the script's files that can bear on a binary, whatever its comments say."""
     found = {name: sha for name, sha in step["files"].items() if not name.endswith(_PROSE)}
     for name, sha in found.items():

@@ -20,7 +20,7 @@ from . import carried, elf, printed, rebuilt, wheels
 from .sandbox import copied, overlaid, world
 from .sandbox.job import Job, Outcome
 from .sharing import Sharing
-from .spec import Pack, ScriptStep, ShellStep
+from .spec import PYTHON_SCRIPT, Pack, ScriptStep
 from .tree import Tree
 
 LOCK = "script.lock"
@@ -50,9 +50,10 @@ class Scripts:
         self.builds = rebuilt.Builds(tree)
         self.warnings: list[str] = []
 
-    def apply(self, step: ScriptStep | ShellStep, pack: Pack) -> None:
+    def apply(self, step: ScriptStep, pack: Pack) -> None:
         tree, tops = self.tree, self._tops(step, pack)
         setting = {name: value for name, value in step.items() if name not in ("label", "why", "when", "accept")}
+        step = cast(ScriptStep, {**PYTHON_SCRIPT, **step})
         met = [self._node(), {top: world.fingerprint(tree, top) for top in tops}]
         key = digests.of_value([setting, met])
         # A script may reach for further packages, which differ between roots. So a key has several results.
@@ -73,7 +74,7 @@ class Scripts:
             listed = ", ".join(result["elsewhere"])
             self.warnings.append(f"Pack {pack['name']}, {step['label']} also wrote, and these are not taken: {listed}")
 
-    def _tops(self, step: ScriptStep | ShellStep, pack: Pack) -> set[str]:
+    def _tops(self, step: ScriptStep, pack: Pack) -> set[str]:
         tree = self.tree
         staged = {path.split("/")[0] for path in tree.staged}
         named = {"vllm", *step["packages"], *(path.split("/")[0] for path in pack["pins"]), *pack["packages"]}
@@ -93,8 +94,8 @@ class Scripts:
             [base.path for base in survey.named("vllm")[:1]],
         ]
 
-    def _fits(self, step: ScriptStep | ShellStep, result: Result) -> bool:
-        if step["kind"] == "shell" and printed.unaccepted(result["printed"], step["accept"]):
+    def _fits(self, step: ScriptStep, result: Result) -> bool:
+        if printed.unaccepted(result["printed"], step["accept"]):
             return False
         same = (world.fingerprint(self.tree, top) == seen for top, seen in result["further"].items())
         if self.tree.blobs.missing(_contents(result)) or not all(same):
@@ -102,12 +103,12 @@ class Scripts:
         names = carried.given_names(step)
         return "carried" in result or not carried.is_named(step, names, result["written"], self.tree)
 
-    def _run(self, step: ScriptStep | ShellStep, tops: set[str], key: str, older: list[Result]) -> Result:
+    def _run(self, step: ScriptStep, tops: set[str], key: str, older: list[Result]) -> Result:
         """In a process of its own, which outlives this call."""
         store, blobs, shown = self.tree.survey.store, self.tree.blobs, set(tops)
         if os.uname().sysname != "Linux":
             raise FleetError(f"a script can be isolated only on Linux, and this is {os.uname().sysname}. Run it there.")
-        at = step["at"] if step["kind"] == "shell" else ""
+        at = step["at"]
         if at and any(paths.is_within(*map(os.path.realpath, (path, at))) for path in ("/bin/sh", "/etc", "/tmp")):
             raise FleetError(f"`at` is {at}, which would hide the node's own files. Name the checkout's folder.")
 
@@ -115,7 +116,7 @@ class Scripts:
             os.makedirs(blobs.scratch, 0o700, exist_ok=True)  # an interrupted caller has removed it
             blobs.add_file(file, sha)
 
-        def isolated(what: ScriptStep | ShellStep) -> Outcome:
+        def isolated(what: ScriptStep) -> Outcome:
             with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as work:
                 job = Job(what, self.tree, shown, os.path.realpath(work), keep)
                 try:
@@ -126,7 +127,7 @@ class Scripts:
         def usual() -> str:
             """What importing the packages prints, before the script has changed them."""
             names = " ".join(top for top in sorted(tops) if top.isidentifier())
-            bare = cast(ShellStep, {**step, "interpreter": ["/bin/sh", "-c", _BARE_IMPORTS.format(names)]})
+            bare = cast(ScriptStep, {**step, "interpreter": ["/bin/sh", "-c", _BARE_IMPORTS.format(names)]})
             return isolated(bare).finished.output
 
         def attempt() -> Result:
@@ -155,9 +156,7 @@ class Scripts:
                 return result
             shown.update(result["again"])
 
-    def _judge(
-        self, step: ScriptStep | ShellStep, outcome: Outcome, tops: set[str], usual: Callable[[], str]
-    ) -> Result:
+    def _judge(self, step: ScriptStep, outcome: Outcome, tops: set[str], usual: Callable[[], str]) -> Result:
         tree, finished, written = self.tree, outcome.finished, outcome.written
         output = finished.output
         hint = "\nA script that it calls has Windows line endings. Save that with LF." if "\\r'" in output else ""
@@ -210,7 +209,7 @@ class Scripts:
                 except FleetError as error:
                     yield str(error)
 
-    def _take(self, step: ScriptStep | ShellStep, pack: Pack, result: Result, recipe: str) -> None:
+    def _take(self, step: ScriptStep, pack: Pack, result: Result, recipe: str) -> None:
         tree, given = self.tree, set(step["files"].values())
         written = {path: staged and tuple(staged) for path, staged in result["written"].items()}
         if found := result.get("carried"):
@@ -226,7 +225,7 @@ class Scripts:
             members = {name: written[name] for name in listed if written.get(name)}
             if path.replace("/RECORD", "/METADATA") in members:
                 wheels.install(path.split("/")[0], members, tree)
-        check, pinned = tree.on_touch, step["pinned"] if step["kind"] == "shell" else None
+        check, pinned = tree.on_touch, step["pinned"]
         if pinned is not None:
             tree.on_touch = lambda path, changes: check(path, changes and path.split("/")[0] in pinned)
         try:

@@ -62,19 +62,14 @@ class _Call(TypedDict, total=False):
     env: dict[str, str]
 
 
-class _Scripted(_Step, _Call):
+class ScriptStep(_Step, _Call):
+    """A `script` or a `shell`. The former arrives without the keys of PYTHON_SCRIPT."""
+
+    kind: Literal["script", "shell"]
     main: str  # a key of `files`
     files: dict[str, str]  # the script and what it needs: relative path to SHA-256
     packages: list[str]  # packages that it changes, beyond vllm and those that the pack pins
-
-
-class ScriptStep(_Scripted):
-    kind: Literal["script"]
-
-
-class ShellStep(_Scripted):
-    kind: Literal["shell"]
-    interpreter: list[str]
+    interpreter: list[str]  # empty for the service's Python
     executables: list[str]  # keys of `files`
     links: dict[str, str]  # among `files`: relative path to where it leads
     at: str  # where it expects `files`, or ""
@@ -83,13 +78,24 @@ class ShellStep(_Scripted):
     pinned: list[str] | None  # the packages in which its changes need pins; None for all
 
 
+PYTHON_SCRIPT: dict[str, Any] = {
+    "interpreter": [],
+    "executables": [],
+    "links": {},
+    "at": "",
+    "fail_on": [],
+    "accept": [],
+    "pinned": None,
+}
+
+
 class WheelStep(_Step):
     kind: Literal["wheel"]
     filename: str
     sha: str
 
 
-Step = Union[CopyStep, EditStep, AppendStep, DeleteStep, DiffStep, ScriptStep, ShellStep, WheelStep]
+Step = Union[CopyStep, EditStep, AppendStep, DeleteStep, DiffStep, ScriptStep, WheelStep]
 
 
 class Pack(TypedDict):

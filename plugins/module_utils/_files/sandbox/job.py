@@ -14,7 +14,7 @@ from typing import Callable, Iterator, Mapping, NoReturn
 
 from ..._base import children, paths
 from ..._probe import machine
-from ..spec import ScriptStep, ShellStep
+from ..spec import ScriptStep
 from ..tree import Staged, Tree
 
 PRIVATE = "/" + paths.RESERVED_PREFIX  # the same in every run, since compilers write paths into binaries
@@ -42,7 +42,7 @@ class Outcome:
 
 @dataclass
 class Job:
-    step: ScriptStep | ShellStep
+    step: ScriptStep
     tree: Tree
     tops: set[str]  # what it sees as the tree has it
     work: str
@@ -54,7 +54,7 @@ class Job:
 
     @property
     def at(self) -> str:
-        return os.path.realpath(self.step["at"]) if self.step["kind"] == "shell" and self.step["at"] else ""
+        return os.path.realpath(self.step["at"]) if self.step["at"] else ""
 
     @property
     def source(self) -> str:
@@ -67,14 +67,14 @@ class Job:
 
     def lay_out(self, private: str, source: str) -> None:
         """Write the script's files to `source`, and its home and first programs to `private`."""
-        executables = self.step["executables"] if self.step["kind"] == "shell" else []
+        executables = self.step["executables"]
         for name, sha in self.step["files"].items():
             file = os.path.join(source, paths.relative(name))
             os.makedirs(os.path.dirname(file), exist_ok=True)
             with open(file, "wb") as stream:
                 self.tree.blobs.copy_into(sha, stream)
             os.chmod(file, 0o755 if name in executables else 0o644)
-        for name, leads in self.step["links"].items() if self.step["kind"] == "shell" else ():
+        for name, leads in self.step["links"].items():
             link = os.path.join(source, paths.relative(name))
             os.makedirs(os.path.dirname(link), exist_ok=True)
             os.symlink(leads, link)
@@ -111,7 +111,7 @@ class Job:
     def command(self) -> tuple[list[str], str]:
         """Its words, and the folder that it starts in."""
         main = os.path.join(self.source, self.step["main"])
-        interpreter = self.step["interpreter"] if self.step["kind"] == "shell" else [self.python]
+        interpreter = self.step["interpreter"] or [self.python]
         return [*interpreter, main, *self.step.get("args", [])], os.path.dirname(main)
 
 

@@ -122,7 +122,7 @@ class Harvest:
 
     def _is_payloads_link(self, file: str) -> bool:
         step, seen = self.job.step, self.seen(file)
-        return step["kind"] == "shell" and os.path.islink(seen) and os.readlink(seen) in step["links"].values()
+        return os.path.islink(seen) and os.readlink(seen) in step["links"].values()
 
     def _keep(self, path: str, file: str) -> str:
         self._room -= os.path.getsize(file)
