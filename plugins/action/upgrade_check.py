@@ -7,21 +7,22 @@ from typing import Any
 
 from ansible.module_utils.parsing.convert_bool import boolean
 
-from ..module_utils._base import digests, durable, locks
+from ..module_utils._base import digests
 from ..module_utils._base.errors import FleetError
 from ..module_utils._store import codec
-from ..plugin_utils._actions.pack_action import PackAction
-from ..plugin_utils._packs import checksums, loader, refs
+from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._packs import checksums, loader, refs, templates
+from ..plugin_utils._supply.board import Board
 from ..plugin_utils._upgrade import candidate, review, wording
 from ..plugin_utils._upgrade.review import Review, Verdict
 
 
-class ActionModule(PackAction):
+class ActionModule(NodeAction):
     """Never connects to its host, and reads only that host's variables."""
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         packs, __ = refs.choose(args.get("packs"), args.get("payload_ref"), None)
-        self.bundle = loader.load(packs, self.find, self.render)
+        self.bundle = loader.load(packs, self.find, lambda path: templates.render(self, path))
         sources = candidate.Sources(args.get("to"), self.find, review.packages_read(self.bundle.packs))
         try:
             writes_pins = boolean(args.get("write_pins", False))
@@ -41,22 +42,18 @@ class ActionModule(PackAction):
     def _review(self, sources: candidate.Sources) -> Review:
         """Once for all hosts that have the same packs."""
         named = [sources.folders, sources.wheels, sources.downloads]
-        home = loader.run_folder() / f"upgrade-{digests.of_value(named)[:16]}"
-        home.mkdir(exist_ok=True)
-        memo = str(home / f"review-{digests.of_value([self.bundle.packs, sources.locked])}")
-        with locks.locked(str(home), candidate.DOWNLOAD_TIMEOUT):
-            known = durable.read_json(memo)
-            if known is None:
-                try:
-                    known = codec.encode(review.review(self.bundle, candidate.obtain(sources, home), home))
-                except FleetError as error:
-                    known = {"failure": str(error)}
-                except OSError as error:
-                    known = {"failure": f"The controller cannot unpack or read vllm_upgrade_to: {error}."}
-                durable.write_json(memo, known)
-        if "failure" in known:
-            raise FleetError(known["failure"])
-        return codec.decode(Review, known)
+        board = Board(f"upgrade-{digests.of_value(named)[:16]}")
+
+        def work() -> Any:
+            try:
+                with board.turn("candidate"):
+                    return codec.encode(
+                        review.review(self.bundle, candidate.obtain(sources, board.folder), board.folder)
+                    )
+            except OSError as error:
+                raise FleetError(f"The controller cannot unpack or read vllm_upgrade_to: {error}.") from error
+
+        return codec.decode(Review, board.once(digests.of_value([self.bundle.packs, sources.locked]), work, attempts=1))
 
     def _write_pins(self, found: Review) -> list[str]:
         files: list[Path | None] = []
