@@ -199,9 +199,11 @@ class Engine:
         }
         write_files(folder, files)
         own = f"CONTAINERS_CONF={folder}/containers.conf CONTAINERS_STORAGE_CONF={folder}/storage.conf"
-        own += f" CONTAINERS_REGISTRIES_CONF={folder}/registries.conf HOME={folder}/home"
+        own += f" HOME={folder}/home"
+        program(folder / "bin/docker", "exit 1")  # so that no search for an engine reaches this machine's own
         parent = f'case $1 in run|create|build) verb=$1; shift; set -- $verb --cgroup-parent={self.cgroup} "$@";; esac'
-        return f'export {own} PATH={shlex.quote(str(near))}:{SYSTEM_PATH}\n{parent}\nexec podman "$@"'
+        podman = f'exec podman --registries-conf={folder}/registries.conf "$@"'
+        return f"export {own} PATH={shlex.quote(str(near))}:{SYSTEM_PATH}\n{parent}\n{podman}"
 
     def __call__(self, *words, **options):
         return _output(self.program, *words, **options)
