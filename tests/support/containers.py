@@ -39,6 +39,7 @@ SITE = f"/usr/local/lib/{PYTHON}/dist-packages"
 COREX = "/usr/local/corex-3.2.3"
 COREX_SITE = f"{COREX}/lib64/python3/dist-packages"
 
+_REGISTRIES = "home/.config/containers/registries.conf"
 _SYSTEM = ("python3", "bash", "dash", "coreutils", "findutils", "grep", "sed", "libstdc++6")
 _COMPILER = ("g++", "python3-dev")
 _UNUSED = re.compile(
@@ -194,7 +195,7 @@ class Engine:
             f"[engine]\nruntime = 'runc'\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\nlock_type = 'file'\n"
             f"tmp_dir = '{folder}/tmp'\nhelper_binaries_dir = {helpers}\nconmon_path = ['{near}/conmon']\n",
             "storage.conf": f"[storage]\ndriver = 'overlay'\ngraphroot = '{folder}/data'\nrunroot = '{folder}/run'\n",
-            "registries.conf": "",
+            _REGISTRIES: "",
             "home/.config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
         }
         write_files(folder, files)
@@ -202,8 +203,7 @@ class Engine:
         own += f" HOME={folder}/home"
         program(folder / "bin/docker", "exit 1")  # so that no search for an engine reaches this machine's own
         parent = f'case $1 in run|create|build) verb=$1; shift; set -- $verb --cgroup-parent={self.cgroup} "$@";; esac'
-        podman = f'exec podman --registries-conf={folder}/registries.conf "$@"'
-        return f"export {own} PATH={shlex.quote(str(near))}:{SYSTEM_PATH}\n{parent}\n{podman}"
+        return f'export {own} PATH={shlex.quote(str(near))}:{SYSTEM_PATH}\n{parent}\nexec podman "$@"'
 
     def __call__(self, *words, **options):
         return _output(self.program, *words, **options)
@@ -237,7 +237,7 @@ class Engine:
 
     def trust(self, address):
         """A registry without TLS. Docker trusts each one on loopback."""
-        settings = self.folder / "registries.conf"
+        settings = self.folder / _REGISTRIES
         if settings.exists() and address not in settings.read_text():
             settings.write_text(f"{settings.read_text()}[[registry]]\nlocation = '{address}'\ninsecure = true\n")
 
