@@ -21,7 +21,7 @@ from .._verify import checks
 from .._verify.examination import Examination, Questions
 from .._verify.load import Load
 from .._verify.snapshot import Patience
-from . import acceptance, obstacles, preparation, status
+from . import acceptance, obstacles, rehearsal, status
 from .acceptance import Watch
 from .borrowing import Guard, hold
 from .rejoin import stage_rejoin
@@ -161,7 +161,7 @@ def _removal(store: Store, call: Call) -> Removal:
 
 
 def _rehearse(store: Store, asked: Rehearse) -> dict[str, Any]:
-    return preparation.rehearse(store, asked.release, asked.first_of_kind, asked.timeout)
+    return rehearsal.rehearse(store, asked.release, asked.first_of_kind, asked.timeout)
 
 
 def _switch(store: Store, call: Call, secret_env: Mapping[str, str]) -> dict[str, Any]:

@@ -6,11 +6,12 @@ import os
 import shutil
 import tempfile
 from contextlib import contextmanager
-from typing import Iterator, NamedTuple
+from dataclasses import replace
+from typing import Any, Iterator, NamedTuple
 
 from .._base import children, durable, paths
 from .._base.children import Account
-from .._base.errors import FleetError, refuse
+from .._base.errors import FleetError, given, refuse
 from .._engine import argv
 from .._files import views
 from .._files.changes import Changes
@@ -18,15 +19,22 @@ from .._files.kernels import trials
 from .._files.kernels.spec import Planned
 from .._files.kernels.trials import Trials
 from .._files.mirror import Files, Mirror
+from .._model import patched as model_view
 from .._probe.selection import offered_gpus, selecting
 from .._records.release import Release
 from .._records.request import Request
+from .._records.service import Intent
 from .._runtime.runtime import Runtime
+from .._slot import staged
+from .._slot.slot import Slot
 from .._store import entries
 from .._store.store import Store
 from .._supervisor import accounts, registry
 from . import rehearsal_helper
+from .assembling import assembled
 from .assembly import kernel_cache
+
+SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
 
 
 class Preview(NamedTuple):
@@ -64,9 +72,6 @@ def _sources(changes: Changes, imported: dict[str, str]) -> dict[str, tuple[str,
         sources[top] = root, {operation["path"][len(root) + 1 :]: operation["after"] for operation in inside}
     sources.update((record["top"], (record["view"], views.changed_files(record))) for record in changes.views.values())
     return {top: source for top, source in sources.items() if not top.startswith((paths.MODEL, views.PAYLOAD))}
-
-
-SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
 
 
 class Rehearsal:
@@ -151,3 +156,43 @@ def can_self_test(kernels: list[Planned], request: Request, release: Release, fi
     if not (first_of_kind and gpus):
         return False
     return (gpus[0]["memory_total_mib"] or 0) - (gpus[0]["memory_used_mib"] or 0) >= SELF_TEST_MIB
+
+
+def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> dict[str, Any]:
+    with Slot.locked(store) as slot:
+        cache = kernel_cache(store)
+        for planned in staged.load(slot, release_id, Intent.DEPLOY).kernels:
+            if planned["optional"] and cache.result(planned["key"]):
+                Trials(cache, planned).note(release_id, None)
+    while True:
+        result = _rehearse(store, release_id, first_of_kind, timeout)
+        if result:
+            return result
+
+
+def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> dict[str, Any] | None:
+    """None if one more optional kernel has to be left out."""
+    request = given(staged.load(Slot(store), release_id, Intent.DEPLOY).request)
+    with assembled(request, read_only=False) as (slot, assembly, __):
+        release, changes = assembly.release, assembly.changes
+        entry = staged.load(slot, release_id, Intent.DEPLOY)
+        if release.id != release_id:
+            raise FleetError("The node has changed since this release was staged. Run the deploy again.")
+        refuse("These kernels are not built. Run the deploy again:", (planned["name"] for planned in assembly.unbuilt))
+        assembly.store_contents()
+        refuse("The release failed its rehearsal, and nothing was changed:", model_view.problems(release))
+        self_test = can_self_test(entry.kernels, request, release, first_of_kind)
+        with rehearsing(changes, request.python, release, timeout) as trial:
+            if trial.leaves_out_one_of(entry.kernels):
+                return None
+            for planned in entry.kernels:
+                if not planned["optional"] or (self_test and planned["kernel"]["self_test"]):
+                    trial.try_kernel(planned, self_test)
+            trial.try_python()
+        entry = replace(
+            entry, release=release, fingerprint=changes.fingerprint(), rehearsed=True, self_tested=self_test
+        )
+        staged.save(slot, entry)
+    untested = [planned["name"] for planned in entry.kernels if planned["kernel"]["self_test"] and not self_test]
+    warnings = assembly.left_out + trial.warnings
+    return {"changed": True, "left_out": assembly.left_out, "untested": untested, "warnings": warnings}
