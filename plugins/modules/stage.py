@@ -252,8 +252,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import EDITS, PACKS, PATIENCE, RETENTION, SECRETS, conclude
-from ..module_utils._model import hashes
-from ..module_utils._operations import models, preflight
+from ..module_utils._operations import preflight
 from ..module_utils._operations import stage as staging
 from ..module_utils._probe import node
 from ..module_utils._records import needs
@@ -309,10 +308,7 @@ def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, An
     request = codec.decode(Request, probed(options))
     run = codec.decode(Run, options["run"]) if options["run"] else None
     secret_env, patience = secrets.unseal(options["secrets"]), codec.decode(Patience, options)
-    try:
-        return staging.stage(request, secret_env, patience, run, check_mode, diff)
-    except models.Unhashed as error:
-        raise Lacking(hashes.unread(error.details["unhashed"], error.details["unhashed_bytes"])) from error
+    return staging.stage(request, secret_env, patience, run, check_mode, diff)
 
 
 def main() -> None:

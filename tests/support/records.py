@@ -7,9 +7,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._records.release imp
 
 def server(**changes):
     argv = ["/usr/bin/python3"]
-    return replace(
-        Server("process", "n", "u", [], argv, {}, "127.0.0.1", 1, True, False, "org/name", None, 9, None, {}), **changes
-    )
+    return replace(Server("process", "n", "u", [], argv, {}, "127.0.0.1", 1, True, False, "org/name", 9, {}), **changes)
 
 
 def release(release_id="", **changes):

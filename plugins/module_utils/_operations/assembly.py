@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Iterator, NamedTuple
 
 from .._base import digests
-from .._base.errors import FleetError
-from .._engine import argv
+from .._base.errors import Damaged, FleetError
 from .._files import views
 from .._files.changes import Changes
 from .._files.kernels import plan as kernel_plan
@@ -20,17 +19,23 @@ from .._files.plan import Plan
 from .._files.session import Session, open_session
 from .._files.survey import SERVICE
 from .._model import patched as model_view
+from .._model.hashes import Hashes
+from .._records import identity
 from .._records.release import PackUsed, Release
 from .._records.request import Request
 from .._runtime import environments
+from .._slot.slot import Slot
+from .._store import releases
 from .._store.records import RootRecord
 from .._store.releases import ID_LENGTH
 from .._store.store import Store
-from . import identity, server
+from . import migration, models, server
 
 
 class Assembly(NamedTuple):
+    slot: Slot
     session: Session
+    hashes: Hashes
     release: Release
     changes: Changes
     kernels: list[Planned]
@@ -39,7 +44,7 @@ class Assembly(NamedTuple):
     warnings: list[str]
 
     def store_contents(self) -> None:
-        views.detach(self.session.survey.store, self.session.blobs)
+        views.detach(self.slot.store, self.session.blobs)
         self.changes.store_contents(self.release.blobs + self.session.adopted_blobs, with_views=not self.unbuilt)
 
 
@@ -50,6 +55,20 @@ def kernel_cache(store: Store) -> Cache:
 @contextmanager
 def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     """Holds the store's lock."""
+    store = Store(request.state_dir)
+    if not read_only:
+        migration.migrate(store)
+    if as_before := migration.on_narrow_copy(request, Slot(store)):
+        with _assemble(as_before, read_only) as assembly:
+            if _own_name(assembly.release) == _own_name(assembly.slot.release(str(assembly.slot.service.release))):
+                yield assembly
+                return
+    with _assemble(request, read_only) as assembly:
+        yield assembly
+
+
+@contextmanager
+def _assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     facts, packs = request.node, request.packs
     for pack in packs:
         if pack["platforms"] and facts["platform"] not in pack["platforms"]:
@@ -66,28 +85,56 @@ def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     with open_session(options, SERVICE, env, read_only, sources) as session:
         locked = environments.locked(session.survey.store, request.environment, session.survey.installs)
         plan = Plan(session.survey, session.blobs, packs, sharing=session.sharing)
-        release = _without_kernels(request, plan, env, kernels)
-        release_id = identity.on_node(session.survey.store, _as_spelled(release, request))
-        unbuilt, left_out = _add_kernels(plan, session, kernels, release_id)
-        release = replace(
-            release,
-            id=release_id,
-            left_out=left_out,
-            locked=locked,
-            roots=_roots(request, plan),
-            blobs=sorted({*plan.kept(), *sources, *(session.adopted_blobs if request.is_beside else ())}),
-        )
+        slot = Slot(session.survey.store, session.survey.state)
+        hashes = Hashes(slot.store, read_only, request.model_hashes)
+        release = models.as_it_is(replace(_without_kernels(request, plan, env, kernels), locked=locked), hashes)
+        committed = migration.committed(slot, release, hashes, read_only)
+        release = _named(release, request, slot, committed)
+        unbuilt, left_out = _add_kernels(plan, session, kernels, release.id)
+        blobs = sorted({*plan.kept(), *sources, *(session.adopted_blobs if request.is_beside else ())})
+        release = replace(release, left_out=left_out, blobs=blobs)
+        if kernels:
+            release = models.as_it_is(replace(release, roots=_roots(request, plan)), hashes)
+            release = _named(release, request, slot, committed)
         if request.is_beside:
             session.survey.leave_as_found()
         changes = Changes(session.survey, release.roots, session.blobs)
-        yield Assembly(session, release, changes, kernels, unbuilt, left_out, plan.warnings)
+        yield Assembly(slot, session, hashes, release, changes, kernels, unbuilt, left_out, plan.warnings)
 
 
-def _as_spelled(release: Release, request: Request) -> Release:
-    """An id hashes the flags as the user wrote them, so that a better reading of them restarts no server."""
-    if not (release.server and request.server):
+def _named(release: Release, request: Request, slot: Slot, committed: Release | None) -> Release:
+    """Under the id of an equal release, if the node keeps one."""
+    rank = request.server.rank if request.server else None
+    if rank:
+        # Its part has a name too. Until those of the other ranks are known, they count as unchanged.
+        alone = _with_parts(release, [])
+        equal = (each for each in _kept(slot, committed) if identity.is_same(_with_parts(each, []), alone))
+        before = committed.server.rank if committed and committed.server else None
+        parts = list(rank.parts or (before.parts if before and before.hosts == rank.hosts else [""] * len(rank.hosts)))
+        parts[rank.number] = next(map(_own_name, equal), None) or identity.new_id(alone)
+        release = _with_parts(release, parts)
+    same = next((each for each in _kept(slot, committed) if identity.is_same(each, release)), None)
+    return replace(release, id=same.id if same else identity.new_id(release))
+
+
+def _kept(slot: Slot, committed: Release | None) -> Iterator[Release]:
+    """The one in service comes first, and is usually the only one that is read."""
+    yield from [committed] if committed else []
+    for name in sorted({*releases.stored(slot.store)} - {slot.service.release, *slot.state["patched"]}):
+        with suppress(Damaged):  # it is dropped later
+            yield slot.release(name)
+
+
+def _with_parts(release: Release, parts: list[str]) -> Release:
+    if not (release.server and release.server.rank):
         return release
-    return replace(release, server=replace(release.server, args=argv.normalise(request.server.args)))
+    return replace(release, server=replace(release.server, rank=replace(release.server.rank, parts=parts)))
+
+
+def _own_name(release: Release) -> str:
+    """A rank's release is another when any rank's part is."""
+    rank = release.server and release.server.rank
+    return rank.parts[rank.number] if rank else release.id
 
 
 def _roots(request: Request, plan: Plan) -> dict[str, RootRecord]:
@@ -127,6 +174,7 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
         root=active[0].path,
         kind=request.node["kind"],
         platform=request.node["platform"],
+        packed=identity.packed(roots),
     )
 
 

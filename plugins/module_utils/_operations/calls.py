@@ -21,7 +21,7 @@ from .._verify import checks
 from .._verify.examination import Examination, Questions
 from .._verify.load import Load
 from .._verify.snapshot import Patience
-from . import acceptance, obstacles, rehearsal, status
+from . import acceptance, migration, obstacles, rehearsal, status
 from .acceptance import Watch
 from .borrowing import Guard, hold
 from .rejoin import stage_rejoin
@@ -103,6 +103,8 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
     state_folder.refuse_foreign(store.folder)
     if call.expected and (slot := Slot(store)).service.release is None:
         obstacles.refuse_other_folder(slot, call.expected.host, call.expected.port)
+    if not check_mode and call.verb not in (Verb.STATUS, Verb.HISTORY, Verb.LOG, Verb.LOOK):
+        migration.migrate(store, run)
     verbs: dict[Verb, Callable[[], dict[str, Any]]] = {
         Verb.STATUS: lambda: _status(store, call),
         Verb.HISTORY: lambda: codec.encode(status.read(Slot(store), _roots_if_new(store, call), patience)),

@@ -8,9 +8,11 @@ from typing import Any, Iterator, Mapping, NamedTuple
 
 from .._base import digests, paths
 from .._model.contents import MODEL
+from .._probe.gpus import SELECTORS
 from .._records.release import Rank, Release, Server
 from .._store import entries
 from .._store.releases import ID_LENGTH
+from . import models
 
 # A server's other fields, under the variables that set them.
 _SETTINGS = {
@@ -22,8 +24,10 @@ _SETTINGS = {
     "stop_timeout": "vllm_stop_timeout",
     "hang_timeout": "vllm_hang_timeout",
     "allow_unauthenticated": "vllm_allow_unauthenticated",
-    "groups": "the GPUs' groups",
 }
+# These say where on a node something is, and not what it is.
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_PLACES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VLLM_HOST_IP", *_INTERFACES, *SELECTORS)
 
 
 class Difference(NamedTuple):
@@ -55,6 +59,21 @@ def of_checks(old: Release, new: Release) -> list[Difference]:
     before, after = ({check["name"]: check for check in each.checks + each.pack_checks} for each in (old, new))
     logs = [name for name in ("forbid_log", "require_log", "allow_log") if getattr(old, name) != getattr(new, name)]
     return [*named("check", before, after), *(Difference(f"the texts of {name} changed", None) for name in logs)]
+
+
+def configuration(release: Release) -> str:
+    """Equal on nodes that differ only in their hardware, addresses, ports and folders."""
+    server = release.server
+    parts = [
+        [pack.digest for pack in release.packs],
+        release.roots[release.root]["base_version"] if release.root else None,
+        {name: value for name, value in release.env.items() if name not in _PLACES},
+        server and [server.args, MODEL in release.contents or server.model, server.manager, server.user],
+        release.locked,
+        release.contents,
+        release.further_contents or {},
+    ]
+    return digests.of_value(parts)[:ID_LENGTH]
 
 
 def digest(differences: list[Difference]) -> str:
@@ -108,10 +127,10 @@ def _contents(old: Release, new: Release, before: Server, after: Server) -> Iter
         changed.update(part for part, __ in old.further_contents.items() ^ further.items())
 
     def now(part: str) -> object:
-        core = new.contents.get(part, after.model_id if part == MODEL else None)
+        core = new.contents.get(part)
         return [core, further[part]] if part in further else core
 
-    if before.model == after.model and (before.model_id != after.model_id or MODEL in changed):
+    if before.model == after.model and (MODEL in changed or models.has_other_shape(old)):
         yield Difference(f"model {_shown(after.model)} has other files", now(MODEL))
     for flag in sorted(changed - {MODEL}):
         if before.args.get(flag) == after.args.get(flag):

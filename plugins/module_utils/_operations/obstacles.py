@@ -114,7 +114,7 @@ def _missing(release: Release) -> Iterator[str]:
     server = release.server
     if not (server and server.argv):
         return
-    if server.model and server.model_id and not os.path.exists(server.model):
+    if server.model and os.path.isabs(server.model) and serves(server) and not os.path.exists(server.model):
         yield f"The model {server.model} has changed or is gone."
     yield from models.missing(release)
     try:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import replace
+from typing import Any, Mapping
 
+from .._base import interfaces, paths
 from .._base.errors import FleetError, refuse
 from .._engine import argv, parallelism, reading, traits
 from .._engine.dialect import Dialect
@@ -13,16 +15,15 @@ from .._files.tree import Tree
 from .._model.identity import model_id
 from .._probe.node import vllm_folder
 from .._probe.platforms import service_environment
-from .._records.release import Server
-from .._records.request import Request, ServerRequest
+from .._records.release import Rank, Server
+from .._records.request import RankRequest, Request, ServerRequest
 from .._supervisor import registry
-from . import ranks
 
 
 def environment(request: Request) -> dict[str, str]:
     dialect = Dialect.installed(vllm_folder(request.node))
     defaults = traits.default_env(reading.read(request.server.args, dialect).read if request.server else {})
-    as_rank = ranks.environment(request.server.rank) if request.server and request.server.rank else {}
+    as_rank = _rank_environment(request.server.rank) if request.server and request.server.rank else {}
     layers = (defaults, request.node["env"], *(pack["env"] for pack in request.packs), as_rank, request.env)
     env = service_environment(*layers)
     problems = [f"{name!r} is no variable." for name, value in env.items() if "=" in name or "\0" in name + value]
@@ -62,7 +63,7 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         raise FleetError("vllm_hang_timeout reads the server's metrics. Take disable_log_stats out of vllm_args.")
     if request.node["platform"] != "cpu" and flags.get("device") != "cpu":
         _refuse_gpu_names(dialect, environment(request).get("CUDA_VISIBLE_DEVICES", ""))
-    rank = ranks.describe(given.rank) if given.rank else None
+    rank = _rank(given.rank) if given.rank else None
     if rank and not supervisor.serves_here:
         raise FleetError("An image cannot be a rank of a replica. Unset vllm_replica.")
     all_flags = {**passed, **parallelism.of_rank(flags, rank, dialect)} if rank else passed
@@ -78,15 +79,33 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         reuses_address=not binds_everywhere,
         allow_unauthenticated=given.allow_unauthenticated,
         model=model,
-        model_id=model_id(model) if supervisor.serves_here else None,
         stop_timeout=given.stop_timeout,
-        unit=None,
         commands={},
         hang_timeout=given.hang_timeout,
         rank=rank,
     )
     words = [part for word in [*server.argv, *used_paths] for part in word.split(os.pathsep)]
-    return replace(server, unit=supervisor(tree.survey.store, server).render(words))
+    server = replace(server, model_id=model_id(model) if supervisor.serves_here else None)
+    server = replace(server, unit=supervisor(tree.survey.store, server).render(words))
+    return replace(server, needs_tmp=needs_tmp(flags, [tree.survey.store.folder, *words]))
+
+
+def needs_tmp(flags: Mapping[str, Any], used_paths: list[str]) -> bool:
+    """Ray's cluster has its sockets in /tmp/ray."""
+    is_in_tmp = any(paths.is_within(path, tmp) for path in used_paths for tmp in ("/tmp", "/var/tmp"))
+    return is_in_tmp or parallelism.uses_ray(flags)
+
+
+def _rank(asked: RankRequest) -> Rank:
+    if not 0 < asked.port < 65535:
+        raise FleetError(f"vllm_replica_port is {asked.port}. Give a number from 1 to 65534.")
+    return Rank(asked.replica, asked.hosts, asked.number, asked.head, asked.port)
+
+
+def _rank_environment(asked: RankRequest) -> dict[str, str]:
+    """Left to themselves, vLLM, Gloo and NCCL each guess an interface, and often not the same one."""
+    address, interface = interfaces.find(asked.address)
+    return {"VLLM_HOST_IP": address, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
 
 
 def _refuse_gpu_names(dialect: Dialect, visible: str) -> None:
@@ -114,9 +133,10 @@ def hand_started(request: Request, successor: Server | None) -> Server | None:
         port=given.port or successor.port,
         reuses_address=False,
         model=None,
-        model_id=None,
-        unit=None,
         hang_timeout=0,
         rank=None,
+        needs_tmp=False,
+        unit=None,
+        model_id=None,
         commands={"stop": given.stop, "start": given.start},
     )

@@ -22,10 +22,9 @@ from .._supervisor.hand_started import KEY
 from .._supervisor.registry import serves, supervisor_of
 from .._verify import snapshot
 from .._verify.snapshot import Patience
-from . import as_found, claims, models, obstacles, retention, todo
+from . import as_found, claims, obstacles, retention, todo
 from . import server as servers
-from .assembling import assembled
-from .assembly import Assembly, kernel_cache
+from .assembly import Assembly, assemble, kernel_cache
 
 
 def stage(
@@ -33,8 +32,8 @@ def stage(
 ) -> dict[str, Any]:
     if run and not check_mode:  # before the lock too, which a drain may hold for long
         holder.refuse_if_held(Store(request.state_dir), run)
-    with assembled(request, check_mode) as (slot, assembly, hashes):
-        release, changes, survey = assembly.release, assembly.changes, assembly.session.survey
+    with assemble(request, check_mode) as assembly:
+        slot, release, changes, survey = assembly.slot, assembly.release, assembly.changes, assembly.session.survey
         if run and not check_mode:
             holder.refuse_if_held(slot.store, run)
         changes.refuse_edits(request.overwrite_edits)
@@ -64,10 +63,9 @@ def stage(
             return result
 
         assembly.store_contents()
-        hashes.save()
+        assembly.hashes.save()
         if release.server:
             Shelf(slot.store).turn_to(release.server.model)
-        models.complete_record(slot, release)
         # Where links lead may be new although the release is not, and so may a payload's commit.
         relinked = bool(not reasons and slot.supervisor and slot.supervisor.install(release.paths()))
         if not prepared.todo:

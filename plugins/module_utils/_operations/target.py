@@ -8,7 +8,7 @@ from .._base import ports
 from .._slot import history
 from .._slot.slot import Slot
 from .._supervisor.registry import serves
-from . import identity
+from . import differences
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,6 @@ def read(slot: Slot) -> Target | None:
         port=server.port,
         release=service.release,
         deploy=labels[-1] if labels else "",
-        configuration=identity.configuration(slot.release(service.release)),
+        configuration=differences.configuration(slot.release(service.release)),
         model=str(name[0] if isinstance(name, list) else name),
     )

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Dict, List, Mapping, Optional
 
 from .._engine.traits import API_KEY
 from .._files.changes import Changes
+from .._records import identity
 from .._records.phases import Phase
 from .._records.release import Rank, Release, Server
 from .._records.service import Deploy
-from .._slot import secrets
+from .._slot import credentials, secrets
 from .._slot.slot import Slot
 from .._store import codec
 from .._supervisor.registry import serves, supervisor_of
 from .._verify.checks import Brief, brief
 from .._verify.snapshot import Health, Snapshot
-from . import differences, identity, models
+from . import differences, models
 from .claims import Claim
 
 BUILD, REHEARSE, START, VERIFY = "build", "rehearse", "start", "verify"
@@ -86,7 +87,7 @@ def _reasons_in_service(
     if server and serves(server):
         supervisor = supervisor_of(slot.store, server)
         reasons["secrets changed"] = supervisor.runs_launcher and secrets.load(slot.store) != secret_env
-        reasons["certificate or key file changed"] = models.has_other_credentials(slot, server)
+        reasons["certificate or key file changed"] = slot.service.credentials not in (None, credentials.digest(server))
         reasons["unit changed"] = not _runs_alike(slot.service.installed, server) or not supervisor.is_installed()
         reasons["started on other files of the model"] = slot.service.on_other_model
         reasons["not running"] = seen.health in (Health.DOWN, Health.NO_SERVER)
@@ -97,8 +98,7 @@ def _reasons_in_service(
 
 
 def _runs_alike(installed: Server | None, server: Server) -> bool:
-    """`args` is only our reading of `argv`, and an earlier release of the collection may have read it otherwise."""
-    return installed is not None and replace(installed, args=server.args) == server
+    return installed is not None and identity.as_run(installed) == identity.as_run(server)
 
 
 def prepared(
@@ -117,9 +117,9 @@ def prepared(
     new_checks = differences.of_checks(committed, release) if committed and serves(release.server) and not todo else []
     if new_checks:
         todo, reasons = [VERIFY], [each.text for each in new_checks]
-    configuration = identity.configuration(release)
+    configuration = differences.configuration(release)
     marks = [differences.digest(changed)] if changed else []
-    if not (old and identity.configuration(old) == configuration):
+    if not (old and differences.configuration(old) == configuration):
         marks.append(configuration)
     if slot.supervisor and slot.supervisor.runs_launcher and serves(release.server):
         changed += differences.named("secret", secrets.load(slot.store), secret_env)

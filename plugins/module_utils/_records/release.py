@@ -1,4 +1,4 @@
-"""A release: everything that decides what a server answers. Records of node state format 1."""
+"""A release: everything that decides what a server answers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Rank:
     number: int
     head: str  # its address
     port: int  # at which vLLM's ranks meet
-    parts: List[str] = field(default_factory=list)  # by rank, the id that its release would have alone
+    parts: List[str] = field(default_factory=list)  # by rank, a name for what each has of the release
 
     @property
     def tether_port(self) -> int:
@@ -38,12 +38,13 @@ class Server:
     reuses_address: bool  # whether it binds with SO_REUSEADDR
     allow_unauthenticated: bool
     model: Optional[str]
-    model_id: Optional[str]
     stop_timeout: int
-    unit: Optional[str]
     commands: Dict[str, str]  # a hand-started server's `start` and `stop`
     hang_timeout: int = 0
     rank: Optional[Rank] = None
+    needs_tmp: bool = False  # the node's own, where its manager would give it a private one
+    unit: Optional[str] = None
+    model_id: Optional[str] = None
 
     @property
     def is_headless(self) -> bool:
@@ -78,11 +79,12 @@ class Release:
     require_log: List[str] = field(default_factory=list)
     allow_log: List[str] = field(default_factory=list)
     locked: Dict[str, str] = field(default_factory=dict)  # the versions in its lock, by package
-    # Digests of the model, and of what each flag names. The second has the rest of their files, unless it is older.
+    # Digests of the model, and of what each flag names: of what a loader opens, and of the rest if that is known.
     contents: Dict[str, str] = field(default_factory=dict)
     further_contents: Optional[Dict[str, str]] = None
     numbers: Dict[str, str] = field(default_factory=dict)  # digests of the model's weights, config and tokenizer
-    bare_id: str = ""  # what its id would be without the content of those files
+    shape: Optional[str] = None  # of a model whose content is not known
+    packed: str = ""  # a digest of `roots` without the kernels' files
 
     @property
     def imported(self) -> str | None:

@@ -1,16 +1,17 @@
-"""What state.json holds under `service`. Records of node state format 1."""
+"""What state.json holds under `service`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Dict, List, Optional
+from typing import Dict, List, Optional
 
+from .._store import migrations
 from .._store.store import decoded
 from .phases import Phase
 from .release import Server
 
-TICK = 0.001  # the least distance between two deploys' times
+TICK = migrations.TICK
 
 
 class Intent(Enum):
@@ -92,33 +93,10 @@ class Service:
 EMPTY = Service(None, Phase.NEW, None, None, 0, [], None, {})
 
 
-def read_service(stored: Any, path: str) -> Service:
-    """Also as the first release of the collection wrote it: every attempt a deploy, and deploys without an id."""
-    if stored is None:
-        return EMPTY
-    attempt = stored.get("attempt") if isinstance(stored, dict) else None
-    if isinstance(attempt, dict) and "intent" not in attempt:
-        deploy = _named(decoded(Deploy, attempt, path))
-        wrapped = {"intent": "deploy", "act": deploy.id, "release": deploy.release, "record": deploy.release}
-        stored = {**stored, "attempt": {**wrapped, "deploy": vars(deploy)}}
-    service = decoded(Service, stored, path)
-    history: list[Deploy] = []
-    for deploy in map(_named, service.history):
-        # Those times came from controllers' clocks. The order in which the node took the deploys is the true one.
-        is_early = history and deploy.time < history[-1].time
-        history.append(replace(deploy, time=history[-1].time + TICK) if is_early else deploy)
-    return replace(service, history=history)
-
-
-def _named(deploy: Deploy) -> Deploy:
-    return deploy if deploy.id else replace(deploy, id=_id_at(deploy.time), marks=[deploy.label])
+def read_service(stored: object, path: str) -> Service:
+    return EMPTY if stored is None else decoded(Service, migrations.service(stored), path)
 
 
 def act_at(time: float, label: str) -> Act:
     """For a module that is called on its own. It names a deploy, and the staged release says what is intended."""
-    return Act(Intent.DEPLOY, _id_at(time), time, label)
-
-
-def _id_at(time: float) -> str:
-    """For a deploy that is known only by its time."""
-    return f"{time:.3f}"
+    return Act(Intent.DEPLOY, f"{time:.3f}", time, label)

@@ -14,6 +14,7 @@ from .._records.phases import Move, Phase
 from .._records.release import Release, Server
 from .._records.service import EMPTY, Act, Attempt, Checkpoint, Deploy, Intent, read_service
 from .._store import codec, releases
+from .._store.migrations import SERVICE_FORMAT
 from .._store.records import State
 from .._store.store import Store
 from .._supervisor.registry import supervisor_of
@@ -42,6 +43,11 @@ class Slot:
     @property
     def phase(self) -> Phase:
         return self.service.phase
+
+    @property
+    def is_outdated(self) -> bool:
+        """Its launcher could not read what we write."""
+        return self.state["service"] is not None and self.state["format"] < SERVICE_FORMAT
 
     @property
     def supervisor(self) -> Supervisor | None:
@@ -199,9 +205,10 @@ class Slot:
         if self.service.records.get(release_id, release_id) != record:
             self._save(records=self._records_with(release_id, record))
 
-    def note_credentials(self, digest: str) -> None:
-        if digest:
-            self._save(credentials=digest)
+    def migrate(self, started_with: str | None) -> None:
+        """Once the launcher is today's. `started_with` is for `Service.credentials`."""
+        self.state["format"] = SERVICE_FORMAT
+        self._save(credentials=started_with)
 
     def remove(self, commit: Commit) -> list[str]:
         """It stays there, empty, for a run that has to finish this one."""
@@ -227,8 +234,10 @@ class Slot:
             self._set(rollback=replace(self.service.rollback, finished=True))
 
     def _set(self, move: Move | None = None, **changes: Any) -> None:
+        if self.is_outdated:
+            raise AssertionError("fleetops.vllm was about to write a state that it has not migrated")
         self.service = replace(self.service, phase=phases.after(self.phase, move) if move else self.phase, **changes)
-        self.state["service"] = codec.encode(self.service)
+        self.state["service"], self.state["format"] = codec.encode(self.service), SERVICE_FORMAT
 
     def _save(self, move: Move | None = None, **changes: Any) -> None:
         self._set(move, **changes)

@@ -61,7 +61,7 @@ class _File:
 
 def current(slot: Slot) -> list[Staged]:
     """The latest comes first."""
-    file = slot.store.read_disposable(_File, FILE)
+    file = None if slot.is_outdated else slot.store.read_disposable(_File, FILE)
     return [each for each in file.staged if each.commit == slot.state["commit"]] if file else []
 
 

@@ -1,4 +1,4 @@
-"""The records of node state format 1 that describe files. docs/architecture.md explains the store."""
+"""The records that describe files. docs/architecture.md explains the store."""
 
 from __future__ import annotations
 

@@ -12,9 +12,9 @@ from typing import Any, Collection, Dict, Iterable, List, Mapping, Optional, Typ
 
 from .._base import digests, durable
 from .._base.errors import Damaged, FleetError
-from . import codec
-from .records import FORMAT, RootRecord, State, view_of
-from .store import Store, read_record
+from . import codec, migrations
+from .records import RootRecord, State, view_of
+from .store import Store, decoded, read_record
 
 ID_LENGTH = 12
 _T = TypeVar("_T")
@@ -34,10 +34,10 @@ class Contents:
 
 def save(store: Store, release: object) -> str:
     """Returns the record's name."""
-    record: dict[str, Any] = {**codec.encode(release), "format": FORMAT}
+    record: dict[str, Any] = {**codec.encode(release), "format": migrations.SERVICE_FORMAT}
     for name in (record["id"], f"{record['id']}.{digests.of_value(record)[:ID_LENGTH]}"):
         try:
-            found = read_record(store.path("releases", name + ".json"), ["id"])
+            found = _read(store, name)
         except Damaged:
             found = None
         if found is None:
@@ -49,13 +49,19 @@ def save(store: Store, release: object) -> str:
 
 def load(store: Store, kind: type[_T], name: str) -> _T:
     try:
-        release = store.read(kind, "releases", name + ".json")
+        record = _read(store, name)
+        release = decoded(kind, record, store.path("releases", name + ".json")) if record else None
     except Damaged as error:
         advice = "Restore it from a backup. Or delete it, and deploy that release's packs again."
         raise Damaged(error.path, error.how, advice) from error
     if release is None:
         raise FleetError(f"{store.folder} no longer holds release {_id_of(name)}. Deploy its packs again.")
     return release
+
+
+def _read(store: Store, name: str) -> dict[str, Any] | None:
+    record = read_record(store.path("releases", name + ".json"), ["id"])
+    return migrations.release(record) if record else None
 
 
 def contents(roots: Mapping[str, RootRecord]) -> set[str]:

@@ -13,6 +13,7 @@ from .._base import durable, locks
 from .._base.errors import Damaged, FleetError
 from . import codec
 from .blobs import Blobs
+from .migrations import SERVICE_FORMAT
 from .records import FORMAT, State
 
 LOCK_TIMEOUT = 600
@@ -28,12 +29,12 @@ def read_record(path: str, keys: Iterable[str] = ()) -> Any:
     if record is None and not os.path.exists(path):  # not every reader holds the lock
         return None
     found = record.get("format") if isinstance(record, dict) else None
-    if isinstance(found, int) and found > FORMAT:
+    if isinstance(found, int) and found > SERVICE_FORMAT:
         raise FleetError(
-            f"{path} has state format {found}, and this release of fleetops.vllm reads format {FORMAT}. "
-            "Upgrade the collection. Nothing was changed."
+            f"{path} has state format {found}, and this release of fleetops.vllm reads format "
+            f"{SERVICE_FORMAT}. Upgrade the collection. Nothing was changed."
         )
-    if found != FORMAT or not all(key in record for key in keys):
+    if found not in (FORMAT, SERVICE_FORMAT) or not all(key in record for key in keys):
         raise Damaged(path, "it lacks fields that fleetops.vllm wrote")
     return record
 
@@ -78,7 +79,7 @@ class Store:
 
     def write(self, record: Any, *parts: str, mode: int = 0o644) -> None:
         durable.make_folder(os.path.dirname(self.path(*parts)))
-        durable.write_json(self.path(*parts), {**codec.encode(record), "format": FORMAT}, mode)
+        durable.write_json(self.path(*parts), {"format": FORMAT, **codec.encode(record)}, mode)
 
     def load(self) -> State:
         state: State | None = read_record(self.path("state.json"), State.__annotations__)

@@ -172,7 +172,7 @@ def test_a_bad_original_in_the_store_never_reaches_the_root(node, pack, damage):
 @pytest.mark.parametrize("file", ["state/state.json", "site/vllm/.fleetops-vllm.json"])
 @pytest.mark.parametrize(
     ("content", "expected"),
-    [('{"format": 2}', "Upgrade the collection"), *((text, "damaged") for text in ("", "[]", "null", '{"format": 1}'))],
+    [('{"format": 3}', "Upgrade the collection"), *((text, "damaged") for text in ("", "[]", "null", '{"format": 1}'))],
 )
 def test_unreadable_records_are_named(node, pack, file, content, expected):
     node.patch(pack)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
-from ansible_collections.fleetops.vllm.plugins.module_utils._operations import models
+from ansible_collections.fleetops.vllm.plugins.module_utils._model import hashes
 
 from tests.support import released
 from tests.support.fleet import ROOT, release_pack
@@ -23,7 +23,7 @@ def tune(host, name=WEIGHTS):
 def reads(monkeypatch):
     """Of weights, which count as large."""
     paths, read = [], digests.of_file
-    monkeypatch.setattr(models, "READ_AT_ONCE", 100)
+    monkeypatch.setattr(hashes, "READ_AT_ONCE", 100)
     monkeypatch.setattr(digests, "of_file", lambda path: paths.extend([path] * path.endswith(WEIGHTS)) or read(path))
     return paths
 
@@ -80,7 +80,7 @@ def test_a_fleet_of_the_first_release_keeps_running_and_notices_from_then_on(fle
     fleet = fleet_of(2)
     first, second = fleet.hosts.values()
     with open(first.model / WEIGHTS, "ab") as weights:
-        weights.truncate(models.READ_AT_ONCE + 1)
+        weights.truncate(hashes.READ_AT_ONCE + 1)
     program(tmp_path / "rocm/bin/rocm-smi", f"echo '{json.dumps({'card0': {}})}'")
     second.model, second.env["ROCM_PATH"] = first.model, str(tmp_path / "rocm")
     variables = {"vllm_packs": [release_pack(tmp_path / "release")], "vllm_batch_size": 2}

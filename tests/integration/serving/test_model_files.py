@@ -1,5 +1,6 @@
 """Whatever file a server reads at its start, a change in it reaches the server."""
 
+import json
 import os
 import pwd
 import shutil
@@ -231,14 +232,15 @@ def test_a_fleet_from_when_fewer_files_counted_keeps_running_and_notices_from_th
 
 
 @pytest.mark.parametrize("is_renewed", [False, True])
-def test_files_that_no_record_knows_are_noted_and_only_a_newer_certificate_restarts(one, monkeypatch, is_renewed):
+def test_files_that_no_record_knows_are_noted_and_only_a_newer_certificate_restarts(one, is_renewed):
     plugin = write_files(one.folder, {"plugin.py": ""}) / "plugin.py"
     options = {"vllm_args": {"tool_parser_plugin": str(plugin), **certificates.issue(one.folder / "tls")}}
-    with monkeypatch.context() as earlier:
-        as_it_is = models._as_it_is
-        earlier.setattr(models, "_as_it_is", lambda *given: replace(as_it_is(*given), further_contents=None))
-        earlier.setattr(models.credentials, "digest", lambda server: "")
-        one.deploy(1, **options)
+    one.deploy(1, **options)
+    for file in one.node.state.glob("releases/*.json"):  # as an earlier collection wrote them
+        file.write_text(json.dumps({**json.loads(file.read_text()), "further_contents": None}))
+    state = json.loads((one.node.state / "state.json").read_text())
+    del state["service"]["credentials"]
+    (one.node.state / "state.json").write_text(json.dumps({**state, "format": 1}))
     for file in [plugin, *[one.folder / "tls/ca.pem"] * is_renewed]:
         os.utime(file, (time.time(),) * 2)
     assert (one.deploy(1, **options).failed, len(one.starts)) == ([], 1 + is_renewed)

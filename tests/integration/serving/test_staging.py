@@ -104,6 +104,6 @@ def test_a_node_that_changed_since_staging_keeps_its_server(node):
 def test_a_newer_state_format_is_refused(node):
     node.rehearse(node.pack())
     file = node.state / "state.json"
-    file.write_text(file.read_text().replace('"format": 1', '"format": 2'))
+    file.write_text(file.read_text().replace('"format": 1', '"format": 3'))
     for action in (node.deploy, node.status):
         assert "Upgrade the collection" in refusal(action)

@@ -10,7 +10,6 @@ import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.children import Account
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._model import choosing, contents, folder, named, walking
-from ansible_collections.fleetops.vllm.plugins.module_utils._model.identity import model_id
 from ansible_collections.fleetops.vllm.plugins.module_utils._model.named import Role
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 
@@ -140,10 +139,10 @@ def test_what_is_no_input(tmp_path):
     ("name", "to"), [("pytorch_model.bin", "gone"), ("head.pt", "head.pt"), ("a", "."), ("a", "..")]
 )
 def test_a_bad_link_that_is_not_opened_changes_nothing(model, name, to):
-    before = model_id(str(model)), choices(model).usual.model
+    before = choices(model).usual.model
     (model / name).symlink_to(to)
     assert (folder.problems(str(model), {}), counted(model)) == ([], set())
-    assert (model_id(str(model)), choices(model).usual.model) == before
+    assert choices(model).usual.model == before
 
 
 @pytest.mark.parametrize("name", [HF, f"{HF}.index.json", "config.json", "tokenizer.json", "generation_config.json"])
@@ -153,7 +152,7 @@ def test_a_bad_link_that_is_opened_is_named(model, name, loops):
     (model / name).symlink_to(name if loops else "gone")
     (problem,) = folder.problems(str(model), {})
     assert f"{name} is a link to {name if loops else 'gone'}, which leads to no file" in problem
-    assert model_id(str(model)) and counted(model) == set()
+    assert counted(model) == set()
 
 
 def without_privileges(model):
@@ -161,7 +160,7 @@ def without_privileges(model):
         Account(65534, 65534, []).assume()
     with pytest.raises(FleetError) as refusal:
         choices(model)
-    return folder.problems(str(model), {}), counted(model), bool(model_id(str(model))), str(refusal.value)
+    return folder.problems(str(model), {}), counted(model), str(refusal.value)
 
 
 @pytest.mark.parametrize(("name", "is_opened"), [(HF, True), ("config.json", True), ("head.pt", False), ("sub", False)])
@@ -170,9 +169,9 @@ def test_an_unreadable_file_is_named_where_it_matters(name, is_opened):
         model = write_files(Path(top), {**BASE, HF: WHOLE, "head.pt": "", "sub/a": ""})
         model.chmod(0o755)
         (model / name).chmod(0)
-        problems, files, has_id, at_source = pool.apply(without_privileges, [model])
+        problems, files, at_source = pool.apply(without_privileges, [model])
     assert [f"{name} cannot be read" in each for each in problems] == [True] * is_opened
-    assert (files, has_id) == ({each for each in ("head.pt", "sub/a") if not each.startswith(name)}, True)
+    assert files == {each for each in ("head.pt", "sub/a") if not each.startswith(name)}
     assert f"{name} cannot be read" in at_source.replace("sub/", "sub")
 
 
