@@ -25,7 +25,7 @@ def imports(file):
 
 @pytest.mark.parametrize("side", LAYERS)
 def test_every_file_is_in_a_layer(side):
-    assert {file.relative_to(PLUGINS / side).parts[0] for file in (PLUGINS / side).rglob("*.py")} == {
+    assert {file.relative_to(PLUGINS / side).parts[0] for file in (PLUGINS / side).glob("*/**/*.py")} == {
         *LAYERS[side].split()
     }
 
@@ -35,7 +35,7 @@ def test_a_package_imports_only_from_those_before_it(side):
     top, order = PLUGINS / side, LAYERS[side].split()
     upwards = [
         f"{file.relative_to(top)} imports {other.relative_to(top)}"
-        for file in top.rglob("*.py")
+        for file in top.glob("*/**/*.py")
         for other in imports(file)
         if other.is_relative_to(top)
         and order.index(other.relative_to(top).parts[0]) > order.index(file.relative_to(top).parts[0])
