@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils._actions.scrape_action import ScrapeAction
+from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._reports import scrape_targets
 
 
-class ActionModule(ScrapeAction):
+class ActionModule(NodeAction):
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        return self.list_server(args)
+        return scrape_targets.list_server(self, args)

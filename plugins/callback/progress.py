@@ -27,7 +27,7 @@ from typing import Any
 from ansible.plugins.callback.default import CallbackModule as Default
 
 PLUMBING = ("include_tasks", "set_stats", "validate_argument_spec", "rollout", "model")
-HEADED = ("status", "logs", "stage", "read_history", "stage_removal", "switch", "list")
+HEADED = ("begin", "switch", "list")  # the steps that print lines of progress
 
 
 class CallbackModule(Default):
@@ -45,7 +45,7 @@ class CallbackModule(Default):
             super().v2_playbook_on_task_start(task, is_conditional)
             return
         self._last_task_name = task.name
-        if task.action.startswith("fleetops.vllm.") and task.args.get("step") in HEADED:  # above its progress lines
+        if task.action.startswith("fleetops.vllm.") and task.args.get("step", "begin") in HEADED:
             self._print_task_banner(task)
 
     def v2_runner_on_ok(self, result: Any) -> None:

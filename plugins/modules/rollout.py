@@ -8,41 +8,26 @@ module: rollout
 short_description: Take one step of the collection's own playbooks
 version_added: 0.2.0
 description:
-  - The role C(vllm_server) puts these steps in order. Their names and results may change with the role, so use the
-    role. For a rollout of your own, use M(fleetops.vllm.stage), M(fleetops.vllm.release) and M(fleetops.vllm.health).
+  - The role C(vllm_server) puts these steps in order.
   - A node's failure is noted for the report, and does not fail the task.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
+  - fleetops.vllm.options.internal
   - fleetops.vllm.options.secrets
   - fleetops.vllm.options.predicts
 options:
-  step:
-    description: The step.
+  verb:
+    description: For a host's first step, what the playbook is to do.
     type: str
-  settings:
-    description: For a host's first step, its variables, without their prefix.
-    type: dict
-  release:
-    description: For O(step=stage), the options of M(fleetops.vllm.stage).
-    type: dict
-  variants:
-    description: For a comparison, what each variant changes in O(release).
-    type: raw
-  allow_unauthenticated:
-    description: For O(step=stage_rollback), whether a server may lose its key.
-    type: bool
+  step:
+    description: Any later step.
+    type: str
   failure:
-    description: For O(step=hook_failed), the hook's error.
+    description: For O(step=after_hook), the hook's error.
     type: str
   result:
     description: For O(step=note), the result of a task that the playbook has run itself.
-    type: dict
-  is_complete:
-    description: For O(step=close), whether the run has reached every node.
-    type: bool
-  prometheus:
-    description: For O(step=outcome), the options of M(fleetops.vllm.scrape_target). Without C(path), nothing is listed.
     type: dict
   call:
     description: Set by the action plugin, to what it asks of the node. Leave it unset.
@@ -55,15 +40,6 @@ EXAMPLES = r"""
     name: fleetops.vllm.vllm_server
 """
 
-RETURN = r"""
-result:
-  description: The host's result so far.
-  returned: for a host's steps after its first
-  type: str
-"""
-
-from typing import Any
-
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import SECRETS, conclude
@@ -72,27 +48,17 @@ from ..module_utils._slot import secrets
 from ..module_utils._store import codec
 
 
-def answer(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
-    result = calls.answer(codec.decode(calls.Call, options["call"]), secrets.unseal(options["secrets"]), check_mode)
-    return {"node_warnings": result.pop("warnings", []), **result}
+class Unlogged(AnsibleModule):
+    def _log_invocation(self) -> None:
+        """A call may hold clients' requests. With no_log, Ansible would blank their words in the answer."""
 
 
 def main() -> None:
-    spec = {
-        **SECRETS,
-        "step": {"type": "str"},
-        "settings": {"type": "dict"},
-        "release": {"type": "dict"},
-        "variants": {"type": "raw"},
-        "allow_unauthenticated": {"type": "bool"},
-        "failure": {"type": "str"},
-        "result": {"type": "dict"},
-        "is_complete": {"type": "bool"},
-        "prometheus": {"type": "dict"},
-        "call": {"type": "dict"},
-    }
-    module = AnsibleModule(spec, supports_check_mode=True)
-    conclude(module, lambda: answer(module.params, module.check_mode))
+    texts = {name: {"type": "str"} for name in ("verb", "step", "failure")}
+    spec = {**SECRETS, **texts, "result": {"type": "dict"}, "call": {"type": "dict"}}
+    module = Unlogged(spec, supports_check_mode=True)  # type: ignore[no-untyped-call]
+    call, secret_env = codec.decode(calls.Call, module.params["call"]), secrets.unseal(module.params["secrets"])
+    conclude(module, lambda: calls.answer(call, secret_env, module.check_mode))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class PlayedFleet(Fleet):
         return self.play("deploy", vllm_packs=[self.pack(version, faults)], **options)
 
     def execute(self, host, module, args, check_mode):
-        what = args.get("call", {}).get("verb") or module.rpartition(".")[2]
+        what = args.get("call", {}).get("operation", "").replace("_", " ") or module.rpartition(".")[2]
         self.before(host, what)
         if host in self.unreachable:
             raise AnsibleConnectionFailure("No route to host")

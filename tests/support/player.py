@@ -83,6 +83,8 @@ def evaluate(text, variables):
 def template(value, variables):
     if isinstance(value, dict) and not isinstance(value, Registered):
         return {name: template(item, variables) for name, item in value.items()}
+    if isinstance(value, list):
+        return [template(item, variables) for item in value]
     if isinstance(value, str) and value.startswith("{{"):
         return evaluate(value[2:-2], variables)
     return value

@@ -4,45 +4,39 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import dataclass, replace
-from typing import Any, Mapping
+from dataclasses import replace
+from typing import Optional
 
 from .._base import detached, durable
 from .._base.errors import FleetError
+from .._records.calls import Guard, Revert, Switch, Watch
 from .._records.phases import Phase
-from .._records.service import Act, Intent
+from .._records.service import Intent
 from .._slot import holder
 from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._store.store import Store
-from .._verify.examination import Examination, Questions
-from .._verify.snapshot import Patience
+from .._verify.examination import Questions
 from . import acceptance, todo
-from .revert import Revert, stage_revert
-from .switch import Switch, switch
+from .revert import stage_revert
+from .switch import switch
+from .visit import Visit
 
 LOG = ("logs", "guard.log")
 
 
-@dataclass(frozen=True)
-class Guard:
-    act: Act
-    seconds: float  # without a call
-    has_hook: bool  # only a later run can put such a node back in service
-
-
-def hold(store: Store, asked: Guard | None, todays: Mapping[str, str], patience: Patience, run: Run) -> dict[str, Any]:
+def hold(visit: Visit, asked: Optional[Guard]) -> None:
     """Take the node. Until the run lets go, staging deletes nothing that another of its releases has built."""
-    with Slot.locked(store) as slot:
+    with Slot.locked(visit.store) as slot:
         if asked is None and not (slot.supervisor and slot.phase is Phase.IN_SERVICE and not slot.service.attempt):
             raise FleetError("This node has no release in service to return to afterwards. Deploy first.")
-        holder.take(store, run)
+        visit.take()
     if asked:
-        detached.leave_running(lambda: _guard(store, asked, todays, patience, run))
-    return {}
+        detached.leave_running(lambda: _guard(visit, asked))
 
 
-def _guard(store: Store, asked: Guard, todays: Mapping[str, str], patience: Patience, run: Run) -> None:
+def _guard(visit: Visit, asked: Guard) -> None:
+    store, run = visit.store, visit.run
     if not _falls_silent(store, run, asked.seconds):
         return
     own = replace(run, id=f"{run.id}-guard", who=f"the guard of {run.who}", machine="", replaces=run.id)
@@ -52,7 +46,7 @@ def _guard(store: Store, asked: Guard, todays: Mapping[str, str], patience: Pati
             return
         holder.take(store, own)
     try:
-        _take_back(store, asked, todays, patience, own)
+        _take_back(replace(visit, run=own), asked)
         ending = "The node is back on the release that it had."
     except (FleetError, OSError) as error:
         ending = f"The node could not return to its release: {error}"
@@ -76,18 +70,17 @@ def _falls_silent(store: Store, run: Run, seconds: float) -> bool:
     return False
 
 
-def _take_back(store: Store, asked: Guard, todays: Mapping[str, str], patience: Patience, run: Run) -> None:
+def _take_back(visit: Visit, asked: Guard) -> None:
     """The release passed its checks before, and here only has to answer."""
-    staged = stage_revert(store, Revert(None, asked.act.id), todays, patience, run)
-    if not staged["todo"]:
+    prepared, patience = stage_revert(visit, Revert(None, asked.act.id)), visit.patience
+    if not prepared.todo:
         return
-    release = staged["release"]
-    switch(store, Switch(release, asked.act, Intent.REVERT, restarts=todo.START in staged["todo"]), todays, run)
-    questions = Questions(release, None, None, patience.ready_timeout, patience.request_timeout)
-    examination, deadline = Examination(Slot(store), questions, todays), time.monotonic() + patience.ready_timeout
-    with holder.attending(store, run):
-        while not (found := examination.run()).ready:
-            if time.monotonic() > deadline:
-                raise FleetError(f"Its server was not ready within vllm_ready_timeout.\n{found.log}")
+    switch(visit, Switch(str(prepared.release), asked.act, Intent.REVERT, restarts=todo.START in prepared.todo), None)
+    questions = Questions(prepared.release, None, None, patience.ready_timeout, patience.request_timeout)
+    deadline = time.monotonic() + patience.ready_timeout
+    while not (found := acceptance.examine(visit, questions)).ready:
+        if time.monotonic() > deadline:
+            raise FleetError(f"Its server was not ready within vllm_ready_timeout.\n{found.log}")
+        questions = replace(questions, pid=found.pid)
     conclude = acceptance.accept if asked.has_hook else acceptance.settle
-    conclude(store, acceptance.Watch(release, found.pid, found.start), todays, patience, run)
+    conclude(visit, Watch(found.release, found.pid, found.start))

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from typing import Any, List
+from dataclasses import replace
 
-from .._base import detached, durable, state_folder
+from .._base import durable, state_folder
 from .._files import report, views
 from .._files.changes import Changes
 from .._files.survey import SERVICE, Survey
 from .._model import hashes, shelf
+from .._records.calls import Expected
 from .._runtime import environments, wheel_cache
 from .._slot import holder, reserve, secrets, staged
-from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._store import releases
+from .._store.blobs import Blobs
 from .._store.store import Store
 from .._supervisor import accounts, process_group
 from .._verify import baseline, snapshot
-from .._verify.snapshot import Patience
 from . import claims, obstacles, status, switch, todo
+from .todo import Prepared
+from .visit import Visit
 
 # All that the service keeps in the state folder. Copies of hand-edited files are the user's, and stay.
 FILES = (
@@ -37,47 +38,41 @@ RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER)
 FOLDERS = ("witness", "home", "run", "logs", "kernels", baseline.FOLDER, "overlays", shelf.FOLDER, *RUNTIMES)
 
 
-@dataclass(frozen=True)
-class Removal:
-    roots: List[str]  # the node's vLLMs
-    overwrite_edits: bool
-    drain_timeout: float
-
-
-def predict(store: Store, asked: Removal, patience: Patience, run: Run | None, check_mode: bool) -> dict[str, Any]:
+def stage_removal(visit: Visit, expected: Expected, overwrite_edits: bool) -> Prepared:
     """Refuses whatever the removal would, before any hook has run."""
-    with Slot.locked(store, check_mode) as slot, store.blobs() as blobs:
-        if not check_mode:
-            holder.refuse_if_held(store, run)
-        result = _check(slot, Changes(Survey(store, slot.state, SERVICE), {}, blobs), asked)
-        return todo.nothing(slot, snapshot.take(slot, patience)).result(**result)
+    roots = status.roots_if_new(visit, expected)
+    with visit.slot() as slot, visit.store.blobs() as blobs:
+        status.refuse_other_state(slot, roots)
+        files = report.summary(_checked(slot, blobs, overwrite_edits), with_diff=False)["changes"]
+        nothing = todo.nothing(slot, snapshot.take(slot, visit.patience))
+        return replace(nothing, todo=["remove"] * _is_there(slot), changes=files)
 
 
-def remove(store: Store, asked: Removal, patience: Patience, run: Run | None) -> dict[str, Any]:
-    def work() -> dict[str, Any]:
-        with Slot.locked(store) as slot, store.blobs() as blobs:
-            holder.refuse_if_held(store, run)
-            changes = Changes(Survey(store, slot.state, SERVICE), {}, blobs)
-            result = _check(slot, changes, asked)
-            if result["changed"]:
-                holder.take(store, run)
-                with switch.drained(slot, asked.drain_timeout, patience.request_timeout, {}) as result["run_notes"]:
+def remove(visit: Visit, overwrite_edits: bool, drain_timeout: float) -> None:
+    def work() -> None:
+        with visit.slot() as slot, visit.store.blobs() as blobs:
+            changes = _checked(slot, blobs, overwrite_edits)
+            if _is_there(slot):
+                visit.take()
+                with switch.drained(visit, slot, drain_timeout):
                     slot.stop(successor=None)
-                result["kept"] = slot.remove(changes.commit)
+                slot.remove(changes.commit)
                 _forget(slot)
-            return result
 
-    return detached.run(work)
+    visit.outliving(type(None), work)
 
 
-def _check(slot: Slot, changes: Changes, asked: Removal) -> dict[str, Any]:
-    status.refuse_other_state(slot, asked.roots)
-    changes.refuse_edits(asked.overwrite_edits)
+def _checked(slot: Slot, blobs: Blobs, overwrite_edits: bool) -> Changes:
+    changes = Changes(Survey(slot.store, slot.state, SERVICE), {}, blobs)
+    changes.refuse_edits(overwrite_edits)
     obstacles.refuse_commit(changes)
     accounts.created(slot.store)  # refuses a damaged record
+    return changes
+
+
+def _is_there(slot: Slot) -> bool:
     prepared = map(slot.store.path, (staged.FILE, shelf.FOLDER, *RUNTIMES))
-    is_there = bool(slot.state["service"]) or any(map(os.path.exists, prepared))
-    return {"changed": is_there, "kept": [], **report.summary(changes, with_diff=False)}
+    return bool(slot.state["service"]) or any(map(os.path.exists, prepared))
 
 
 def _forget(slot: Slot) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from enum import Enum
-from typing import Any, Mapping, Optional
+from dataclasses import replace
+from typing import Mapping
 
-from .._base.errors import FleetError, refuse
+from .._base.errors import refuse
 from .._files.changes import Changes, base_changes
 from .._files.survey import SERVICE, Survey
+from .._records.calls import Cause, Revert
 from .._records.phases import Phase
 from .._records.release import Release
 from .._records.service import Intent
@@ -17,41 +17,27 @@ from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._slot.staged import Staged, TakesBack
 from .._store.blobs import Blobs
-from .._store.store import Store
 from .._supervisor.registry import supervisor_of
 from .._verify import snapshot
-from .._verify.snapshot import Health, Patience, Snapshot
+from .._verify.snapshot import Health, Snapshot
 from . import as_found, models, status, todo
+from .todo import Prepared
+from .visit import Visit
 
 
-class Cause(Enum):
-    STEP = "step"  # a hook failed, or a step was refused. A server that was verified and answers stays.
-    SERVER = "server"  # it failed its checks, or did not stay well
-    UNDO = "undo"  # the deploy failed elsewhere
-
-
-@dataclass(frozen=True)
-class Revert:
-    failed: Optional[str]  # the release
-    act: str = ""
-    cause: Cause = Cause.STEP
-    was_in_service: bool = False  # with this act, before this run
-
-
-def stage_revert(
-    store: Store, asked: Revert, todays: Mapping[str, str], patience: Patience, run: Run | None
-) -> dict[str, Any]:
+def stage_revert(visit: Visit, asked: Revert) -> Prepared:
+    store, run = visit.store, visit.run
     with Slot.locked(store) as slot, store.blobs() as blobs:
         if not (_is_ours(slot, asked, run) and _has_last_good(slot, asked, blobs)):
-            return todo.nothing(slot, status.look(slot, patience)).result(release=slot.service.last_good)
-        seen = snapshot.take(slot, patience)
+            return replace(todo.nothing(slot, status.look(visit)), release=slot.service.last_good)
+        seen = snapshot.take(slot, visit.patience)
         service = slot.service
         is_sound = (
             seen.health is Health.ANSWERS and service.release == service.last_good and not slot.phase.is_unverified
         )
         has_begun = slot.phase is Phase.DRAINED or slot.phase.is_unverified or slot.is_within(asked.act)
         if not (is_sound or has_begun or asked.cause is not Cause.STEP):  # it was ill before the run, and is untouched
-            return todo.nothing(slot, seen).result()
+            return todo.nothing(slot, seen)
 
         rejects = asked.cause is not Cause.STEP or not is_sound
         checkpoint = slot.before(asked.act) if rejects else None
@@ -61,10 +47,10 @@ def stage_revert(
         release = slot.release(str(target.last_good), target.records)
         is_earlier = asked.was_in_service or not holder.is_last(store, run)
         if is_sound and release.server is None and checkpoint and (checkpoint.is_settled or is_earlier):
-            return todo.nothing(slot, seen).result()  # an earlier run's first deploy is never undone
+            return todo.nothing(slot, seen)  # an earlier run's first deploy is never undone
         changes = Changes(Survey(store, slot.state, SERVICE), release.roots, blobs)
         refuse(f"Release {release.id} no longer fits the vendor's files:", base_changes(changes.survey, release.roots))
-        secret_env = secrets_for(slot, release, todays, rejects)
+        secret_env = secrets_for(slot, release, visit.secrets, rejects)
         by_hand = release.server is not None and not supervisor_of(store, release.server).runs_launcher
         is_there = checkpoint is None and (by_hand or secret_env == secrets.load(store))
         stays = is_sound and is_there and asked.cause is not Cause.SERVER
@@ -75,11 +61,11 @@ def stage_revert(
             seen = replace(seen, health=Health.DOWN, pid=None, start=None)
         elif stays and by_hand:
             secrets.save(store, secret_env, None)  # verify takes the key from there
-        holder.take(store, run)
+        visit.take()
         entry = Staged(Intent.REVERT, release, slot.state["commit"], changes.fingerprint(), overwrite_edits=True)
         takes_back = TakesBack(act=checkpoint is not None, secrets=rejects and not stays)
         staged.save(slot, replace(entry, takes_back=takes_back, urgent=not is_sound))
-        return _prepared(slot, release, secret_env, seen, stays).result(changed=not stays)
+        return _prepared(slot, release, secret_env, seen, stays)
 
 
 def secrets_for(slot: Slot, release: Release, todays: Mapping[str, str], rejects: bool) -> Mapping[str, str]:
@@ -89,12 +75,8 @@ def secrets_for(slot: Slot, release: Release, todays: Mapping[str, str], rejects
     return secrets.last_verified(slot.store, before_this_run=rejects)
 
 
-def _is_ours(slot: Slot, asked: Revert, run: Run | None) -> bool:
+def _is_ours(slot: Slot, asked: Revert, run: Run) -> bool:
     """A run takes back only its own act. That may have reached this node in an earlier run."""
-    if run is None:
-        committed, expected = slot.service.release, (asked.failed, slot.service.last_good)
-        if committed not in expected and not staged.peek(slot, asked.failed):
-            raise FleetError(f"Another run has started release {committed} here, so the node is left to it.")
     has_it = slot.before(asked.act) is not None or slot.is_within(asked.act)
     if not (holder.is_last(slot.store, run) or (asked.cause is Cause.UNDO and has_it)):
         return False
@@ -111,9 +93,7 @@ def _has_last_good(slot: Slot, asked: Revert, blobs: Blobs) -> bool:
     return slot.service.last_good is not None
 
 
-def _prepared(
-    slot: Slot, release: Release, secret_env: Mapping[str, str], seen: Snapshot, stays: bool
-) -> todo.Prepared:
+def _prepared(slot: Slot, release: Release, secret_env: Mapping[str, str], seen: Snapshot, stays: bool) -> Prepared:
     prepared = todo.prepared(slot, release, secret_env, seen, [] if stays else ["failed"], [])
     if stays or not models.reverts_to_other_model(slot, release):
         return prepared

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Mapping, Optional
 
 from .._base.blanking import Blanker
 from .._base.errors import FleetError, refuse
 from .._files import markers
 from .._files.survey import SERVICE, Survey
+from .._probe import node
+from .._records.calls import Expected, Log
 from .._records.service import Act, Deploy
 from .._slot import history, holder, secrets, staged
 from .._slot.slot import Slot
@@ -20,6 +22,8 @@ from .._supervisor.supervisor import Supervisor
 from .._verify import snapshot
 from .._verify.examination import log_tail
 from .._verify.snapshot import Health, Patience, Snapshot
+from . import obstacles
+from .visit import Visit
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,40 @@ class Reading:
     rollback: Optional[Act]
     clock: float
     newest_time: float
+    facts: Optional[Dict[str, Any]] = None  # the probe's
+
+
+def describe(visit: Visit, expected: Expected) -> Reading:
+    slot = _slot_of(visit, expected)
+    release = slot.kept_release(slot.service.release)
+    python = release.server.argv[0] if release and release.locked and release.server else ""
+    # Where the environment is gone, the drift says so.
+    facts = _facts(replace(expected, python=python) if os.path.exists(python) else expected)
+    return replace(read(slot, _roots(facts), visit.patience), facts=facts)
+
+
+def read_deploys(visit: Visit, expected: Expected) -> Reading:
+    return read(Slot(visit.store), roots_if_new(visit, expected), visit.patience)
+
+
+def roots_if_new(visit: Visit, expected: Expected) -> list[str]:
+    """A node whose state is there needs no working interpreter to be rolled back or removed."""
+    return _roots(_facts(expected)) if _slot_of(visit, expected).service.release is None else []
+
+
+def _slot_of(visit: Visit, expected: Expected) -> Slot:
+    slot = Slot(visit.store)
+    if slot.service.release is None:
+        obstacles.refuse_other_folder(slot, expected.host, expected.port)
+    return slot
+
+
+def _facts(expected: Expected) -> dict[str, Any]:
+    return node.observe(expected.python and os.path.expanduser(os.path.expandvars(expected.python)), expected.env)
+
+
+def _roots(facts: Mapping[str, Any]) -> list[str]:
+    return [root["path"] for root in facts["roots"]["vllm"]]
 
 
 def refuse_other_state(slot: Slot, roots: list[str]) -> None:
@@ -73,10 +111,11 @@ def refuse_other_state(slot: Slot, roots: list[str]) -> None:
         )
 
 
-def look(slot: Slot, patience: Patience) -> Snapshot:
+def look(visit: Visit) -> Snapshot:
     """Before a first deploy, the server may be one that only the staged release knows of."""
+    slot = Slot(visit.store)
     by_hand = [] if slot.supervisor else [each.hand_started for each in staged.current(slot) if each.hand_started]
-    return snapshot.take(slot, patience, supervisor_of(slot.store, by_hand[0]) if by_hand else None)
+    return snapshot.take(slot, visit.patience, supervisor_of(slot.store, by_hand[0]) if by_hand else None)
 
 
 def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
@@ -111,10 +150,11 @@ def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
     return Reading(status, seen, slot.state["commit"], service.rollback, time.time(), slot.newest_time)
 
 
-def log(slot: Slot, roots: list[str], lines: int, todays: Mapping[str, str]) -> dict[str, Any]:
-    refuse_other_state(slot, roots)
-    text = log_tail(_last_supervisor(slot), Blanker(todays, *secrets.known(slot.store)), 0, lines)
-    return {"log": text, "release": slot.service.release}
+def log(visit: Visit, expected: Expected, lines: int) -> Log:
+    slot = Slot(visit.store)
+    refuse_other_state(slot, roots_if_new(visit, expected))
+    text = log_tail(_last_supervisor(slot), Blanker(visit.secrets, *secrets.known(slot.store)), 0, lines)
+    return Log(text, slot.service.release)
 
 
 def _last_supervisor(slot: Slot) -> Supervisor:

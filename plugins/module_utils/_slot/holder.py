@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Iterator, Optional
 
-from .._base import durable
 from .._base.errors import FleetError
 from .._store import codec
 from .._store.store import Store
@@ -44,10 +43,10 @@ def read(store: Store) -> Holder | None:
     return store.read_disposable(Holder, FILE)
 
 
-def is_last(store: Store, run: Run | None) -> bool:
-    """Whether nobody has taken the node since `run` did. Modules that are called on their own have no run."""
+def is_last(store: Store, run: Run) -> bool:
+    """Whether nobody has taken the node since `run` did."""
     holder = read(store)
-    return run is None or (holder is not None and holder.run.id == run.id)
+    return holder is not None and holder.run.id == run.id
 
 
 def last_name(store: Store) -> str:
@@ -55,11 +54,11 @@ def last_name(store: Store) -> str:
     return f"The run of {holder.run.who}" if holder else "Another run"
 
 
-def refuse_if_held(store: Store, run: Run | None) -> None:
+def refuse_if_held(store: Store, run: Run) -> None:
     holder = read(store)
-    if holder and run and holder.run.replaces == run.id:
+    if holder and holder.run.replaces == run.id:
         refuse_if_overtaken(store, run)
-    if holder and holder.active and holder.run.id not in ((run.id, run.replaces) if run else ()):
+    if holder and holder.active and holder.run.id not in (run.id, run.replaces):
         raise FleetError(
             f"The run of {holder.run.who} holds this node, so it was not touched. Run again when that has ended.",
             held_by=codec.encode(holder.run),
@@ -67,22 +66,19 @@ def refuse_if_held(store: Store, run: Run | None) -> None:
         )
 
 
-def refuse_if_overtaken(store: Store, run: Run | None) -> None:
+def refuse_if_overtaken(store: Store, run: Run) -> None:
     if not is_last(store, run):
         raise FleetError(f"{last_name(store)} has taken this node over, and it is left to that run.")
 
 
-def take(store: Store, run: Run | None) -> None:
+def take(store: Store, run: Run) -> None:
     refuse_if_held(store, run)
-    if run is None:
-        durable.remove(store.path(FILE))
-    else:
-        store.write(Holder(run, active=True), FILE)
+    store.write(Holder(run, active=True), FILE)
 
 
-def let_go(store: Store, run: Run | None) -> None:
+def let_go(store: Store, run: Run) -> None:
     """The caller holds the store's lock."""
-    if run and is_held_by(store, run):
+    if is_held_by(store, run):
         store.write(Holder(run, active=False), FILE)
 
 
@@ -92,12 +88,9 @@ def is_held_by(store: Store, run: Run) -> bool:
 
 
 @contextmanager
-def attending(store: Store, run: Run | None) -> Iterator[None]:
+def attending(store: Store, run: Run) -> Iterator[None]:
     """Around work that takes no lock: shows that `run` is alive, without needing any space on the disk."""
     refuse_if_overtaken(store, run)
-    if run is None:
-        yield
-        return
     with open(store.path(FILE), "rb") as stream:
         fcntl.flock(stream, fcntl.LOCK_SH)
         try:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import os
 import re
+from functools import cached_property
 from typing import Any
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
@@ -16,7 +17,7 @@ from ansible.utils.display import Display
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._slot import secrets
-from .._inputs import variables
+from .._inputs.variables import Variables
 
 
 class ModuleFailed(FleetError):
@@ -68,6 +69,19 @@ class NodeAction(ActionBase):
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         return self.call(args)
 
+    @cached_property
+    def variables(self) -> Variables:
+        return Variables(self.task_vars, self._templar)
+
+    @property
+    def check_mode(self) -> bool:
+        return bool(self._task.check_mode)
+
+    @property
+    def address(self) -> str | None:
+        """At which Ansible reaches the host. None for the controller itself."""
+        return None if self._connection.transport == "local" else str(self._play_context.remote_addr or self.host)
+
     @property
     def _is_in_our_role(self) -> bool:
         """A module in the user's own task reads no variable, and takes its options as they are."""
@@ -75,7 +89,7 @@ class NodeAction(ActionBase):
 
     def check_variables(self) -> None:
         if self._is_in_our_role:
-            variables.check(self.task_vars, self._templar.template)
+            self.variables.check()
 
     @staticmethod
     def sealed(given: object, plain_env: dict[str, Any] | None = None) -> dict[str, str] | None:

@@ -7,40 +7,34 @@ import time
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Mapping
 
 from ...module_utils._base.errors import FleetError, given
-from ...module_utils._operations import todo
-from ...module_utils._operations.borrowing import Guard
-from ...module_utils._operations.calls import Rehearse, Verb
-from ...module_utils._operations.switch import Switch
+from ...module_utils._operations import acceptance, borrowing, calls, switch, todo
+from ...module_utils._records.calls import Guard, Switch
+from ...module_utils._records.request import Request
 from ...module_utils._records.service import Act, Intent
 from ...module_utils._store import codec
 from ...module_utils._verify.agreement import Wanted
 from ...module_utils._verify.examination import Questions
 from ...module_utils._verify.load import USUAL_AT_ONCE, Load
 from .._inputs import loads
-from .._inputs.settings import Hook, Probing
+from .._inputs.settings import Hook, Probing, Settings
 from .._judge import verification
 from .._rollout import wording
-from .._rollout.comparison import Comparison, Variant
-from .._rollout.ledger import Ledger
-from .._rollout.link import Link
-from .._rollout.outcome import Note, Outcome, Progress
+from .._rollout.outcome import Comparison, Failure, Progress, Variant, Verdict
 from .._rollout.plan import Plan
+from .._rollout.verbs import Result, Verb
 from . import page, results, variants
 
-PROMPT_TOKENS, ROUNDS = 512, range(2, 21)
+PROMPT_TOKENS = 512
 
 
-class Comparing:
-    """Each step returns what it adds to the task's result, or None if it is not due."""
-
-    def __init__(self, node: Outcome, plan: Plan, link: Link) -> None:
-        self.node, self.plan, self.link, self.settings, self.say = node, plan, link, link.settings, link.action.say
+class Compare(Verb):
+    reads = Settings
 
     @property
-    def load(self) -> Load:
+    def _load(self) -> Load:
         """Nothing in it follows the server, or a variant's flags would change its requests."""
         asked = self.settings.load or Load()
         at_once = asked.concurrency or (1 if self.settings.agreement is Probing.SERIAL else USUAL_AT_ONCE)
@@ -49,22 +43,21 @@ class Comparing:
         tokens, count = asked.prompt_tokens or PROMPT_TOKENS, asked.requests or 4 * at_once
         return replace(asked, concurrency=at_once, prompt_tokens=tokens, requests=count)
 
-    def prepare(self, args: Mapping[str, Any], hosts: int, check_mode: bool) -> dict[str, Any]:
+    def begin(self) -> Result:
         """Whatever can be refused is refused here, while the node still serves."""
-        node, releases = self.node, variants.releases(args["variants"], args["release"])
-        if args["release"]["server"].get("rank"):
+        node, releases, check_mode = self.node, self._releases, self.link.check_mode
+        hosts = len(self.link.line.task_vars["ansible_play_hosts_all"])
+        if given(releases[variants.BASE].server).rank:
             raise FleetError(
                 "A comparison needs a server of one node, and this is a rank of a replica. Choose another."
             )
         if hosts != 1:
             raise FleetError(f"A comparison takes one node out of service, and this run has {hosts}. Add -l NODE.")
-        if self.settings.compare_rounds not in ROUNDS:
-            raise FleetError(f"vllm_compare_rounds is {self.settings.compare_rounds}. Give a number from 2 to 20.")
-        load = loads.with_lines(self.load, self.link.action.find)
+        load = loads.with_lines(self._load, self.link.line.find)
         if not check_mode:
             self._folder()
-            self.link.ask(Verb.HOLD)
-            node.needs_closing = True
+            self.link.ask(borrowing.hold, None)
+            node.turn.needs_closing = True
         tried = []
         for name, release in releases.items():
             try:
@@ -77,63 +70,66 @@ class Comparing:
         brief = given(node.prepared).brief
         loads.refuse_unfit(load, brief.server["args"] if brief else {})
         if check_mode:
-            node.note = Note("would change", f"would compare {', '.join(releases)}")
+            node.verdict = Verdict("would change", f"would compare {', '.join(releases)}")
             return {"changed": True}
         self._rehearse_load(load, given(node.prepared))
         node.comparison = Comparison(str(given(node.prepared).previous), tried)
         return {"changed": True}
 
-    def borrow(self, ledger: Ledger) -> dict[str, Any] | None:
+    def borrow(self) -> Result:
         node = self.node
         if node.comparison is None:
             return None
-        ledger.save(Plan(Act(Intent.DEPLOY, uuid.uuid4().hex, given(node.prepared).clock, "compare")))
-        self.link.ask(Verb.LEAVE)
-        node.progress, node.hook = Progress.MOVING, Hook.TAKE_OUT if self.settings.has(Hook.TAKE_OUT) else None
+        self.ledger.save(Plan(Act(Intent.DEPLOY, uuid.uuid4().hex, given(node.prepared).clock, "compare")))
+        self.link.ask(switch.leave, None)
+        node.progress, node.turn.hook = Progress.MOVING, Hook.TAKE_OUT if self.settings.has(Hook.TAKE_OUT) else None
         return {"changed": True, "is_borrowed": True}
 
-    def run(self, args: Mapping[str, Any]) -> dict[str, Any] | None:
+    def take_rounds(self) -> Result:
         node = self.node
-        node.hook = None
         if node.comparison is None or node.progress is Progress.UNREACHABLE:
             return None
         try:
             if not node.failure:
-                self._rounds(node.comparison, variants.releases(args["variants"], args["release"]))
+                self._rounds(node.comparison, self._releases)
         except FleetError as error:
             node.fail(str(error))
         node.progress = Progress.REVERTING
         return {"changed": True}
 
-    def conclude(self) -> dict[str, Any] | None:
+    def write_comparison(self) -> Result:
         node, comparison = self.node, self.node.comparison
         if comparison is None:
             return None
         if node.progress is Progress.FAILING:  # on the way back
-            node.failure, node.second_failure = "The comparison is over.", node.failure
+            node.failure = Failure("The comparison is over.", given(node.failure).message)
             node.progress = Progress.BROKEN
         if not all(each.failure or len(each.rounds) == self.settings.compare_rounds for each in comparison.variants):
             return None
         if not node.failure and all(each.failure for each in comparison.variants):
-            node.reverted_to = None
+            node.way_back.reached = None
             failures = [f"{each.name}: {each.failure}" for each in reversed(comparison.variants)]
-            node.failure = "Nothing was measured:\n- " + "\n- ".join(failures)
+            node.failure = Failure("Nothing was measured:\n- " + "\n- ".join(failures))
             return {"changed": True}
         found = results.data(comparison, node.host)
         written = page.write(found, self._folder())
         if not node.failure:
-            node.reverted_to = None
+            node.way_back.reached = None
             charts = "" if page.can_draw() else f" {page.NO_CHARTS}"
             summary = f"{wording.serving(given(node.snapshot))} Wrote {' and '.join(written)}.{charts}"
-            node.note = Note("compared", summary, details=results.table(found), data={"comparison": found})
+            node.verdict = Verdict("compared", summary, details=results.table(found), data={"comparison": found})
         return {"changed": True}
+
+    @property
+    def _releases(self) -> dict[str, Request]:
+        return variants.releases(self.link.variables["vllm_variants"], self._request)
 
     def _rehearse_load(self, load: Load, inventory: todo.Prepared) -> None:
         """On the server in service. If the inventory has other flags or another model, that may refuse more."""
         is_alike = not any(each.startswith(("flag ", "model ")) for each in inventory.differences)
         if inventory.snapshot.is_available and is_alike:
             questions = Questions(None, None, None, self.settings.ready_timeout, self.settings.request_timeout)
-            self.link.ask(Verb.RECHECK, questions=replace(questions, planned_load=load))
+            self.link.ask(acceptance.recheck, replace(questions, planned_load=load))
 
     def _folder(self) -> Path:
         folder = Path(self.settings.compare_dir).expanduser().absolute()
@@ -145,22 +141,18 @@ class Comparing:
             raise FleetError(f"Cannot write to {folder}. Correct vllm_compare_dir.")
         return folder
 
-    def _ready(self, release: dict[str, Any], check_mode: bool = False) -> todo.Prepared:
+    def _ready(self, release: Request, check_mode: bool = False) -> todo.Prepared:
         prepared = codec.decode(todo.Prepared, self.link.stage(release))
         if prepared.todo and not check_mode:
             if prepared.unbuilt:
                 self.link.build(release=prepared.release, kernels=[kernel.key for kernel in prepared.unbuilt])
             if todo.REHEARSE in prepared.todo:
-                self.link.ask(
-                    Verb.REHEARSE, rehearse=Rehearse(str(prepared.release), True, self.settings.rehearsal_timeout)
-                )
+                self.link.ask(calls.rehearse, str(prepared.release), True, self.settings.rehearsal_timeout)
         return prepared
 
-    def _rounds(self, comparison: Comparison, releases: Mapping[str, dict[str, Any]]) -> None:
-        self.link.ask(
-            Verb.HOLD,
-            guard=Guard(given(self.plan.act), self.settings.compare_silence, self.settings.has(Hook.PUT_BACK)),
-        )
+    def _rounds(self, comparison: Comparison, releases: Mapping[str, Request]) -> None:
+        guard = Guard(given(self.plan.act), self.settings.compare_silence, self.settings.has(Hook.PUT_BACK))
+        self.link.ask(borrowing.hold, guard)
         playbook = os.getppid()
         for number in range(1, self.settings.compare_rounds + 1):
             for variant in (each for each in comparison.variants if not each.failure):
@@ -185,7 +177,7 @@ class Comparing:
         questions = replace(questions, max_slowdown=100, is_serial=settings.agreement is Probing.SERIAL)
         asked = Switch(str(prepared.release), given(self.plan.act), Intent.DEPLOY, **settings.switching)
         began = time.monotonic()
-        findings = self.link.wait(self.link.ask(Verb.SWITCH, switch=asked, questions=questions), questions, began)
+        findings = self.link.wait(questions, first=self.link.ask(switch.switch, asked, questions).findings, began=began)
         verification.conclude(findings, checks, verification.Limits(settings.ready_timeout))
         variant.agreement = variant.agreement or findings.agreement
-        variant.rounds.append(self.link.endure(self.load, replace(questions, pid=findings.pid)))
+        variant.rounds.append(self.link.endure(self._load, replace(questions, pid=findings.pid)))

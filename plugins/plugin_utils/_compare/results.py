@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Sequence
 
 from .._reports import tables
 from .._rollout import wording
-from .._rollout.comparison import Comparison, Variant
+from .._rollout.outcome import Comparison, Variant
 from .variants import BASE
 
 # Student's t at 99%, two-sided, by degrees of freedom. Between two entries the stricter one counts.

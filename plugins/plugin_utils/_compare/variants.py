@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Mapping
 
+from ...module_utils._base import errors
 from ...module_utils._base.errors import FleetError, refuse
+from ...module_utils._records.request import Request
+from ...module_utils._slot import secrets
 
 BASE = "inventory"
 MOST, LONGEST_NAME = 12, 60
@@ -12,8 +16,8 @@ KEYS = {"args": Mapping, "env": Mapping, "packs": list, "add_packs": list}
 EXAMPLE = "{eager: {args: {enforce_eager: true}}}"
 
 
-def releases(given: object, base: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The stage module's options for each. The inventory's own come last."""
+def releases(given: object, base: Request) -> dict[str, Request]:
+    """The inventory's own comes last."""
     if not isinstance(given, Mapping) or not 0 < len(given) <= MOST:
         raise FleetError(f"vllm_variants must map 1 to {MOST} names to what each changes, such as {EXAMPLE}.")
     problems = []
@@ -32,20 +36,19 @@ def releases(given: object, base: Mapping[str, Any]) -> dict[str, dict[str, Any]
     return {str(name): _varied(base, variant) for name, variant in {**given, BASE: {}}.items()}
 
 
-def _varied(base: Mapping[str, Any], variant: Mapping[str, Any]) -> dict[str, Any]:
-    args = {
-        _flag(name): value
-        for flags in (base["server"]["args"], variant.get("args", {}))
-        for name, value in flags.items()
-    }
-    env = {**base["env"], **variant.get("env", {})}
-    return {
-        **base,
-        "server": {**base["server"], "args": args if variant.get("args") else base["server"]["args"]},
-        "env": {name: value for name, value in env.items() if value is not None or name not in variant.get("env", {})},
-        "packs": [*variant.get("packs", base["packs"]), *variant.get("add_packs", [])],
-        "force": False,
-    }
+def _varied(base: Request, variant: Mapping[str, Any]) -> Request:
+    server, own = errors.given(base.server), variant.get("env", {})
+    if hidden := sorted(secrets.among(own)):  # only those of the inventory travel sealed
+        raise FleetError(f"A variant sets {', '.join(hidden)}, which is a secret. Put it in vllm_secret_env.")
+    args = {_flag(name): value for flags in (server.args, variant.get("args", {})) for name, value in flags.items()}
+    return replace(
+        base,
+        server=replace(server, args=args) if variant.get("args") else server,
+        env={name: value for name, value in {**base.env, **own}.items() if value is not None or name not in own},
+        packs=[*variant.get("packs", base.packs), *variant.get("add_packs", [])],
+        force=False,
+        packs_are_unset=False,
+    )
 
 
 def _flag(name: object) -> str:

@@ -4,19 +4,52 @@ from __future__ import annotations
 
 import ipaddress
 import json
+import os
 import re
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Protocol
+
+from ansible.utils.display import Display
 
 from ...module_utils._base import durable, locks
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._operations.target import Target
+from ...module_utils._store import codec
 from .._inputs import limits, text
+from .._rollout.link import Action
 
 LOCK_TIMEOUT = 60
 NODE = "vllm_node"
 
 Entry = dict[str, Any]
+
+
+class Host(Action, Protocol):
+    @property
+    def address(self) -> str | None: ...
+
+
+def keep_up(host: Host, state_dir: str) -> None:
+    """At the end of a playbook."""
+    if path := host.variables["vllm_prometheus_file"]:
+        options = {name: host.variables[f"vllm_prometheus_{name}"] for name in ("address", "labels")}
+        list_server(host, {**options, "path": path, "state_dir": state_dir})
+
+
+def list_server(host: Host, options: dict[str, Any]) -> dict[str, Any]:
+    """`options` are those of the scrape_target module."""
+    found, wanted = host.call(options, "scrape_target")["target"], None
+    if found:
+        target = codec.decode(Target, found)
+        if address := options.get("address") or address_of(target, host.address or "127.0.0.1", not host.address):
+            wanted = entry(host.host, target, str(address), options.get("labels") or {})
+        else:
+            Display().warning(
+                f"[{host.host}] Prometheus cannot reach a server on {target.address}, so it is not listed. "
+                "Set vllm_host, or vllm_prometheus_address."
+            )
+    file = Path(os.path.realpath(os.path.expanduser(options["path"])))
+    return {"changed": update(file, host.host, wanted, host.check_mode), "entry": wanted}
 
 
 def address_of(target: Target, of_host: str, is_local: bool) -> str | None:

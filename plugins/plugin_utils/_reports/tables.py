@@ -25,15 +25,15 @@ def aligned(rows: list[list[str]]) -> list[str]:
 
 def status(nodes: Sequence[Outcome]) -> list[str]:
     lines = aligned([NODE_COLUMNS, *map(_node_row, nodes)])
-    lines += [f"{node.host}: {wording.left_out(reason)}" for node in nodes for reason in node.left_out]
+    lines += [f"{node.host}: {wording.left_out(reason)}" for node in nodes for reason in node.kernels.left_out]
     rows = _deploy_rows({node.host: node.reading.status for node in nodes if node.reading})
     return [*lines, "", *aligned([DEPLOY_COLUMNS, *rows])] if rows else lines
 
 
 def _node_row(node: Outcome) -> list[str]:
-    if not (node.reading and node.facts):
-        return [node.host, wording.headline(node.failure or "")]
-    found, facts, rank = node.reading.status, node.facts, node.reading.snapshot.rank
+    if not (node.reading and node.reading.facts):
+        return [node.host, wording.headline(node.failure.message if node.failure else "")]
+    found, facts, rank = node.reading.status, node.reading.facts, node.reading.snapshot.rank
     gpus = ", ".join(f"{count} x {name}" for name, count in Counter(gpu["name"] for gpu in facts["gpus"]).items())
     commits = dict.fromkeys(pack["commit"] for pack in found.packs)
     cells = [

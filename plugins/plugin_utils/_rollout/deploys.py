@@ -70,8 +70,9 @@ def deploy(nodes: Mapping[str, Prepared], label: str | None) -> Act:
     return Act(Intent.DEPLOY, _new_id(), when, label or time.strftime("%Y%m%d-%H%M%S", time.gmtime(when)), marks)
 
 
-def removal() -> Act:
-    return Act(Intent.REMOVE, _new_id(), 0)
+def unordered(intent: Intent) -> Act:
+    """An act that no rollback has to place."""
+    return Act(intent, _new_id(), 0)
 
 
 def rollback(nodes: Mapping[str, Reading], label: str | None) -> Act:

@@ -2,91 +2,100 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, Sequence
+from collections import defaultdict
+from contextlib import contextmanager
+from typing import Any, Collection, Iterator, Mapping
 
-from ...module_utils._base.errors import FleetError
-from ...module_utils._records.service import Intent
-from . import deploys, machines, replicas
+from ...module_utils._base.errors import FleetError, given, refuse
+from ...module_utils._operations import claims
+from . import deploys, replicas, verbs
 from . import plan as planning
 from .ledger import Ledger
-from .outcome import Outcome, Progress
+from .outcome import Failure, Outcome, Progress
 from .plan import Plan
 
 LOST = "Ansible dropped this host from the run. Its error is above."
 
 
 class Fleet:
-    def __init__(self, ledger: Ledger, hosts: Sequence[str], lost: Sequence[str]) -> None:
-        """Ansible has dropped the `lost` ones. A host that has no outcome yet is in a later batch of a serial play."""
-        self.ledger, self.plan = ledger, ledger.plan()
+    def __init__(self, ledger: Ledger, task_vars: Mapping[str, Any], hosts: Collection[str], check_mode: bool) -> None:
+        """A host that has no outcome yet is in a later batch of a serial play, unless Ansible has dropped it."""
+        self.ledger, self.plan, self.check_mode = ledger, ledger.plan(), check_mode
+        self.inventory = task_vars.get("groups", {}).get("all", ())
+        playing = set(task_vars["ansible_play_hosts"])
+        lost = [host for host in task_vars["ansible_play_hosts_all"] if host not in playing]
         known = {host: ledger.outcome(host) for host in (*hosts, *lost)}
         self.nodes = [node or Outcome(host) for host, node in known.items() if node or host in lost]
         for node in self.nodes:
             if node.host in lost and node.progress not in (Progress.ENDED, Progress.BROKEN, Progress.UNREACHABLE):
-                node.failure, node.progress, node.watch, node.snapshot = (
-                    node.failure or LOST,
-                    Progress.ENDED,
-                    None,
-                    None,
-                )
+                node.failure, node.progress = node.failure or Failure(LOST), Progress.ENDED
+                node.turn.watch = node.snapshot = None
         replicas.share_failures(self.nodes)
 
     def choose_rollback(self) -> dict[str, Any]:
         self.plan = Plan()
-        readings = {node.host: node.reading for node in self.nodes if node.reading and not node.failure}
-        label = next((node.settings.rollback_to for node in self.nodes if node.settings), None)
+        readings = {node.host: node.reading for node in self._sound if node.reading}
+        with self._deciding():
+            if readings:
+                self.plan.act = act = deploys.rollback(readings, given(self._sound[0].settings).rollback_to)
+                self.plan.is_resumed = any(each.rollback and each.rollback.id == act.id for each in readings.values())
+        return {}
 
-        def choose() -> None:
-            self.plan.act = act = deploys.rollback(readings, label)
-            self.plan.is_resumed = any(each.rollback and each.rollback.id == act.id for each in readings.values())
-
-        return self._deciding(choose if readings else None)
-
-    def make_plan(self, check_mode: bool, inventory: Collection[str]) -> dict[str, Any]:
-        machines.refuse_clashes(self.nodes, inventory)
-        replicas.unite(self.nodes, inventory)
-        sound = [node for node in self.nodes if not node.failure]
-        intent = sound[0].intent if sound else None
-        if intent is not Intent.ROLLBACK:
-            self.plan = Plan()
-
-        def make() -> None:
-            settings = next(node.settings for node in self.nodes if node.settings)
-            if intent is Intent.DEPLOY:
-                prepared = {node.host: node.prepared for node in sound if node.prepared}
-                self.plan.act = deploys.deploy(prepared, settings.label)
-            elif intent is Intent.REMOVE:
-                self.plan.act = deploys.removal()
-            planning.make(self.plan, self.nodes, settings, check_mode)
-
-        self._deciding(make if sound else None)
+    def make_plan(self) -> dict[str, Any]:
+        self._refuse_clashes()
+        replicas.unite(self.nodes, self.inventory)
+        so_far, self.plan = self.plan, Plan()
+        with self._deciding():
+            if self._sound:
+                verb, settings = verbs.of(self._sound[0]), next(node.settings for node in self.nodes if node.settings)
+                if verb.starts:
+                    replicas.restart_together(self.nodes)
+                self.plan = verb.make_plan(self._sound, settings, so_far)
+                planning.make(self.plan, self.nodes, settings, self.check_mode)
         return {"has_work": planning.has_work(self.plan, self.nodes)}
 
     def next_turn(self) -> dict[str, Any]:
-        chosen = planning.next_turn(self.plan, self.nodes)
-        moving = [node.host for node in chosen]
-        self._save()
+        with self._deciding():
+            moving = [node.host for node in planning.next_turn(self.plan, self.nodes)]
+            self.plan.is_complete = self.plan.rolls and self._sound == self.nodes
         return {
             "moving": moving,
-            "ranks": [node.host for node in chosen if node.unit],
             "watched": [node.host for node in planning.watched(self.plan, self.nodes) if moving],
             "turns_ahead": list(range(planning.turns_ahead(self.plan, self.nodes) if moving else 0)),
-            "is_complete": self.plan.rolls and not any(node.failure for node in self.nodes),
         }
 
-    def _deciding(self, decide: Callable[[], None] | None) -> dict[str, Any]:
+    @property
+    def _sound(self) -> list[Outcome]:
+        return [node for node in self.nodes if not node.failure]
+
+    @contextmanager
+    def _deciding(self) -> Iterator[None]:
         """What cannot be decided fails every host, so that the run still ends with its report."""
         try:
-            if decide:
-                decide()
+            yield
         except FleetError as error:
-            for node in self.nodes:
-                if not node.failure:
-                    node.fail(str(error))
-        self._save()
-        return {}
-
-    def _save(self) -> None:
+            for node in self._sound:
+                node.fail(str(error))
         self.ledger.save(self.plan)
         for node in self.nodes:
             self.ledger.save(node)
+
+    def _refuse_clashes(self) -> None:
+        """Several inventory names may be servers of one machine. Fails each that was to change into another's way."""
+        claimed = {node.host: node.prepared.claim for node in self.nodes if node.prepared and node.prepared.claim}
+        by_machine: dict[str, list[str]] = defaultdict(list)
+        for host, claim in claimed.items():
+            by_machine[claim.machine].append(host)
+        for node in (each for each in self._sound if each.host in claimed and given(each.prepared).todo):
+            own = claimed[node.host]
+            others = {host: claimed[host] for host in by_machine[own.machine] if host != node.host}
+            problems = list(claims.clashes(own, others))
+            if own.taken_from not in (None, node.host, *others) and own.taken_from in self.inventory:
+                problems.append(
+                    f"{own.state_dir} holds the server of {own.taken_from}, on another port or unit. Give each its own "
+                    f"vllm_state_dir. If this is one server, take {own.taken_from} out of the inventory."
+                )
+            try:
+                refuse(claims.HEADLINE, problems)
+            except FleetError as error:
+                node.fail(str(error))

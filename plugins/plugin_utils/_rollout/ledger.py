@@ -39,7 +39,7 @@ class Ledger:
 
     def members(self, node: Outcome) -> list[Outcome]:
         """Of its replica, with `node` itself."""
-        return [node if host == node.host else self.outcome(host) or Outcome(host) for host in node.unit]
+        return [node if host == node.host else self.outcome(host) or Outcome(host) for host in node.members]
 
     def listen_for_hooks(self) -> None:
         """Says that `note_unreachable` will be called, so that Ansible may go on past such a task."""

@@ -4,68 +4,112 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_type_hints
 
 from ansible.errors import AnsibleConnectionFailure
+from ansible.utils.display import Display
 
-from ...module_utils._base.errors import FleetError
-from ...module_utils._operations.calls import Call, Verb
+from ...module_utils._base.errors import FleetError, given
+from ...module_utils._operations import acceptance
+from ...module_utils._operations.calls import Call
+from ...module_utils._operations.visit import Visit, decoded
+from ...module_utils._records.calls import Expected, Said
+from ...module_utils._records.request import Request
 from ...module_utils._slot.holder import Run
 from ...module_utils._store import codec
 from ...module_utils._verify.examination import SIGN_OF_LIFE, Findings, Questions
 from ...module_utils._verify.load import Load
 from .._inputs import loads
-from .._inputs.settings import Settings
+from .._inputs.variables import Variables
 from .._judge import verification
+from .._supply import kernels, stager
+from .._supply.transfer import Line
 from . import runs
+from .outcome import Outcome
 
 RECONNECT_SECONDS = 30
 LEASE_SECONDS = 120  # without a call, after which a run on another controller counts as dead
 PAUSE = 3
 
 
-class Action(Protocol):
-    def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]: ...
-    def stage(self, args: dict[str, Any]) -> dict[str, Any]: ...
-    def build(self, args: dict[str, Any]) -> dict[str, Any]: ...
-    def say(self, text: str, color: str | None = None) -> None: ...
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Action(Line, Protocol):
+    @property
+    def variables(self) -> Variables: ...
+    @property
+    def check_mode(self) -> bool: ...
     def forget_connection(self) -> None: ...
-    def find(self, name: str, /) -> str: ...
 
 
 class Link:
-    def __init__(self, action: Action, run: Run, settings: Settings, secrets: object, reconnects: bool) -> None:
+    def __init__(self, line: Action, node: Outcome, has_secrets: bool, reconnects: bool) -> None:
         """A node that has not answered yet is not waited for."""
-        self.action, self.run, self.settings, self.secrets, self.reconnects = action, run, settings, secrets, reconnects
+        self.line, self.node, self.settings, self.reconnects = line, node, given(node.settings), reconnects
+        self.say, self.variables, self.check_mode = line.say, line.variables, line.check_mode
+        self.secrets = line.variables.sealed() if has_secrets else None
+        self.run = replace(runs.this_run(line.task_vars), host=line.host)
 
-    def ask(self, verb: Verb, **parts: Any) -> dict[str, Any]:
+    @property
+    def expected(self) -> Expected:
+        return Expected(self.settings.python, self.settings.env, self.settings.host, self.settings.port)
+
+    def ask(self, operation: Callable[Concatenate[Visit, P], T], *arguments: P.args, **__: P.kwargs) -> T:
+        """Run one of the node's operations there."""
+
         def send() -> dict[str, Any]:
-            call = Call(verb, self.settings.state_dir, self.run, self.settings.patience, **parts)
-            return self.action.call({"call": codec.encode(call), "secrets": self.secrets})
+            call = Call(operation.__name__, list(arguments), self.settings.state_dir, self.run, self.settings.patience)
+            return self.line.call({"call": codec.encode(call), "secrets": self.secrets})
 
-        return self._taking_over(send)
+        try:
+            result = self._taking_over(send)
+        except FleetError as error:
+            self._pass_on(error.details.pop("said", {}))
+            raise
+        self._pass_on(result["said"])
+        return cast(T, decoded(get_type_hints(operation)["return"], result["answer"]))
 
-    def wait(self, switched: dict[str, Any], questions: Questions, began: float) -> Findings:
-        """From the answer of a switch that `began` then, to the findings of its server once that is ready."""
+    def wait(
+        self,
+        questions: Questions,
+        examine: Callable[[Visit, Questions], Findings] = acceptance.examine,
+        first: Findings | None = None,
+        began: float | None = None,
+    ) -> Findings:
+        """The findings of a server once it is ready. A switch that `began` then has brought the `first` ones."""
 
         def again(pid: int | None, timeout: float) -> Findings:
-            answer = self.ask(Verb.EXAMINE, questions=replace(questions, pid=pid, ready_timeout=timeout))
-            return codec.decode(Findings, answer["findings"])
+            return self.ask(examine, replace(questions, pid=pid, ready_timeout=timeout))
 
-        loading_since = max(began, time.monotonic() - SIGN_OF_LIFE)  # the drain and the stop do not count
-        first = codec.decode(Findings, switched["findings"])
-        return verification.wait(first, again, self.action.say, loading_since, self.settings.ready_timeout)
+        now, limit = time.monotonic(), questions.ready_timeout
+        loading_since = max(began or now, now - SIGN_OF_LIFE)  # the drain and the stop do not count
+        return verification.wait(first or again(questions.pid, limit), again, self.say, loading_since, limit)
 
     def endure(self, load: Load, questions: Questions) -> dict[str, float]:
-        self.action.say(f"under load, for at most {load.timeout:g} s")
-        return dict(self.ask(Verb.ENDURE, load=loads.with_lines(load, self.action.find), questions=questions)["load"])
+        self.say(f"under load, for at most {load.timeout:g} s")
+        return self.ask(acceptance.endure, questions, loads.with_lines(load, self.line.find))
 
-    def stage(self, options: dict[str, Any]) -> dict[str, Any]:
-        given = {**options, **vars(self.settings.patience), "secrets": self.secrets}
-        return self._taking_over(lambda: self.action.stage({**given, "run": codec.encode(self.run)}))
+    def stage(self, request: Request) -> dict[str, Any]:
+        added = ("node", "archive", "sharing", "environment", "model_hashes", "packs_are_unset", "interpreter")
+        options = {name: codec.encode(value) for name, value in vars(request).items() if name not in added}
+        options.update(vars(self.settings.patience), python=request.interpreter, secrets=self.secrets)
+        options.update({name: self.variables[f"vllm_{name}"] for name in ("payload_ref", "payload_commits")})
+        return self._taking_over(
+            lambda: stager.stage(self.line, {**options, "run": codec.encode(self.run)}, self.check_mode)
+        )
 
     def build(self, **options: Any) -> dict[str, Any]:
-        return self._reconnecting(lambda: self.action.build({**options, "state_dir": self.settings.state_dir}))
+        return self._reconnecting(lambda: kernels.build(self.line, {**options, "state_dir": self.settings.state_dir}))
+
+    def _pass_on(self, encoded: object) -> None:
+        said = codec.decode(Said, encoded)
+        for warning in said.warnings:
+            Display().warning(f"[{self.node.host}] {warning}")
+        for note in said.notes:
+            self.say(note, color="yellow")
+        self.node.notes += said.notes
 
     def _taking_over(self, send: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A run that shows a sign of life keeps the node, and its name is in the error."""
@@ -81,11 +125,11 @@ class Link:
                 if is_alive or (is_alive is None and idle <= last_idle):
                     raise
             if is_alive is False or idle >= LEASE_SECONDS:
-                self.action.say(f"taking over from the run of {other.who}, which has ended")
+                self.say(f"taking over from the run of {other.who}, which has ended")
                 self.run, last_idle = replace(self.run, replaces=other.id), 0
                 continue
             if not last_idle:
-                self.action.say(f"held by the run of {other.who}: waiting up to {LEASE_SECONDS - idle:.0f} s for it")
+                self.say(f"held by the run of {other.who}: waiting up to {LEASE_SECONDS - idle:.0f} s for it")
             last_idle = idle
             time.sleep(PAUSE)
 
@@ -95,10 +139,10 @@ class Link:
             try:
                 return send()
             except AnsibleConnectionFailure:
-                self.action.forget_connection()
+                self.line.forget_connection()
                 if not self.reconnects or (deadline and time.monotonic() >= deadline):
                     raise
             if deadline is None:
-                self.action.say(f"the connection was lost: trying again for {RECONNECT_SECONDS} s")
+                self.say(f"the connection was lost: trying again for {RECONNECT_SECONDS} s")
                 deadline = time.monotonic() + RECONNECT_SECONDS
             time.sleep(PAUSE)

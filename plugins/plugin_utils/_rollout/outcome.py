@@ -6,15 +6,12 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Dict, List, Optional
 
-from ...module_utils._operations.acceptance import Watch
-from ...module_utils._operations.revert import Cause
 from ...module_utils._operations.status import Reading
 from ...module_utils._operations.todo import Prepared
-from ...module_utils._records.service import Intent
+from ...module_utils._records.calls import Cause, Rehearsed, Watch
 from ...module_utils._verify.agreement import Agreement
 from ...module_utils._verify.snapshot import Snapshot
 from .._inputs.settings import Hook, Settings
-from .comparison import Comparison
 
 
 class Progress(Enum):
@@ -30,58 +27,94 @@ class Progress(Enum):
 
 
 @dataclass(frozen=True)
-class Note:
-    """The end of a playbook that has one step."""
+class Verdict:
+    """A host's line of the report."""
 
     result: str
     summary: str
-    release: Optional[str] = None
+    release: Optional[str] = None  # where the run has not looked at the server
     details: List[str] = field(default_factory=list)  # lines above the nodes' own, once for all that have the same
     data: Dict[str, Any] = field(default_factory=dict)  # published with the node's result
 
 
 @dataclass
-class Outcome:
-    host: str
-    settings: Optional[Settings] = None
-    intent: Optional[Intent] = None
-    progress: Progress = Progress.IDLE
-    snapshot: Optional[Snapshot] = None  # the latest
-    reading: Optional[Reading] = None
-    facts: Optional[Dict[str, Any]] = None
-    note: Optional[Note] = None
-    log: Optional[str] = None
-    # Preparation
-    prepared: Optional[Prepared] = None
-    left_out: List[str] = field(default_factory=list)
-    untested: List[str] = field(default_factory=list)
-    # Its turn
+class Turn:
     is_canary: bool = False
     hook: Optional[Hook] = None  # that is to run now
     watch: Optional[Watch] = None  # the server that this run has verified
+    needs_closing: bool = False
+
+
+@dataclass
+class Measured:
     speed: Optional[Dict[str, float]] = None
     slowdown: Optional[float] = None  # against the last good release, as a factor
     agreement: Optional[Agreement] = None
     load: Optional[Dict[str, float]] = None
-    seconds: Dict[str, float] = field(default_factory=dict)
-    comparison: Optional[Comparison] = None
-    needs_closing: bool = False
-    notes: List[str] = field(default_factory=list)  # sentences for the report, such as on requests that were cut
-    # As one of a replica's hosts
-    unit: List[str] = field(default_factory=list)  # all of them. The first stands for them in the plan.
-    unit_kinds: str = ""
-    rejoins: bool = False  # it restarts only because another does
+    seconds: Dict[str, float] = field(default_factory=dict)  # of the switch
+
+
+@dataclass
+class Replica:
+    """The hosts that take one turn, restart together and fail together. Mostly that is one."""
+
+    hosts: List[str] = field(default_factory=list)  # the first stands for them in the plan
+    kinds: str = ""
+    rejoins: bool = False  # this host restarts only because another does
     is_midway: bool = False  # it has stopped, and its new server is not accepted yet
     is_started: bool = False  # and is yet to be verified
     started: Optional[int] = None  # that process
-    fails_with_unit: bool = False
-    # Failure
-    failure: Optional[str] = None
+
+
+@dataclass
+class Failure:
+    message: str
+    then: Optional[str] = None  # a second one, on the way back
+    is_shared: bool = False  # with the host of its replica that has failed
+
+
+@dataclass
+class WayBack:
     cause: Cause = Cause.STEP
-    reverting_to: Optional[Prepared] = None
-    reverted_to: Optional[Prepared] = None  # only where that replaced the server or the files
-    second_failure: Optional[str] = None
+    target: Optional[Prepared] = None
+    reached: Optional[Prepared] = None  # only where that replaced the server or the files
     before_undo: Optional[Progress] = None  # set once an undo is tried, which may find nothing to take back
+
+
+@dataclass
+class Variant:
+    name: str
+    release: str = ""
+    differences: List[str] = field(default_factory=list)  # from the release that was found
+    rounds: List[Dict[str, float]] = field(default_factory=list)
+    agreement: Optional[Agreement] = None
+    failure: Optional[str] = None
+
+
+@dataclass
+class Comparison:
+    found: str  # the release that the node had
+    variants: List[Variant]
+
+
+@dataclass
+class Outcome:
+    host: str
+    verb: str = ""
+    settings: Optional[Settings] = None
+    progress: Progress = Progress.IDLE
+    snapshot: Optional[Snapshot] = None  # the latest
+    reading: Optional[Reading] = None
+    prepared: Optional[Prepared] = None
+    kernels: Rehearsed = field(default_factory=lambda: Rehearsed([], []))
+    replica: Replica = field(default_factory=Replica)
+    turn: Turn = field(default_factory=Turn)
+    measured: Measured = field(default_factory=Measured)
+    comparison: Optional[Comparison] = None
+    failure: Optional[Failure] = None
+    way_back: WayBack = field(default_factory=WayBack)
+    verdict: Optional[Verdict] = None  # of a playbook that takes no turns
+    notes: List[str] = field(default_factory=list)  # sentences for the report, such as on requests that were cut
 
     @property
     def is_available(self) -> bool:
@@ -90,11 +123,15 @@ class Outcome:
     @property
     def group(self) -> tuple[str, ...] | None:
         """The nodes that one canary stands for."""
-        return (self.prepared.kind, self.prepared.configuration, self.unit_kinds) if self.prepared else None
+        return (self.prepared.kind, self.prepared.configuration, self.replica.kinds) if self.prepared else None
+
+    @property
+    def members(self) -> list[str]:
+        return self.replica.hosts or [self.host]
 
     @property
     def leads(self) -> bool:
-        return self.unit[:1] in ([], [self.host])
+        return self.members[0] == self.host
 
     @property
     def runs_headless(self) -> bool:
@@ -102,13 +139,13 @@ class Outcome:
 
     def fail(self, message: str, cause: Cause = Cause.STEP) -> None:
         """The one way in which a host fails, whatever it was doing."""
-        self.hook = self.watch = None
-        if self.failure is None:
-            may_have_moved = self.progress in (Progress.MOVING, Progress.DONE, Progress.REVERTING) or self.reverted_to
-            self.failure, self.cause = message, cause
-            self.progress = Progress.FAILING if may_have_moved else Progress.ENDED
-        else:
-            self.second_failure, self.progress = message, Progress.BROKEN
+        self.turn.hook = self.turn.watch = None
+        if self.failure:
+            self.failure.then, self.progress = message, Progress.BROKEN
+            return
+        may_have_moved = self.progress in (Progress.MOVING, Progress.DONE, Progress.REVERTING) or self.way_back.reached
+        self.failure, self.way_back.cause = Failure(message), cause
+        self.progress = Progress.FAILING if may_have_moved else Progress.ENDED
 
     def lose(self, message: str) -> None:
         self.fail(message)

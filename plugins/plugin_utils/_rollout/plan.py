@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Dict, List, Optional, Sequence
 
 from ...module_utils._operations import todo
-from ...module_utils._operations.revert import Cause
+from ...module_utils._records.calls import Cause
 from ...module_utils._records.service import Act, Intent
 from .._inputs.settings import Settings, count
-from .outcome import Outcome, Progress
+from .outcome import Failure, Outcome, Progress
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Plan:
     rolls: bool = False
     halted: Optional[str] = None  # why
     turns: int = 0  # so far
+    is_complete: bool = False  # the act has reached every node, or will
     shared: List[str] = field(default_factory=list)  # kernels that several nodes need
     donors: Dict[str, List[str]] = field(default_factory=dict)
     testers: List[str] = field(default_factory=list)  # whose GPU may meet an untried kernel
@@ -44,19 +45,10 @@ def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, check_mode: b
     plan.budget = count(settings.failure_budget, total, "vllm_failure_budget", 0)
     plan.batch_size = count(settings.batch_size, total, "vllm_batch_size", 1)
     plan.min_available = count(settings.min_available, total, "vllm_min_available", 0, math.ceil)
-    plan.undoes = settings.on_failure == "undo" and _is(plan, Intent.DEPLOY)
     plan.prepares, plan.rolls = not check_mode, not (check_mode or settings.rehearse_only)
-    if _is(plan, Intent.REMOVE):
-        plan.has_canaries, plan.batch_size = False, total
-        # One node's refusal is no reason to keep the others.
-        plan.budget, plan.min_available, plan.rolls = total, 0, not check_mode
     _share_kernels(plan, nodes)
     if not _has_halted(plan, nodes):
         _batch(plan, nodes, _with(Progress.WAITING, _leads(nodes)))  # what can be refused now is not built first
-
-
-def _is(plan: Plan, intent: Intent) -> bool:
-    return plan.act is not None and plan.act.intent is intent
 
 
 def _leads(nodes: Sequence[Outcome]) -> list[Outcome]:
@@ -65,7 +57,7 @@ def _leads(nodes: Sequence[Outcome]) -> list[Outcome]:
 
 def _whole(leads: Sequence[Outcome], nodes: Sequence[Outcome]) -> list[Outcome]:
     """With the other hosts of their replicas."""
-    others = {host for lead in leads for host in lead.unit[1:]}
+    others = {host for lead in leads for host in lead.members[1:]}
     return [*leads, *(node for node in nodes if node.host in others)]
 
 
@@ -100,7 +92,8 @@ def _has_halted(plan: Plan, nodes: Sequence[Outcome]) -> bool:
 def has_work(plan: Plan, nodes: Sequence[Outcome]) -> bool:
     if plan.halted:
         return plan.rolls and bool(_to_undo(plan, nodes))
-    return plan.prepares and (bool(_with(Progress.WAITING, nodes)) or _is(plan, Intent.ROLLBACK))
+    is_rollback = plan.act is not None and plan.act.intent is Intent.ROLLBACK  # which every node is told to finish
+    return plan.prepares and (bool(_with(Progress.WAITING, nodes)) or is_rollback)
 
 
 def next_turn(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
@@ -109,9 +102,9 @@ def next_turn(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     if plan.rolls and _has_halted(plan, nodes) and not reverting:
         reverting = _whole(_batch(plan, nodes, _to_undo(plan, nodes)), nodes)
         for node in reverting:
-            node.cause, node.before_undo = Cause.UNDO, node.progress
+            node.way_back.cause, node.way_back.before_undo = Cause.UNDO, node.progress
     for node in reverting:
-        node.progress, node.is_canary = Progress.REVERTING, False
+        node.progress, node.turn.is_canary = Progress.REVERTING, False
     moving = [] if reverting or plan.halted or not plan.rolls else _advance(plan, nodes)
     if not (reverting or moving) and plan.rolls and plan.halted and _to_undo(plan, nodes):
         return next_turn(plan, nodes)  # a refusal has just halted it
@@ -128,7 +121,7 @@ def _advance(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     candidates = canaries or [node for node in waiting if not plan.has_canaries or node.group in proven]
     moving = _whole(_batch(plan, nodes, candidates), nodes)
     for node in moving:
-        node.progress, node.is_canary = Progress.MOVING, bool(canaries)
+        node.progress, node.turn.is_canary = Progress.MOVING, bool(canaries)
     return moving
 
 
@@ -141,7 +134,7 @@ def _to_undo(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     reaches_back = any(latest and latest.time for latest in replaced)
 
     def has_it(node: Outcome) -> bool:
-        if node.prepared is None or node.before_undo:
+        if node.prepared is None or node.way_back.before_undo:
             return False
         took_it_earlier = node.prepared.latest is not None and node.prepared.latest.id == act.id
         if took_it_earlier and not reaches_back:
@@ -149,7 +142,7 @@ def _to_undo(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
         if node.progress in (Progress.IDLE, Progress.WAITING):
             return took_it_earlier
         is_resting = node.progress in (Progress.DONE, Progress.ENDED)
-        return is_resting and node.watch is not None and node.watch.release == node.prepared.release
+        return is_resting and node.turn.watch is not None and node.turn.watch.release == node.prepared.release
 
     return list(filter(has_it, _leads(nodes)))
 
@@ -164,8 +157,8 @@ def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> l
         why = f"that would leave {available - 1} of these nodes serving, and vllm_min_available is {plan.min_available}"
         for node in _whole(candidates if plan.halted else candidates[:1], nodes):
             verb = "The deploy was not undone here" if plan.halted else "Its server was not stopped"
-            node.failure = node.failure or f"{verb}: {why}. Lower that, or bring more nodes into the run."
-            node.progress, node.before_undo = Progress.ENDED, node.progress
+            node.failure = node.failure or Failure(f"{verb}: {why}. Lower that, or bring more nodes into the run.")
+            node.progress, node.way_back.before_undo = Progress.ENDED, node.progress
         plan.halted = plan.halted or why
     return batch
 
@@ -175,7 +168,7 @@ def watched(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     resting = [
         node for node in nodes if node.progress in (Progress.DONE, Progress.ENDED, Progress.WAITING, Progress.IDLE)
     ]
-    return [node for node in resting if node.watch or (plan.min_available and node.snapshot)]
+    return [node for node in resting if node.turn.watch or (plan.min_available and node.snapshot)]
 
 
 def turns_ahead(plan: Plan, nodes: Sequence[Outcome]) -> int:

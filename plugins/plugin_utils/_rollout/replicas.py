@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Collection, Sequence
 
 from ...module_utils._base import digests
-from ...module_utils._operations.rejoin import REASON
+from ...module_utils._base.errors import FleetError, given
+from ...module_utils._operations.kept import REJOINS
 from ...module_utils._operations.todo import START, Prepared
-from ...module_utils._records.service import Intent
+from ...module_utils._records.release import Rank
 from ...module_utils._verify.snapshot import Health
 from . import wording
 from .outcome import Outcome, Progress
@@ -25,8 +26,8 @@ def unite(nodes: Sequence[Outcome], inventory: Collection[str]) -> None:
     for node in nodes:
         if len(units[node.host]) > 1:
             members = [each for each in nodes if each.host in units[node.host]]
-            node.unit = [each.host for each in sorted(members, key=lambda each: each.runs_headless)]
-            node.unit_kinds = digests.of_value([each.group and each.group[:2] for each in members])
+            node.replica.hosts = [each.host for each in sorted(members, key=lambda each: each.runs_headless)]
+            node.replica.kinds = digests.of_value([each.group and each.group[:2] for each in members])
         missing = [host for host in _tied(node, inventory) if host not in by_host]
         if missing and not node.failure:
             node.fail(
@@ -34,9 +35,12 @@ def unite(nodes: Sequence[Outcome], inventory: Collection[str]) -> None:
                 "Give --limit all the hosts of a replica, or none."
             )
     share_failures(nodes)
+
+
+def restart_together(nodes: Sequence[Outcome]) -> None:
+    waiting = {node.host for node in nodes if node.progress is Progress.WAITING}
     for node in nodes:
-        is_due = any(by_host[host].progress is Progress.WAITING for host in node.unit)
-        if is_due and not node.failure and node.intent is not Intent.REMOVE:
+        if waiting.intersection(node.replica.hosts) and not node.failure:
             _restart_too(node)
 
 
@@ -57,18 +61,45 @@ def _restart_too(node: Outcome) -> None:
         if prepared and prepared.todo
         else replace(prepared or Prepared(seen.release, seen.release, [], [], [], seen), rank=seen.rank)
     )
-    node.prepared = replace(prepared, todo=[START], reasons=[REASON], only_checks=False)
-    node.progress, node.rejoins = Progress.WAITING, True
+    node.prepared = replace(prepared, todo=[START], reasons=[REJOINS], only_checks=False)
+    node.progress, node.replica.rejoins = Progress.WAITING, True
 
 
 def share_failures(nodes: Sequence[Outcome]) -> None:
     by_host = {node.host: node for node in nodes}
     for node in nodes:
-        share_failure(node, [by_host[host] for host in node.unit if host in by_host])
+        share_failure(node, [by_host[host] for host in node.members if host in by_host])
 
 
 def share_failure(node: Outcome, members: Sequence[Outcome]) -> None:
-    first = next((each for each in members if each.failure and not each.fails_with_unit), None)
-    if first and not node.failure:
-        node.fail(f"Its replica failed on {first.host}: {wording.headline(str(first.failure))}", first.cause)
-        node.fails_with_unit = True
+    first = next((each for each in members if each.failure and not each.failure.is_shared), None)
+    if first and first.failure and not node.failure:
+        message = f"Its replica failed on {first.host}: {wording.headline(first.failure.message)}"
+        node.fail(message, first.way_back.cause)
+        given(node.failure).is_shared = True
+
+
+def refuse_without_all(members: Sequence[Outcome]) -> None:
+    lost = [each.host for each in members if each.progress in (Progress.BROKEN, Progress.UNREACHABLE)]
+    if lost:
+        raise FleetError(f"The replica cannot start without {', '.join(lost)}. Put that right, and deploy again.")
+
+
+def refuse_mixed(node: Outcome, members: Sequence[Outcome], is_revert: bool) -> None:
+    """The nodes would refuse too, and wait for each other until vllm_ready_timeout."""
+
+    def rank_after(member: Outcome) -> Rank | None:
+        target = member.way_back.target if is_revert else member.prepared
+        return target.rank if target and target.todo else member.snapshot.rank if member.snapshot else None
+
+    ranks = {each.host: rank_after(each) for each in members}
+    own = ranks[node.host]
+    if own is None:
+        return
+    # A revert may return to a host that has left the inventory, and whose launcher still waits.
+    known = [host for host in own.hosts if host in ranks or not is_revert]
+    if others := [host for host in known if (ranks.get(host) or replace(own, parts=[])).parts != own.parts]:
+        raise FleetError(
+            f"Its release is not the one of the replica that {', '.join(others)} would start, so it was not "
+            "started. Deploy what the replica is to serve."
+        )

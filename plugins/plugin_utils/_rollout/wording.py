@@ -6,9 +6,12 @@ import re
 
 from ...module_utils._operations.status import Status
 from ...module_utils._operations.todo import Prepared
+from ...module_utils._verify.agreement import Agreement
 from ...module_utils._verify.snapshot import Health, Snapshot
+from .outcome import Measured
 
 SHOWN = 3  # differences of one kind
+NOTABLE = 1.5  # a smaller slowdown may be noise
 
 
 def headline(message: str) -> str:
@@ -33,6 +36,40 @@ def differences(prepared: Prepared) -> str:
     return ", ".join([*(reason for reason in prepared.reasons if reason not in said), *named])
 
 
+def measured(found: Measured) -> str:
+    return _speed(found.speed, found.slowdown) + _agreement(found.agreement) + _load(found.load)
+
+
+def _speed(figures: dict[str, float] | None, slowdown: float | None) -> str:
+    if not figures:
+        return ""
+    slower = f" ({slowdown:g} times as slow as the last good release)" if slowdown and slowdown >= NOTABLE else ""
+    if "request_seconds" in figures:
+        return f", a request in {figures['request_seconds']:g} s{slower}"
+    return f", {figures['tokens_per_second']:g} tokens/s{slower}, first token in {figures['first_token_seconds']:g} s"
+
+
+def _agreement(found: Agreement | None) -> str:
+    if found is None:
+        return ""
+    agrees = f". It agrees with {found.agrees_with}" if found.agrees_with else ""
+    return agrees + "".join(f". {note}" for note in found.notes)
+
+
+def _load(figures: dict[str, float] | None) -> str:
+    if not figures:
+        return ""
+    formats = {
+        "prompt_tokens": "prompts of up to {:.0f} tokens",
+        "tokens_per_second": "{:.1f} tokens/s in all",
+        "first_token_seconds": "first token in {:.3g} s",
+        "seconds_per_token": "{:.3g} s a token",
+        "peak_gpu_memory_mib": "at most {:.0f} MiB on a GPU",
+    }
+    known = "".join(f", {text.format(figures[name])}" for name, text in formats.items() if name in figures)
+    return f". It answered {figures['requests']:g} requests, {figures['concurrency']:g} at a time{known}"
+
+
 def _ill(health: Health) -> str:
     return health.value if health is Health.SILENT else f"is {health.value}"
 
@@ -49,6 +86,10 @@ def serving(seen: Snapshot) -> str:
     if seen.is_available:
         return f"It serves release {seen.release}."
     return f"It runs release {seen.release}, and is not back in service: its phase is '{seen.phase.value}'."
+
+
+def unless_well(seen: Snapshot | None) -> str:
+    return f". {serving(seen)}" if seen and seen.health is not Health.NO_SERVER and not seen.is_available else ""
 
 
 def status_problem(status: Status, fail_on_drift: bool) -> str | None:

@@ -11,7 +11,6 @@
 - name: Let go of the node
   fleetops.vllm.rollout:
     step: close
-    is_complete: false
 
 - name: Write the comparison
   fleetops.vllm.rollout:

@@ -22,5 +22,5 @@
   rescue:
     - name: Note that the hook failed
       fleetops.vllm.rollout:
-        step: hook_failed
+        step: after_hook
         failure: "{{ ansible_failed_result.msg | default('Its error is above.', true) }}"

@@ -1,6 +1,7 @@
 ---
 - name: Read the server's log
   fleetops.vllm.rollout:
-    step: logs
-    settings: "{{ vllm_server_node }}"
-    secrets: "{{ vllm_server_secrets }}"
+    verb: logs
+
+- name: Report
+  ansible.builtin.import_tasks: report.yml

@@ -1,8 +1,12 @@
 ---
+# One turn of a host, or of the hosts of a replica. A host that is alone has only a head.
+- name: Stage what a node that has failed returns to
+  fleetops.vllm.rollout:
+    step: aim
+
 - name: Note that the node leaves service
   fleetops.vllm.rollout:
     step: leave
-    secrets: "{{ vllm_server_secrets }}"
   register: vllm_outcome
 
 - name: Run the hook that takes the node out of service
@@ -10,10 +14,25 @@
   vars:
     vllm_server_hook: "{{ vllm_before_drain_tasks }}"
 
+- name: Drain and stop a head whose ranks follow, or that is not to start again
+  fleetops.vllm.rollout:
+    step: stop_head
+
+- name: Stop, commit and start the other ranks
+  fleetops.vllm.rollout:
+    step: switch_rank
+
 - name: Drain, stop, commit, start and verify
   fleetops.vllm.rollout:
     step: switch
-    secrets: "{{ vllm_server_secrets }}"
+
+- name: See that every other rank runs the release
+  fleetops.vllm.rollout:
+    step: verify_rank
+
+- name: Accept the release
+  fleetops.vllm.rollout:
+    step: admit
   register: vllm_outcome
 
 - name: Run the hook that puts the node back in service
@@ -24,4 +43,3 @@
 - name: Return to service, and see that the server stays well
   fleetops.vllm.rollout:
     step: settle
-    secrets: "{{ vllm_server_secrets }}"

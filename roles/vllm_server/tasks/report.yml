@@ -17,10 +17,6 @@
     - name: Fail where a node has failed
       fleetops.vllm.rollout:
         step: outcome
-        prometheus:
-          path: "{{ vllm_prometheus_file }}"
-          address: "{{ vllm_prometheus_address }}"
-          labels: "{{ vllm_prometheus_labels }}"
       register: vllm_outcome
   always:
     - name: Result

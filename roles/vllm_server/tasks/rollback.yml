@@ -1,4 +1,8 @@
 ---
+- name: Read the node's deploys
+  fleetops.vllm.rollout:
+    verb: rollback
+
 - name: Choose the deploy to return to
   fleetops.vllm.rollout:
     step: choose_rollback
@@ -6,9 +10,7 @@
 
 - name: Stage the release that the node served then
   fleetops.vllm.rollout:
-    step: stage_rollback
-    allow_unauthenticated: "{{ vllm_allow_unauthenticated }}"
-    secrets: "{{ vllm_server_secrets }}"
+    step: stage_earlier
 
 - name: Roll it out
   ansible.builtin.import_tasks: rollout.yml

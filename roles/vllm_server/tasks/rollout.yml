@@ -1,7 +1,7 @@
 ---
 - name: Plan the rollout
   fleetops.vllm.rollout:
-    step: plan
+    step: make_plan
   run_once: true
   register: vllm_server_plan
 

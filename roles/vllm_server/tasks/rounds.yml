@@ -6,10 +6,7 @@
 
 - name: Start and measure each variant, in rounds
   fleetops.vllm.rollout:
-    step: compare
-    release: "{{ vllm_server_release }}"
-    variants: "{{ vllm_variants }}"
-    secrets: "{{ vllm_server_secrets }}"
+    step: take_rounds
 
 - name: Return to the release that the node had
   ansible.builtin.import_tasks: move.yml

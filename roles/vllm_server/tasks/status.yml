@@ -1,5 +1,7 @@
 ---
 - name: Probe the node, hash its files and ask its server
   fleetops.vllm.rollout:
-    step: status
-    settings: "{{ vllm_server_node }}"
+    verb: status
+
+- name: Report
+  ansible.builtin.import_tasks: report.yml

@@ -23,4 +23,3 @@
 - name: Let go of the node
   fleetops.vllm.rollout:
     step: close
-    is_complete: "{{ vllm_server_turn.is_complete }}"

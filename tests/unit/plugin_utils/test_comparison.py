@@ -1,7 +1,10 @@
 import random
+from dataclasses import replace
 
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._compare import page, results, variants
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.comparison import Comparison, Variant
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import requests
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs.variables import Variables
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.outcome import Comparison, Variant
 
 
 def compared(**rates):
@@ -37,8 +40,9 @@ def test_the_table_and_a_page_without_the_plotting_library(monkeypatch):
 
 
 def test_a_variant_replaces_a_flag_in_any_spelling_and_can_unset_a_variable():
-    base = {"server": {"args": {"max_num_seqs": 1, "seed": 0}}, "env": {"A": "1", "B": "2"}, "packs": ["p"]}
+    base = requests.read(Variables({"vllm_args": {"max_num_seqs": 1, "seed": 0}, "vllm_env": {"A": "1", "B": "2"}}))
+    base = replace(base, packs=["p"], packs_are_unset=False, force=True)
     variant = {"args": {"--max-num-seqs": 2}, "env": {"A": None}, "add_packs": ["q"]}
     own, inventory = variants.releases({"v": variant}, base).values()
-    assert (own["server"]["args"], own["env"], own["packs"]) == ({"max-num-seqs": 2, "seed": 0}, {"B": "2"}, ["p", "q"])
-    assert inventory == {**base, "force": False}
+    assert (own.server.args, own.env, own.packs) == ({"max-num-seqs": 2, "seed": 0}, {"B": "2"}, ["p", "q"])
+    assert inventory == replace(base, force=False)

@@ -1,6 +1,6 @@
 import pytest
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._reports import report
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.outcome import Outcome
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.outcome import Failure, Outcome
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.plan import Plan
 
 
@@ -13,6 +13,6 @@ from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.plan import
     ],
 )
 def test_a_failure_is_one_whole_line_and_the_data_keeps_the_rest(failure, summary):
-    built = report.build([Outcome("node", failure=failure)], Plan())
+    built = report.build([Outcome("node", failure=Failure(failure))], Plan())
     assert built["lines"] == [f"node  failed  {summary}"]
     assert built["data"]["nodes"]["node"]["failure"] == failure

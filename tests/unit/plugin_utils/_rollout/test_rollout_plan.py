@@ -5,7 +5,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._records.phases impo
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.snapshot import Health, Snapshot
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs.settings import Settings
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import plan as planning
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.outcome import Outcome, Progress
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout.outcome import Failure, Outcome, Progress
 
 SERVING = Snapshot("old", Phase.IN_SERVICE, Health.ANSWERS)
 
@@ -37,7 +37,7 @@ def test_one_canary_of_each_kind_and_no_part_for_nodes_that_are_right():
 
 
 def test_a_failure_in_preparation_halts_everything_at_the_default_budget():
-    nodes = [staged("1"), Outcome("2", progress=Progress.ENDED, failure="x")]
+    nodes = [staged("1"), Outcome("2", progress=Progress.ENDED, failure=Failure("x"))]
     assert not planning.has_work(plan(nodes), nodes)
 
 

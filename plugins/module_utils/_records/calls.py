@@ -1,0 +1,96 @@
+"""What a rollout asks of a node, and the answers that hold no finding of another layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Dict, List, Optional
+
+from .service import Act, Intent
+
+
+@dataclass
+class Said:
+    """What a call has to say beside its answer, or its error."""
+
+    warnings: List[str] = field(default_factory=list)
+    notes: List[str] = field(default_factory=list)  # sentences for the report, such as on requests that were cut
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The inventory's server, by which a run's first call tells a new node from a mistyped state folder."""
+
+    python: Optional[str]
+    env: Dict[str, Any]
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Log:
+    text: str
+    release: Optional[str]
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    left_out: List[str]  # optional kernels, each with its reason
+    untested: List[str]
+
+
+@dataclass(frozen=True)
+class Rollback:
+    act: Act
+    as_of: float
+    commit: Optional[str]  # the node's, when its history was read
+    overwrite_edits: bool
+    force: bool
+    rehearse_only: bool
+    allow_unauthenticated: bool  # today, whatever that release was deployed with
+
+
+class Cause(Enum):
+    STEP = "step"  # a hook failed, or a step was refused. A server that was verified and answers stays.
+    SERVER = "server"  # it failed its checks, or did not stay well
+    UNDO = "undo"  # the deploy failed elsewhere
+
+
+@dataclass(frozen=True)
+class Revert:
+    failed: Optional[str]  # the release
+    act: str
+    cause: Cause = Cause.STEP
+    was_in_service: bool = False  # with this act, before this run
+
+
+@dataclass(frozen=True)
+class Switch:
+    release: str
+    act: Act
+    intent: Intent
+    restarts: bool = True  # False only takes up a server that runs the release already
+    drain_timeout: float = 0
+    self_test_timeout: float = 600
+    token: str = ""
+    baseline_timeout: float = 120  # for asking an old server whose answers are not known. 0 does not ask.
+    only_stops: bool = False  # a head stops before the other ranks switch, and a further call does the rest
+
+
+@dataclass(frozen=True)
+class Watch:
+    """The server that was verified."""
+
+    release: str
+    pid: Optional[int]
+    start: Optional[int]
+    speed: Optional[Dict[str, float]] = None
+    seconds: float = 0
+    lets_go: bool = True
+
+
+@dataclass(frozen=True)
+class Guard:
+    act: Act
+    seconds: float  # without a call
+    has_hook: bool  # only a later run can put such a node back in service

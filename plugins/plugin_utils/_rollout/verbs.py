@@ -1,0 +1,252 @@
+"""What each playbook asks of a host before its turn, how it plans the fleet's turns, and what it says afterwards.
+
+A public method of a verb is a step of the role. It returns what it adds to the task's result, or None if it is not due.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, ClassVar, Dict, Optional, Sequence
+
+from ...module_utils._base.errors import FleetError, given
+from ...module_utils._operations import acceptance, calls, kept, removal, status, todo
+from ...module_utils._operations.todo import Prepared
+from ...module_utils._records import calls as records
+from ...module_utils._records.request import Request
+from ...module_utils._records.service import Intent
+from ...module_utils._store import codec
+from ...module_utils._verify.examination import Questions
+from .._inputs import libraries, loads, requests
+from .._inputs.settings import Looking, Settings, Starting, Stopping
+from .._judge import verification
+from . import deploys, wording
+from .ledger import Ledger
+from .link import Link
+from .outcome import Outcome, Progress, Verdict
+from .plan import Plan
+
+Result = Optional[Dict[str, Any]]
+
+
+class Verb:
+    reads: ClassVar[type[Looking]] = Starting  # other variables may be undefined for its playbook
+    has_secrets: ClassVar[bool] = True  # without them it runs without the vault
+    intent: ClassVar[Intent | None] = None  # None takes no turn of the plan
+    done: ClassVar[str] = ""  # the result of a host that has had its turn
+    starts: ClassVar[bool] = True  # otherwise its turn is `end`, in place of a switch
+    tries: ClassVar[bool] = False  # its release is new, and has more to prove than its checks
+
+    def __init__(self, node: Outcome, link: Link, ledger: Ledger) -> None:
+        self.node, self.link, self.ledger, self.plan = node, link, ledger, ledger.plan()
+        self.settings, self.say = link.settings, link.say
+
+    def begin(self) -> Result:
+        """A host's first step."""
+        raise NotImplementedError
+
+    def end(self) -> None:
+        """Drain the server, and end it."""
+        raise NotImplementedError
+
+    @staticmethod
+    def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
+        """With the act, from the nodes that have not failed."""
+        return so_far
+
+    @classmethod
+    def verdict(cls, node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
+        """Of a host that had something to do, and has not failed."""
+        release, what = f"release {prepared.release}", wording.differences(prepared)
+        if node.progress is Progress.DONE and todo.VERIFY not in prepared.todo:
+            tests = "".join(f", the self-test of {name}" for name in node.kernels.untested)
+            return Verdict("baked", f"{release}. Left out: the checks of the GPUs and the model, verify{tests}")
+        if node.progress is Progress.DONE:
+            return Verdict(cls.done, f"{release} ({what}){wording.measured(node.measured)}")
+        if prepared.only_checks:
+            return Verdict("unchanged", f"{release} would be verified again without a restart ({what})")
+        if not plan.prepares:
+            builds = "".join(f", would build {kernel.name}" for kernel in prepared.unbuilt)
+            return Verdict("would change", f"{release} ({what}), {len(prepared.changes)} files{builds}")
+        if plan.halted:
+            return Verdict("held", f"{release} was not started: {plan.halted}{wording.unless_well(node.snapshot)}")
+        return Verdict("rehearsed", f"{release} ({what}) was not started")
+
+    def offer_kernels(self) -> Result:
+        keys, prepared = self.plan.donors.get(self.node.host), self.node.prepared
+        if not (keys and prepared) or self.plan.halted:
+            return None
+        return self.link.build(release=prepared.release, kernels=keys, share=keys)
+
+    def build(self) -> Result:
+        prepared = self._due_for(todo.BUILD)
+        if prepared is None:
+            return None
+        self.say(f"building or receiving {', '.join(kernel.name for kernel in prepared.unbuilt)}")
+        keys, attempts = [kernel.key for kernel in prepared.unbuilt], self.plan.budget + 1
+        return self.link.build(release=prepared.release, kernels=keys, share=self.plan.shared, attempts=attempts)
+
+    def rehearse(self) -> Result:
+        prepared = self._due_for(todo.REHEARSE)
+        if prepared is None:
+            return None
+        self.say("rehearsing")
+        is_tester, timeout = self.node.host in self.plan.testers, self.settings.rehearsal_timeout
+        self.node.kernels = self.link.ask(calls.rehearse, str(prepared.release), is_tester, timeout)
+        return {"changed": True}
+
+    def _due_for(self, step: str) -> Prepared | None:
+        prepared, is_waiting = self.node.prepared, self.node.progress is Progress.WAITING and not self.plan.halted
+        return prepared if prepared and is_waiting and step in prepared.todo else None
+
+    def _take(self, prepared: Prepared) -> dict[str, Any]:
+        self.node.prepared, self.node.snapshot = prepared, prepared.snapshot
+        self.node.progress = Progress.WAITING if prepared.todo else Progress.IDLE
+        return {"changed": bool(prepared.todo)}
+
+    def _announce(self) -> None:
+        prepared = given(self.node.prepared)
+        if prepared.todo:
+            self.say(f"release {prepared.release}: {wording.differences(prepared)}")
+
+    @property
+    def _request(self) -> Request:
+        """The inventory's release."""
+        variables = self.link.variables
+        request, copy = requests.read(variables), variables.task_vars.get("vllm_server_model", {})
+        return requests.serving_copy(request, copy["path"], copy["name"]) if variables["vllm_model_source"] else request
+
+
+class Deploy(Verb):
+    intent, done, tries = Intent.DEPLOY, "deployed", True
+
+    def begin(self) -> Result:
+        load = self.settings.load
+        if load:  # a file that cannot be sent is refused before anything stops
+            loads.with_lines(load, self.link.line.find)
+        result, prepared = self._stage(self._request), given(self.node.prepared)
+        if load and prepared.brief:
+            loads.refuse_unfit(load, prepared.brief.server["args"])
+        if prepared.rank:
+            return {**result, "is_rank": True}
+        self._conclude()
+        return result
+
+    def stage_rank(self) -> Result:
+        """A rank's release names every rank's part, and those are known only now."""
+        rank, parts = given(given(self.node.prepared).rank), []
+        for other in map(self.ledger.outcome, rank.hosts):
+            theirs = other.prepared.rank if other and other.prepared else None
+            if theirs is None:  # the plan says why
+                return None
+            parts.append(theirs.parts[theirs.number])
+        if parts != rank.parts:
+            self._stage(requests.with_parts(self._request, parts))
+        self._conclude()
+        return {"changed": parts != rank.parts}
+
+    @staticmethod
+    def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
+        act = deploys.deploy({node.host: node.prepared for node in nodes if node.prepared}, settings.label)
+        return Plan(act, undoes=settings.on_failure == "undo")
+
+    def _stage(self, request: Request) -> dict[str, Any]:
+        result = self.link.stage(request)
+        if request.packs_are_unset and (lost := [each for each in result["differences"] if each.startswith("pack ")]):
+            raise FleetError(
+                f"vllm_packs is not set, and the node's release has packs ({', '.join(lost)}), so nothing was stopped. "
+                "List them, or write `vllm_packs: []` for the vendor's files."
+            )
+        self.node.kernels = records.Rehearsed(result["left_out"], [])
+        self._take(codec.decode(Prepared, result))
+        return {name: result[name] for name in ("changed", "diff", "node") if name in result}
+
+    def _conclude(self) -> None:
+        prepared = given(self.node.prepared)
+        self._announce()
+        if prepared.only_checks:
+            self.node.progress = Progress.IDLE
+            if not (self.link.check_mode or self.settings.rehearse_only):
+                self._recheck(prepared)
+
+    def _recheck(self, prepared: Prepared) -> None:
+        """The server stays in service, whatever its new checks find."""
+        checks, limit = verification.choose(given(prepared.brief)), self.settings.request_timeout
+        questions = Questions(prepared.release, prepared.snapshot.pid, checks, limit, limit)
+        self.node.prepared = replace(prepared, todo=[])
+        try:
+            verification.conclude(self.link.wait(questions, acceptance.recheck), checks, verification.Limits(limit))
+        except FleetError as error:
+            self.node.fail(str(error))
+        self.link.ask(acceptance.rechecked, str(prepared.release), not self.node.failure)
+
+
+class Rollback(Verb):
+    intent, done = Intent.ROLLBACK, "restored"
+
+    def begin(self) -> Result:
+        libraries.require("jmespath")  # verify needs it, and by then the old server has stopped
+        self.node.reading = self.link.ask(status.read_deploys, self.link.expected)
+        self.node.snapshot = self.node.reading.snapshot
+        return {}
+
+    def stage_earlier(self) -> Result:
+        """Once the fleet has chosen the deploy to return to."""
+        act, reading, chosen = self.plan.act, self.node.reading, self.settings
+        as_of = deploys.as_of(act, reading) if act and reading and not self.node.failure else None
+        if act is None or reading is None or as_of is None:
+            return None
+        allows = (chosen.overwrite_edits, chosen.force_restart, chosen.rehearse_only, chosen.allow_unauthenticated)
+        result = self._take(self.link.ask(kept.stage_rollback, records.Rollback(act, as_of, reading.commit, *allows)))
+        self._announce()
+        return result
+
+
+class Remove(Verb):
+    reads, has_secrets, intent, starts = Stopping, False, Intent.REMOVE, False
+
+    def begin(self) -> Result:
+        # All at once, and one node's refusal is no reason to keep the others.
+        self.node.settings = replace(self.settings, batch_size="100%", failure_budget="100%")
+        return self._take(self.link.ask(removal.stage_removal, self.link.expected, self.settings.overwrite_edits))
+
+    def end(self) -> None:
+        self.link.ask(removal.remove, self.settings.overwrite_edits, self.settings.drain_timeout)
+        self.node.snapshot, self.node.turn.needs_closing = None, False
+
+    @staticmethod
+    def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
+        return Plan(deploys.unordered(Intent.REMOVE), has_canaries=False)
+
+    @classmethod
+    def verdict(cls, node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
+        return Verdict("removed" if plan.rolls else "would change", f"{len(prepared.changes)} files restored")
+
+
+class Status(Verb):
+    reads, has_secrets = Looking, False
+
+    def begin(self) -> Result:
+        node, reading = self.node, self.link.ask(status.describe, self.link.expected)
+        node.reading, node.snapshot, found = reading, reading.snapshot, reading.status
+        node.kernels = records.Rehearsed(found.left_out, [])
+        node.verdict = Verdict("ok", f"release {found.release}" if found.release else "never deployed")
+        if problem := wording.status_problem(found, self.settings.fail_on_drift):
+            node.fail(problem)
+        return {}
+
+
+class Logs(Verb):
+    reads = Looking
+
+    def begin(self) -> Result:
+        log = self.link.ask(status.log, self.link.expected, self.settings.log_lines)
+        lines = [f"{self.node.host} | {line}" for line in log.text.splitlines()]
+        self.node.verdict = Verdict("ok", f"{len(lines)} lines", log.release, lines, {"log": log.text})
+        return {}
+
+
+VERBS: dict[str, type[Verb]] = {each.__name__.lower(): each for each in (Deploy, Rollback, Remove, Status, Logs)}
+
+
+def of(node: Outcome) -> type[Verb]:
+    return VERBS.get(node.verb, Verb)
