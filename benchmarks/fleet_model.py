@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
+import statistics
 import subprocess
 import time
 from pathlib import Path
@@ -45,8 +47,11 @@ def _bring(model: Path, count: int) -> tuple[float, int]:
     return expect(run, "changed=1", count).seconds, network.bytes_sent() - before
 
 
-def _largest_process_mib(model: Path) -> float:
-    """Over the local connection, where a node's processes are the playbook's children too."""
+def _locally(model: Path) -> tuple[float, float]:
+    """The seconds, and the largest process in MiB. Over this connection a node's are the playbook's children too."""
+    shutil.rmtree(f"{model}-node", ignore_errors=True)
+    os.sync()
+    start = time.perf_counter()
     variables = {**_source(model), "vllm_state_dir": f"{model}-node", "vllm_address": "127.0.0.1"}
     variables["ansible_python_interpreter"] = str(CONTROLLER / "bin" / "python")
     playbook, log = model.with_suffix(".yml"), model.with_suffix(".log")
@@ -58,7 +63,19 @@ def _largest_process_mib(model: Path) -> float:
         _, child.returncode, usage = os.wait4(child.pid, 0)
     if child.returncode or "changed=1" not in log.read_text():
         raise ToolError(f"The model was not brought:\n{tail(log.read_text(), 60)}")
-    return usage.ru_maxrss / 1024
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def small_files(folder: Path, rounds: int) -> None:
+    """Over the local connection, whose calls are cheapest, so that the work for each file counts most."""
+    models = [_write_model(folder / f"files-{count}", SHARDS) for count in (10, 1000)]
+    for model, count in zip(models, (10, 1000)):
+        further = count - len(os.listdir(model))
+        for number in range(further):
+            (model / f"voice-{number}.pt").write_bytes(os.urandom(64 * MIB // further))
+    pairs = [[_locally(model)[0] for model in models] for _ in range(rounds)]
+    show("68 MiB in 10 files, and in 1,000", ", ".join(f"{statistics.median(each):.1f} s" for each in zip(*pairs)))
+    judge("the second, relative to the first", statistics.median(many / few for few, many in pairs), "x", 2)
 
 
 def _hashing(model: Path) -> float:
@@ -72,7 +89,8 @@ def _hashing(model: Path) -> float:
 
 
 def measure(folder: Path, rounds: int) -> None:
-    """Once, whatever `rounds` says: the limit leaves little spread."""
+    """The large model goes once, whatever `rounds` says: the limit leaves little spread."""
+    small_files(folder, rounds)
     print(f"A model of {SIZE_MIB} MiB, at {LIMIT_MIB} MiB a second for each sender")
     model, small = _write_model(folder / "model", SIZE_MIB), _write_model(folder / "small", SIZE_MIB // 8)
     (one, _), (fleet, sent) = _bring(model, 1), _bring(model, NODES)
@@ -80,6 +98,6 @@ def measure(folder: Path, rounds: int) -> None:
     judge(f"{NODES} nodes, relative to one", fleet / one, "x", 5)
     judge("sent by the origin, relative to the model's size", sent / MIB / SIZE_MIB, "x", 1.05)
     judge("hashing on one core, relative to sha256sum's speed", _hashing(model), "x", 0.8, at_least=True)
-    few, many = _largest_process_mib(small), _largest_process_mib(model)
+    few, many = _locally(small)[1], _locally(model)[1]
     show("the largest process, for an eighth of the model and for all", f"{few:.0f} MiB, {many:.0f} MiB")
     judge("the second, relative to the first", many / few, "x", 1.1)
