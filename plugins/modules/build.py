@@ -63,7 +63,7 @@ received:
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import STATE_DIR, conclude
-from ..module_utils._operations.preparation import provide_kernels
+from ..module_utils._operations.build import provide_kernels
 from ..module_utils._store.store import Store
 
 

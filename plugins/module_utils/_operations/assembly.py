@@ -18,7 +18,7 @@ from .._files.kernels.trials import Trials
 from .._files.plan import Plan
 from .._files.session import Session, open_session
 from .._files.survey import SERVICE
-from .._model import patched as model_view
+from .._model import patched
 from .._model.hashes import Hashes
 from .._records import identity
 from .._records.release import PackUsed, Release
@@ -159,7 +159,7 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
         roots=roots,
         blobs=[],
         kernels=[planned["key"] for planned in kernels],
-        server=model_view.serving(described, roots) if described else None,
+        server=patched.serving(described, roots) if described else None,
         env=env,
         imports=plan.imports,
         checks=request.checks,

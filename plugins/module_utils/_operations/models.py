@@ -8,8 +8,7 @@ from typing import Iterator
 
 from .._base import children, paths
 from .._base.errors import FleetError, refuse
-from .._model import contents, named, numbers
-from .._model import patched as view
+from .._model import contents, named, numbers, patched
 from .._model.contents import Parts
 from .._model.hashes import Hashes
 from .._records.release import Release, Server
@@ -105,7 +104,7 @@ def has_other_shape(release: Release) -> bool:
 
 def changed_parts(release: Release, hashes: Hashes, patiently: bool = True) -> list[str]:
     """Those whose files are not the recorded ones, as an operator would call them."""
-    changed = {contents.MODEL} if has_other_shape(release) or view.has_other_originals(release) else set()
+    changed = {contents.MODEL} if has_other_shape(release) or patched.has_other_originals(release) else set()
     recorded = [(release.contents, _core(release))] if release.contents and not changed else []
     if release.further_contents is not None and not changed:
         recorded.append((release.further_contents, _further(release, hashes.store)))

@@ -19,7 +19,7 @@ from .._files.kernels import trials
 from .._files.kernels.spec import Planned
 from .._files.kernels.trials import Trials
 from .._files.mirror import Files, Mirror
-from .._model import patched as model_view
+from .._model import patched
 from .._probe.selection import offered_gpus, selecting
 from .._records.release import Release
 from .._records.request import Request
@@ -180,7 +180,7 @@ def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float
             raise FleetError("The node has changed since this release was staged. Run the deploy again.")
         refuse("These kernels are not built. Run the deploy again:", (planned["name"] for planned in assembly.unbuilt))
         assembly.store_contents()
-        refuse("The release failed its rehearsal, and nothing was changed:", model_view.problems(release))
+        refuse("The release failed its rehearsal, and nothing was changed:", patched.problems(release))
         self_test = can_self_test(entry.kernels, request, release, first_of_kind)
         with rehearsing(changes, request.python, release, timeout) as trial:
             if trial.leaves_out_one_of(entry.kernels):
