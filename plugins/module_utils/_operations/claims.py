@@ -16,6 +16,7 @@ from .._records.release import Release
 from .._slot import holder
 from .._slot.slot import Slot
 from .._supervisor import accounts, neighbours
+from .._supervisor.registry import supervisor_of
 
 HEADLINE = "Two servers would be in each other's way on this machine, so nothing was stopped:"
 
@@ -44,7 +45,7 @@ def of(slot: Slot, release: Release, facts: Mapping[str, Any]) -> Claim:
         os.path.realpath(slot.store.folder),
         str(ports.resolve(server.host)),  # the controller compares it
         server.port,
-        server.name if server.unit else None,
+        server.name if supervisor_of(slot.store, server).has_unit else None,
         release.root if release.imported == release.root else None,
         [card["index"] for card in cards],
         _share(server.args, release.root),

@@ -20,6 +20,7 @@ from .._files.kernels.spec import Planned
 from .._files.kernels.trials import Trials
 from .._files.mirror import Files, Mirror
 from .._model import patched
+from .._model.contents import MODEL
 from .._probe.selection import offered_gpus, selecting
 from .._records.release import Release
 from .._records.request import Request
@@ -31,8 +32,7 @@ from .._store import entries
 from .._store.store import Store
 from .._supervisor import accounts, registry
 from . import rehearsal_helper
-from .assembling import assembled
-from .assembly import kernel_cache
+from .assembly import assemble, kernel_cache
 
 SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
 
@@ -88,7 +88,7 @@ class Rehearsal:
         request = {
             "compile": [path for path in self.preview.changed if path.endswith(".py")],
             "removed": [top.split(".")[0] for top in self.preview.removed],
-            "models": [server.model] if server and server.model_id else [],
+            "models": [server.model] if server and MODEL in self.release.contents else [],
             "imports": self.release.imports,
             "argv": server.argv[2:] if server else None,
             "flags": server.args if server else {},
@@ -173,8 +173,8 @@ def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float)
 def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> dict[str, Any] | None:
     """None if one more optional kernel has to be left out."""
     request = given(staged.load(Slot(store), release_id, Intent.DEPLOY).request)
-    with assembled(request, read_only=False) as (slot, assembly, __):
-        release, changes = assembly.release, assembly.changes
+    with assemble(request, read_only=False) as assembly:
+        slot, release, changes = assembly.slot, assembly.release, assembly.changes
         entry = staged.load(slot, release_id, Intent.DEPLOY)
         if release.id != release_id:
             raise FleetError("The node has changed since this release was staged. Run the deploy again.")

@@ -12,7 +12,6 @@ from .._base.errors import FleetError, refuse
 from .._engine import argv, parallelism, reading, traits
 from .._engine.dialect import Dialect
 from .._files.tree import Tree
-from .._model.identity import model_id
 from .._probe.node import vllm_folder
 from .._probe.platforms import service_environment
 from .._records.release import Rank, Server
@@ -41,11 +40,6 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
             "vllm_model is not set. Set it to the model's folder on the node, or to its name on a hub. "
             "In vllm_command, put the model right after `serve`."
         )
-    if not 0 < given.port < 65536:
-        raise FleetError(f"vllm_port is {given.port}. Give a number from 1 to 65535.")
-    for variable, value in (("vllm_service_name", given.name), ("vllm_user", given.user or "unset")):
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", value):
-            raise FleetError(f"{variable} is {value!r}. Use letters, digits, dots, dashes and underscores.")
     dialect = Dialect(tree.read)
     # Verify would find it too, but only after the server had been open to all.
     binds_everywhere = dialect.binds_everywhere
@@ -57,8 +51,6 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
     flags, passed = reading.read(given.args, dialect)
     unreachable = reading.unreachable(flags) if supervisor.serves_here else ()
     refuse("The server's flags cannot be used:", [*unreachable, *reading.relative_paths(model, flags)])
-    if given.hang_timeout < 0:
-        raise FleetError(f"vllm_hang_timeout is {given.hang_timeout}. Give a number of seconds, or 0 for none.")
     if given.hang_timeout and flags.get("disable-log-stats"):
         raise FleetError("vllm_hang_timeout reads the server's metrics. Take disable_log_stats out of vllm_args.")
     if request.node["platform"] != "cpu" and flags.get("device") != "cpu":
@@ -85,8 +77,6 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         rank=rank,
     )
     words = [part for word in [*server.argv, *used_paths] for part in word.split(os.pathsep)]
-    server = replace(server, model_id=model_id(model) if supervisor.serves_here else None)
-    server = replace(server, unit=supervisor(tree.survey.store, server).render(words))
     return replace(server, needs_tmp=needs_tmp(flags, [tree.survey.store.folder, *words]))
 
 
@@ -97,8 +87,6 @@ def needs_tmp(flags: Mapping[str, Any], used_paths: list[str]) -> bool:
 
 
 def _rank(asked: RankRequest) -> Rank:
-    if not 0 < asked.port < 65535:
-        raise FleetError(f"vllm_replica_port is {asked.port}. Give a number from 1 to 65534.")
     return Rank(asked.replica, asked.hosts, asked.number, asked.head, asked.port)
 
 
@@ -136,7 +124,5 @@ def hand_started(request: Request, successor: Server | None) -> Server | None:
         hang_timeout=0,
         rank=None,
         needs_tmp=False,
-        unit=None,
-        model_id=None,
         commands={"stop": given.stop, "start": given.start},
     )

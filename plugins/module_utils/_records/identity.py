@@ -41,7 +41,7 @@ class Identity:
 
 def as_run(server: Server) -> Server:
     """Without what is only read from its command or from the node, which a later collection may read better."""
-    return replace(server, args={}, groups=[], reuses_address=False, needs_tmp=False, unit=None, model_id=None)
+    return replace(server, args={}, groups=[], reuses_address=False, needs_tmp=False)
 
 
 def is_same(one: Release, other: Release) -> bool:

@@ -43,8 +43,6 @@ class Server:
     hang_timeout: int = 0
     rank: Optional[Rank] = None
     needs_tmp: bool = False  # the node's own, where its manager would give it a private one
-    unit: Optional[str] = None
-    model_id: Optional[str] = None
 
     @property
     def is_headless(self) -> bool:

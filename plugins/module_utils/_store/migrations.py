@@ -38,7 +38,7 @@ def service(stored: Any) -> Any:
 
 
 def _server(stored: dict[str, Any]) -> dict[str, Any]:
-    kept = stored
+    kept = {name: value for name, value in stored.items() if name not in ("unit", "model_id")}
     return {**kept, "needs_tmp": True} if "PrivateTmp=no" in str(stored.get("unit")) else kept
 
 

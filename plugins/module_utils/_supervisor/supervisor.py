@@ -17,15 +17,12 @@ class Supervisor(ABC):
     serves_here: ClassVar[bool] = True
     # False for a server that we did not describe. Nothing shows which files it runs, or which processes are its own.
     runs_launcher: ClassVar[bool] = True
+    has_unit: ClassVar[bool] = False  # whose name no other server on the machine may have
     default_user: ClassVar[str | None] = None
 
     def __init__(self, store: Store, server: Server) -> None:
         self.store = store
         self.server = server
-
-    def render(self, used_paths: Sequence[str]) -> str | None:
-        """The unit that goes into the release, if there is one."""
-        return None
 
     def check(self) -> None:  # noqa: B027
         """Refuse, before anything is stopped, if this supervisor cannot be used here."""

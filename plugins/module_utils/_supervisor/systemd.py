@@ -33,10 +33,12 @@ if env.get("HOME", "").startswith("/tmp/"):
     os.makedirs(env["HOME"], exist_ok=True)
 os.execve(argv[0], argv, env)
 """
+_RUNS = re.compile(r"(?m)^User=.*|^ExecStart=|(?<= -IS ).* serve$")
 _SLACK = 120  # seconds for systemd itself
 
 
 class Systemd(Supervisor):
+    has_unit = True
     default_user = "vllm"
 
     @property
@@ -51,10 +53,12 @@ class Systemd(Supervisor):
     def _mark(self) -> str:
         return self.store.path("launcher").replace("%", "%%")
 
-    def render(self, used_paths: Sequence[str]) -> str:
-        return unit.render(self.server, self.store, used_paths)
+    @property
+    def text(self) -> str:
+        return unit.render(self.server, self.store)
 
     def check(self) -> None:
+        unit.render(self.server, self.store)  # refuses a path that systemd cannot run from
         if not systemctl.is_running():
             raise FleetError("systemd is not running on this node. Set vllm_service_manager to process.")
         if os.geteuid() != 0:
@@ -69,15 +73,17 @@ class Systemd(Supervisor):
         self, argv: Sequence[str], timeout: float, env: Mapping[str, str], folder: str, account: Account | None
     ) -> Finished:
         """systemd itself starts the interpreter, as it will for the server, so SELinux and AppArmor have their say."""
-        settings = confines(self.server.unit or "", _drop_ins(self.unit))
+        settings = confines(self.text, _drop_ins(self.unit))
         return _run_once(Unit(f"fleetops-vllm-rehearsal-{self.server.name}"), settings, argv, timeout, env, folder)
 
     def is_installed(self) -> bool:
-        return systemctl.text(self.unit.file) == self.server.unit and self.unit.show("UnitFileState") == ["enabled"]
+        """Whether the unit runs our launcher. `install` mends any other line without a restart."""
+        ours, found = (_RUNS.findall(each or "") for each in (self.text, systemctl.text(self.unit.file)))
+        return found == ours and self.unit.show("UnitFileState") == ["enabled"]
 
     def install(self, needed_paths: Sequence[str]) -> bool:
         mounts = unit.drop_in([self.store.folder, *needed_paths])
-        return self.unit.install({self.unit.file: self.server.unit or "", self.drop_in: mounts})
+        return self.unit.install({self.unit.file: self.text, self.drop_in: mounts})
 
     def uninstall(self) -> None:
         if self.unit.is_ours(self._mark):

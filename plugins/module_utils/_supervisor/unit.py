@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from typing import Iterable
 
-from .._base import paths
-from .._engine import parallelism
 from .._records.release import Server
 from .._store.store import Store
 from .systemctl import HEADER, is_plain, word
@@ -25,7 +23,7 @@ ExecStartPre=-+/bin/sh -c 'exec >/dev/null 2>&1; command -v nvidia-smi || exit 0
 
 
 def drop_in(used_paths: Iterable[str]) -> str:
-    """What a boot needs, and the file systems behind links too. It is in no release, so it restarts nothing."""
+    """What a boot needs, and the file systems behind links too."""
     folders = set()
     for path in (spell(used) for used in used_paths for spell in (os.path.normpath, os.path.realpath)):
         while not is_plain(path):
@@ -35,11 +33,9 @@ def drop_in(used_paths: Iterable[str]) -> str:
     return f"{HEADER}\n[Unit]\n{mounts}{_NVIDIA}"
 
 
-def render(server: Server, store: Store, used_paths: Iterable[str]) -> str:
-    """This text is part of a release's id: any change, even to a comment, restarts every fleet. Use a drop-in."""
+def render(server: Server, store: Store) -> str:
+    """It is in no release. A change reaches a node with its next deploy, and its server at the next start."""
     launcher = f"{word(server.argv[0])} -IS {word(store.path('launcher'))}"
-    needs_tmp = any(paths.is_within(path, tmp) for path in (store.folder, *used_paths) for tmp in ("/tmp", "/var/tmp"))
-    needs_tmp |= parallelism.uses_ray(server.args)  # its cluster's sockets are in /tmp/ray
     mounts = [store.folder, *(path for path in [server.model] if path and path.startswith("/"))]
     return f"""{HEADER}
 [Unit]
@@ -74,7 +70,7 @@ NoNewPrivileges=yes
 ProtectSystem=full
 ProtectHome=read-only
 ReadWritePaths={word(store.path("home"))} {word(store.path("run"))}
-PrivateTmp={"no" if needs_tmp else "yes"}
+PrivateTmp={"no" if server.needs_tmp else "yes"}
 ProtectControlGroups=yes
 ProtectKernelModules=yes
 ProtectKernelTunables=yes
