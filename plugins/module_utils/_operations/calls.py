@@ -8,11 +8,13 @@ from typing import Any, Callable, List, Mapping, get_type_hints
 
 from .._base import state_folder
 from .._records.calls import Rehearsed
+from .._slot import staged
 from .._slot.holder import Run
+from .._slot.slot import Slot
 from .._store import codec
 from .._store.store import Store
 from .._verify.snapshot import Patience
-from . import acceptance, borrowing, kept, migration, rehearsal, removal, revert, status, switch
+from . import acceptance, borrowing, kept, migration, models, rehearsal, removal, revert, status, switch
 from .visit import Visit
 
 
@@ -28,6 +30,7 @@ class Call:
 def rehearse(visit: Visit, release: str, first_of_kind: bool, timeout: float) -> Rehearsed:
     result = rehearsal.rehearse(visit.store, release, first_of_kind, timeout)
     visit.said.warnings += result["warnings"]
+    models.read_ahead(staged.load(Slot(visit.store), release).release)
     return codec.decode(Rehearsed, result)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Iterator
 
@@ -11,6 +12,7 @@ from .._base.errors import FleetError, refuse
 from .._model import contents, named, numbers, patched
 from .._model.contents import Parts
 from .._model.hashes import Hashes
+from .._probe import machine
 from .._records.release import Release, Server
 from .._slot import credentials
 from .._slot.slot import Slot
@@ -20,6 +22,7 @@ from .._store.store import Store
 from .._supervisor import accounts
 from .._supervisor.registry import serves
 
+_ROOM = 0.8  # of the available memory
 _NEW_ACCOUNT = children.Account(65534, 65534, [])  # like one that is yet to be made, it owns nothing
 _NAME_UNREADABLE = 'for file; do test -r "$file" || printf "%s\\n" "$file"; done'
 
@@ -60,6 +63,16 @@ def as_it_is(release: Release, hashes: Hashes) -> Release:
         numbers=numbers.digested(whole, hashes.of(files)),
         shape=None,
     )
+
+
+def read_ahead(release: Release) -> None:
+    """Into the kernel's cache, while the old server still serves, if the model fits there. It only saves time."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        files = contents.paths(_core(release))
+        for file in files if contents.size(files) < _ROOM * (machine.available_mib() << 20) else ():
+            with open(file, "rb") as stream:
+                while os.sendfile(nowhere.fileno(), stream.fileno(), None, 1 << 30):
+                    pass
 
 
 def refuse_unusable(release: Release, is_to_start: bool) -> None:

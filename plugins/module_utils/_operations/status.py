@@ -22,7 +22,7 @@ from .._supervisor.supervisor import Supervisor
 from .._verify import snapshot
 from .._verify.examination import log_tail
 from .._verify.snapshot import Health, Patience, Snapshot
-from . import obstacles
+from . import edits, obstacles
 from .visit import Visit
 
 
@@ -128,6 +128,9 @@ def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
     drift = [each._asdict() for each in survey.drift()]
     drift += [{"path": base.path, "kind": "upgraded"} for base in survey.held() if base.replaced and not base.drift()]
     release = slot.release(service.release) if service.release else None
+    known = {each["path"] for each in drift}
+    unmanaged = edits.find(slot, survey, release) if release else []
+    drift += [each._asdict() for each in unmanaged if each.path not in known]
     packs = release.packs if release else []
     status = Status(
         release=service.release,

@@ -144,6 +144,7 @@ class _Switching:
         if serves(self.server):
             accounts.prepare(self.store, self.server)
             reserve.set_aside(slot, changes)
+            models.read_ahead(release)
 
     def _know_old_release(self) -> None:
         """What a new release is compared with, and reverts to."""

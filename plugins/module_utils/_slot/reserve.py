@@ -8,6 +8,7 @@ import shutil
 from .._base import durable
 from .._base.errors import FleetError
 from .._files.changes import Changes
+from . import caches
 from .slot import Slot
 
 FILE = "reserve"
@@ -36,6 +37,7 @@ def use(slot: Slot) -> None:
         return
     if slot.supervisor:  # the end of the log is in the run's report
         slot.supervisor.drop_logs()
-    for folder in (slot.store.path("run"), slot.store.path("home", "caches", slot.service.release or "")):
+    failed = slot.kept_release(slot.service.release)
+    for folder in (slot.store.path("run"), slot.store.path(*caches.FOLDER, caches.name(failed) if failed else "")):
         if os.path.isdir(folder) and not os.path.islink(folder):
             shutil.rmtree(folder)

@@ -73,7 +73,7 @@ def contents(roots: Mapping[str, RootRecord]) -> set[str]:
 def collect(store: Store, state: State, owner: str, keep: Collection[str], also: Iterable[str] = ()) -> list[Contents]:
     """Delete this owner's records but those named in `keep`, then all content that nothing needs. Returns the rest."""
     kept = []
-    for name in _records(store):
+    for name in records(store):
         if name in keep or _is_anothers(store, name, owner, state):
             kept.append(load(store, Contents, name))
         else:
@@ -93,20 +93,20 @@ def _is_anothers(store: Store, name: str, owner: str, state: State) -> bool:
 
 def newest_first(store: Store) -> list[Contents]:
     """Every sound record."""
-    names = sorted(_records(store), key=lambda name: -os.path.getmtime(store.path("releases", name + ".json")))
+    names = sorted(records(store), key=lambda name: -os.path.getmtime(store.path("releases", name + ".json")))
     return list(filter(None, (store.read_disposable(Contents, "releases", name + ".json") for name in names)))
 
 
 def stored(store: Store) -> list[str]:
     """The ids."""
-    return sorted(set(map(_id_of, _records(store))))
+    return sorted(set(map(_id_of, records(store))))
 
 
 def _id_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _records(store: Store) -> list[str]:
+def records(store: Store) -> list[str]:
     return [name[: -len(".json")] for name in _names(store.path("releases")) if name.endswith(".json")]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from ...module_utils._operations.edits import AS_FOUND
 from ...module_utils._operations.status import Status
 from ...module_utils._operations.todo import Prepared
 from ...module_utils._verify.agreement import Agreement
@@ -99,7 +100,8 @@ def status_problem(status: Status, fail_on_drift: bool) -> str | None:
         problems.append(
             f"The server {_ill(status.health)}. The logs playbook shows why, and a deploy restarts it.{held}"
         )
-    if status.drift and fail_on_drift:
-        files = "".join(f"\n- {each['path']} was {each['kind']}" for each in status.drift)
-        problems.append(f"Managed files have drifted. A deploy repairs them:{files}")
+    drift = [each for each in status.drift if each["kind"] != AS_FOUND]
+    if drift and fail_on_drift:
+        files = "".join(f"\n- {each['path']} was {each['kind']}" for each in drift)
+        problems.append(f"Files have drifted. A deploy repairs patched ones, and a reinstall the others:{files}")
     return "\n".join(problems) or None

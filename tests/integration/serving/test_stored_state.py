@@ -166,8 +166,8 @@ def test_a_migration_that_is_killed_at_any_write_loses_nothing(fleet_of):
     stored = shutil.copytree(node.state, fleet.folder / "stored", ignore=live)
 
     def deploy(*fault):
-        for name in ("releases", "witness"):
-            shutil.rmtree(node.state / name)
+        for file in [*node.state.glob("releases/*"), *node.state.glob("witness/*.py*"), *node.state.glob("*.json*")]:
+            file.unlink()
         shutil.copytree(stored, node.state, dirs_exist_ok=True)
         return faults.run(lambda: fleet.play("deploy", **first), [node.state], *fault)
 
