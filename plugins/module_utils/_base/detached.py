@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
+import select
 import sys
 import traceback
 from typing import Any, Callable
@@ -13,8 +14,8 @@ from .errors import FleetError
 from .module import explain
 
 
-def run(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Run `work` in a session of its own and wait for it. If we are killed, it goes on."""
+def run(work: Callable[[], dict[str, Any]], meanwhile: Callable[[], object] = tuple) -> dict[str, Any]:
+    """Run `work` in a session of its own and wait for it. If we are killed, or `meanwhile` raises, it goes on."""
     reader, writer = os.pipe()
     child = os.fork()
     if child == 0:
@@ -29,6 +30,8 @@ def run(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     os.close(writer)
     os.waitpid(child, 0)
     with open(reader, encoding="utf-8") as stream:
+        while not select.select([stream], [], [], 0.5)[0]:
+            meanwhile()
         text = stream.read()
     if not text:
         raise FleetError("The work on the node was killed before it ended. Run again, which finishes or undoes it.")
@@ -38,11 +41,16 @@ def run(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return dict(outcome["result"])
 
 
-def leave_running(work: Callable[[], None]) -> None:
-    """Start `work` in a session of its own, to go on after this module has ended."""
+def keep_sources() -> None:
+    """For work that goes on after this module has ended: Ansible then deletes our files, and a start needs some."""
     for name, module in list(sys.modules.items()):
         if name.startswith(__name__.rsplit(".", 2)[0] + ".") and not hasattr(module, "__path__"):
-            inspect.getsource(module)  # which remembers it: Ansible deletes our files, and a start needs some
+            inspect.getsource(module)  # which remembers it
+
+
+def leave_running(work: Callable[[], None]) -> None:
+    """Start `work` in a session of its own, to go on after this module has ended."""
+    keep_sources()
     child = os.fork()
     if child == 0:
         try:

@@ -1,4 +1,4 @@
-"""The server that a node is meant to run, as monitoring needs to know it. One that is down counts too."""
+"""The server that a node is meant to run, as monitoring needs to know it. One that has died counts too."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Target:
 
 def read(slot: Slot) -> Target | None:
     service, server = slot.service, slot.service.installed
-    if not (server and serves(server) and service.release) or server.is_headless:
+    if not (server and serves(server) and service.release) or server.is_headless or service.stop:
         return None
     deploys = filter(None, (*service.history, *history.standing(service.history), slot.unfinished))
     labels = [deploy.label for deploy in deploys if deploy.release == service.release]

@@ -18,6 +18,7 @@ class Phase(Enum):
     VERIFIED = "verified"
     IN_SERVICE = "in service"
     STOPPED = "stopped"  # it has a release without a server
+    KEPT_DOWN = "kept down"  # by an operator, also at a boot
 
     @property
     def is_unverified(self) -> bool:
@@ -29,6 +30,7 @@ class Move(Enum):
     FIND_FILES = "record the files as found"
     LEAVE = "leave service"
     STOP = "stop"
+    KEEP_DOWN = "be kept down"
     COMMIT = "commit a release"
     COMMIT_FILES = "commit files alone"
     START = "start"
@@ -46,6 +48,7 @@ MOVES: dict[Move, dict[Phase, Phase]] = {
     # An unverified phase stays through these two, so that no later run takes the release for a good one.
     Move.LEAVE: {phase: Phase.DRAINING if phase in (Phase.VERIFIED, Phase.IN_SERVICE) else phase for phase in Phase},
     Move.STOP: {phase: phase if phase.is_unverified else Phase.DRAINED for phase in Phase},
+    Move.KEEP_DOWN: dict.fromkeys(Phase, Phase.KEPT_DOWN),
     Move.COMMIT: dict.fromkeys(_STOPPING, Phase.COMMITTED),
     Move.COMMIT_FILES: dict.fromkeys(_STOPPING, Phase.STOPPED),
     Move.START: {Phase.COMMITTED: Phase.STARTED},

@@ -18,6 +18,8 @@ class Intent(Enum):
     DEPLOY = "deploy"
     ROLLBACK = "rollback"  # an operator's
     REVERT = "revert"  # the node's own, after a failure
+    RESTART = "restart"  # of the last good release, also after a stop
+    STOP = "stop"
     REMOVE = "remove"
 
 
@@ -74,6 +76,15 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Stop:
+    """An operator's. It stands until a server is verified here again."""
+
+    who: str
+    time: float
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Service:
     release: Optional[str]  # whose files are committed
     phase: Phase
@@ -88,6 +99,7 @@ class Service:
     rollback: Optional[Act] = None  # the latest
     on_other_model: bool = False  # a revert started it, when its model had been changed in place
     credentials: Optional[str] = None  # a digest of the certificates that it was started with, if that is known
+    stop: Optional[Stop] = None
 
 
 EMPTY = Service(None, Phase.NEW, None, None, 0, [], None, {})
@@ -95,8 +107,3 @@ EMPTY = Service(None, Phase.NEW, None, None, 0, [], None, {})
 
 def read_service(stored: object, path: str) -> Service:
     return EMPTY if stored is None else decoded(Service, migrations.service(stored), path)
-
-
-def act_at(time: float, label: str) -> Act:
-    """For a module that is called on its own. It names a deploy, and the staged release says what is intended."""
-    return Act(Intent.DEPLOY, f"{time:.3f}", time, label)

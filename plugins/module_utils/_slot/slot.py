@@ -12,7 +12,7 @@ from .._files.session import settle
 from .._records import phases
 from .._records.phases import Move, Phase
 from .._records.release import Release, Server
-from .._records.service import EMPTY, Act, Attempt, Checkpoint, Deploy, Intent, read_service
+from .._records.service import EMPTY, Act, Attempt, Checkpoint, Deploy, Intent, Stop, read_service
 from .._store import codec, releases
 from .._store.migrations import SERVICE_FORMAT
 from .._store.records import State
@@ -141,6 +141,13 @@ class Slot:
                 supervisor.uninstall()
                 self._save(installed=None)
 
+    def keep_down(self, stop: Stop) -> None:
+        """End the server so that no boot starts it. It stays `installed`, and so keeps its port and its key."""
+        self._save(Move.KEEP_DOWN, stop=stop, attempt=None)
+        if self.supervisor:
+            self.supervisor.stop()
+            self.supervisor.uninstall()
+
     def install(self, server: Server) -> Supervisor:
         """Before the commit, so that a node that reboots in the middle of it runs the recovery."""
         self._save(installed=server)
@@ -171,6 +178,7 @@ class Slot:
         self._set(
             Move.VERIFY,
             last_good=release_id,
+            stop=None,
             history=deploys,
             attempt=replace(attempt, deploy=deploy),
             records=self._records_with(release_id, attempt.record),
