@@ -417,9 +417,9 @@ vllm_health:
       min: 0
 
 vllm_router:
-  short_description: Run vllm-router under systemd, as one endpoint for the servers that name this host
+  short_description: Run HAProxy under systemd, as one endpoint for the servers that name this host
   description: >-
-    Its members are the inventory's hosts whose C(vllm_router_host) is this host, and its key is their C(vllm_api_key).
+    Its members are the inventory's hosts whose C(vllm_router_host) is this host, and its keys are their C(vllm_api_key).
     Set these variables in the inventory, for the router's host. The task files C(take_out) and C(put_back) run for a
     server's host.
   options:
@@ -439,11 +439,13 @@ vllm_router:
       max: 65535
       default: 8080
     vllm_router_allow_unauthenticated:
-      description: Allow an address other than loopback without a key. Any client can then add and remove workers.
+      description: Allow an address other than loopback without a key.
       type: bool
       default: false
     vllm_router_policy:
-      description: How vllm-router chooses a server for a request.
+      description: >-
+        How a request's server is chosen. C(consistent_hash) keeps a conversation on one server, for its prefix cache.
+        So does C(cache_aware), unless that server is far busier than another.
       type: str
       choices: [round_robin, random, power_of_two, cache_aware, consistent_hash]
       default: round_robin
@@ -458,31 +460,32 @@ vllm_router:
       max: 65535
       default: 29000
     vllm_router_request_timeout:
-      description: Seconds that a request through the router may take.
+      description: Seconds that a request may wait for a server to come up, and then for each part of its answer.
       type: int
+      min: 1
+      max: 86400
       default: 1800
     vllm_router_stop_timeout:
-      description: Seconds that running requests get when the router stops or restarts. It takes no new ones meanwhile.
+      description: Seconds that running requests get when the router is stopped. A change only reloads it.
       type: int
+      min: 1
       default: 30
     vllm_router_member_timeout:
-      description: Seconds that a run waits for the router to take a server, or to let go of one.
+      description: Seconds that a run waits for the router to take a server.
       type: float
       min: 0
       default: 60
-    vllm_router_python:
-      description: The interpreter that the router's environment is made from. The default is the first C(python3).
+    vllm_router_certificate:
+      description: A PEM file on the controller, with the router's certificate and its chain. With it, clients use TLS.
       type: str
-    vllm_router_runtime:
-      description: >-
-        Like C(vllm_runtime): C(lock) in place of the collection's own lock of vllm-router, and C(index) for a host that
-        downloads the wheel by itself.
-      type: dict
+    vllm_router_private_key:
+      description: A PEM file on the controller, with that certificate's key. It may be encrypted with Ansible Vault.
+      type: str
     vllm_router_service_name:
       description: The name of the systemd unit.
       type: str
       default: vllm-router
     vllm_router_state_dir:
-      description: The folder for the router's environment, settings and members. Nothing else may be in it.
+      description: The folder for the router's configuration, keys and members. Nothing else may be in it.
       type: str
       default: /var/lib/vllm-router

@@ -11,7 +11,7 @@ breaking_changes:
     the other patched packages once more. A deploy that lacks it is refused, so free that space first.
 bugfixes:
   - >-
-    ``vllm_runtime`` and the router's environment install with pip 26.3 or later on the controller, on nodes with Python
+    ``vllm_runtime`` installs with pip 26.3 or later on the controller, on nodes with Python
     3.8 or 3.9, and from a controller that has no pip, as under uv or pipx.
   - An install from ``vllm_runtime.index`` leaves the running server 256 MiB of disk, as other installs do.
   - The installed collection has ``locks`` and ``inventories/demo``, which its pages name.

@@ -40,6 +40,5 @@ security_fixes:
     with ``vllm_force_restart``. A release that holds another port beyond loopback fails. To allow one, name it in the
     flags or in ``vllm_env``, or set ``VLLM_HOST_IP`` to the node's address.
 bugfixes:
-  - The router no longer sends a failed request to its other servers. Run ``router.yml``, which restarts it.
   - "``remove`` leaves your own files in the state folder's ``logs`` and ``kernels``."
   - With a mistyped ``vllm_state_dir``, a run names the folder whose server has the port.

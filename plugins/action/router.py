@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
-from ansible.module_utils.common.validation import check_type_bool, check_type_int
+from ansible.errors import AnsibleError
 
 from ..module_utils._base.errors import FleetError
 from ..module_utils._router.membership import Move
-from ..module_utils._router.service import Order
-from ..module_utils._router.settings import Settings
+from ..module_utils._router.roster import TLS, Member, Running, Settings
+from ..module_utils._router.service import Order, Outcome
+from ..module_utils._slot import secrets
 from ..module_utils._store import codec
 from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._router import certificates
 from ..plugin_utils._router.members import Routing
-from ..plugin_utils._supply import runtimes
 
-LOCK = Path(__file__).resolve().parents[2] / "files" / "vllm-router.lock"
-TIMEOUT = 60
+SCRIPT = Path(__file__).resolve().parents[2] / "files" / "route.lua"
 
 
 class ActionModule(NodeAction):
@@ -27,6 +27,7 @@ class ActionModule(NodeAction):
         self.inventory = Routing(self.task_vars)
         steps: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
             "find": self._find,
+            "check": self._check,
             "present": self._install,
             "absent": self._remove,
             "locate": self._locate,
@@ -45,64 +46,93 @@ class ActionModule(NodeAction):
             raise FleetError(f"The run's limit leaves out every router. Add {' or '.join(routers)} to it.")
         return {"changed": False, "routers": routers}
 
+    def _check(self, args: dict[str, Any]) -> dict[str, Any]:
+        members = self.inventory.members(self.host)
+        lacks_haproxy = self._order("check", members).get("lacks_haproxy", False)
+        secured = [name for name, member in members.items() if member.is_secured]
+        return {"changed": False, "lacks_haproxy": lacks_haproxy, "secured": secured}
+
     def _install(self, args: dict[str, Any]) -> dict[str, Any]:
-        given, members = args["settings"], self.inventory.members(self.host)
-        if not members:
-            raise FleetError(f"No server names {self.host} as its router. Set vllm_router_host in the inventory.")
-        if given["state_dir"] != self.inventory.state_dir(self.host):
-            raise FleetError("Set vllm_router_state_dir in the inventory: a rollout looks there to find the router.")
-        wanted = {"lock": str(LOCK), **(given["runtime"] or {})}
-        runtime = runtimes.read(self, wanted, "vllm_router_runtime", "vllm-router")
-        options = {"state_dir": given["state_dir"], "secrets": self.inventory.key(list(members))}
-        ranks = [host for host in self.inventory.naming(self.host) if host not in members]
-        order = codec.encode(Order(self.host, _settings(given), members, ranks, self._timeout(self.host)))
-        self.call({**options, "step": "check", "call": order})
-        python = runtimes.provide(self, runtime, given, bool(self._task.check_mode))["python"]
-        result = self.call({**options, "step": "present", "call": {**order, "python": python}})
-        if "members" in result:
-            states = ", ".join(f"{name} {state}" for name, state in result["members"].items())
-            verb = "started" if result["restarted"] else "runs"
-            self.say(f"the router {verb} on {given['listen']}:{given['port']}: {states}")
-            if result["proved"]:
-                self.say(f"verified: {', '.join(result['proved'])}")
+        members = self.inventory.members(self.host)
+        for located in args.get("servers", []):
+            running = _running(located)
+            if running and running.certificates:
+                name = located["item"]
+                members[name] = Member(members[name].url, trust=certificates.trust(running.certificates, name))
+        result = self._order("present", members)
+        outcome = codec.decode(Outcome, result)
+        if outcome.members:
+            states = ", ".join(f"{name} {state}" for name, state in outcome.members.items())
+            place = f"{self.variables['vllm_router_listen']}:{self.variables['vllm_router_port']}"
+            self.say(f"the router {'started' if outcome.restarted else 'runs'} on {place}: {states}")
+        if outcome.proved:
+            self.say(f"verified: {', '.join(outcome.proved)}")
         return result
 
+    def _order(self, step: str, members: dict[str, Member]) -> dict[str, Any]:
+        if not members:
+            raise FleetError(f"No server names {self.host} as its router. Set vllm_router_host in the inventory.")
+        if self.variables["vllm_router_state_dir"] != self.inventory.state_dir(self.host):
+            raise FleetError("Set vllm_router_state_dir in the inventory: a rollout looks there to find the router.")
+        ranks = [host for host in self.inventory.naming(self.host) if host not in members]
+        settings, timeout = self.variables.record(Settings, "router_"), self.variables["vllm_router_member_timeout"]
+        order = Order(self.host, settings, members, ranks, timeout)
+        return self._tell(self.host, step, order, self.inventory.keys(members), self._certificate())
+
+    def _certificate(self) -> str:
+        names = ("vllm_router_certificate", "vllm_router_private_key")
+        if not any(self.variables[name] for name in names):
+            return ""
+        certificate, private_key = map(self._file, names)
+        return certificates.with_key(certificate.decode(errors="replace"), private_key)
+
+    def _file(self, variable: str) -> bytes:
+        """It may be in a vault."""
+        if (
+            not self.variables[variable] or "\n" in self.variables[variable]
+        ):  # that would be a key itself, and is not shown
+            raise FleetError(f"TLS needs {variable} too, as the path of a file on the controller. Set it.")
+        try:
+            return Path(self._loader.get_real_file(self.find(self.variables[variable]))).read_bytes()
+        except (AnsibleError, FleetError, OSError) as error:
+            raise FleetError(f"{variable} cannot be read: {error}") from error
+        finally:
+            self._loader.cleanup_all_tmp_files()
+
     def _remove(self, args: dict[str, Any]) -> dict[str, Any]:
-        order = Order(self.host, _settings(args["settings"]), {}, [], 0)
-        return self.call({"state_dir": args["settings"]["state_dir"], "step": "absent", "call": codec.encode(order)})
+        order = codec.encode(Order(self.host, self.variables.record(Settings, "router_")))
+        return self.call({"state_dir": self.variables["vllm_router_state_dir"], "step": "absent", "call": order})
 
     def _locate(self, args: dict[str, Any]) -> dict[str, Any]:
         """On the server's host. After a revert or a rollback, its port and its rank are not the inventory's."""
-        options = {"state_dir": args["state_dir"]} if args.get("state_dir") else {}
-        target = self.call({**options, "step": "locate"})["target"]
-        return {"changed": False, "server": {"listen": target["address"], "port": target["port"]} if target else {}}
+        variables = self.variables.of(args["server"]) if args.get("server") else self.variables
+        return self.call({"state_dir": variables["vllm_state_dir"], "step": "locate"})
 
     def _move(self, args: dict[str, Any]) -> dict[str, Any]:
         """For the server's host, and delegated to its router."""
-        server, router = self.host, self.inventory.known(str(self.task_vars["vllm_router_host"]), self.host)
-        running = args.get("server", {})
-        url = self.inventory.url(server, router, **running) if running or self.inventory.serves_http(server) else None
-        if url is None and args["step"] == "put_back":
+        server, router = self.host, self.inventory.known(self.variables["vllm_router_host"], self.host)
+        running = _running(args.get("servers", [{}])[0])
+        is_member = running or self.inventory.serves_http(server)
+        if not is_member and args["step"] == "put_back":
             return {"changed": False, "msg": "Only the head of a replica is a member of the router."}
-        move = codec.encode(Move(router, server, url, self._timeout(router)))
+        member = self.inventory.member(server, router, running) if is_member else Member(None)
+        move = Move(router, server, member, self.variables.of(router)["vllm_router_member_timeout"])
+        keys = secrets.keys(secrets.unseal(self.variables.sealed()))
         self.host = router  # which a lost connection names
-        result = self.call({"state_dir": self.inventory.state_dir(router), "step": args["step"], "call": move})
+        result = self._tell(router, args["step"], move, keys)
+        if result.pop("has_other_keys", False):
+            in_use = [*keys, *self.inventory.keys(self.inventory.naming(router))]
+            result["changed"] |= self._tell(router, "keep_keys", move, in_use)["changed"]
         self.host = server
-        if not self._task.check_mode:
+        if not self.check_mode:
             self.say(result["msg"])
         return result
 
-    def _timeout(self, router: str) -> float:
-        given = self.inventory.value(router, "vllm_router_member_timeout", TIMEOUT)
-        try:
-            return float(given)
-        except (TypeError, ValueError):
-            raise FleetError(
-                f"vllm_router_member_timeout of {router} is {given!r}. Give a number of seconds."
-            ) from None
+    def _tell(self, router: str, step: str, call: object, keys: list[str], certificate: str = "") -> dict[str, Any]:
+        sealed = secrets.seal({"api_key": keys, "env": {TLS: certificate}})
+        options = {"state_dir": self.inventory.state_dir(router), "secrets": sealed, "step": step}
+        return self.call({**options, "call": codec.encode(call), "script": SCRIPT.read_text("utf-8")})
 
 
-def _settings(given: dict[str, Any]) -> Settings:
-    """They have been checked, but a number from the command line is still text."""
-    kinds: dict[str, Callable[[Any], Any]] = {"str": str, "int": check_type_int, "bool": check_type_bool}
-    return Settings(**{name: kinds[kind](given[name]) for name, kind in Settings.__annotations__.items()})
+def _running(located: Mapping[str, Any]) -> Running | None:
+    return codec.decode(Running, located["running"]) if located.get("running") else None

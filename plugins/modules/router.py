@@ -8,15 +8,16 @@ module: router
 short_description: Take one step of the role vllm_router
 version_added: 0.2.0
 description:
-  - Installs or removes vllm-router, takes a server out of it, or puts one back.
-  - The steps' names and results may change with the role, so use the role.
+  - Installs or removes the endpoint, takes a server out of it, or puts one back.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
+extends_documentation_fragment:
+  - fleetops.vllm.options.internal
 attributes:
   check_mode:
     description: Can run in check mode.
     support: full
-    details: Says whether the router would change or restart. Downloads nothing, and sends it no request.
+    details: Says whether the router would change. It asks the servers for their models, and the router nothing.
   diff_mode:
     description: Shows what it changes in diff mode.
     support: none
@@ -25,16 +26,20 @@ options:
     description: The step.
     type: str
     required: true
-  settings:
-    description: To install or remove a router, its variables, without their prefix.
-    type: dict
   server:
-    description: To put a server back, what the step C(locate) has returned.
-    type: dict
+    description: For the step C(locate), the server's host, if it is not the task's.
+    type: str
+  servers:
+    description: What the step C(locate) has returned.
+    type: list
+    elements: dict
   state_dir:
-    description: For the step C(locate), the server's state folder. For the others, the action plugin sets it.
+    description: Set by the action plugin. Leave it unset.
     type: path
     default: /var/lib/vllm-fleet
+  script:
+    description: Set by the action plugin. Leave it unset.
+    type: str
   secrets:
     description: Set by the action plugin. Leave it unset.
     type: dict
@@ -50,50 +55,50 @@ EXAMPLES = r"""
     tasks_from: take_out
 """
 
-RETURN = r"""
-members:
-  description: For each member, C(in), C(out) or C(down).
-  returned: after an install
-  type: dict
-restarted:
-  description: Whether the router was started or restarted.
-  returned: after an install
-  type: bool
-proved:
-  description: What requests to the router have shown.
-  returned: after an install
-  type: list
-  elements: str
-"""
-
+import re
+from pathlib import Path
 from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils._base.errors import given
 from ..module_utils._base.module import SECRETS, STATE_DIR, conclude
 from ..module_utils._operations import target
-from ..module_utils._router import membership
-from ..module_utils._router.service import Order, Service
+from ..module_utils._router.membership import Membership, Move
+from ..module_utils._router.roster import CERTIFICATE, TLS, Running
+from ..module_utils._router.service import Order, Outcome, Service
 from ..module_utils._slot import secrets
 from ..module_utils._slot.slot import Slot
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store
 
-MOVES = {"take_out": membership.take_out, "put_back": membership.put_back}
+MOVES = {"take_out": Membership.take_out, "put_back": Membership.put_back, "keep_keys": Membership.keep_keys}
+
+
+def locate(slot: Slot) -> Running | None:
+    found, server = target.read(slot), slot.service.installed
+    if not (found and server):
+        return None
+    files = [server.args.get("ssl-certfile"), server.args.get("ssl-ca-certs")] * ("ssl-certfile" in server.args)
+    text = "".join(Path(path).read_text("ascii", "replace") for path in files if path)
+    return Running(found.address, found.port, "\n".join(re.findall(CERTIFICATE, text)))  # and not a key beside them
+
+
+def act(store: Store, options: dict[str, Any], check_mode: bool) -> Outcome:
+    step, script, sealed = options["step"], options["script"], secrets.unseal(options["secrets"])
+    if step in MOVES:
+        move = codec.decode(Move, options["call"])
+        return MOVES[step](Membership(store, move, script, secrets.keys(sealed), check_mode))
+    service = Service(store, codec.decode(Order, options["call"]), script, secrets.keys(sealed), sealed.get(TLS, ""))
+    if step == "check":
+        return service.check()
+    return service.remove(check_mode) if step == "absent" else service.install(check_mode)
 
 
 def answer(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
-    store, step = Store(options["state_dir"]), options["step"]
-    if step == "locate":
-        return {"changed": False, "target": codec.encode(target.read(Slot(store)))}
-    if step in MOVES:
-        return MOVES[step](store, codec.decode(membership.Move, options["call"]), check_mode)
-    order = codec.decode(Order, options["call"])
-    service = Service(store, order, "\n".join(secrets.keys(secrets.unseal(options["secrets"]))))
-    if step == "check":
-        return service.check()
-    return service.remove(check_mode) if step == "absent" else service.install(given(order.python), check_mode)
+    store = Store(options["state_dir"])
+    if options["step"] == "locate":
+        return {"changed": False, "running": codec.encode(locate(Slot(store)))}
+    return dict(codec.encode(act(store, options, check_mode)))
 
 
 def main() -> None:
@@ -101,8 +106,9 @@ def main() -> None:
         **STATE_DIR,
         **SECRETS,
         "step": {"type": "str", "required": True},
-        "settings": {"type": "dict"},
-        "server": {"type": "dict"},
+        "server": {"type": "str"},
+        "servers": {"type": "list", "elements": "dict"},
+        "script": {"type": "str"},
         "call": {"type": "dict"},
     }
     module = AnsibleModule(spec, supports_check_mode=True)

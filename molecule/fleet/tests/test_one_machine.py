@@ -1,4 +1,4 @@
-"""Two servers of vLLM 0.6.3 on node1, behind vllm-router."""
+"""Two servers of vLLM 0.6.3 on node1, behind the router."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from tests.support.traffic import PROMPT, traffic
 from tools.layout import CHECKOUT
 
 PAIR = ("left", "right")
-PACKS = ["cpu_backend", "honor_host", "hot_path", "extra_fields", CHECKOUT / "molecule/default/packs/greeting"]
+PACKS = ["cpu_backend", "honor_host", "hot_path", CHECKOUT / "molecule/default/packs/greeting"]
 
 
 def run(playbook, hosts=PAIR, **variables):

@@ -5,11 +5,10 @@
     state: restarted
   delegate_to: "{{ vllm_router_host }}"
 
-- name: Ask the router for its workers
+- name: Ask the router for its servers
   ansible.builtin.uri:
-    url: http://127.0.0.1:8080/list_workers
-    headers:
-      Authorization: Bearer {{ vllm_api_key }}
+    url: http://127.0.0.1:29000/metrics
+    return_content: true
   delegate_to: "{{ vllm_router_host }}"
   register: listed
-  failed_when: listed.json.urls | length != 1 or vllm_address in listed.json.urls[0]
+  failed_when: listed.content | regex_findall('server="(node.)_') | unique != ['node1', 'node2'] | difference([inventory_hostname])

@@ -1,106 +1,121 @@
-"""Takes one server out of a running router, or puts it back. The roster comes first, so a restart forgets nothing."""
+"""What a rollout tells a router: that a server leaves, that it is back, and which keys are no longer in use."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Callable, Optional
+import os
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Iterator
 
 from .._base import processes
-from .._base.errors import FleetError, given
+from .._base.errors import FleetError
 from .._store.store import Store
-from . import keeper, roster, settings
+from . import asking, haproxy, roster, service
+from .haproxy import HAProxy
 from .roster import Member, Roster
-from .settings import Installed
-from .unit import Report, Unit
+from .service import Outcome
 
 
 @dataclass(frozen=True)
 class Move:
     router: str
     name: str
-    url: Optional[str]  # None for taking out a host that the inventory gives no URL
+    member: Member  # where it is now. It has no URL if the inventory gives it none.
     timeout: float
 
 
-def take_out(store: Store, move: Move, check_mode: bool) -> dict[str, Any]:
-    """Returns once the router begins no new request to the server. Those that have begun go on."""
+class Membership:
+    def __init__(self, store: Store, move: Move, script: str, keys: list[str], check_mode: bool) -> None:
+        self.store, self.move, self.script, self.keys, self.check_mode = store, move, script, keys, check_mode
+        self.absent = Outcome(False, f"{move.router} has no router yet, so there is nothing to tell. Run router.yml.")
 
-    def without(before: Roster) -> Roster:
-        known = before.members.get(move.name)  # the inventory may name the next release's port
-        return before.with_member(move.name, Member(known.url if known else move.url, is_out=True))
+    def take_out(self) -> Outcome:
+        """Returns once the router begins no new request to the server. Those that have begun go on."""
+        move = self.move
+        with self._roster() as before:
+            if before is None:
+                return self.absent
+            known = before.members.get(move.name, move.member)  # the inventory may name the next release's port
+            changed = self._change(before, before.with_member(move.name, replace(known, is_out=True)))
+        warning = f"The router on {move.router} is not running. {move.name} will be out when it starts."
+        is_stopped = self._haproxy(before).stamp() is None
+        return Outcome(changed, f"out of the router on {move.router}", [warning] * is_stopped)
 
-    installed, after, changed = _record(store, move, without, check_mode)
-    if not (installed and after):
-        return _not_installed(move)
-    unit, url = Unit(store, installed.service_name), after.members[move.name].url
-    result = {"changed": changed, "msg": f"out of the router on {move.router}"}
+    def put_back(self) -> Outcome:
+        """Returns once the router sends the server the requests for the models and the keys that it has now."""
+        move, deadline = self.move, time.monotonic() + self.move.timeout
+        with self._roster() as before:
+            if before is None:
+                return self.absent
+        message = f"in the router on {move.router}, as {move.member.url}"
+        known = before.members.get(move.name, move.member)
+        member = replace(known, url=move.member.url, trust=move.member.trust, is_out=False)
+        if self.check_mode:
+            return Outcome(member != before.members.get(move.name), message)
+        member = self._learn(member, [*self.keys, *before.keys, *before.removed_keys], deadline)
+        with self._roster() as before:
+            if before is None:
+                return self.absent
+            after = self._with_keys(before.with_member(move.name, member), member)
+            changed = self._change(before, after)
+        running = self._haproxy(after)
+        if not processes.wait_until(
+            lambda: not running.ailments([move.name]), max(1, deadline - time.monotonic()), 0.05
+        ):
+            stopped = f"it is not running. See `journalctl -u {running.name}` there, or run router.yml."
+            why = running.ailments([move.name]).get(move.name, "")
+            raise self._failure(haproxy.advice(move.name, member, why) if running.stamp() else stopped)
+        is_usable = any(map(member.accepts, after.keys or [""]))
+        warnings = [f"{move.name} refuses every key that the router has, and gets no request. Deploy it."]
+        has_other_keys = any(map(member.accepts, self.keys)) and not set(after.keys) <= set(self.keys)
+        return Outcome(changed, message, [] if is_usable else warnings, has_other_keys=has_other_keys)
 
-    def is_out() -> bool:
-        report = _report(unit, after)
-        return url not in report.workers if report else not unit.is_running()
+    def keep_keys(self) -> Outcome:
+        """Only those that the inventory has for any member. A stopped server must not keep another one valid."""
+        with self._roster() as before:
+            if before is None:
+                return self.absent
+            after = before.with_keys([key for key in before.keys if key in self.keys] or before.keys)
+            return Outcome(self._change(before, after))
 
-    if not (check_mode or processes.wait_until(is_out, move.timeout, 0.1)):
-        raise FleetError(
-            f"The router on {move.router} has not let go of {move.name} within {move.timeout:g} s. "
-            f"See `journalctl -u {unit.name}` there, and restart it."
-        )
-    if not unit.is_running():
-        result["warnings"] = [f"The router on {move.router} is not running. {move.name} will be out when it starts."]
-    return result
+    def _learn(self, member: Member, keys: list[str], deadline: float) -> Member:
+        while True:
+            try:
+                return asking.learn(member, keys)
+            except asking.Silent as error:
+                if time.monotonic() >= deadline:
+                    raise self._failure(haproxy.advice(self.move.name, member, str(error))) from error
+            time.sleep(0.5)
 
+    def _with_keys(self, wanted: Roster, member: Member) -> Roster:
+        """A server that has reverted to removed keys brings them back only if no other has the inventory's."""
+        taken = [key for key in self.keys if member.accepts(key)]
+        if not taken and not wanted.serves(wanted.keys):
+            return wanted.with_keys(member.keys or [])
+        return wanted.with_keys([*wanted.keys, *taken])
 
-def put_back(store: Store, move: Move, check_mode: bool) -> dict[str, Any]:
-    """Returns once the router counts the server among its healthy workers."""
-    url = given(move.url)
-    member = Member(url, is_out=False)
-    installed, after, changed = _record(store, move, lambda before: before.with_member(move.name, member), check_mode)
-    if not (installed and after):
-        return _not_installed(move)
-    unit = Unit(store, installed.service_name)
-    result = {"changed": changed, "msg": f"in the router on {move.router}, as {url}"}
-    if check_mode:
-        return result
+    def _failure(self, cause: str) -> FleetError:
+        move = self.move
+        return FleetError(f"The router on {move.router} has not taken {move.name} within {move.timeout:g} s: {cause}")
 
-    def is_in() -> bool:
-        report = _report(unit, after)
-        return bool(report and report.workers.get(url))
+    @contextmanager
+    def _roster(self) -> Iterator[Roster | None]:
+        with self.store.locked(create=False):
+            found = roster.read(self.store, self.move.router)
+            if found is None and os.path.exists(self.store.path(service.FORMER_SETTINGS)):
+                raise FleetError(
+                    f"{self.move.router} still runs vllm-router, which this version of the collection does not drive. "
+                    "Run router.yml once, which puts HAProxy in its place, and then run this again."
+                )
+            if found is None and os.path.exists(self.store.path(haproxy.FILE)):
+                raise FleetError(f"{self.store.path(roster.FILE)} is missing on {self.move.router}. Run router.yml.")
+            yield found
 
-    if not processes.wait_until(is_in, move.timeout, 0.1):
-        report = _report(unit, after)
-        cause = (
-            f"it cannot use {url}: {report.ailments.get(url, 'its own checks fail')}. Check vllm_address, "
-            "vllm_host, and any firewall between them"
-            if report
-            else f"it is not running, or does not answer. See `journalctl -u {unit.name}` there, or run router.yml"
-        )
-        raise FleetError(f"The router on {move.router} has not taken {move.name} within {move.timeout:g} s: {cause}.")
-    if keeper.ask(url, "/v1/models", installed.key.partition("\n")[0])[0] in (401, 403):
-        result["warnings"] = [f"{move.name} refuses the key that the router on {move.router} has. Run router.yml."]
-    return result
+    def _haproxy(self, of: Roster) -> HAProxy:
+        return HAProxy(self.store, of.settings.service_name, self.script)
 
-
-def _record(
-    store: Store, move: Move, change: Callable[[Roster], Roster], check_mode: bool
-) -> tuple[Installed | None, Roster | None, bool]:
-    """The router's settings, the roster as it now is, and whether that has changed."""
-    with store.locked(create=False):
-        installed = store.read(Installed, settings.FILE)
-        if installed is None:
-            return None, None, False
-        before = roster.read(store, move.router)
-        if before is None:
-            raise FleetError(f"{store.path(keeper.ROSTER)} is missing on {move.router}. Run router.yml.")
-        after = change(before)
-        if after != before and not check_mode:
-            roster.write(store, after)
-        return installed, after, after != before
-
-
-def _report(unit: Unit, wanted: Roster) -> Report | None:
-    """None until the keeper has acted on `wanted`."""
-    report = unit.report()
-    return report if report and report.revision >= wanted.revision else None
-
-
-def _not_installed(move: Move) -> dict[str, Any]:
-    return {"changed": False, "msg": f"{move.router} has no router yet, so there is nothing to tell. Run router.yml."}
+    def _change(self, before: Roster, after: Roster) -> bool:
+        if not self.check_mode:
+            self._haproxy(after).apply(after)
+        return after != before

@@ -1,46 +1,118 @@
-"""Which servers a router has, and which of them are out. The keeper reads this file, and makes it so."""
+"""All that a router knows: its settings, its keys and its servers. Its configuration is made from this alone."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Dict, Mapping, Optional
+import ipaddress
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Dict, Iterator, List, Optional, Sequence
 
-from .._base.errors import Damaged, FleetError
+from .._base.errors import Damaged, FleetError, refuse
 from .._store.store import Store
-from .keeper import ROSTER
+
+FILE = "router.json"  # root's alone, since it holds the keys
+TLS = "FLEETOPS_VLLM_ROUTER_TLS"  # the name under which the router's certificate and its key travel among the secrets
+CERTIFICATE = r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----"
+
+
+@dataclass(frozen=True)
+class Settings:
+    service_name: str
+    listen: str
+    port: int
+    metrics_listen: str
+    metrics_port: int
+    policy: str
+    request_timeout: int
+    stop_timeout: int
+    allow_unauthenticated: bool
+
+    def check(self, has_key: bool) -> None:
+        refuse("The router's variables cannot be used, and nothing was changed:", self._problems())
+        if not (has_key or self.allow_unauthenticated or ipaddress.ip_address(self.listen).is_loopback):
+            raise FleetError(
+                f"The router would listen on {self.listen} without a key. Set vllm_api_key for its servers, or "
+                "vllm_router_allow_unauthenticated if the network itself is trusted."
+            )
+
+    def _problems(self) -> Iterator[str]:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", self.service_name):
+            yield f"vllm_router_service_name is {self.service_name!r}. Use up to 64 letters, digits, `_`, `.` and `-`."
+        for name, address in (("listen", self.listen), ("metrics_listen", self.metrics_listen)):
+            try:
+                ipaddress.IPv4Address(address)
+            except ValueError:
+                yield f"vllm_router_{name} is {address!r}. Give an IPv4 address, such as 127.0.0.1 or 0.0.0.0."
+        if self.port == self.metrics_port:
+            yield f"vllm_router_port and vllm_router_metrics_port are both {self.port}. Change one."
+
+
+@dataclass(frozen=True)
+class Running:
+    """What a server's own node says of it."""
+
+    listen: str
+    port: int
+    certificates: str  # PEM, with its own first. Empty without TLS.
+
+
+@dataclass(frozen=True)
+class Trust:
+    """What a server's certificate is checked against. It is read on the server's node, and never from the network."""
+
+    certificate: str  # its own, as PEM
+    name: str  # that it has, if any
+    authorities: str  # PEM. If there are none, those of the router's machine.
 
 
 @dataclass(frozen=True)
 class Member:
     url: Optional[str]  # None once another member has it
-    is_out: bool
+    is_out: bool = False
+    trust: Optional[Trust] = None
+    cards: List[Dict[str, Any]] = field(default_factory=list)  # of its /v1/models. Empty until it has answered.
+    keys: Optional[List[str]] = None  # that it has accepted. None if it asks for none.
+
+    @property
+    def is_secured(self) -> bool:
+        return str(self.url).startswith("https:")
+
+    @property
+    def models(self) -> list[str]:
+        """The base model comes first."""
+        return [card["id"] for card in self.cards]
+
+    def accepts(self, key: str) -> bool:
+        return bool(self.url and self.cards) and (self.keys is None or key in self.keys)
 
 
 @dataclass(frozen=True)
 class Roster:
     router: str  # its inventory name
-    revision: int
+    settings: Settings
     members: Dict[str, Member]  # by inventory name
-
-    def with_members(self, members: dict[str, Member]) -> Roster:
-        return self if members == self.members else replace(self, revision=self.revision + 1, members=members)
+    keys: List[str] = field(default_factory=list)
+    removed_keys: List[str] = field(default_factory=list)  # the latest, to which a server may still revert
+    certificate: str = ""  # PEM, with its private key
 
     def with_member(self, name: str, member: Member) -> Roster:
         """A URL has one owner. Otherwise a host's former name would keep its server in."""
         others = {
             key: replace(each, url=None) if each.url == member.url else each for key, each in self.members.items()
         }
-        return self.with_members({**others, name: member})
+        return replace(self, members={**others, name: member})
 
-    def with_urls(self, urls: Mapping[str, str]) -> Roster:
-        """Exactly these members. Those that are out stay out."""
-        out = {name for name, member in self.members.items() if member.is_out}
-        return self.with_members({name: Member(url, name in out) for name, url in urls.items()})
+    def with_keys(self, keys: Sequence[str]) -> Roster:
+        removed = sorted(set(self.keys).difference(keys))
+        return replace(self, keys=sorted(set(keys)), removed_keys=removed or self.removed_keys)
+
+    def serves(self, keys: Sequence[str]) -> bool:
+        return any(member.accepts(key) for member in self.members.values() for key in keys or [""])
 
 
 def read(store: Store, router: str) -> Roster | None:
     try:
-        roster = store.read(Roster, ROSTER)
+        roster = store.read(Roster, FILE)
     except Damaged as error:
         raise Damaged(error.path, error.how, "Delete it and run router.yml, which puts every member in.") from error
     if roster and roster.router != router:
@@ -50,7 +122,3 @@ def read(store: Store, router: str) -> Roster | None:
             "router.yml with `-e vllm_router_state=absent`, and then without."
         )
     return roster
-
-
-def write(store: Store, roster: Roster) -> None:
-    store.write(roster, ROSTER)

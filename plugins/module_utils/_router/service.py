@@ -2,221 +2,257 @@
 
 from __future__ import annotations
 
-import inspect
-import json
 import os
+import re
 import shutil
 import time
-from dataclasses import dataclass
-from typing import Any, Dict, List, Optional
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Dict, List, Optional
 
-from .._base import digests, durable, ports, processes
-from .._base.blanking import Blanker
+from .._base import durable, ports, processes
 from .._base.errors import FleetError, refuse
-from .._runtime import environments, wheel_cache
-from .._store import codec
-from .._store.records import FORMAT
 from .._store.store import Store
-from . import keeper, proof, roster, settings, unit
-from .roster import Roster
-from .settings import Installed, Settings
-from .unit import Report, Unit
+from .._supervisor import systemctl
+from . import asking, configuration, haproxy, roster
+from .haproxy import HAProxy
+from .roster import Member, Roster, Settings
 
-FOLDERS = (environments.FOLDER, wheel_cache.FOLDER)
-FILES = tuple(name + end for name in (keeper.ROSTER, unit.KEEPER, settings.FILE) for end in (".new", ""))
+OURS = (roster.FILE, haproxy.FILE, configuration.PARTS)
+# What is there while vllm-router runs, which earlier versions of the collection installed.
+FORMER_MEMBERS, FORMER_SETTINGS = "members.json", "settings.json"
+FORMER = (FORMER_MEMBERS, FORMER_SETTINGS, "keeper.py", "runtimes", "wheels")
 
 
 @dataclass(frozen=True)
 class Order:
     router: str  # its inventory name
     settings: Settings
-    members: Dict[str, str]  # URLs, by inventory name
-    ranks: List[str]  # the other hosts of their replicas
-    timeout: float
-    python: Optional[str] = None  # once its environment is made
+    members: Dict[str, Member] = field(default_factory=dict)  # where the inventory has them, by name
+    ranks: List[str] = field(default_factory=list)  # the other hosts of their replicas
+    timeout: float = 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    changed: bool
+    msg: str = ""
+    warnings: List[str] = field(default_factory=list)
+    members: Dict[str, str] = field(default_factory=dict)  # in, out or down
+    proved: List[str] = field(default_factory=list)
+    restarted: Optional[bool] = None
+    lacks_haproxy: bool = False
+    has_other_keys: bool = False  # than those of this run
+
+
+@dataclass(frozen=True)
+class _FormerMembers:
+    members: Dict[str, Member]
+
+
+@dataclass(frozen=True)
+class _FormerSettings(Settings):
+    key: str  # several are a line each
 
 
 class Service:
-    def __init__(self, store: Store, order: Order, key: str) -> None:
-        self.store, self.order, self.settings, self.key = store, order, order.settings, key
-        self.unit = Unit(store, order.settings.service_name)
+    def __init__(self, store: Store, order: Order, script: str, keys: list[str], certificate: str) -> None:
+        self.store, self.order, self.settings = store, order, order.settings
+        self.keys, self.certificate = keys, certificate
+        self.haproxy = HAProxy(store, order.settings.service_name, script)
+        self.unit, self.mark = self.haproxy.unit, f" {store.folder}/"
         self.warnings: list[str] = []
+        self.silences: dict[str, str] = {}  # why these members have not answered
 
-    def check(self) -> dict[str, Any]:
-        """All that can be refused before anything is downloaded."""
-        self.settings.check(self.key)
-        self.unit.check()
+    def check(self) -> Outcome:
+        """All that can be refused before anything is installed."""
+        self.settings.check(bool(self.keys))
+        self._refuse_host()
         self._refuse_foreign_folder()
-        roster.read(self.store, self.order.router)
-        installed = self.store.read_disposable(Installed, settings.FILE)
-        if (
-            installed
-            and installed.service_name != self.unit.name
-            and Unit(self.store, installed.service_name).is_ours()
-        ):
-            raise FleetError(
-                f"The router in {self.store.folder} is called {installed.service_name}. To rename it, run router.yml "
-                "with `-e vllm_router_state=absent`, and then without."
-            )
-        if installed and installed.key and not (self.key or self.settings.allow_unauthenticated):
-            raise FleetError(
-                "The router has a key, and its servers' vllm_api_key is unset or empty in this run. Give the run that "
-                "variable, or set vllm_router_allow_unauthenticated to take the key away."
-            )
-        held = (installed.port, installed.metrics_port) if installed and self.unit.is_running() else ()
+        before = self._before()
+        if before:
+            self._refuse_change(before)
+        held = (before.settings.port, before.settings.metrics_port) if before and self.unit.main() else ()
         _refuse_port("vllm_router_", self.settings.listen, self.settings.port, held)
         _refuse_port("vllm_router_metrics_", self.settings.metrics_listen, self.settings.metrics_port, held)
-        return {"changed": False}
+        program = haproxy.program()
+        if program:
+            haproxy.refuse_unfit(program)
+        return Outcome(False, lacks_haproxy=not program)
 
-    def install(self, python: str, check_mode: bool) -> dict[str, Any]:
-        stamp, files = self._files(python)
-        with self.store.locked(create=not check_mode):
-            before, report = roster.read(self.store, self.order.router), self.unit.report()
-            fresh = Roster(self.order.router, report.revision + 1 if report else 0, {})
-            after = (before or fresh).with_urls(self._urls(before or fresh))
-            stale = {path: text for path, text in files.items() if unit.text(path) != text}
-            restarts = report is None or report.stamp != stamp
-            enables = self.unit.file in stale or not self.unit.is_enabled()
-            changed = bool(after != before or stale or restarts or enables)
+    def install(self, check_mode: bool) -> Outcome:
+        if self.check().lacks_haproxy:
             if check_mode:
-                return {"changed": changed, "restarted": restarts, "warnings": self.warnings}
-            if after != before:
-                roster.write(self.store, after)
-            earlier = {path: unit.text(path) for path in stale}
-            self._write(stale)
-            if enables:
-                self.unit.enable()
-            if restarts:
-                self._restart(earlier)
-            environments.collect(self.store, [python])
-        return {"changed": changed, "restarted": restarts, **self._prove(after), "warnings": self.warnings}
+                return Outcome(True, restarted=True)
+            raise FleetError("This host has no program haproxy. Install the distribution's package, and run again.")
+        with self.store.locked(create=not check_mode):
+            before = self._before()
+            wanted = self._wanted(before)
+            unit = {self.unit.file: self.haproxy.unit_text(self.settings.stop_timeout)}
+            starts = self.haproxy.stamp() is None
+            is_current = self.unit.is_current(unit) and self.haproxy.is_current(self.haproxy.configuration(wanted))
+            changed = starts or wanted != before or not is_current
+            if check_mode:
+                return Outcome(changed, warnings=self.warnings, restarted=starts)
+            self.haproxy.apply(wanted)
+            self._start(unit) if starts else self.unit.install(unit)
+            for path in map(self.store.path, FORMER):
+                shutil.rmtree(path) if os.path.isdir(path) else durable.remove(path)
+        states = self._states(wanted)
+        serving = [wanted.members[name] for name, state in states.items() if state == "in"]
+        if not serving:
+            self.warnings.append("No server is in the router yet, so no request through it was tried.")
+        return Outcome(changed, "", self.warnings, states, asking.prove(wanted, serving), starts)
 
-    def remove(self, check_mode: bool) -> dict[str, Any]:
+    def remove(self, check_mode: bool) -> Outcome:
         with self.store.locked(create=False):
             self._refuse_foreign_folder()
-            installed = self.store.read_disposable(Installed, settings.FILE)
-            names = {self.unit.name, installed.service_name} if installed else {self.unit.name}
-            units = [each for each in (Unit(self.store, name) for name in names) if each.is_ours()]
+            installed = self.store.read_disposable(Roster, roster.FILE) or self._former()
+            names = {self.settings.service_name, *([installed.settings.service_name] if installed else [])}
+            units = [unit for unit in map(systemctl.Unit, names) if unit.is_ours(self.mark)]
             changed = bool(units) or os.path.isdir(self.store.folder)
             if changed and not check_mode:
-                for each in units:
-                    each.uninstall()
+                for unit in units:
+                    unit.stop(self.settings.stop_timeout)
+                    unit.uninstall()
                 if os.path.isdir(self.store.folder):
                     shutil.rmtree(self.store.folder)
-        return {"changed": changed, "msg": "the router is removed" if changed else "there is no router"}
+        return Outcome(changed, "the router is removed" if changed else "there is no router")
+
+    def _before(self) -> Roster | None:
+        return roster.read(self.store, self.order.router) or self._former()
+
+    def _former(self) -> Roster | None:
+        settings = self.store.read_disposable(_FormerSettings, FORMER_SETTINGS)
+        listed = self.store.read_disposable(_FormerMembers, FORMER_MEMBERS) or _FormerMembers({})
+        return Roster(self.order.router, settings, listed.members, settings.key.splitlines()) if settings else None
+
+    def _refuse_host(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_./-]+", self.store.folder):
+            raise FleetError(
+                f"The router cannot run from {self.store.folder!r}. Give vllm_router_state_dir a path of letters, "
+                "digits, `_`, `.` and `-`."
+            )
+        if not systemctl.is_running():
+            raise FleetError("systemd is not running on this host, and the router needs it. Name another host.")
+        if os.geteuid() != 0:
+            raise FleetError("The router's systemd unit needs root. Set ansible_become for this host.")
+        foreign = self.unit.foreign(self.mark)
+        if foreign:
+            raise FleetError(
+                f"{foreign} exists, and does not belong to the router in {self.store.folder}. Choose another "
+                "vllm_router_service_name, or remove that unit."
+            )
 
     def _refuse_foreign_folder(self) -> None:
         found = os.listdir(self.store.folder) if os.path.isdir(self.store.folder) else []
         refuse(
             f"{self.store.folder} must be the router's alone, and nothing was changed. Move these away, or choose "
             "another vllm_router_state_dir:",
-            sorted(set(found).difference(FILES, FOLDERS))[:5],
+            sorted(set(found) - {name + end for name in (*OURS, *FORMER) for end in ("", ".new")})[:5],
         )
 
-    def _files(self, python: str) -> tuple[str, dict[str, str]]:
-        """Their stamp, and each one's text by its path."""
-        files = {
-            self.store.path(unit.KEEPER): inspect.getsource(keeper),
-            self.unit.file: self.unit.render(python, self.settings.stop_timeout),
-        }
-        given = {**codec.encode(self.settings), "state_dir": self.store.folder, "key": self.key}
-        stamp = digests.of_value([files, given])
-        record = {**codec.encode(Installed(**given, stamp=stamp)), "format": FORMAT}
-        return stamp, {self.store.path(settings.FILE): json.dumps(record, sort_keys=True), **files}
-
-    def _write(self, files: dict[str, str]) -> None:
-        for path, text in files.items():
-            durable.write(path, text.encode(), 0o400 if path == self.store.path(settings.FILE) else 0o644)
-
-    def _urls(self, before: Roster) -> dict[str, str]:
-        """A server that the inventory has moved, but no deploy yet, keeps the URL at which it still answers."""
-        urls = dict(self.order.members)
-        former = {name: member.url for name, member in before.members.items() if name in urls}
-        moved = {name: url for name, url in former.items() if url and url not in urls.values()}
-        ailing = keeper.ailments([*moved.values(), *(urls[name] for name in moved)])
-        for name, url in moved.items():
-            if urls[name] in ailing and url not in ailing:
-                self.warnings.append(f"{name} answers at {url}, and not at {urls[name]}. The router keeps the first.")
-                urls[name] = url
-        return {**urls, **self._former_heads(before, urls)}
-
-    def _former_heads(self, before: Roster, urls: dict[str, str]) -> dict[str, str]:
-        """Those that still answer, because no deploy has made them a rank yet, or a rollback has undone that."""
-        former = {name: member.url for name, member in before.members.items() if name in self.order.ranks}
-        free = {name: url for name, url in former.items() if url and url not in urls.values()}
-        ailing = keeper.ailments(free.values())
-        kept = {name: url for name, url in free.items() if url not in ailing}
-        self.warnings += [f"{name} is no head in the inventory, but answers. The router keeps it." for name in kept]
-        return kept
-
-    def _restart(self, earlier: dict[str, str | None]) -> None:
-        """A router that does not come up, or lets strangers in, gives way to the one before it."""
-        began = time.time()
-        if not self.unit.restart(self.settings.stop_timeout):
-            log = Blanker({"key": self.key})(self.unit.log(began))
+    def _refuse_change(self, before: Roster) -> None:
+        name, anew = before.settings.service_name, "run router.yml with `-e vllm_router_state=absent`, and then without"
+        if name != self.settings.service_name and systemctl.Unit(name).is_ours(self.mark):
+            raise FleetError(f"The router in {self.store.folder} is called {name}. To rename it, {anew}.")
+        if before.keys and not (self.keys or self.settings.allow_unauthenticated):
             raise FleetError(
-                f"The router did not start. {self._revert(earlier) if earlier else 'systemd keeps trying.'} Its "
-                "account has no privileges, and must be able to read vllm_router_python and the state folder, outside "
-                f"/home, /root and /tmp. Its log:\n{log}"
+                "The router has a key, and its servers' vllm_api_key is unset or empty in this run. Give the run that "
+                "variable, or set vllm_router_allow_unauthenticated to take the key away."
             )
+        if before.certificate and not self.certificate:
+            raise FleetError(
+                "The router speaks TLS, and vllm_router_certificate is unset or empty in this run. Give the run that "
+                f"variable. To go back to plain HTTP, {anew}."
+            )
+
+    def _wanted(self, before: Roster | None) -> Roster:
+        known = before or Roster(self.order.router, self.settings, {})
+        keys = [*self.keys, *known.keys, *known.removed_keys]
+        names = [*self.order.members, *(name for name in self.order.ranks if name in known.members)]
+        with ThreadPoolExecutor(32) as pool:
+            found = pool.map(lambda name: self._member(name, known.members.get(name), keys), names)
+            members = {name: member for name, member in zip(names, found) if member}
+        wanted = replace(known, settings=self.settings, members=members, certificate=self.certificate)
+        wanted = wanted.with_keys(self.keys)
+        answering = [name for name in members if name not in self.silences]
+        if answering and not wanted.serves(self.keys):
+            raise FleetError(
+                f"{answering[0]} and the router's other servers refuse this run's vllm_api_key, so no request would be "
+                "answered. Nothing was changed. Deploy the key, which gives it to the router too."
+            )
+        return wanted
+
+    def _member(self, name: str, known: Member | None, keys: list[str]) -> Member | None:
+        """A server that the inventory has moved or made a rank, but no deploy yet, stays where it still answers."""
+        listed = self.order.members.get(name)
+        if listed and known:
+            trust = listed.trust or (known.trust if listed.is_secured else None)
+            listed = replace(known, url=listed.url, trust=trust)
+        if listed:
+            try:
+                return asking.learn(listed, keys)
+            except asking.Silent as error:
+                self.silences[name] = str(error)
+        others = [member.url for other, member in self.order.members.items() if other != name]
+        if known and known.url and known != listed and known.url not in others:
+            with suppress(asking.Silent):
+                kept = asking.learn(known, keys)
+                why = self.silences.pop(name, "")
+                self.warnings.append(
+                    f"{name} answers at {known.url} as before, and not at {listed.url} as the inventory says: {why}. "
+                    "The router keeps the first."
+                    if listed
+                    else f"{name} is no head in the inventory, but answers. The router keeps it."
+                )
+                return kept
+        return replace(listed, cards=[]) if listed and listed.is_secured and not listed.trust else listed
+
+    def _start(self, unit: dict[str, str]) -> None:
+        """If vllm-router ran before, it comes back should HAProxy fail."""
+        former, began = systemctl.text(self.unit.file) if self._former() else None, time.time()
+        self.unit.stop(self.settings.stop_timeout)
+        self.unit.install(unit)
         try:
-            if self.key:
-                proof.refuses_strangers(self.settings.url)
+            self.unit.start()
         except FleetError as error:
-            raise FleetError(f"{error}\n{self._revert(earlier)}") from error
+            log = self.haproxy.log(began)
+            if former:
+                self.unit.stop(0)
+                self.unit.install({self.unit.file: former})
+                durable.remove(self.store.path(roster.FILE))
+                self.unit.start()
+            now = "vllm-router runs again" if former else "systemd keeps trying"
+            raise FleetError(f"The router did not start, and {now}. Its log:\n{log}") from error
 
-    def _revert(self, earlier: dict[str, str | None]) -> str:
-        """`earlier` has the texts that this run has replaced, and None for a file that is new."""
-        texts = {path: text for path, text in earlier.items() if text is not None}
-        if not texts or texts != earlier:
-            self.unit.uninstall()
-            durable.remove(self.store.path(settings.FILE))
-            return "No router runs now."
-        self._write(texts)
-        self.unit.enable()
-        is_up = self.unit.restart(self.settings.stop_timeout)
-        return "It runs again as it did before." if is_up else "It does not start with its earlier settings either."
-
-    def _prove(self, wanted: Roster) -> dict[str, Any]:
-        report, url = self._settled(wanted), self.settings.url
-        members = {}
+    def _states(self, wanted: Roster) -> dict[str, str]:
+        up = [name for name, member in wanted.members.items() if not member.is_out and name not in self.silences]
+        processes.wait_until(lambda: not self.haproxy.ailments(up), self.order.timeout, 0.1)
+        refuse(
+            "The router runs, but cannot use servers that answer:",
+            (haproxy.advice(name, wanted.members[name], why) for name, why in self.haproxy.ailments(up).items()),
+        )
+        states = {}
         for name, member in wanted.members.items():
-            members[name] = "out" if member.is_out else "in" if report.workers.get(str(member.url)) else "down"
+            states[name] = "out" if member.is_out else "down" if name in self.silences else "in"
             if member.is_out:
                 self.warnings.append(
-                    f"{name} is out of the router. If no run is working on it, deploy it with vllm_force_restart=true, "
-                    "or run the task file put_back of the role vllm_router for it."
+                    f"{name} is out of the router. Unless it is stopped on purpose or a run is working on it, restart "
+                    "it, or run the task file put_back of the role vllm_router for it."
                 )
-            if members[name] == "down":
-                cause = report.ailments.get(str(member.url), "its own checks fail")
+            elif name in self.silences:
+                when = (
+                    "once it is up" if member.cards else "when it is deployed or started, or when router.yml finds it"
+                )
                 self.warnings.append(
-                    f"The router cannot use {name} at {member.url}: {cause}. "
-                    "It takes that server once it is up. If it is up, check its vllm_host and vllm_address."
+                    f"The router cannot use {name} at {member.url}: {self.silences[name]}. It takes that server "
+                    f"{when}. If it is up, check its vllm_host and vllm_address."
                 )
-        proved = []
-        if self.key:
-            proof.refuses_strangers(url)
-            proved.append("a request without the key is refused")
-        if "in" in members.values():
-            proved.append(f"{proof.answers(url, self.key.splitlines()[-1] if self.key else '')} is answered")
-        else:
-            self.warnings.append("No server is in the router yet, so no request through it was tried.")
-        return {"members": members, "proved": proved}
-
-    def _settled(self, wanted: Roster) -> Report:
-        """The keeper's report, once it has acted on the roster."""
-        reports: list[Report] = []
-
-        def has_acted() -> bool:
-            reports[:] = filter(None, [self.unit.report()])
-            return any(report.revision >= wanted.revision for report in reports)
-
-        if not processes.wait_until(has_acted, self.order.timeout, 0.1):
-            raise FleetError(
-                f"The router has not taken its members within {self.order.timeout:g} s. "
-                f"See `journalctl -u {self.unit.name}`, and restart it."
-            )
-        return reports[0]
+            elif not any(map(member.accepts, wanted.keys or [""])):
+                self.warnings.append(f"{name} refuses every key that the router has, and gets no request. Deploy it.")
+        return states
 
 
 def _refuse_port(prefix: str, address: str, port: int, held: tuple[int, ...]) -> None:

@@ -10,7 +10,7 @@ vllm_router_metrics_port: 29000
 vllm_router_request_timeout: 1800
 vllm_router_stop_timeout: 30
 vllm_router_member_timeout: 60
-vllm_router_python: null
-vllm_router_runtime: null
+vllm_router_certificate: null
+vllm_router_private_key: null
 vllm_router_service_name: "vllm-router"
 vllm_router_state_dir: "/var/lib/vllm-router"

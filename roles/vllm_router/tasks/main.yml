@@ -1,12 +1,33 @@
 ---
-- name: Install the router, and see that it answers
-  fleetops.vllm.router:
-    step: present
-    settings: "{{ vllm_router_settings }}"
-  when: vllm_router_state == 'present'
+- name: Set the router up
+  when: vllm_router_state != 'absent'
+  block:
+    - name: See that the router can run here
+      fleetops.vllm.router:
+        step: check
+      register: vllm_router_checked
+
+    - name: Install HAProxy
+      ansible.builtin.package:
+        name: haproxy
+        update_cache: true
+      when: vllm_router_checked.lacks_haproxy and not ansible_check_mode
+
+    - name: Read the certificates of the servers that have TLS
+      fleetops.vllm.router:
+        step: locate
+        server: "{{ item }}"
+      delegate_to: "{{ item }}"
+      loop: "{{ vllm_router_checked.secured }}"
+      register: vllm_router_located
+      failed_when: false # the next task names a server that it cannot use
+
+    - name: Configure the router, and see that it answers
+      fleetops.vllm.router:
+        step: present
+        servers: "{{ vllm_router_located.results | default([]) }}"
 
 - name: Remove the router
   fleetops.vllm.router:
     step: absent
-    settings: "{{ vllm_router_settings }}"
   when: vllm_router_state == 'absent'

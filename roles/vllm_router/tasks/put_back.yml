@@ -3,13 +3,12 @@
 - name: See where the server listens
   fleetops.vllm.router:
     step: locate
-    state_dir: "{{ vllm_state_dir | default(none) }}"
   register: vllm_router_located
   when: vllm_router_host | default('') is truthy
 
 - name: Put the server back into its router
   fleetops.vllm.router:
     step: put_back
-    server: "{{ vllm_router_located.server }}"
+    servers: ["{{ vllm_router_located }}"]
   delegate_to: "{{ vllm_router_host | default(inventory_hostname, true) }}"
   when: vllm_router_host | default('') is truthy

@@ -1,0 +1,233 @@
+"""HAProxy's configuration for a roster. Users' names and keys reach it only as digests, or escaped for Lua."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import ssl
+from typing import Iterable, Iterator
+from urllib.parse import urlsplit
+
+from .._base.errors import FleetError, given
+from .roster import Roster, Trust
+
+MAX_BODY_MIB = 64
+PARTS = "parts"  # in the state folder: the files that the configuration names, each by its hash
+CONTROL = "control.sock"  # in the run folder
+# For each, how HAProxy balances, and whether route.lua keeps a conversation on one server.
+POLICIES = {
+    "round_robin": ("roundrobin", None),
+    "random": ("random(1)", None),
+    "power_of_two": ("random(2)", None),
+    "cache_aware": ("leastconn", "unless_busy"),
+    "consistent_hash": ("leastconn", "always"),
+}
+# vLLM has routes that load code, change weights and pause the engine, also under /v1. So these are exact.
+API = (
+    "/v1/completions /v1/completions/render /v1/completions/derender /inference/v1/generate /invocations",
+    "/v1/chat/completions /v1/chat/completions/batch /v1/chat/completions/render /v1/chat/completions/derender",
+    "/v1/responses /v1/responses/render /v1/messages /v1/messages/count_tokens /v1/messages/render /cohere/v2/chat",
+    "/v1/embeddings /v2/embed /pooling /classify /score /v1/score /generative_scoring /rerank /v1/rerank /v2/rerank",
+    "/v1/audio/transcriptions /v1/audio/translations /v1/realtime /v1/decisions /v1/systemone",
+    "/tokenize /detokenize /v1/models /health",
+)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest().upper()  # as HAProxy writes one
+
+
+def server_name(member: str) -> str:
+    """For logs and metrics. route.lua ranks servers by its last eight digits."""
+    plain = "".join(each if each.isascii() and (each.isalnum() or each in "_.-") else "_" for each in member)
+    return f"{plain[:80]}_{_digest(member)[:8]}"
+
+
+def _lua(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"[{_lua(name)}] = {_lua(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "{" + ", ".join(map(_lua, value)) + "}"
+    if isinstance(value, str):
+        data = value.encode(errors="surrogatepass")
+        return '"' + "".join(chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\{byte:03}" for byte in data) + '"'
+    return "nil" if value is None else str(value)
+
+
+def _refusal(status: int, message: str) -> str:
+    body = json.dumps({"error": {"message": message, "type": "RouterError", "code": status}})
+    return f"status {status} content-type application/json string '{body}'"
+
+
+class Configuration:
+    def __init__(self, roster: Roster, script: str, folder: str, run_folder: str, user: str) -> None:
+        self.roster, self.folder, self.run_folder, self.user = roster, folder, run_folder, user
+        self.parts: dict[str, str] = {}  # their texts, by path
+        self.pools: dict[str, list[str]] = {}  # the members that are in, by backend
+        text = self._render(script)
+        self.stamp = _digest(text)  # which the running HAProxy shows
+        self.text = f"# Made by fleetops.vllm, which overwrites it.\nglobal\n  description {self.stamp}\n{text}"
+
+    def _part(self, text: str, suffix: str) -> str:
+        path = os.path.join(self.folder, PARTS, f"{_digest(text)[:32]}.{suffix}")
+        self.parts[path] = text
+        return path
+
+    def _pool(self, names: Iterable[str]) -> dict[str, object]:
+        """Models that have the same servers share one."""
+        listed = sorted(names)
+        name = f"pool_{_digest(json.dumps(listed))[:8]}"
+        self.pools[name] = [each for each in listed if not self.roster.members[each].is_out]
+        return {"name": name, "servers": list(map(server_name, self.pools[name]))}
+
+    def _routes(self, key: str) -> tuple[dict[str, object], str] | None:
+        """Where a client with this key is sent, and its answer to /v1/models. None if every server would refuse it."""
+        members = {name: member for name, member in sorted(self.roster.members.items()) if member.accepts(key)}
+        if not members and all(member.cards for member in self.roster.members.values() if member.url):
+            return None
+        cards = {card["id"]: card for member in members.values() for card in member.cards}
+        pools = {model: self._pool(name for name in members if model in members[name].models) for model in cards}
+        is_one_model = len({member.models[0] for member in members.values()}) <= 1
+        routes = {"models": pools, "all": self._pool(members), "other": self._pool(members) if is_one_model else None}
+        if not cards:
+            return routes, _refusal(503, "No server has answered the router yet.")
+        listing = self._part(json.dumps({"object": "list", "data": list(cards.values())}, sort_keys=True), "json")
+        return routes, f"status 200 content-type application/json file {listing} hdr access-control-allow-origin *"
+
+    def _render(self, script: str) -> str:
+        roster, settings, run = self.roster, self.roster.settings, self.run_folder
+        balance, stays = POLICIES[settings.policy]
+        keyed = {_digest(key): found for key in roster.keys or [""] if (found := self._routes(key))}
+        constants = {
+            "ROUTES": {digest: routes for digest, (routes, __) in keyed.items()},
+            "STAYS": stays,
+            "WAIT": settings.request_timeout,
+            "ASK": f"unix@{run}/ask.sock",
+        }
+        lua = "".join(f"local {name} = {_lua(value)}\n" for name, value in constants.items()) + script
+        tls = f" ssl crt {self._part(roster.certificate, 'pem')} alpn http/1.1" if roster.certificate else ""
+        own = f"mode 600 user {self.user}"
+        key = "req.fhdr(authorization),bytes(7),sha2(256),hex if { req.fhdr(authorization) -i -m beg 'bearer ' }"
+        everyone = self._pool(name for name, member in roster.members.items() if member.url and member.cards)["name"]
+        too_large = _refusal(413, f"The body has more than {MAX_BODY_MIB} MiB.")
+        down = _refusal(503, "No server of this model is up.")
+        lines = [
+            f"""\
+  user {self.user}
+  group {self.user}
+  log stdout format raw daemon
+  stats socket {run}/{CONTROL} mode 600 level admin expose-fd listeners
+  hard-stop-after {3 * settings.request_timeout}s
+  max-spread-checks 100ms
+  ssl-default-bind-options ssl-min-ver TLSv1.2
+  # A body must fit, since its model may come last. Only the pages that are written take memory.
+  tune.bufsize {(MAX_BODY_MIB + 1) << 20}
+  lua-load-per-thread {self._part(lua, "lua")}
+
+defaults
+  mode http
+  timeout connect 3s
+  timeout check 10s
+  timeout http-request 20s
+  timeout http-keep-alive 620s
+  timeout client {settings.request_timeout}s
+  timeout server {settings.request_timeout}s
+  option abortonclose
+  # On a connection that is used again, a request that was lost cannot be told from one that was begun.
+  option http-server-close
+  retry-on conn-failure
+  retries {len(roster.members) + 2}
+  option redispatch 1
+  default-server init-addr libc,none
+  http-error {_refusal(408, "The request did not arrive in time.")}
+  http-error {_refusal(502, "The server ended without an answer. The request was not sent to another.")}
+  http-error {down}
+  http-error {_refusal(504, "No server answered within vllm_router_request_timeout.")}
+
+frontend clients
+  bind {settings.listen}:{settings.port}{tls}
+  bind unix@{run}/again.sock {own}
+  log global
+  option httplog
+  option dontlog-normal
+  option dontlognull
+  option disable-h2-upgrade
+  option idle-close-on-response""",
+            *(f"  acl api path {paths}" for paths in API),
+            f"""\
+  acl api path_reg '^/v1/responses/[A-Za-z0-9_-]+(/cancel)?$'
+  acl has_key var(txn.key) -m str {" ".join(keyed) or "none"}
+  acl is_replaced stopping
+  http-request allow if is_replaced
+  http-request return status 204 hdr access-control-allow-origin * hdr access-control-allow-headers \
+'authorization, *' if api METH_OPTIONS
+  http-request set-var(txn.key) {key if roster.keys else f"str({_digest('')})"}
+  http-request return {_refusal(401, "The key is missing or wrong.")} unless has_key
+  http-request return {_refusal(404, "The router passes on only the API.")} if !api or !METH_GET !METH_POST
+  acl is_up always_false""",
+            *(f"  acl is_up srv_is_up({everyone}/{server_name(name)})" for name in self.pools[str(everyone)]),
+            "  http-request return status 200 if { path /health } is_up",
+            f"  http-request return {down} if {{ path /health }}",
+            *(
+                f"  http-request return {listing} if {{ path /v1/models }} {{ var(txn.key) -m str {digest} }}"
+                for digest, (__, listing) in keyed.items()
+            ),
+            f"""\
+  http-request return {too_large} if {{ req.hdr_val(content-length) gt {MAX_BODY_MIB << 20} }}
+  http-request wait-for-body time {settings.request_timeout}s
+  http-request return {too_large} if {{ req.body_len gt {MAX_BODY_MIB << 20} }}
+  http-request lua.route
+  http-request allow if is_replaced
+  http-request return {_refusal(404, "No server has this model. /v1/models lists them.")} \
+if {{ var(txn.refusal) -m str unknown }}
+  http-request return {_refusal(400, "The request must name a model. /v1/models lists them.")} \
+if {{ var(txn.refusal) -m str unnamed }}
+  http-request return {down} unless {{ var(txn.pool) -m found }}
+  use_backend successor if is_replaced
+  use_backend %[var(txn.pool)]
+
+# After a reload, the socket is the new process's.
+backend successor
+  server again unix@{run}/again.sock
+
+listen ask
+  bind unix@{run}/ask.sock {own}
+  use-server %[req.hdr(server)] if TRUE""",
+            *self._servers(self.pools[str(everyone)], ""),
+            f"""
+frontend metrics
+  bind {settings.metrics_listen}:{settings.metrics_port}
+  http-request use-service prometheus-exporter""",
+        ]
+        for name, members in self.pools.items():
+            lines += [
+                f"\nbackend {name}\n  balance {balance}\n  option httpchk\n  http-check send meth GET uri /health",
+                "  use-server %[var(txn.server)] if { var(txn.server) -m found }",
+                *self._servers(
+                    members, " check inter 1s rise 1 fall 2 observe layer4 error-limit 1 on-error mark-down"
+                ),
+                "  # If the last server refuses the connection, the request comes in again, and waits.",
+                f"  server again unix@{run}/again.sock backup",
+            ]
+        return "\n".join(lines) + "\n"
+
+    def _servers(self, names: list[str], options: str) -> Iterator[str]:
+        for name in names:
+            member = self.roster.members[name]
+            url = urlsplit(given(member.url))
+            tls = self._verifying(name, member.trust) if member.trust else ""
+            family = "ipv6@" if ":" in given(url.hostname) else ""
+            yield f"  server {server_name(name)} {family}{url.hostname}:{url.port}{tls}{options}"
+
+    def _verifying(self, name: str, trust: Trust) -> str:
+        authorities = (
+            self._part(trust.authorities, "pem") if trust.authorities else ssl.get_default_verify_paths().cafile
+        )
+        if not authorities:
+            raise FleetError(
+                f"Nothing here can vouch for the certificate of {name}. Append its authority's certificate to its "
+                "ssl_certfile, or install the package ca-certificates on the router's host."
+            )
+        host = "".join(f"\\x{byte:02x}" for byte in trust.name.encode())
+        return f" ssl verify required ca-file {authorities} alpn http/1.1" + f" verifyhost {host}" * bool(host)
