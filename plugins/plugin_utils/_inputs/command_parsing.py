@@ -7,15 +7,17 @@ import posixpath
 import re
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Collection, Deque, Dict, Iterator, Mapping, Optional
+from typing import Any, Collection, Deque, Dict, Iterator, Mapping, Optional, Sequence
 
 from ansible.module_utils.common.validation import check_type_dict
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import argv, traits
+from ...module_utils._model.patched import SERVED_NAME
+from . import run_line
 from .command_words import Word, refusal, split
 
-VARIABLES = ("vllm_python", "vllm_env", "vllm_model", "vllm_args", "vllm_host", "vllm_port")  # which it adds to
+VARIABLES = ("vllm_runtime", "vllm_python", "vllm_env", "vllm_model", "vllm_args", "vllm_host", "vllm_port")
 _PREFIXES = ("env", "exec", "export", "nohup")
 _CONTAINER = ("command", "args", "env")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
@@ -33,10 +35,15 @@ class Command:
     likely_python: Optional[str] = None  # if it only hints at one
     own: Dict[str, str] = field(default_factory=dict)  # the model, the host and the port
     args: Dict[str, Any] = field(default_factory=dict)
+    runtime: Dict[str, Any] = field(default_factory=dict)  # if it runs an image
+    served_as: Optional[str] = None  # the model's path in that container, by which clients call it
 
     def added_to(self, variable: str, value: Any, is_chosen: bool) -> Any:
         """The value of one of VARIABLES, with what this says. It `is_chosen` unless it is only the default."""
         name = variable.removeprefix("vllm_")
+        if name == "runtime" and self.runtime:
+            _refuse_twice(["the runtime"] if {"lock", "options", *self.runtime} & set(value or {}) else [], variable)
+            return {**(value or {}), **self.runtime}
         if name == "python":
             _refuse_twice(["the interpreter"] if value and self.python not in (None, value) else [], variable)
             return value or self.python or self.likely_python
@@ -46,13 +53,16 @@ class Command:
         if name == "args":
             theirs = {subject(flag_name(flag)) for flag in self.args}
             _refuse_twice(theirs & set(map(subject, argv.normalise(value))), variable)
-            return {**value, **self.args}
+            flags = {**value, **self.args}
+            is_named = not self.served_as or argv.value_of(flags, SERVED_NAME)
+            return flags if is_named else {**flags, SERVED_NAME: self.served_as}
         if name not in self.own:
             return value
         if name == "model":
             _refuse_twice(["the model"] if value else [], variable)
         elif is_chosen and str(value) != self.own[name]:  # it may repeat the command, for a load balancer's hooks
-            raise refusal(f"has --{name} {self.own[name]}, and {variable} is {value}. Keep one.")
+            said = f"listens on {self.own[name]}" if self.runtime else f"has --{name} {self.own[name]}"
+            raise refusal(f"{said}, and {variable} is {value}. Keep one.")
         return self.own[name]
 
 
@@ -85,14 +95,22 @@ def _words(given: object) -> list[Word]:
     env = environment(given.get("env"), "The env of vllm_command")
     assignments = [f"{name}={value}" for name, value in env.items()]
     program, arguments = split(given.get("command") or []), split(given.get("args") or [])
-    if not program and arguments and not _NO_MODEL.match(" ".join(arguments[:2]) + " "):
-        program = split(["serve"])  # vLLM's image runs that, and takes the model first
-    return [*split(assignments), *program, *arguments]
+    return [*split(assignments), *(program or _of_image(arguments)), *arguments]
+
+
+def _of_image(arguments: Sequence[Word]) -> list[Word]:
+    """vLLM's image runs `serve`, which takes the model first."""
+    return [Word("serve")] if arguments and not _NO_MODEL.match(" ".join(arguments[:2]) + " ") else []
 
 
 def parse(given: object) -> Command:
     words, command = deque(_words(given)), Command()
     _take_environment(words, command)
+    if container := run_line.take(words):
+        if command.env:
+            raise refusal(f"sets {', '.join(command.env)} for {container.engine}, and not for the server. Use -e.")
+        _take_environment(words, command)
+        words.extendleft([] if container.has_entrypoint else _of_image(list(words)) if words else [Word("serve")])
     takes_model = _take_program(words, command)
     if any(word.starts_line and not _FLAG.fullmatch(word) for word in words):
         raise refusal("has a second command. Remove it, or end the line before it with a backslash.")
@@ -116,10 +134,28 @@ def parse(given: object) -> Command:
             command.own[name] = values[0]
         else:
             raise refusal(f"gives {flag} {len(values)} values. Give it one.")
+    if container:
+        _move_to_node(command, container)
     port = command.own.get("port")
     if port and not (re.fullmatch(r"\d{1,5}", port, re.ASCII) and 0 < int(port) < 65536):
         raise refusal(f"has --port {port}. Give a number from 1 to 65535.")
     return command
+
+
+def _move_to_node(command: Command, container: run_line.RunLine) -> None:
+    model, mounted = command.own.pop("model", None), []
+    command.own = container.address(command.own)
+    if model and posixpath.isabs(model):
+        on_node = container.on_node(model, "the model")
+        if on_node is None:
+            raise refusal(f"has the model {model} in no volume. Put it on the node, and mount it with -v.")
+        model, command.served_as, mounted = on_node, None if on_node == model else model, [on_node]
+    command.own.update({"model": model} if model else {})
+    for flag, value in command.args.items():
+        command.args[flag], files = container.flag_on_node(flag_name(flag), value)
+        mounted += files
+    command.env = container.env_on_node(command.env)
+    command.runtime = container.runtime([*mounted, *map(command.env.get, run_line.CACHES)])
 
 
 def flag_name(flag: str) -> str:
@@ -177,7 +213,7 @@ def _take_program(words: Deque[Word], command: Command) -> bool:
     found = f"the program {re.split('[ =]', program)[0]}" if program else "no program"
     raise refusal(
         f"has {found}, and does not start vLLM's server with it. After any NAME=value, it must go on with "
-        f"`vllm serve` or `python3 -m {_API_SERVER}`. A list needs one item for each word."
+        f"`vllm serve`, `python3 -m {_API_SERVER}` or `docker run`. A list needs one item for each word."
     )
 
 

@@ -10,6 +10,7 @@ import json
 import re
 from typing import Iterator
 
+from ...module_utils._base.blanking import looks_secret
 from ...module_utils._base.errors import FleetError
 
 LIMIT = 1 << 20
@@ -95,6 +96,8 @@ def _content(piece: re.Match[str]) -> str:
     # With the character after it, for bash's $'...'
     exposed = piece.string[piece.start() : piece.end() + 1] if bare else re.sub(r"\\[\s\S]", " ", double)
     if found := _EXPANSION.search(exposed):
+        if looks_secret(found[0].strip("${}"), "unknown"):
+            raise refusal(f"has {found[0]}, which is a secret. Take it out, and use vllm_api_key or vllm_secret_env.")
         raise refusal(
             f"has {found[0]}, and no shell expands it. Write the value itself, or an Ansible variable. "
             "In single quotes it stays as it is."

@@ -201,7 +201,7 @@ def test_the_other_variables_add_to_it():
         (["vllm serve /m --api-key s3cret"], {}, "one item for each word"),
         (["vllm", "serve", "/m", "--x", True], {}, "YAML has read as true"),
         ("[vllm, serve]", {}, "no JSON"),
-        ("docker run image --model /m", {}, "the program docker"),
+        ("docker compose up", {}, "the program docker"),
         ("python launch_server.py", {}, "the program python, and does not start"),
         ("vllm chat", {}, "the program vllm, and does not start"),
         ("bin/vllm serve /m", {}, "depends on the working folder"),
