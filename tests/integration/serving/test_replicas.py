@@ -102,8 +102,8 @@ def test_a_life_of_deploy_upgrade_rollback_and_removal(pair):
     [
         ("crash", "node2, rank 1 of its replica, has gone", "its process has ended"),
         ("drift=0.2", "The probe 'fixed prompts' failed", "failed on node1"),
-        pytest.param("foreign_worker", "failed on node2", "and should run", marks=pytest.mark.long),
-        pytest.param("log_text", "failed on node2", "forbidden text", marks=pytest.mark.long),
+        ("foreign_worker", "failed on node2", "and should run"),
+        ("log_text", "failed on node2", "forbidden text"),
     ],
 )
 def test_a_bad_release_on_one_rank_reverts_both(pair, fault, by_head, by_rank):
@@ -131,7 +131,7 @@ def test_a_run_that_would_split_it_stops_nothing(pair):
     assert pids(pair) == before
 
 
-@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("lost", [0, 1])
 def test_it_forms_again_when_a_lost_rank_returns(pair, lost):
     gone, left = list(pair.hosts.values())[:: 1 if lost == 0 else -1]
     before = pids(pair)
@@ -144,7 +144,6 @@ def test_it_forms_again_when_a_lost_rank_returns(pair, lost):
     assert is_whole(pair)
 
 
-@pytest.mark.long
 def test_a_rank_that_is_down_restarts_the_replica_and_a_check_says_so(pair):
     pair.rank.stop()
     assert pair.deploy(1, "thinks", check_mode=True).results == both("would change")
@@ -153,7 +152,6 @@ def test_a_rank_that_is_down_restarts_the_replica_and_a_check_says_so(pair):
     assert len(pair.head.service()["history"]) == len(pair.rank.service()["history"]) == 2
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("recovery", ["deploy", "rollback"])
 def test_after_a_run_that_died_between_the_ranks_no_mixed_replica_forms(pair, recovery, earlier_runs_are_dead):
     def die():
@@ -171,7 +169,6 @@ def test_after_a_run_that_died_between_the_ranks_no_mixed_replica_forms(pair, re
     assert versions(pair) == [{"deploy": "2", "rollback": "1"}[recovery]] * 2 and is_whole(pair)
 
 
-@pytest.mark.long
 def test_no_rank_accepts_a_release_before_all_are_verified(fleet_of):
     fleet = fleet_of(3, PlayedFleet)
     join(fleet, "a", *fleet.hosts)
@@ -179,7 +176,6 @@ def test_no_rank_accepts_a_release_before_all_are_verified(fleet_of):
     assert [what for __, what in fleet.events if what in ("examine", "accept")][-4:] == ["examine", *["accept"] * 3]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("word", "version"), [("out", "1"), ("in", "2")])
 def test_a_failed_hook_restarts_nothing_more(pair, word, version):
     before = pids(pair)
@@ -189,7 +185,6 @@ def test_a_failed_hook_restarts_nothing_more(pair, word, version):
     assert versions(pair) == [version] * 2 and (pids(pair) == before) == (word == "out") and is_whole(pair)
 
 
-@pytest.mark.long
 def test_a_rank_that_refuses_after_the_head_has_stopped_brings_the_old_replica_back(pair):
     pair.once("before", "node2", "switch", (pair.rank.state / "staged.json").unlink)
     run = pair.deploy(2, "thinks", **pair.hooks)
@@ -197,7 +192,6 @@ def test_a_rank_that_refuses_after_the_head_has_stopped_brings_the_old_replica_b
     assert versions(pair) == ["1", "1"] and is_whole(pair)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("when", "result"), [("leave", "failed"), ("switch", "broken")])
 def test_a_rank_that_cannot_be_reached(pair, when, result, earlier_runs_are_dead):
     pair.once("before", "node2", when, lambda: pair.unreachable.add("node2"))
@@ -209,7 +203,6 @@ def test_a_rank_that_cannot_be_reached(pair, when, result, earlier_runs_are_dead
     assert run.results == both("deployed") and is_whole(pair), run.report
 
 
-@pytest.mark.long
 def test_a_failed_first_deploy_leaves_no_rank_running(fresh):
     fresh.head.env["FAKE_FAULTS"] = "nonsense"
     assert fresh.deploy(1).results == both("stopped")
@@ -218,7 +211,6 @@ def test_a_failed_first_deploy_leaves_no_rank_running(fresh):
     )
 
 
-@pytest.mark.long
 def test_two_servers_become_one_and_a_rollback_parts_them(fresh):
     assert fresh.deploy(1, vllm_replica=None, vllm_args={}, **fresh.hooks).results == both("deployed")
     run = fresh.deploy(2, **fresh.hooks)
@@ -228,7 +220,6 @@ def test_two_servers_become_one_and_a_rollback_parts_them(fresh):
     assert (fresh.versions(), fresh.out) == (["1", "1"], set())
 
 
-@pytest.mark.long
 def test_a_head_that_refuses_keeps_the_replica_running_and_its_edit(pair):
     before, file = pids(pair), pair.head.site / "vllm/__init__.py"
     pair.once("before", "node1", "leave", lambda: file.write_text(file.read_text() + "# a hotfix\n"))
@@ -237,7 +228,6 @@ def test_a_head_that_refuses_keeps_the_replica_running_and_its_edit(pair):
     assert (pids(pair), "a hotfix" in file.read_text(), pair.out) == (before, True, set())
 
 
-@pytest.mark.long
 def test_a_failed_release_on_a_new_host_returns_to_the_host_that_it_replaces(fleet_of):
     fleet = fleet_of(3, PlayedFleet)
     join(fleet, "a", *fleet.hosts)
@@ -253,7 +243,6 @@ def test_a_failed_release_on_a_new_host_returns_to_the_host_that_it_replaces(fle
     assert (fleet.versions(), fleet.out) == (["1", None, None], set())
 
 
-@pytest.mark.long
 def test_the_router_follows_the_head_that_runs(pair, monkeypatch):
     moves = []
 
@@ -272,14 +261,12 @@ def test_the_router_follows_the_head_that_runs(pair, monkeypatch):
     assert moves == [*out, ("put_back", "node2"), *out, ("put_back", "node1")]
 
 
-@pytest.mark.long
 def test_removing_a_replica_that_is_down_runs_no_hook_for_a_rank(pair):
     pair.head.stop()
     wait_for(lambda: has_logged(pair.rank, "launcher: waiting for"))
     assert pair.play("remove", **pair.hooks).results == both("removed") and hooks(pair) == [("node1", "out")]
 
 
-@pytest.mark.long
 def test_a_rollout_counts_replicas_and_undoes_them_whole(fleet_of):
     fleet = fleet_of(5, PlayedFleet)
     join(fleet, 0, "node1", "node3")
@@ -328,7 +315,6 @@ def test_an_old_vllm_or_a_taken_port_on_one_rank_holds_both(fresh):
     assert versions(fresh) == [None, None]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("core", [None, "core-oldest"])
 def test_under_ansible_itself_with_fewer_forks_than_ranks(fleet_of, tmp_path, core):
     fleet = fleet_of(4)
