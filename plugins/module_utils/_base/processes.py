@@ -82,6 +82,12 @@ def get(pid: int) -> Process | None:
     return Process(pid, int(fields[3]), int(fields[19]))
 
 
+def own_pid(pid: int) -> int:
+    """The number by which a process knows itself, which in a container is another."""
+    rows = (line.split() for line in read(pid, "status").splitlines() if line.startswith(b"NSpid:"))
+    return next((int(row[-1]) for row in rows), pid)
+
+
 def is_frozen(process: Process) -> bool:
     """Stopped by a signal. A debugger's stop is `t`, and passes."""
     return read(process.pid, "stat").rpartition(b")")[2].split()[:1] == [b"T"]

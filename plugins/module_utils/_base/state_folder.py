@@ -18,11 +18,12 @@ _EARLY_FOLDERS = {
     "views": _HASH,
     "runtimes": r"[0-9a-f]{12}-[0-9a-f]{6}.*",
     "wheels": _HASH,
+    "images": r"[0-9a-f]{12}|(docker|podman)\.json(\.new)?",
     "overlays": r"tmp\w{8}|fleetops-.*",
     "fleet-models": r"([0-9a-f]{12}|files|incoming|wanted|offer)\b.*",
 }
 _LOGS = r"server\.log.*|guard\.log|start-failed"
-_LATER = ("home", "run", "logs", "witness", "baselines", "launcher", "reserve")
+_LATER = ("home", "run", "logs", "witness", "baselines", "launcher", "reserve", "events.jsonl")
 _RECORDS = (
     "state.json",
     "journal.json",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import cached_property
-from typing import Iterator, NamedTuple, cast
+from typing import Callable, Iterator, NamedTuple, cast
 
 from .._base import paths
 from .._base.errors import FleetError
@@ -56,14 +56,19 @@ def walk(folder: str, prefix: str = "") -> Iterator[str]:
 
 
 class Base:
-    def __init__(self, path: str, record: RootRecord) -> None:
+    def __init__(self, path: str, record: RootRecord, fetch: Callable[[str], None] | None = None) -> None:
+        """`fetch` brings the files of a root that is not on the node until it is read."""
         self.path = path
+        self._fetch = fetch
         self.record = record
         self.top = record["top"]
         self._live: dict[str, Entry | None] = {}
         self._real_folders = {""}
 
     def absolute(self, relative: str) -> str:
+        if self._fetch:
+            self._fetch(self.path)
+            self._fetch = None
         return entries.join(self.path, relative)
 
     @cached_property
@@ -128,7 +133,7 @@ class Base:
 
     @cached_property
     def _present(self) -> list[str]:
-        return list(walk(self.path)) if os.path.isdir(self.path) else [""] if os.path.isfile(self.path) else []
+        return list(walk(self.absolute(""))) if os.path.isdir(self.path) else [""] if os.path.isfile(self.path) else []
 
     def originals(self) -> list[str]:
         """The path of every original file. Links that the vendor put there are listed too."""

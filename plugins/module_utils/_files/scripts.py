@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import select
-import shutil
 import socket
 import tempfile
 from functools import partial
@@ -14,10 +13,11 @@ from typing import Any, Callable, Dict, Iterator, cast
 from .._base import detached, digests, locks, paths
 from .._base.errors import FleetError, refuse
 from .._probe import distributions
+from .._runtime.runtime import InImage
 from .._store.blobs import MEMO
 from .._store.store import Store
 from . import carried, elf, printed, rebuilt, wheels
-from .sandbox import copied, overlaid, world
+from .sandbox import contained, copied, overlaid, world
 from .sandbox.job import Job, Outcome
 from .sharing import Sharing
 from .spec import PYTHON_SCRIPT, Pack, ScriptStep
@@ -25,7 +25,6 @@ from .tree import Tree
 
 LOCK = "script.lock"
 LOCK_TIMEOUT = 4 * 3600.0
-_COMPILERS = ("cc", "c++", "gcc", "g++", "clang++", "nvcc")
 _LISTED = 10
 # Temporary files, caches and logs, on which no server may rely.
 _SCRATCH = re.compile(r"^/(tmp|run|dev/shm|var/(tmp|cache|log|lib/apt))/|/\.cache/|\.(log|lock)$|^/var/lib/dpkg/lock")
@@ -84,14 +83,13 @@ class Scripts:
     def _node(self) -> list[object]:
         """What makes nodes of one kind, as far as a script can tell."""
         survey = self.tree.survey
-        compilers = (shutil.which(name, path=survey.installs.env.get("PATH")) for name in _COMPILERS)
         return [
             self.sharing.kind,
             os.uname().machine,
             survey.installs.interpreter["version"],
-            [found and os.path.getsize(found) for found in compilers],
+            survey.installs.tools(),
             [base.base_version for base in survey.named("torch")[:1]],
-            [base.path for base in survey.named("vllm")[:1]],
+            [survey.installs.inside(base.path) for base in survey.named("vllm")[:1]],
         ]
 
     def _fits(self, step: ScriptStep, result: Result) -> bool:
@@ -119,6 +117,8 @@ class Scripts:
         def isolated(what: ScriptStep) -> Outcome:
             with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as work:
                 job = Job(what, self.tree, shown, os.path.realpath(work), keep)
+                if isinstance(runtime := self.tree.survey.installs, InImage):
+                    return contained.run(job, runtime)
                 try:
                     return overlaid.run(job)
                 except overlaid.Unavailable as error:
@@ -205,7 +205,7 @@ class Scripts:
         for path, staged in written.items():
             if staged and elf.is_library(path):
                 try:
-                    elf.check(path, blobs.path(staged.sha), self.tree.survey.installs.interpreter["executable"])
+                    elf.check(path, blobs.path(staged.sha), self.tree.survey.installs.native_program())
                 except FleetError as error:
                     yield str(error)
 

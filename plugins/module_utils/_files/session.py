@@ -7,7 +7,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from .._base.errors import FleetError
 from .._records.needs import Lacking, Need, Needs
-from .._runtime.runtime import Runtime
+from .._runtime import runtime
 from .._store import transaction
 from .._store.blobs import Blobs
 from .._store.store import Store
@@ -46,7 +46,9 @@ def open_session(
     scripts.wait_for_script(store)
     with store.locked(create=not read_only), store.blobs() as blobs:
         recovered = settle(store, read_only)
-        installs = Runtime(options["python"], env)
+        installs = runtime.of(
+            options["python"], env, options.get("image"), options.get("node", {}).get("platform", "cpu")
+        )
         survey = InterpreterSurvey(
             store, store.load(), owner, installs, every_root=options["roots"] == "all", model=options.get("model")
         )

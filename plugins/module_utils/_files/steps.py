@@ -58,7 +58,7 @@ def _copy(step: CopyStep, tree: Tree) -> None:
     for file in step["files"]:
         try:
             if elf.is_library(file["path"]):
-                elf.check(file["path"], tree.blobs.path(file["sha"]), tree.survey.installs.interpreter["executable"])
+                elf.check(file["path"], tree.blobs.path(file["sha"]), tree.survey.installs.native_program())
             tree.put(file["path"], file["sha"], file["mode"])
         except FleetError as error:
             problems.append(str(error))

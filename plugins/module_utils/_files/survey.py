@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Mapping
+from typing import Callable, Mapping
 
 from .._base import paths
 from .._base.errors import FleetError
@@ -24,12 +24,13 @@ class Survey:
         self.owner = owner
         self.adopted = dict(adopted or {})  # roots that were patched before we came, and are not in the state yet
         self._bases: dict[str, Base] = {}
+        self._fetch: Callable[[str], None] | None = None
 
     def base(self, path: str, blank: RootRecord) -> Base:
         """The root at `path`. `blank` describes it, in case the store has no record."""
         if path not in self._bases:
             record = self.state["roots"].get(path) or self.adopted.get(path) or untouched(blank)
-            self._bases[path] = (ModelBase if record["top"] == paths.MODEL else Base)(path, record)
+            self._bases[path] = (ModelBase if record["top"] == paths.MODEL else Base)(path, record, self._fetch)
         return self._bases[path]
 
     def held(self) -> list[Base]:
@@ -61,7 +62,7 @@ class InterpreterSurvey(Survey):
         self, store: Store, state: State, owner: str, installs: Runtime, every_root: bool, model: str | None = None
     ) -> None:
         super().__init__(store, state, owner)
-        self.installs = installs
+        self.installs, self._fetch = installs, installs.fetch
         self.every_root = every_root
         self.sites = [os.path.realpath(site) for site in installs.interpreter["path"]]
         self.model = model if model and os.path.isabs(model) and os.path.isdir(model) else None

@@ -18,18 +18,19 @@ from .._files import views
 from .._files.base import Base
 from .._records.release import Release, Server
 from .._records.service import read_service
-from .._slot import secrets
+from .._slot import caches, secrets
 from .._store import releases, transaction
 from .._store.records import State
 from .._store.store import Store
 from .._supervisor import accounts, unit
 from .._supervisor.process_group import INSTANCE
 from .._supervisor.registry import serves, supervisor_of
-from . import tether, watchdog
+from . import contained, tether, watchdog
 
 USAGE = """usage: launcher [serve [FLAG ...]]   become the server; further flags are appended
        launcher start | stop | status   control it through its service manager
-       launcher restart PID             replace that server, if it still runs
+       launcher restart PID             replace that server, unless another has
+       launcher sweep                   remove the server's container
        launcher recover                 finish or undo an interrupted commit"""
 STARTED = "started"  # in the run folder. Its time is where the log of this start begins.
 
@@ -64,25 +65,23 @@ def check_files(state: State, release: Release) -> None:
 
 
 def environment(store: Store, release: Release, inherited: dict[str, str]) -> dict[str, str]:
-    # A replaced binary is no part of vLLM's or Triton's cache keys, so each release has caches of its own.
-    cache = store.path("home", "caches", release.id)
     env = {
         "HOME": store.path("home"),
-        "VLLM_CACHE_ROOT": os.path.join(cache, "vllm"),
-        "TRITON_CACHE_DIR": os.path.join(cache, "triton"),
+        **caches.environment(store, release),
         **inherited,
         **release.env,
         **secrets.load(store),
         "FLEETOPS_VLLM_RELEASE": release.id,
         "FLEETOPS_VLLM_RUN_DIR": store.path("run"),
     }
-    search = (store.path("witness"), *views.search_path(release.roots), env.get("PYTHONPATH"))
+    packages = contained.search_path(release) if release.image else views.search_path(release.roots)
+    search = (store.path("witness"), *packages, env.get("PYTHONPATH"))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, search))
     return env
 
 
 def _tidy(store: Store) -> None:
-    for folder, keep in ((store.path("run"), []), (store.path("home", "caches"), releases.stored(store))):
+    for folder, keep in ((store.path("run"), []), (store.path(*caches.FOLDER), caches.in_use(store))):
         for name in set(os.listdir(folder) if os.path.isdir(folder) else []).difference(keep):
             path = os.path.join(folder, name)
             shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
@@ -93,14 +92,17 @@ def serve(store: Store, extra: Sequence[str]) -> None:
     state, release, server = _current(store)
     for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE):
         resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    supervisor = supervisor_of(store, server)
+    if server.image:
+        contained.wait_for_engine(supervisor)
     # These two begin while we may still be root, which restarting a plain process needs.
     if server.hang_timeout and not server.is_headless:
-        watchdog.start(supervisor_of(store, server), secrets.load(store).get(API_KEY) or os.environ.get(API_KEY))
+        watchdog.start(supervisor, secrets.load(store).get(API_KEY) or os.environ.get(API_KEY))
     if server.rank:
-        tether.tie(supervisor_of(store, server), server.rank)
+        tether.tie(supervisor, server.rank)
     account = accounts.lookup(server)
-    if account and os.geteuid() == 0:
-        account.assume()
+    if account and os.geteuid() == 0:  # an engine's client needs root again
+        os.seteuid(account.uid) if server.image else account.assume()
     check_files(state, release)
     # A container's variables, such as its key and its GPUs, are its configuration. Anywhere else the release is.
     inherited = {name: value for name, value in os.environ.items() if name != "HOME"}
@@ -113,6 +115,9 @@ def serve(store: Store, extra: Sequence[str]) -> None:
     open(store.path("run", STARTED), "x").close()
     os.chdir(store.path("run"))  # `python -m` imports from the working folder first, and this one has no package
     print(f"launcher: starting release {release.id}", flush=True)
+    if server.image:
+        os.seteuid(os.getuid())
+        contained.start(supervisor, release, [*server.argv, *extra], env, account)
     os.execve(server.argv[0], [*server.argv, *extra], env)
 
 
@@ -130,8 +135,7 @@ def _restart(store: Store, pid: str) -> None:
     """A deploy may have replaced that server while we waited for the lock."""
     with store.locked(create=False):
         supervisor = supervisor_of(store, _current(store)[2])
-        main = supervisor.main()
-        if main and str(main.pid) == pid:
+        if supervisor.has_started(int(pid)):
             supervisor.stop()
             supervisor.start(None)
 
@@ -153,10 +157,12 @@ def main() -> int:
             serve(store, extra)
         elif command == "recover" and not extra:
             recover(store)
+        elif command == "sweep" and not extra:
+            supervisor_of(store, _current(store)[2]).remove_container()
         elif command in ("start", "stop") and not extra:
             _control(store, command)
             _status(store)
-        elif command == "restart" and len(extra) == 1:
+        elif command == "restart" and len(extra) == 1 and extra[0].isdecimal():
             _restart(store, extra[0])
         elif command == "status" and not extra:
             return _status(store)

@@ -76,6 +76,8 @@ def _assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
                 f"Pack {pack['name']} is for {' or '.join(pack['platforms'])} nodes, and this one is "
                 f"{facts['platform']}. Check that the GPU's tools are installed, or take the pack out of vllm_packs."
             )
+    if request.image and not request.server:
+        raise FleetError("Packs for an image are mounted when it serves. Set vllm_model, or use the export playbook.")
     kernels = kernel_plan.plan([kernel for pack in packs for kernel in pack["kernels"]], facts, request.kernels or {})
     sources = [sha for planned in kernels for sha in kernel_spec.blobs(planned["kernel"])]
     env = server.environment(request)

@@ -12,7 +12,7 @@ from .._base.errors import FleetError, given
 from .._files.kernels.build import build
 from .._records.request import Request
 from .._records.service import Intent
-from .._runtime.runtime import Runtime
+from .._runtime import runtime
 from .._slot import staged
 from .._slot.slot import Slot
 from .._slot.staged import Staged
@@ -51,7 +51,9 @@ def _compile(store: Store, release_id: str, key: str) -> None:
 
     def work() -> dict[str, Any]:
         with store.blobs() as blobs:
-            return dict(build(planned, kernel_cache(store), blobs.path, Runtime(request.python, entry.release.env)))
+            return dict(
+                build(planned, kernel_cache(store), blobs.path, runtime.of_release(entry.release, request.python))
+            )
 
     detached.run(work)
 

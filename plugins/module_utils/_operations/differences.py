@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 from .._base import digests, paths
 from .._model.contents import MODEL
 from .._probe.gpus import SELECTORS
+from .._records.image import Image
 from .._records.release import Rank, Release, Server
 from .._store import entries
 from .._store.releases import ID_LENGTH
@@ -37,7 +38,7 @@ class Difference(NamedTuple):
 
 def between(old: Release, new: Release) -> list[Difference]:
     """The most telling come first."""
-    found = [*_locked(old.locked, new.locked), *_packs(old, new)]
+    found = [*_images(old.image, new.image), *_locked(old.locked, new.locked), *_packs(old, new)]
     if old.server and new.server:
         found += _contents(old, new, old.server, new.server)
         found += _servers(old.server, new.server)
@@ -46,7 +47,9 @@ def between(old: Release, new: Release) -> list[Difference]:
     versions = [each.roots[each.root]["base_version"] if each.root else None for each in (old, new)]
     if None not in versions and versions[0] != versions[1]:
         found.insert(0, Difference(f"vLLM {versions[0]} -> {versions[1]}", None))
-    found += _changed("vllm_install", *("in_place" if each.imported == each.root else "beside" for each in (old, new)))
+    if not (old.image or new.image):
+        ways = ("in_place" if each.imported == each.root else "beside" for each in (old, new))
+        found += _changed("vllm_install", *ways)
     if old.kernels != new.kernels:
         found.append(Difference("the kernels changed", new.kernels))
     if old.locked and new.locked and old.locked != new.locked:  # these follow from that
@@ -72,6 +75,7 @@ def configuration(release: Release) -> str:
         release.locked,
         release.contents,
         release.further_contents or {},
+        *([release.image.id] if release.image else []),
     ]
     return digests.of_value(parts)[:ID_LENGTH]
 
@@ -89,6 +93,18 @@ def named(
             yield Difference(f"{what} {name} {absent}", None)
         elif name not in old or old[name] != new[name]:
             yield Difference(f"{what} {name} {'changed' if name in old else added}", new[name])
+
+
+def _images(old: Image | None, new: Image | None) -> Iterator[Difference]:
+    before, after = (each and f"{each.ref} ({each.id.partition(':')[2][:ID_LENGTH]})" for each in (old, new))
+    if not (old and new):
+        yield from [Difference(f"image {before or 'unset'} -> {after or 'unset'}", new and new.id)] * (old != new)
+        return
+    if old.id != new.id:
+        yield Difference(f"image {before} -> {after}" + ": its tag has moved" * (old.ref == new.ref), new.id)
+    yield from _changed("the engine", old.engine, new.engine)
+    if old.options != new.options:
+        yield Difference("the container's options changed", new.options)
 
 
 def _locked(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Difference]:

@@ -81,7 +81,7 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
         raise FleetError(f"{deploy.label} is the node as it was found, and has nothing to export. Deploy first.")
     if server.rank:
         raise FleetError(f"Release {release.id} is one rank of {server.rank.replica}. Export a server of one node.")
-    installs, supplied = runtime.Runtime(server.argv[0], release.env), secrets.load(slot.store)
+    installs, supplied = runtime.of_release(release, server.argv[0]), secrets.load(slot.store)
     survey = InterpreterSurvey(slot.store, slot.state, SERVICE, installs, every_root=False)
     known = [pair for env in (todays, *secrets.known(slot.store)) for pair in env.items()]
     hidden = sorted(name for name, value in release.env.items() if _is_secret(name, value, known))

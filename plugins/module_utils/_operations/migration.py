@@ -33,7 +33,7 @@ def migrate(store: Store, run: Run | None = None) -> None:
         if run:  # the run that has the node may be an earlier collection's, and could not go on
             holder.refuse_if_held(store, run)
         if slot.supervisor and slot.supervisor.runs_launcher:
-            launcher_files.install(store, slot.supervisor.server.argv[0])
+            launcher_files.install(store, slot.supervisor.python)
         durable.remove(store.path(staged.FILE))
         slot.migrate(slot.service.credentials or _credentials(slot))
 

@@ -15,12 +15,13 @@ from .._engine.traits import API_KEY
 from .._files import markers
 from .._files.changes import Changes, base_changes
 from .._model.hashes import Hashes
-from .._probe.installs import Installs
 from .._records.release import Release, Server
+from .._runtime import runtime
 from .._slot import secrets
 from .._slot.slot import Slot
 from .._store import releases
 from .._supervisor import neighbours
+from .._supervisor.containers import Engine
 from .._supervisor.registry import serves, supervisor_of
 from . import models
 
@@ -117,8 +118,11 @@ def _missing(release: Release) -> Iterator[str]:
     if server.model and os.path.isabs(server.model) and serves(server) and not os.path.exists(server.model):
         yield f"The model {server.model} has changed or is gone."
     yield from models.missing(release)
+    if server.image and not Engine.running(server.image).inspect(server.image.id):
+        yield f"{server.image.engine} no longer has its image, {server.image.ref} with the id {server.image.id}."
+        return
     try:
-        found = [root.path for root in Installs(server.argv[0], release.env).find("vllm")]
+        found = [root.path for root in runtime.of_release(release, server.argv[0]).find("vllm")]
     except FleetError as error:
         yield f"Its interpreter does not run. {error}"
         return

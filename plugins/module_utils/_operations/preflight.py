@@ -38,7 +38,7 @@ def _uses_gpus(args: Mapping[str, Any], env: Mapping[str, str]) -> bool:
     return "cpu" not in (args.get("device"), env.get("VLLM_TARGET_DEVICE"))
 
 
-def _gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> Iterator[str]:
+def gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> Iterator[str]:
     if not _uses_gpus(args, env):
         return
     try:
@@ -82,7 +82,11 @@ def _tritons_compiler(facts: Mapping[str, Any], args: Mapping[str, Any], env: Ma
     if not Dialect.installed(vllm_folder(facts)).needs_triton(args, env):
         return
     python = facts["python"]
-    if lack := compilers.lack_for_extensions(python["include"], service_environment(facts["env"], env)):
+    if facts.get("image"):
+        lack = python["lacks"] and f"in the image {python['lacks']}"
+    else:
+        lack = compilers.lack_for_extensions(python["include"], service_environment(facts["env"], env))
+    if lack:
         series = ".".join(python["version"].split(".")[:2])
         yield (
             f"This vLLM needs Triton, which compiles C code as the server starts, and {lack} Install gcc, libc6-dev "
@@ -105,11 +109,13 @@ def problems(
     """Every reason to refuse. Without a model nothing is served here, as in an image build, and GPUs do not count."""
     found = [*_software(facts), *_disk(state_dir, STATE_DIR_MIB)]
     for root in facts["roots"]["vllm"]:
-        if os.access(root["path"], os.W_OK):  # otherwise it is served beside, or refused as read-only
+        if os.access(root["path"], os.W_OK) and not facts.get(
+            "image"
+        ):  # otherwise it is served beside, or refused as read-only
             found += _disk(root["path"], ROOT_MIB)
     if model is not None:
         texts = {name: str(value) for name, value in env.items()}
-        found += [*_gpus(facts, args, texts), *_tritons_compiler(facts, args, texts)]
+        found += [*gpus(facts, args, texts), *_tritons_compiler(facts, args, texts)]
         found += model_folder.problems(model, args, vllm_folder(facts))
     return found
 

@@ -19,19 +19,24 @@ from .._files.kernels import trials
 from .._files.kernels.spec import Planned
 from .._files.kernels.trials import Trials
 from .._files.mirror import Files, Mirror
-from .._model import patched
+from .._launcher import contained
+from .._model import named, patched
 from .._model.contents import MODEL
 from .._probe.selection import offered_gpus, selecting
+from .._records.image import Image
 from .._records.release import Release
 from .._records.request import Request
 from .._records.service import Intent
+from .._runtime import images
+from .._runtime import runtime as runtimes
 from .._runtime.runtime import Runtime
 from .._slot import staged
 from .._slot.slot import Slot
 from .._store import entries
 from .._store.store import Store
 from .._supervisor import accounts, registry
-from . import rehearsal_helper
+from .._supervisor.containers import Mount
+from . import preflight, rehearsal_helper
 from .assembly import assemble, kernel_cache
 
 SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
@@ -41,6 +46,7 @@ class Preview(NamedTuple):
     """A release's packages, for processes that must see them before they are committed."""
 
     env: dict[str, str]
+    prefix: str  # of its paths, which messages leave out
     changed: list[str]  # the files in it that differ from the live ones
     removed: list[str]  # top-level names that the release lacks
 
@@ -61,7 +67,35 @@ def _previewed(store: Store, changes: Changes, imported: dict[str, str], env: di
             changed += [entries.join(os.path.join(site, top), path) for path, entry in files.items() if entry]
         removed = [top for top in sources if not os.path.exists(os.path.join(site, top))]
         search = os.pathsep.join(filter(None, (site, *views.search_path(changes.views), env.get("PYTHONPATH"))))
-        yield Preview({"HOME": home, **env, "PYTHONPATH": search, "PYTHONDONTWRITEBYTECODE": "1"}, changed, removed)
+        yield Preview(
+            {"HOME": home, **env, "PYTHONPATH": search, "PYTHONDONTWRITEBYTECODE": "1"}, site + os.sep, changed, removed
+        )
+
+
+@contextmanager
+def _as_mounted(release: Release, image: Image) -> Iterator[Preview]:
+    """In a container, the release's views are where the server will have them."""
+    viewed = {
+        path: record
+        for path, record in release.roots.items()
+        if not record["top"].startswith((paths.MODEL, views.PAYLOAD))
+    }
+    changed = [
+        entries.join(image.inside(path), name)
+        for path, record in viewed.items()
+        for name, file in record["files"].items()
+        if file["current"]
+    ]
+    search = os.pathsep.join(filter(None, (*contained.search_path(release), release.env.get("PYTHONPATH"))))
+    with tempfile.TemporaryDirectory(dir=image.folder) as home:
+        env = {
+            "HOME": home,
+            **contained.user_of(release),
+            **release.env,
+            "PYTHONPATH": search,
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+        yield Preview(env, "", changed, [])
 
 
 def _sources(changes: Changes, imported: dict[str, str]) -> dict[str, tuple[str, Files]]:
@@ -84,7 +118,13 @@ class Rehearsal:
 
     def try_python(self) -> None:
         server = self.release.server
-        runner = registry.supervisor_of(self.store, server).run_like_the_server if server else self.runtime.run
+        runner: children.Runner = self.runtime.run
+        below = self.store.path("overlays")  # a unit has a /tmp of its own
+        if self.release.image:
+            below = self.release.image.folder
+        elif server:
+            runner = registry.supervisor_of(self.store, server).run_like_the_server
+        flagged = named.by(server.args) if server and server.image and registry.serves(server) else []
         request = {
             "compile": [path for path in self.preview.changed if path.endswith(".py")],
             "removed": [top.split(".")[0] for top in self.preview.removed],
@@ -94,8 +134,8 @@ class Rehearsal:
             "flags": server.args if server else {},
             "off": argv.switched_off(server.args) if server else [],
             "for_another_machine": not registry.serves(server),
+            "named": [each[:2] for each in flagged if each.role is not named.Role.OTHER],
         }
-        below = self.store.path("overlays")  # a unit has a /tmp of its own
         finished, answer = children.run_helper(
             rehearsal_helper, request, self.runtime.python, self.preview.env, self.timeout, self.account, runner, below
         )
@@ -103,11 +143,10 @@ class Rehearsal:
         problems = list(answer["problems"]) if answer else []
         if not answer or answer["doing"]:
             problems.append(f"{answer['doing'] if answer else 'starting'}: {self.runtime.python} {finished.explain()}")
-        site = self.preview.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
         who = f" as the account {server.user}" if server and server.user else ""
         refuse(
             f"The release failed its rehearsal{who}, and nothing was changed:",
-            (each.replace(site, "") for each in problems),
+            (each.replace(self.preview.prefix, "") for each in problems),
         )
 
     def leaves_out_one_of(self, kernels: list[Planned]) -> bool:
@@ -117,8 +156,9 @@ class Rehearsal:
                 try:
                     self.try_kernel(planned, self_test=False)
                 except FleetError as error:
-                    site = self.preview.env["PYTHONPATH"].split(os.pathsep)[0] + os.sep
-                    Trials(kernel_cache(self.store), planned).note(self.release.id, str(error).replace(site, ""))
+                    Trials(kernel_cache(self.store), planned).note(
+                        self.release.id, str(error).replace(self.preview.prefix, "")
+                    )
                     return True
         return False
 
@@ -137,7 +177,14 @@ class Rehearsal:
 
 @contextmanager
 def rehearsing(changes: Changes, python: str, release: Release, timeout: float) -> Iterator[Rehearsal]:
-    runtime = Runtime(python, release.env)
+    runtime = runtimes.of_release(release, python)
+    if release.image:
+        with _as_mounted(release, release.image) as preview:
+            home = preview.env["HOME"]
+            mounts = [each._replace(is_writable=False) for each in contained.mounts(release)]
+            mounts += [Mount(home, home, is_writable=True)] * ("HOME" not in release.env)
+            yield Rehearsal(changes.survey.store, runtime.sharing(*mounts), release, preview, timeout)
+        return
     records = {**changes.survey.state["roots"], **changes.survey.adopted, **release.roots}
     imported: dict[str, str] = {}
     for path, record in records.items():
@@ -181,6 +228,13 @@ def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float
         refuse("These kernels are not built. Run the deploy again:", (planned["name"] for planned in assembly.unbuilt))
         assembly.store_contents()
         refuse("The release failed its rehearsal, and nothing was changed:", patched.problems(release))
+        if request.image and release.server and registry.serves(release.server):  # whose GPUs were only remembered
+            fresh = images.observe(request.image, request.python, request.env, afresh=True)
+            request = replace(request, node={**request.node, **{name: fresh[name] for name in ("gpus", "gpu_error")}})
+            refuse(
+                "This node is not ready. Nothing was changed.",
+                preflight.gpus(request.node, release.server.args, release.env),
+            )
         self_test = can_self_test(entry.kernels, request, release, first_of_kind)
         with rehearsing(changes, request.python, release, timeout) as trial:
             if trial.leaves_out_one_of(entry.kernels):

@@ -39,6 +39,11 @@ def read_model(model: str) -> None:
             open(path, "rb").close()
 
 
+def find_named(named: list[str]) -> None:
+    if not os.access(named[1], os.R_OK):
+        raise Refused(f"--{named[0]} names {named[1]}, which neither this node nor the image has. Correct vllm_args.")
+
+
 def parse(request: dict[str, Any]) -> None:
     original, argv = argparse.ArgumentParser.parse_args, request["argv"]
     mistakes: list[str] = []
@@ -260,6 +265,7 @@ def compile_template(origin: str, template: str) -> None:
 def trials(request: dict[str, Any]) -> Iterator[tuple[str, Callable[[Any], object], Any]]:
     yield from ((f"compiling {path}", compile_file, path) for path in request["compile"])
     yield from ((f"reading the model {path}", read_model, path) for path in request["models"])
+    yield from (("looking for the flags' files", find_named, each) for each in request["named"])
     yield from ((f"importing {name}", importlib.import_module, name) for name in request["imports"])
     if request["argv"]:
         yield "reading the server's flags", parse, request

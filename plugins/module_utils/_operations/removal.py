@@ -17,7 +17,7 @@ from .._slot.slot import Slot
 from .._store import releases
 from .._store.blobs import Blobs
 from .._store.store import Store
-from .._supervisor import accounts, process_group
+from .._supervisor import accounts, containers, process_group
 from .._verify import baseline, snapshot
 from . import claims, obstacles, status, switch, todo
 from .todo import Prepared
@@ -34,7 +34,7 @@ FILES = (
     holder.FILE,
     hashes.FILE,
 )
-RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER)
+RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER, containers.FOLDER)
 FOLDERS = ("witness", "home", "run", "logs", "kernels", baseline.FOLDER, "overlays", shelf.FOLDER, *RUNTIMES)
 
 

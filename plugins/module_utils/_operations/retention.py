@@ -5,10 +5,11 @@ from __future__ import annotations
 from .._files import views
 from .._files.survey import SERVICE
 from .._model.shelf import Shelf
-from .._runtime import environments
+from .._records.image import Image
+from .._runtime import environments, images
 from .._slot import staged
 from .._slot.slot import Slot
-from .._store import releases
+from .._store import codec, releases
 from .._verify import baseline
 from .assembly import kernel_cache
 
@@ -26,6 +27,11 @@ def collect(slot: Slot, count: int) -> None:
     roots = [*(each.roots for each in kept), *(each.roots for each in waiting)]
     views.collect(slot.store, roots)
     environments.collect(slot.store, (path for each in roots for path in each))
+    stored = (each.server and each.server.get("image") for each in kept)
+    images.collect(
+        slot.store,
+        [*(codec.decode(Image, each) for each in stored if each), *filter(None, (each.image for each in waiting))],
+    )
     models = [
         *(each.server and each.server["model"] for each in kept),
         *(each.server and each.server.model for each in waiting),

@@ -55,9 +55,11 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         raise FleetError("vllm_hang_timeout reads the server's metrics. Take disable_log_stats out of vllm_args.")
     if request.node["platform"] != "cpu" and flags.get("device") != "cpu":
         _refuse_gpu_names(dialect, environment(request).get("CUDA_VISIBLE_DEVICES", ""))
+    if request.image and parallelism.uses_ray(flags):
+        raise FleetError("A container cannot join this node's Ray cluster. Use vllm_replica, or mp as the backend.")
     rank = _rank(given.rank) if given.rank else None
     if rank and not supervisor.serves_here:
-        raise FleetError("An image cannot be a rank of a replica. Unset vllm_replica.")
+        raise FleetError("A baked server cannot be a rank of a replica. Unset vllm_replica.")
     all_flags = {**passed, **parallelism.of_rank(flags, rank, dialect)} if rank else passed
     server = Server(
         manager=manager,
@@ -75,9 +77,10 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
         commands={},
         hang_timeout=given.hang_timeout,
         rank=rank,
+        image=request.image,
     )
     words = [part for word in [*server.argv, *used_paths] for part in word.split(os.pathsep)]
-    return replace(server, needs_tmp=needs_tmp(flags, [tree.survey.store.folder, *words]))
+    return replace(server, needs_tmp=not request.image and needs_tmp(flags, [tree.survey.store.folder, *words]))
 
 
 def needs_tmp(flags: Mapping[str, Any], used_paths: list[str]) -> bool:
@@ -124,5 +127,6 @@ def hand_started(request: Request, successor: Server | None) -> Server | None:
         hang_timeout=0,
         rank=None,
         needs_tmp=False,
+        image=None,
         commands={"stop": given.stop, "start": given.start},
     )

@@ -187,7 +187,7 @@ class _Switching:
         account = accounts.prepare(store, self.server)
         if supervisor.runs_launcher:
             accounts.give_folders(store, account)
-            launcher_files.install(store, self.server.argv[0])
+            launcher_files.install(store, supervisor.python)
         if supervisor.serves_here:
             owner = account[:2] if account else None
             secrets.save(store, self.secrets, owner)
@@ -226,7 +226,7 @@ def drained(visit: Visit, slot: Slot, timeout: float) -> Iterator[None]:
         yield
         return
     limits = draining.Limits(timeout, hang=old.server.hang_timeout or 2 * visit.patience.request_timeout)
-    pids = [each.pid for each in members]
+    pids = {processes.own_pid(each.pid) for each in members}
     with draining.drained(old.server, _key_in_use(visit, slot), slot.store.path("run"), pids, limits) as cut:
         visit.said.notes += cut
         yield

@@ -33,9 +33,16 @@ def interpreter(python: str | None, env: Mapping[str, Any]) -> str:
     return str(Installs(_interpreter(python, service_env["PATH"]), service_env).interpreter["executable"])
 
 
-def _gpu_tool(path: str) -> tuple[gpus.Vendor, str | None]:
+def gpu_tool(env: Mapping[str, str]) -> tuple[gpus.Vendor, str | None]:
+    path = os.pathsep.join([env["PATH"], os.environ.get("PATH", SYSTEM_PATH), platforms.rocm_programs(env)])
     tools = ((vendor, shutil.which(vendor.tool, path=path)) for vendor in gpus.VENDORS)
     return next((found for found in tools if found[1]), (gpus.NVIDIA, None))
+
+
+def tool_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """A container may show the driver's libraries only to the shell that Ansible runs in."""
+    libraries = filter(None, (each.get("LD_LIBRARY_PATH") for each in (env, os.environ)))
+    return {**env, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
 
 
 def _is_idle(vendor: gpus.Vendor, platform: str) -> bool:
@@ -74,10 +81,8 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
     defaults["PATH"] = platforms.search_path([os.path.dirname(executable)], defaults["PATH"])
     service_env = service_environment(defaults, wanted)
     tool_path = os.pathsep.join([service_env["PATH"], defaults["PATH"], os.environ.get("PATH", SYSTEM_PATH)])
-    vendor, tool = _gpu_tool(os.pathsep.join([tool_path, platforms.rocm_programs(wanted)]))
-    # A container may show the driver's libraries only to the shell that Ansible runs in.
-    libraries = filter(None, (each.get("LD_LIBRARY_PATH") for each in (service_env, os.environ)))
-    tool_env = {**service_env, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
+    vendor, tool = gpu_tool({**service_env, "PATH": tool_path})
+    tool_env = tool_environment(service_env)
 
     with ThreadPoolExecutor(8) as pool:
         asking_gpus = pool.submit(gpus.observe, vendor, tool, tool_env, gpu_deadline) if tool else None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
 from .._store.records import RootRecord, view_of
+from .image import Image
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Server:
     hang_timeout: int = 0
     rank: Optional[Rank] = None
     needs_tmp: bool = False  # the node's own, where its manager would give it a private one
+    image: Optional[Image] = None  # in which `argv` runs
 
     @property
     def is_headless(self) -> bool:
@@ -85,13 +87,18 @@ class Release:
     packed: str = ""  # a digest of `roots` without the kernels' files
 
     @property
+    def image(self) -> Image | None:
+        return self.server.image if self.server else None
+
+    @property
     def imported(self) -> str | None:
-        """Where the server finds that vLLM: the root itself, or its view."""
+        """Where the server finds that vLLM: the root itself, its view, or where an image has it."""
+        if self.root and self.image:
+            return self.image.inside(self.root)
         return self.root and (view_of(self.roots[self.root]) or self.root)
 
     def paths(self) -> list[str]:
         """Where the things lie that the server cannot start without."""
         named = [*self.server.argv[:1], self.server.model or ""] if self.server else []
-        return [
-            path for path in (*named, *self.roots, *self.env.get("PYTHONPATH", "").split(":")) if os.path.isabs(path)
-        ]
+        found = named[1:] if self.image else [*named, *self.roots, *self.env.get("PYTHONPATH", "").split(":")]
+        return list(filter(os.path.isabs, found))

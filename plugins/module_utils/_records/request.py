@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
+from .image import Image
+
 
 @dataclass(frozen=True)
 class RankRequest:
@@ -70,11 +72,12 @@ class Request:
     archive: Optional[str] = None
     sharing: Optional[Dict[str, Any]] = None
     environment: Optional[str] = None  # the name of the one that the collection has made of a lock
+    image: Optional[Image] = None
     model_hashes: Optional[Dict[str, str]] = None  # by stamp, from whichever node has read the files
 
     @property
     def is_beside(self) -> bool:
-        return self.install == "beside" or self.environment is not None
+        return self.install == "beside" or self.environment is not None or self.image is not None
 
     @property
     def model_folder(self) -> str | None:

@@ -86,18 +86,23 @@ class ProcessGroup(Logged):
         # The mark is on the disk before the process exists, so no crash leaves a server that we cannot find.
         record = Instance(uuid.uuid4().hex, None, processes.boot_id())
         self.store.write(record, RECORD)
-        launcher = [self.server.argv[0], "-IS", self.store.path("launcher"), "serve"]
+        launcher = [self.python, "-IS", self.store.path("launcher"), "serve"]
         main = processes.get(self._spawn(launcher, {INSTANCE: record.instance}))
         self.store.write(replace(record, main=list(main) if main else None), RECORD)
 
     def stop(self) -> None:
         processes.end(self.members, self.server.stop_timeout)
+        self.remove_container()
         durable.remove(self.store.path(RECORD))
 
     def restart_hung(self, main: Process) -> None:
         """Nothing restarts a plain process, so the launcher does: without our mark, since stopping ends us too."""
-        launcher = [self.server.argv[0], "-IS", self.store.path("launcher"), "restart", str(main.pid)]
+        launcher = [self.python, "-IS", self.store.path("launcher"), "restart", str(main.pid)]
         subprocess.run(launcher, env={}, cwd="/", start_new_session=True, check=False)
+
+    def has_started(self, pid: int) -> bool:
+        record = self.store.read(Instance, RECORD)
+        return bool(record and record.main and record.main[0] == pid)
 
     def main(self) -> Process | None:
         record = self.store.read(Instance, RECORD)
@@ -113,7 +118,7 @@ class ProcessGroup(Logged):
             return []
         mark, every, main = f"{INSTANCE}={record.instance}\0".encode(), processes.every(), self.main()
         sessions = {each.session for each in every if each == main or mark in processes.read(each.pid, "environ")}
-        return [each for each in every if each.session in sessions]
+        return [each for each in every if each.session in sessions] + self.in_container()
 
 
 class Baked(ProcessGroup):

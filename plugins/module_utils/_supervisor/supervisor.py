@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from abc import ABC, abstractmethod
 from typing import ClassVar, Iterator, Mapping, Sequence
 
@@ -10,6 +12,7 @@ from .._base.children import Account, Finished
 from .._base.processes import Process
 from .._records.release import Server
 from .._store.store import Store
+from . import containers
 
 
 class Supervisor(ABC):
@@ -23,6 +26,11 @@ class Supervisor(ABC):
     def __init__(self, store: Store, server: Server) -> None:
         self.store = store
         self.server = server
+
+    @property
+    def python(self) -> str:
+        """The launcher's. An image's own is not on the node."""
+        return os.path.realpath(sys.executable) if self.server.image else self.server.argv[0]
 
     def check(self) -> None:  # noqa: B027
         """Refuse, before anything is stopped, if this supervisor cannot be used here."""
@@ -70,6 +78,25 @@ class Supervisor(ABC):
     def restart_hung(self, main: Process) -> None:
         """Called from within the service. Ending the server is enough for a supervisor that restarts it."""
         processes.end(lambda: [main], 0)
+
+    def has_started(self, pid: int) -> bool:
+        """Whether that is, or was, the first process of the latest start."""
+        main = self.main()
+        return bool(main and main.pid == pid)
+
+    def in_container(self) -> list[Process]:
+        """Its processes there, which are the engine's children. The container's own first one leads."""
+        return containers.inhabitants(containers.server_name(self.store)) if self.server.image else []
+
+    def vllm_process(self, main: Process) -> Process:
+        """The one that runs the server's command. With an image, `main` is only the engine's client."""
+        return next(iter(self.in_container()[1:]), main)
+
+    def remove_container(self) -> None:
+        """Ends it even while its engine is down."""
+        if self.server.image:
+            containers.Engine.running(self.server.image).remove(containers.server_name(self.store))
+            processes.end(self.in_container, 0)
 
     def drop_logs(self) -> None:  # noqa: B027
         """Free the space that logs take in the state folder."""

@@ -55,10 +55,10 @@ class Systemd(Supervisor):
 
     @property
     def text(self) -> str:
-        return unit.render(self.server, self.store)
+        return unit.render(self.server, self.store, self.python)
 
     def check(self) -> None:
-        unit.render(self.server, self.store)  # refuses a path that systemd cannot run from
+        unit.render(self.server, self.store, self.python)  # refuses a path that systemd cannot run from
         if not systemctl.is_running():
             raise FleetError("systemd is not running on this node. Set vllm_service_manager to process.")
         if os.geteuid() != 0:
@@ -94,12 +94,13 @@ class Systemd(Supervisor):
 
     def stop(self) -> None:
         self.unit.stop(self.server.stop_timeout)
+        self.remove_container()
 
     def main(self) -> Process | None:
         return self.unit.main()
 
     def members(self) -> list[Process]:
-        return self.unit.members()
+        return list(dict.fromkeys([*self.unit.members(), *self.in_container()]))
 
     def log(self, since: float) -> Iterator[bytes]:
         return self.unit.log(since)

@@ -33,15 +33,18 @@ def drop_in(used_paths: Iterable[str]) -> str:
     return f"{HEADER}\n[Unit]\n{mounts}{_NVIDIA}"
 
 
-def render(server: Server, store: Store) -> str:
+def render(server: Server, store: Store, python: str) -> str:
     """It is in no release. A change reaches a node with its next deploy, and its server at the next start."""
-    launcher = f"{word(server.argv[0])} -IS {word(store.path('launcher'))}"
+    launcher = f"{word(python)} -IS {word(store.path('launcher'))}"
     mounts = [store.folder, *(path for path in [server.model] if path and path.startswith("/"))]
+    needed = "network-online.target" + " docker.service" * bool(server.image and server.image.engine == "docker")
+    # An engine's client needs root. The container has the account, and is the sandbox.
+    confinement = f"ExecStopPost={launcher} sweep" if server.image else _sandbox(server, store)
     return f"""{HEADER}
 [Unit]
 Description=vLLM server
-Wants=network-online.target
-After=network-online.target
+Wants={needed}
+After={needed}
 RequiresMountsFor={" ".join(map(word, mounts))}
 # A large model takes minutes to crash, so the window is long.
 StartLimitIntervalSec=1800
@@ -49,8 +52,6 @@ StartLimitBurst=5
 
 [Service]
 Type=simple
-User={server.user}
-SupplementaryGroups={" ".join(server.groups)}
 SyslogIdentifier={server.name}
 ExecStartPre=+{launcher} recover
 ExecStart={launcher} serve
@@ -65,6 +66,16 @@ LimitMEMLOCK=infinity
 LimitNOFILE=1048576
 TasksMax=infinity
 LogRateLimitIntervalSec=0
+{confinement}
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def _sandbox(server: Server, store: Store) -> str:
+    return f"""User={server.user}
+SupplementaryGroups={" ".join(server.groups)}
 # Devices, shared memory and writable executable memory stay open: GPUs need them.
 NoNewPrivileges=yes
 ProtectSystem=full
@@ -74,8 +85,4 @@ PrivateTmp={"no" if server.needs_tmp else "yes"}
 ProtectControlGroups=yes
 ProtectKernelModules=yes
 ProtectKernelTunables=yes
-RestrictSUIDSGID=yes
-
-[Install]
-WantedBy=multi-user.target
-"""
+RestrictSUIDSGID=yes"""

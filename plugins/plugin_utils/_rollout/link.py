@@ -92,7 +92,7 @@ class Link:
         return self.ask(acceptance.endure, questions, loads.with_lines(load, self.line.find))
 
     def stage(self, request: Request) -> dict[str, Any]:
-        added = ("node", "archive", "sharing", "environment", "model_hashes", "packs_are_unset", "interpreter")
+        added = ("image", "node", "archive", "sharing", "environment", "model_hashes", "packs_are_unset", "interpreter")
         options = {name: codec.encode(value) for name, value in vars(request).items() if name not in added}
         options.update(vars(self.settings.patience), python=request.interpreter, secrets=self.secrets)
         options.update({name: self.variables[f"vllm_{name}"] for name in ("payload_ref", "payload_commits")})

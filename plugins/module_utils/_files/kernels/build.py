@@ -15,6 +15,7 @@ from ..._base import children, digests, paths
 from ..._base.errors import FleetError
 from ..._probe import machine
 from ..._runtime.runtime import Runtime
+from ..._supervisor.containers import Mount
 from .cache import Cache
 from .spec import BuiltFile, Planned, Result
 
@@ -32,7 +33,7 @@ def _ran_out_of_memory(finished: children.Finished) -> bool:
 
 class _Job:
     def __init__(self, planned: Planned, workspace: str, runtime: Runtime) -> None:
-        self.planned, self.runtime = planned, runtime
+        self.planned, self.runtime = planned, runtime.sharing(Mount(workspace, workspace, is_writable=True))
         python, env = runtime.python, runtime.env
         self.kernel = planned["kernel"]
         self.folder = os.path.join(workspace, "src")

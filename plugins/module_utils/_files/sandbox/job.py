@@ -53,6 +53,10 @@ class Job:
         return self.tree.survey.installs.python
 
     @property
+    def deadline(self) -> int:
+        return _DEADLINES[self.step["kind"]]
+
+    @property
     def at(self) -> str:
         return os.path.realpath(self.step["at"]) if self.step["at"] else ""
 
@@ -115,6 +119,14 @@ class Job:
         return [*interpreter, main, *self.step.get("args", [])], os.path.dirname(main)
 
 
+def ended(code: int, output: bytes) -> children.Finished:
+    if len(output) >= MAX_OUTPUT:
+        code, output = code or 1, output + b"\n[It may print %d MiB at most.]" % (MAX_OUTPUT >> 20)
+    if 128 < code <= 128 + signal.SIGSYS:  # as a shell reports a signal
+        code = 128 - code
+    return children.Finished(code, output.decode(errors="replace"))
+
+
 class Process:
     """The script's first process. Use it only in a process of its own, since it takes SIGALRM."""
 
@@ -138,7 +150,7 @@ class Process:
             self._become(argv, env, enter)
         os.close(self._output)
         signal.signal(signal.SIGALRM, lambda *__: self._end_late())
-        signal.alarm(_DEADLINES[self.job.step["kind"]])
+        signal.alarm(self.job.deadline)
         try:
             yield self.pid
         finally:
@@ -150,11 +162,8 @@ class Process:
         with open(self._log, "rb") as log:
             output = log.read()
         code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        if len(output) == MAX_OUTPUT:
-            code, output = code or 1, output + b"\n[It may print %d MiB at most.]" % (MAX_OUTPUT >> 20)
-        if 128 < code <= 128 + signal.SIGSYS:  # as a shell reports a signal
-            code = 128 - code
-        return children.Finished(None if self.is_late else code, output.decode(errors="replace"))
+        finished = ended(code, output)
+        return finished._replace(status=None) if self.is_late else finished
 
     def _end_late(self) -> None:
         self.is_late = True

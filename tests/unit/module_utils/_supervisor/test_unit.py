@@ -15,18 +15,20 @@ SERVER = server()
 
 
 def test_spaces_and_specifiers_in_the_state_folder_stay_literal():
-    text = unit.render(SERVER, Store("/srv/a b/%h"))
+    text = unit.render(SERVER, Store("/srv/a b/%h"), "/usr/bin/python3")
     assert 'ExecStart=/usr/bin/python3 -IS "/srv/a b/%%h/launcher" serve\n' in text
 
 
 @pytest.mark.parametrize("folder", ["/srv/$X", "/srv/a\nUser=root", '/srv/"'])
 def test_a_path_that_systemd_would_misread_is_refused(folder):
-    assert "systemd cannot run from" in refusal(unit.render, SERVER, Store(folder))
+    assert "systemd cannot run from" in refusal(unit.render, SERVER, Store(folder), "/usr/bin/python3")
 
 
 @pytest.mark.parametrize(("needs_tmp", "private"), [(False, "yes"), (True, "no")])
 def test_tmp_is_private_unless_the_server_needs_the_nodes(needs_tmp, private):
-    assert f"PrivateTmp={private}\n" in unit.render(replace(SERVER, needs_tmp=needs_tmp), Store("/srv/state"))
+    assert f"PrivateTmp={private}\n" in unit.render(
+        replace(SERVER, needs_tmp=needs_tmp), Store("/srv/state"), "/usr/bin/python3"
+    )
 
 
 def test_the_unit_waits_for_where_links_lead_and_no_path_becomes_a_setting(tmp_path):
@@ -60,7 +62,7 @@ def test_the_unit_waits_for_the_fabric_and_makes_nvidias_devices(tmp_path, tools
 
 def test_a_rehearsal_gets_the_units_sandbox_and_the_users_changes_but_no_command():
     theirs = "[Service]\r\n ProtectHome = no\r\n#PrivateTmp=no\r\nExecStartPre=+x\r\nReadOnlyPaths=/a \\\r\n/b\r\n"
-    found = systemd.confines(unit.render(SERVER, Store("/srv/state")), [theirs])
+    found = systemd.confines(unit.render(SERVER, Store("/srv/state"), "/usr/bin/python3"), [theirs])
     assert {f"User={SERVER.user}", "PrivateTmp=yes", "NoNewPrivileges=yes", "ProtectSystem=full"} <= set(found)
     assert found[-2:] == ["ProtectHome=no", "ReadOnlyPaths=/a  /b"]
     assert [each for each in found if each.startswith(("Exec", "Restart", "ReadWritePaths"))] == []
