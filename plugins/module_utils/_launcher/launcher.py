@@ -16,6 +16,7 @@ from .._base.errors import FleetError, refuse
 from .._engine.traits import API_KEY
 from .._files import views
 from .._files.base import Base
+from .._records.phases import Phase
 from .._records.release import Release, Server
 from .._records.service import read_service
 from .._slot import caches, secrets
@@ -49,6 +50,12 @@ def _current(store: Store) -> tuple[State, Release, Server]:
     if not (release and release.server and release.server.argv):
         raise FleetError(f"{store.folder} has no release to serve. Run the deploy playbook.")
     return state, release, release.server
+
+
+def _refuse_stopped(store: Store) -> None:
+    service = read_service(store.load()["service"], store.path("state.json"))
+    if service.stop and service.phase is Phase.KEPT_DOWN:
+        raise FleetError(f"The server was stopped by {service.stop.who}. The start playbook brings it back.")
 
 
 def check_files(state: State, release: Release) -> None:
@@ -89,6 +96,7 @@ def _tidy(store: Store) -> None:
 
 def serve(store: Store, extra: Sequence[str]) -> None:
     recover(store)
+    _refuse_stopped(store)
     state, release, server = _current(store)
     for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE):
         resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
@@ -124,6 +132,8 @@ def serve(store: Store, extra: Sequence[str]) -> None:
 def _control(store: Store, command: str) -> None:
     with store.locked(create=False):
         transaction.recover(store)
+        if command == "start":
+            _refuse_stopped(store)
         supervisor = supervisor_of(store, _current(store)[2])
         if command == "stop" or not supervisor.is_running():
             supervisor.stop()  # before a start too, for workers that have outlived their server
