@@ -20,7 +20,7 @@ _CODE = (".py", ".so")
 
 def find(slot: Slot, survey: Survey, release: Release) -> list[Drift]:
     """An install without a record, such as an editable one, has none. A view's own listing tells of edits in that."""
-    if not (release.root and release.root in release.roots):
+    if release.image or not (release.root and release.root in release.roots):  # no one edits an image
         return []
     base, served = survey.base(release.root, release.roots[release.root]), str(release.imported)
     if base.replaced or not any(base.installed.values()):

@@ -91,6 +91,7 @@ def missing(release: Release) -> Iterator[str]:
         if (
             role is named.Role.OTHER
             or os.access(path, os.R_OK)
+            or (release.image and role is named.Role.INPUT and not os.path.exists(path))  # the rehearsal looks there
             or any(paths.is_within(each, real) for each in provided)
         ):
             continue
