@@ -37,7 +37,8 @@ def _fresh(folder: Path, module: str, **options: Any) -> Run:
 
 
 def _run(folder: Path, module: str, **options: Any) -> Run:
-    return play(folder, {f"fleetops.vllm.{module}": {"state_dir": str(folder / "state"), **options}}, changes=True)
+    variables = {f"vllm_{name}": value for name, value in {"state_dir": str(folder / "state"), **options}.items()}
+    return play(folder, {f"fleetops.vllm.{module}": {}, "vars": variables}, changes=True)
 
 
 def _staging(folder: Path, rounds: int) -> None:

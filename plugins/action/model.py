@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
 
@@ -22,9 +22,11 @@ class ActionModule(NodeAction):
     module = "model"
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        self._place = {name: args[name] for name in ("state_dir",) if name in args}
-        given, step = settings.read(args["settings"]), args["step"]
-        delivery = Delivery(given, self, bool(self._task.check_mode))
+        given, step = settings.read(self.variables), args["step"]
+        delivery, self._state_dir = Delivery(given, self, self.check_mode), self.variables["vllm_state_dir"]
+        if given.source.host and step in ("list", "pull"):  # which are delegated to it
+            theirs = self.variables.of(given.source.host)
+            self._state_dir = theirs["vllm_state_dir"] if "vllm_state_dir" in theirs.task_vars else self._state_dir
         steps = (delivery.list, delivery.ask, delivery.pull, delivery.offer, delivery.send, delivery.close)
         try:
             return next(each for each in steps if each.__name__ == step)()
@@ -39,18 +41,13 @@ class ActionModule(NodeAction):
             raise FleetError(f"On the controller: {explain(error)}") from error
 
     def order(self, order: Order, password: str | None = None) -> Any:
-        return self.call({**self._place, "order": codec.encode(order), "password": password})["answer"]
+        return self.call({"state_dir": self._state_dir, "order": codec.encode(order), "password": password})["answer"]
 
-    def prefers_mistral(self, where: Mapping[str, Any]) -> bool:
-        """Of the node's vLLM. That of a lock which check mode cannot install is taken for a current one."""
-        python, env = where.get("python"), where.get("env", {})
-        if "runtime" in where:
-            check_mode = bool(self._task.check_mode)
-            made = runtimes.provide(self, runtimes.read(self, where["runtime"]), {**where, **self._place}, check_mode)
-            if check_mode and made["changed"]:
-                return True
-            python = made["python"]
-        return bool(self.order(Order(Verb.PREFERS_MISTRAL, python=python, env=env)))
+    def prefers_mistral(self) -> bool:
+        """Of the node's vLLM. One that check mode cannot bring is taken for a current one."""
+        changed, place = runtimes.of_host(self).provide()
+        usual = {"python": self.variables["vllm_python"], "env": self.variables["vllm_env"]}
+        return (changed and not place) or bool(self.order(Order(Verb.PREFERS_MISTRAL, **{**usual, **place})))
 
     def download(self, remote: str, local: str) -> None:
         self._connection.fetch_file(remote, local)

@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ..plugin_utils._actions.action import NodeAction
-from ..plugin_utils._supply import stager
+from ..plugin_utils._inputs import requests
+from ..plugin_utils._supply import needs
 
 
 class ActionModule(NodeAction):
+    """Stages files and kernels, without a server."""
+
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        return stager.stage(self, args, bool(getattr(self._task, "check_mode", False)))
+        return needs.stage(self, requests.of_files(self.variables))

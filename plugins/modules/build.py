@@ -15,6 +15,7 @@ author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
+  - fleetops.vllm.options.internal
   - fleetops.vllm.options.acts
 options:
   release:
@@ -45,19 +46,6 @@ EXAMPLES = r"""
   fleetops.vllm.build:
     release: "{{ staged.release }}"
     kernels: "{{ staged.kernels | rejectattr('built') | map(attribute='key') }}"
-"""
-
-RETURN = r"""
-compiled:
-  description: The keys that this node compiled.
-  returned: success
-  type: list
-  elements: str
-received:
-  description: The keys that it received from another node.
-  returned: success
-  type: list
-  elements: str
 """
 
 from ansible.module_utils.basic import AnsibleModule

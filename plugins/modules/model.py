@@ -8,13 +8,12 @@ module: model
 short_description: Take one step of bringing a model to the nodes
 version_added: 0.2.0
 description:
-  - Copies a model's files, but for the unused ones, from a hub, the controller or one host into the nodes' state
-    folders, and verifies each. It touches no server.
-  - The C(vllm_server) role calls it for C(vllm_model_source), with each step in turn for all hosts. Use that role.
+  - Copies the files of C(vllm_model_source) into the node's state folder, and verifies each. It touches no server.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
   - fleetops.vllm.options
+  - fleetops.vllm.options.internal
 attributes:
   check_mode:
     description: Can run in check mode.
@@ -25,17 +24,14 @@ attributes:
     support: none
 options:
   step:
-    description: The step. V(list) and V(pull) are delegated to the source, if that is a host.
+    description: The step, which is taken for all hosts before the next.
     type: str
     choices: [list, ask, pull, offer, send, close]
-  settings:
-    description: The role's variables, as C(vllm_server_source) has them.
-    type: dict
   order:
-    description: Set by the action plugin. Leave it unset.
+    description: What the action plugin asks of the node for that.
     type: dict
   password:
-    description: Set by the action plugin, to what the nodes of this run ask of each other. Leave it unset.
+    description: What the nodes of this run ask of each other.
     type: str
 """
 
@@ -43,20 +39,6 @@ EXAMPLES = r"""
 - name: See what the node lacks of the model
   fleetops.vllm.model:
     step: ask
-    state_dir: "{{ vllm_state_dir }}"
-    settings: "{{ vllm_server_source }}"
-  register: copy
-"""
-
-RETURN = r"""
-path:
-  description: Where the node will have the model.
-  returned: for O(step=ask)
-  type: str
-name:
-  description: What clients call it, unless a flag says otherwise.
-  returned: for O(step=ask)
-  type: str
 """
 
 from ansible.module_utils.basic import AnsibleModule
@@ -71,7 +53,6 @@ def main() -> None:
     spec = {
         **STATE_DIR,
         "step": {"type": "str", "choices": ["list", "ask", "pull", "offer", "send", "close"]},
-        "settings": {"type": "dict"},
         "order": {"type": "dict"},
         "password": {"type": "str", "no_log": True},
     }

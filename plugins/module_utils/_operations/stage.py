@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from typing import Any, Mapping
 
@@ -9,22 +10,67 @@ from .._base.blanking import Blanker
 from .._base.errors import FleetError
 from .._files import report
 from .._model.shelf import Shelf
+from .._probe import node
+from .._records import needs
+from .._records.needs import Lacking, Need, Needs
 from .._records.release import Server
 from .._records.request import Request
 from .._records.service import Intent
-from .._slot import holder, staged
+from .._runtime import environments
+from .._slot import holder, secrets, staged
 from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._slot.staged import Staged
-from .._store import releases
+from .._store import codec, releases
 from .._store.store import Store
 from .._supervisor.hand_started import KEY
-from .._supervisor.registry import serves, supervisor_of
+from .._supervisor.registry import BY_NAME, serves, supervisor_of
 from .._verify import snapshot
 from .._verify.snapshot import Patience
-from . import as_found, claims, obstacles, retention, todo
+from . import as_found, claims, obstacles, preflight, retention, todo
 from . import server as servers
 from .assembly import Assembly, assemble, kernel_cache
+
+
+def answer(options: Mapping[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
+    """To the stage module's options: a `Prepared`, or the `Needs` that come first."""
+    request = codec.decode(Request, {**options["request"], "state_dir": options["state_dir"]})
+    run = codec.decode(Run, options["run"]) if options["run"] else None
+    patience = codec.decode(Patience, options["patience"] or {})
+
+    def work() -> dict[str, Any]:
+        try:
+            placed = _in_runtime(request)
+        except Lacking:
+            if check_mode:
+                return _without_runtime(Store(request.state_dir), patience)
+            raise
+        return stage(_probed(placed), secrets.unseal(options["secrets"]), patience, run, check_mode, diff)
+
+    return needs.answer(work)
+
+
+def _in_runtime(request: Request) -> Request:
+    python = request.interpreter and os.path.expanduser(os.path.expandvars(request.interpreter))
+    if not request.runtime:
+        return replace(request, interpreter=python)
+    base = environments.base_python(python, request.env)
+    environment = environments.of_lock(Store(request.state_dir), request.runtime["digest"], base)
+    if not environment.is_ready():
+        raise Lacking(Needs(Need.ENVIRONMENT, "The node lacks the lock's environment. Run again."))
+    return replace(request, interpreter=environment.python, environment=environment.name)
+
+
+def _probed(request: Request) -> Request:
+    facts, server = node.observe(request.interpreter, request.env), request.server
+    if server:
+        model, args = preflight.model_and_args(facts, server.model or None, server.args)
+        server = replace(server, model=model, args=dict(args))
+    if request.preflight:
+        is_served = server and (server.manager == "auto" or BY_NAME[server.manager].serves_here)
+        model, args = (server.model, server.args) if server and is_served else (None, {})
+        preflight.refuse_unready(facts, model, args, request.env, request.state_dir)
+    return replace(request, node=facts, server=server)
 
 
 def stage(
@@ -96,8 +142,8 @@ def stage(
         return {**result, "changed": relinked or earlier is None}
 
 
-def without_environment(store: Store, patience: Patience) -> dict[str, Any]:
-    """What check mode can say of a lock that is not installed yet."""
+def _without_runtime(store: Store, patience: Patience) -> dict[str, Any]:
+    """What check mode can say of a runtime that the node lacks."""
     slot, steps = Slot(store), [todo.REHEARSE, todo.START, todo.VERIFY]
     reason = "a new environment would be made, and only then can the packs be tried"
     prepared = replace(

@@ -59,6 +59,17 @@ class Step:
     install: Optional[Install] = None
 
 
+@dataclass(frozen=True)
+class Lack:
+    """A node without the environment."""
+
+    target: Dict[str, Any]  # its interpreter
+    held: Dict[str, str]  # the names of the wheels that it has, by hash
+    begun: Dict[str, int]  # how many bytes it has of others
+    free: int
+    state_dir: str
+
+
 def answer(store: Store, base: str, step: Step, index: list[str]) -> dict[str, Any]:
     environment = environments.of_lock(store, step.lock, base)
     result: dict[str, Any] = {"changed": False, "python": environment.python}
@@ -71,7 +82,7 @@ def answer(store: Store, base: str, step: Step, index: list[str]) -> dict[str, A
             return {"changed": True, "receipt": codec.encode(WheelCache(store).take(step.parcel, step.names))}
     if environment.is_ready():
         return result
-    return {**result, "changed": True, "lacking": _describe(store, base, step.hashes)}
+    return {**result, "changed": True, "lack": codec.encode(_describe(store, base, step.hashes))}
 
 
 def explain(pip: children.Finished) -> str:
@@ -87,20 +98,14 @@ def refuse_size(what: str, size: int, free: int, folder: str) -> None:
         )
 
 
-def _describe(store: Store, base: str, hashes: list[str]) -> dict[str, Any]:
+def _describe(store: Store, base: str, hashes: list[str]) -> Lack:
     finished, target = children.run_helper(installing_helper, None, base, service_environment(), 60)
     if not finished.ok:
         raise FleetError(f"The interpreter {base} {finished.explain()}\nSet vllm_python to a working Python.")
     existing = next(folder for folder in (Path(store.folder), *Path(store.folder).parents) if folder.exists())
     cache = WheelCache(store)
     held = cache.sound({*hashes, *cache.named(INSTALLER)})
-    return {
-        "target": target,
-        "held": held,
-        "begun": cache.begun(),
-        "free": shutil.disk_usage(existing).free,
-        "state_dir": store.folder,
-    }
+    return Lack(target, held, cache.begun(), shutil.disk_usage(existing).free, store.folder)
 
 
 def _make(environment: Environment, base: str, install: Install, index: list[str]) -> None:

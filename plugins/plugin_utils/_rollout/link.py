@@ -22,7 +22,7 @@ from ...module_utils._verify.load import Load
 from .._inputs import loads
 from .._inputs.variables import Variables
 from .._judge import verification
-from .._supply import kernels, stager
+from .._supply import kernels, needs
 from .._supply.transfer import Line
 from . import runs
 from .outcome import Outcome
@@ -92,13 +92,8 @@ class Link:
         return self.ask(acceptance.endure, questions, loads.with_lines(load, self.line.find))
 
     def stage(self, request: Request) -> dict[str, Any]:
-        added = ("image", "node", "archive", "sharing", "environment", "model_hashes", "packs_are_unset", "interpreter")
-        options = {name: codec.encode(value) for name, value in vars(request).items() if name not in added}
-        options.update(vars(self.settings.patience), python=request.interpreter, secrets=self.secrets)
-        options.update({name: self.variables[f"vllm_{name}"] for name in ("payload_ref", "payload_commits")})
-        return self._taking_over(
-            lambda: stager.stage(self.line, {**options, "run": codec.encode(self.run)}, self.check_mode)
-        )
+        options = {"patience": codec.encode(self.settings.patience), "secrets": self.secrets}
+        return self._taking_over(lambda: needs.stage(self.line, request, run=codec.encode(self.run), **options))
 
     def build(self, **options: Any) -> dict[str, Any]:
         return self._reconnecting(lambda: kernels.build(self.line, {**options, "state_dir": self.settings.state_dir}))

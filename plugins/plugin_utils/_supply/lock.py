@@ -45,7 +45,6 @@ class Lock(NamedTuple):
     path: Path
     packages: list[Package]
     sources: list[str]  # lines that tell pip where to look
-    main: str = "vllm"  # the package that the environment is for
 
     @property
     def digest(self) -> str:
@@ -59,8 +58,8 @@ class Lock(NamedTuple):
         for package in self.packages:
             if package.applies_to(markers) and chosen.setdefault(package.name, package) != package:
                 raise FleetError(f"{self.path} has {package.name} twice for this node. Keep one.")
-        if self.main not in chosen:
-            raise FleetError(f"{self.path} has no {self.main} for this node. A lock must hold the whole environment.")
+        if "vllm" not in chosen:
+            raise FleetError(f"{self.path} has no vllm for this node. A lock must hold the whole environment.")
         return list(chosen.values())
 
 

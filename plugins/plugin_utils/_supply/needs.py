@@ -1,56 +1,92 @@
-"""Calls a module that applies packs, and serves what the node needs until it has a real answer."""
+"""Asks a node to stage or apply packs, and serves what it needs until it has a real answer."""
 
 from __future__ import annotations
 
 import base64
-from typing import Any, Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Callable, Mapping, cast
 
 from ansible.utils.display import Display
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._model.orders import Order, Verb
 from ...module_utils._records.needs import Need, Needs
+from ...module_utils._records.request import Request
 from ...module_utils._store import codec
-from .._packs import checks, loader, originals, templates
-from . import transfer
+from .._inputs import libraries
+from .._packs import checks, loader, originals, refs, templates
+from . import runtimes, transfer
 from .board import Board, FailedElsewhere
 from .transfer import Line, amount
 
 
-def read_packs(line: Line, listed: Any, render: Callable[[str], str] | None = None) -> loader.Bundle:
-    bundle = loader.load(listed, line.find, render or (lambda path: templates.render(line, path)))
-    for warning in bundle.warnings:
-        Display().warning(warning)
-    return bundle
+def stage(line: Line, request: Request, **options: object) -> dict[str, Any]:
+    """Returns the node's `Prepared`. `options` are the stage module's others: run, patience and secrets."""
+    if request.server:  # verify needs it, and by then the old server has stopped
+        libraries.require("jmespath")
+    packs, payloads = refs.choose(
+        request.packs, line.variables["vllm_payload_ref"], line.variables["vllm_payload_commits"]
+    )
+    runtime = runtimes.of(line, request.runtime, request.state_dir, request.interpreter)
+    forbidden = [*checks.catalogue()["forbid_log"], *request.forbid_log]
+    encoded = codec.encode(replace(request, checks=checks.resolve(request.checks), forbid_log=forbidden))
+
+    def render(path: str) -> str:
+        """Staging probes the node itself. A template that reads the facts needs them one call earlier."""
+        if "vllm_probe" not in line.task_vars and b"vllm_probe" in Path(path).read_bytes():
+            probe = {"python": request.interpreter, "env": request.env, **runtime.provide().place}
+            line.task_vars["vllm_probe"] = line.call(probe, "node_info")
+            cast(Any, line)._templar.available_variables = line.task_vars
+        return templates.render(line, path)
+
+    def ask(supplied: Mapping[str, Any]) -> dict[str, Any]:
+        whole = {**encoded, **supplied, "runtime": runtime.for_node}
+        return line.call({**options, "state_dir": request.state_dir, "request": whole}, "stage")
+
+    bundle = _read_packs(line, packs, render)
+    result = _Supplier(line, ask, bundle, request.originals, request.state_dir, runtime.provide).answer()
+    for warning in result["not_taken"]:
+        Display().warning(f"[{line.host}] {warning}")
+    return {**result, "payloads": refs.seen(payloads, bundle.listed)}
 
 
 def apply_packs(line: Line, module: str, options: Mapping[str, Any]) -> tuple[dict[str, Any], loader.Bundle]:
     """For a module whose options list the packs as a user does."""
     if "packs" not in options:
         raise FleetError("`packs` is missing. List the packs to apply, or [] to restore the originals.")
-    bundle = read_packs(line, options["packs"])
-    return Supplier(line, module, options, bundle).answer(), bundle
+    bundle = _read_packs(line, options["packs"], lambda path: templates.render(line, path))
+    supplier = _Supplier(line, lambda more: line.call({**options, **more}, module), bundle, options.get("originals"))
+    return supplier.answer(), bundle
 
 
-class Supplier:
-    """`provide_runtime` makes the runtime that the options name."""
+def _read_packs(line: Line, listed: Any, render: Callable[[str], str]) -> loader.Bundle:
+    bundle = loader.load(listed, line.find, render)
+    for warning in bundle.warnings:
+        Display().warning(warning)
+    return bundle
+
+
+class _Supplier:
+    """`call` asks the node, with what has been supplied so far."""
 
     def __init__(
         self,
         line: Line,
-        module: str,
-        options: Mapping[str, Any],
+        call: Callable[[Mapping[str, Any]], dict[str, Any]],
         bundle: loader.Bundle,
+        given_originals: object,
+        state_dir: str | None = None,
         provide_runtime: Callable[[], object] = dict,
     ) -> None:
-        self.line, self.module, self.provide_runtime = line, module, provide_runtime
-        supplied = originals.read(options.get("originals"), line.find, loader.run_folder())
-        self.sources = {**supplied.sources, **bundle.sources}
+        self.line, self.call, self.state_dir, self.provide_runtime = line, call, state_dir, provide_runtime
+        found = originals.read(given_originals, line.find, loader.run_folder())
+        self.sources = {**found.sources, **bundle.sources}
         packs = [{**pack, "checks": list(map(checks.ordered, pack["checks"]))} for pack in bundle.packs]
-        self.options = {**options, "packs": packs, "originals": supplied.files}
+        self.supplied: dict[str, Any] = {"packs": packs, "originals": found.files}
         has_shell = any(step["kind"] == "shell" for pack in bundle.packs for step in pack["steps"])
         if has_shell and len(line.task_vars.get("ansible_play_batch", ())) > 1:
-            self.options["sharing"] = {"ask": True}
+            self.supplied["sharing"] = {"ask": True}
 
     def answer(self) -> dict[str, Any]:
         """Each need is served once. One that comes back is an error."""
@@ -67,16 +103,11 @@ class Supplier:
         return answer
 
     def _ask(self, **more: object) -> dict[str, Any] | Needs:
-        try:
-            answer = self.line.call({**self.options, **more}, self.module)
-        except FleetError as error:  # TRANSITIONAL
-            if "needs" not in error.details:
-                raise
-            answer = error.details
+        answer = self.call({**self.supplied, **more})
         return codec.decode(Needs, answer["needs"]) if "needs" in answer else answer
 
     def _send_blobs(self, needs: Needs) -> None:
-        self.options["archive"] = transfer.along(self.line, {sha: self.sources[sha] for sha in needs.names}, "blobs")
+        self.supplied["archive"] = transfer.along(self.line, {sha: self.sources[sha] for sha in needs.names}, "blobs")
 
     def _share_scripts(self, needs: Needs) -> None:
         """The first node to come runs the scripts. If it fails, each of the others tries for itself."""
@@ -94,14 +125,14 @@ class Supplier:
         try:
             index = board.once(needs.key, run, attempts=1)
         except FailedElsewhere:
-            self.options["sharing"] = None
+            self.supplied["sharing"] = None
         else:
-            self.options["sharing"] = {"archive": self.line.upload(str(parcel), "results"), "index": index}
+            self.supplied["sharing"] = {"archive": self.line.upload(str(parcel), "results"), "index": index}
 
     def _share_hashes(self, needs: Needs) -> None:
         def read() -> Any:
             self.line.say(f"reading {amount(needs.size)} of the model, to know it by its content")
-            place = {name: self.options[name] for name in ("state_dir",) if name in self.options}
-            return self.line.call({**place, "order": codec.encode(Order(Verb.HASH, paths=needs.names))}, "model")
+            order = codec.encode(Order(Verb.HASH, paths=needs.names))
+            return self.line.call({"state_dir": self.state_dir, "order": order}, "model")
 
-        self.options["model_hashes"] = Board("hashes").once(needs.key, read)["answer"]
+        self.supplied["model_hashes"] = Board("hashes").once(needs.key, read)["answer"]

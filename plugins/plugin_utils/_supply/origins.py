@@ -25,7 +25,7 @@ from .transfer import Item, Transfer, amount
 
 class Line(transfer.Line, Protocol):
     def order(self, order: Order, password: str | None = None) -> Any: ...
-    def prefers_mistral(self, where: Mapping[str, Any]) -> bool: ...
+    def prefers_mistral(self) -> bool: ...
     def scratch(self, name: str) -> str: ...
     def download(self, remote: str, local: str) -> None: ...
 
@@ -48,7 +48,7 @@ class Origin:
     def choose(self) -> Choice:
         """For this host. Its vLLM is looked for only if the source has two formats."""
         if self._choices.mistral:
-            self.board.post("mistral", self.line.host, self.line.prefers_mistral(self.settings.vllm))
+            self.board.post("mistral", self.line.host, self.line.prefers_mistral())
         if self._choice.problem:
             raise FleetError(self._choice.problem)
         return self._choice

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, Dict, Mapping, Optional
-
-from ansible.module_utils.common import validation
+from typing import Any, Mapping, Optional
 
 from ...module_utils._base import digests
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine import argv
 from ...module_utils._model.choosing import Wish
 from ...module_utils._model.peers import Peer
-from ...module_utils._slot import secrets
-from .._inputs import command as options
+from .._inputs.variables import Variables
 
 _FORMS = ({"hub", "revision", "endpoint"}, {"controller"}, {"host", "path"})
 _LOADING = ("load-format", "model-loader-extra-config", "tokenizer", "skip-tokenizer-init", "hf-config-path")
@@ -38,7 +35,6 @@ class Source:
 class Settings:
     source: Source
     wish: Wish
-    vllm: Dict[str, Any]  # python, env and runtime, which say where the node's vLLM is
     bytes_a_second: float  # 0 for no limit
     peer: Optional[Peer]  # where this node serves the others, if they may pass files on
     token: Optional[str] = field(repr=False)
@@ -49,39 +45,31 @@ class Settings:
         return digests.of_value([vars(self.source), vars(self.wish)])
 
 
-def read(given: Mapping[str, Any]) -> Settings:
-    try:
-        return _read(given)
-    except TypeError as error:
-        raise FleetError(f"vllm_model_source, or a variable that goes with it, is wrong: {error}.") from error
-
-
-def _read(given: Mapping[str, Any]) -> Settings:
-    names = ("command", "model", "args", "python", "env", "runtime")
-    served = options.for_probe({name: given.get(name) or None for name in names})[0]
-    if served["model"]:
-        variable = "vllm_model" if given["model"] else "vllm_command"
+def read(variables: Variables) -> Settings:
+    if variables["vllm_model"]:
+        variable = "vllm_model" if variables.task_vars.get("vllm_model") else "vllm_command"
         raise FleetError(f"vllm_model_source names the model, and so does {variable}. Keep one.")
-    flags = argv.normalise(validation.check_type_dict(served["args"] or {}))
+    flags = argv.normalise(variables["vllm_args"])
     loading = {name: value for name in _LOADING if (value := argv.value_of(flags, name)) is not None}
-    bandwidth, port = validation.check_type_float(given["bandwidth"]), validation.check_type_int(given["peer_port"])
+    source = dict(variables["vllm_model_source"])
+    include, exclude = (_patterns(name, source.pop(name, None)) for name in ("include", "exclude"))
+    bandwidth = variables["vllm_model_bandwidth"]
     if not (bandwidth == 0 or 0.001 <= bandwidth < 1e9):
         raise FleetError(f"vllm_model_bandwidth is {bandwidth:g}. Give MiB a second, or 0 for no limit.")
-    if not 0 <= port < 65536:
-        raise FleetError(f"vllm_model_peer_port is {port}. Give a number up to 65535, or 0 for any.")
-    env = validation.check_type_dict(served["env"] or {})
-    hidden = secrets.among(env)
-    served["env"] = {name: value for name, value in env.items() if name not in hidden}
-    secret_env = {**hidden, **given["secret_env"]} if isinstance(given["secret_env"], Mapping) else hidden
-    source = dict(validation.check_type_dict(given["source"]))
-    include, exclude = (_patterns(name, source.pop(name, None)) for name in ("include", "exclude"))
     return Settings(
         _source(source),
         Wish(loading, include, exclude),
-        {name: served[name] for name in ("python", "env", "runtime") if served[name]},
         bandwidth * 2**20,
-        Peer(str(given["peer_address"]), port) if validation.check_type_bool(given["peers"]) else None,
-        str(secret_env.get("HF_TOKEN") or "").strip() or None,
+        _peer(variables) if variables["vllm_model_peers"] else None,
+        str(variables["vllm_secret_env"].get("HF_TOKEN") or "").strip() or None,
+    )
+
+
+def _peer(variables: Variables) -> Peer:
+    address = variables["vllm_model_peer_address"] or variables["vllm_address"]
+    return Peer(
+        address or str(variables.of(variables.host).task_vars.get("ansible_host", variables.host)),
+        variables["vllm_model_peer_port"],
     )
 
 

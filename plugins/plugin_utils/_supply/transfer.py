@@ -12,6 +12,7 @@ from ansible.errors import AnsibleConnectionFailure, AnsibleError
 from ...module_utils._base.errors import FleetError
 from ...module_utils._store import parcels
 from ...module_utils._store.parcels import Piece, Receipt, Source
+from .._inputs.variables import Variables
 from .._packs.loader import run_folder
 
 LARGEST_PARCEL = 256 << 20  # what a lost connection may cost, and what the node's temporary folder holds at once
@@ -26,6 +27,10 @@ class Line(Protocol):
     host: str
     task_vars: dict[str, Any]
 
+    @property
+    def variables(self) -> Variables: ...
+    @property
+    def check_mode(self) -> bool: ...
     def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]: ...
     def upload(self, local: str, name: str = "upload") -> str: ...
     def say(self, text: str, color: str | None = None) -> None: ...

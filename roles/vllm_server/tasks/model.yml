@@ -2,39 +2,27 @@
 - name: Get the model from its source
   fleetops.vllm.model:
     step: list
-    state_dir: "{{ vllm_server_source_state_dir }}"
-    settings: "{{ vllm_server_source }}"
   delegate_to: "{{ vllm_model_source.host | default(inventory_hostname) }}"
 
 - name: See what the node lacks of the model
   fleetops.vllm.model:
     step: ask
-    state_dir: "{{ vllm_state_dir }}"
-    settings: "{{ vllm_server_source }}"
   register: vllm_server_model
 
 - name: Get that from the host that has the model
   fleetops.vllm.model:
     step: pull
-    state_dir: "{{ vllm_server_source_state_dir }}"
-    settings: "{{ vllm_server_source }}"
   delegate_to: "{{ vllm_model_source.host | default(inventory_hostname) }}"
   when: vllm_model_source.host is defined
 
 - name: Offer the model to the nodes that lack it
   fleetops.vllm.model:
     step: offer
-    state_dir: "{{ vllm_state_dir }}"
-    settings: "{{ vllm_server_source }}"
 
 - name: Bring the model to the node
   fleetops.vllm.model:
     step: send
-    state_dir: "{{ vllm_state_dir }}"
-    settings: "{{ vllm_server_source }}"
 
 - name: End the transfers
   fleetops.vllm.model:
     step: close
-    state_dir: "{{ vllm_state_dir }}"
-    settings: "{{ vllm_server_source }}"

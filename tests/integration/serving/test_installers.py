@@ -53,8 +53,8 @@ def test_the_installer_suits_the_node(tmp_path, pip, ensurepip, is_38):
         pytest.skip(python38.HOW_TO_GET)
     house = Wheelhouse(tmp_path)
     runtime = house.lock(house.wheel("vllm", "1"), house.wheel("pip", "1"))
-    options = json.dumps({"runtime": runtime, "python": python, "state_dir": str(tmp_path / "state")})
-    play = f"- {{hosts: localhost, gather_facts: false, tasks: [fleetops.vllm.runtime: {options}]}}"
+    options = json.dumps({"vllm_runtime": runtime, "vllm_python": python, "vllm_state_dir": str(tmp_path / "state")})
+    play = f"- {{hosts: localhost, gather_facts: false, vars: {options}, tasks: [fleetops.vllm.runtime: {{}}]}}"
     write_files(tmp_path, {"play.yml": play})
     env = {**clones.environment(tmp_path / "home"), "ANSIBLE_COLLECTIONS_PATH": str(clones.ROOT / "collections")}
     ansible = controller(tmp_path / "controller", pip, ensurepip)
