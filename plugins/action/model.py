@@ -47,7 +47,8 @@ class ActionModule(NodeAction):
         """Of the node's vLLM. One that check mode cannot bring is taken for a current one."""
         changed, place = runtimes.of_host(self).provide()
         usual = {"python": self.variables["vllm_python"], "env": self.variables["vllm_env"]}
-        return (changed and not place) or bool(self.order(Order(Verb.PREFERS_MISTRAL, **{**usual, **place})))
+        order = codec.decode(Order, {"verb": Verb.PREFERS_MISTRAL.value, **usual, **place})
+        return (changed and not place) or bool(self.order(order))
 
     def download(self, remote: str, local: str) -> None:
         self._connection.fetch_file(remote, local)

@@ -20,6 +20,9 @@ options:
   request:
     description: What the action plugin has read from the variables.
     type: dict
+  login:
+    description: For an image's registry.
+    type: str
   run:
     description: The run that asks.
     type: dict
@@ -41,6 +44,7 @@ from ..module_utils._operations.stage import answer
 
 def main() -> None:
     spec = {**STATE_DIR, **SECRETS, "request": {"type": "dict"}, "run": {"type": "dict"}, "patience": {"type": "dict"}}
+    spec["login"] = {"type": "str", "no_log": True}
     module = AnsibleModule(spec, supports_check_mode=True)
     conclude(module, lambda: answer(module.params, module.check_mode, module._diff))
 

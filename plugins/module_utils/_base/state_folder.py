@@ -19,6 +19,7 @@ _EARLY_FOLDERS = {
     "runtimes": r"[0-9a-f]{12}-[0-9a-f]{6}.*",
     "wheels": _HASH,
     "images": r"[0-9a-f]{12}|(docker|podman)\.json(\.new)?",
+    "pulled": rf"{_HASH}(\.new)?",
     "overlays": r"tmp\w{8}|fleetops-.*",
     "fleet-models": r"([0-9a-f]{12}|files|incoming|wanted|offer)\b.*",
 }

@@ -9,10 +9,12 @@ from typing import Any, Callable, Dict, List, Optional
 
 from .._base.errors import given
 from .._engine import loaders
-from .._probe import node
+from .._records.image import Image
+from .._runtime import images, runtime
 from .._store import codec, parcels
 from .._store.parcels import Piece
 from .._store.store import Store
+from .._supervisor.containers import Engine
 from . import choosing, hashes, peers
 from .choosing import Wish
 from .peers import Peer
@@ -46,6 +48,7 @@ class Order:
     bytes_a_second: float = 0
     paths: List[str] = field(default_factory=list)
     python: Optional[str] = None
+    image: Optional[Image] = None
     env: Dict[str, Any] = field(default_factory=dict)
 
 
@@ -54,7 +57,7 @@ def carry_out(order: Order, store: Store, password: str, check_mode: bool) -> di
     verbs: dict[Verb, Callable[[], Any]] = {
         Verb.LIST: lambda: codec.encode(choosing.of_folder(order.path, order.wish, store, check_mode)),
         Verb.PACK: lambda: _pack(order),
-        Verb.PREFERS_MISTRAL: lambda: _prefers_mistral(order.python, order.env),
+        Verb.PREFERS_MISTRAL: lambda: _prefers_mistral(order, store, check_mode),
         Verb.HASH: lambda: hashes.for_others(store, order.paths, check_mode),
         Verb.WANT: lambda: want(shelf, given(order.model), check_mode, order.core),
         Verb.TAKE: lambda: codec.encode(shelf.take(order.parcel)),
@@ -65,8 +68,11 @@ def carry_out(order: Order, store: Store, password: str, check_mode: bool) -> di
     return {"answer": verbs[order.verb]()}
 
 
-def _prefers_mistral(python: str | None, env: dict[str, Any]) -> bool:
-    return any(loaders.prefers_mistral(root["path"]) for root in node.observe(python, env)["roots"]["vllm"][:1])
+def _prefers_mistral(order: Order, store: Store, read_only: bool) -> bool:
+    if image := order.image:
+        image = images.opened(store, Engine.find(image.engine), image.ref, image.id, image.options, read_only)
+    roots = runtime.observe(order.python, order.env, image)["roots"]["vllm"]
+    return any(loaders.prefers_mistral(root["path"]) for root in roots[:1])
 
 
 def _pack(order: Order) -> None:

@@ -11,7 +11,7 @@ from .._files.changes import Changes
 from .._files.survey import SERVICE, Survey
 from .._model import hashes, shelf
 from .._records.calls import Expected
-from .._runtime import environments, wheel_cache
+from .._runtime import environments, pulling, wheel_cache
 from .._slot import holder, reserve, secrets, staged
 from .._slot.slot import Slot
 from .._store import releases
@@ -34,7 +34,7 @@ FILES = (
     holder.FILE,
     hashes.FILE,
 )
-RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER, containers.FOLDER)
+RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER, pulling.FOLDER, containers.FOLDER)
 FOLDERS = ("witness", "home", "run", "logs", "kernels", baseline.FOLDER, "overlays", shelf.FOLDER, *RUNTIMES)
 
 
@@ -81,6 +81,7 @@ def _forget(slot: Slot) -> None:
         claims.hand_over_accounts(slot)
         accounts.remove_created(store)
     releases.collect(store, slot.state, SERVICE, keep=())
+    pulling.collect(store, used=())
     _delete(store, FILES, FOLDERS)
     if slot.state["roots"]:  # the standalone module's
         store.save({**slot.state, "service": None})

@@ -6,7 +6,7 @@ from .._files import views
 from .._files.survey import SERVICE
 from .._model.shelf import Shelf
 from .._records.image import Image
-from .._runtime import environments, images
+from .._runtime import environments, images, pulling
 from .._slot import staged
 from .._slot.slot import Slot
 from .._store import codec, releases
@@ -28,10 +28,10 @@ def collect(slot: Slot, count: int) -> None:
     views.collect(slot.store, roots)
     environments.collect(slot.store, (path for each in roots for path in each))
     stored = (each.server and each.server.get("image") for each in kept)
-    images.collect(
-        slot.store,
-        [*(codec.decode(Image, each) for each in stored if each), *filter(None, (each.image for each in waiting))],
-    )
+    used = [codec.decode(Image, each) for each in stored if each]
+    used += filter(None, (each.request.image if each.request else each.release.image for each in entries))
+    images.collect(slot.store, used)
+    pulling.collect(slot.store, {image.id for image in used})
     models = [
         *(each.server and each.server["model"] for each in kept),
         *(each.server and each.server.model for each in waiting),

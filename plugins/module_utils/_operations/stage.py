@@ -10,13 +10,13 @@ from .._base.blanking import Blanker
 from .._base.errors import FleetError
 from .._files import report
 from .._model.shelf import Shelf
-from .._probe import node
 from .._records import needs
 from .._records.needs import Lacking, Need, Needs
 from .._records.release import Server
 from .._records.request import Request
 from .._records.service import Intent
-from .._runtime import environments
+from .._runtime import environments, images, runtime
+from .._runtime.pulling import Depot, Wanted
 from .._slot import holder, secrets, staged
 from .._slot.holder import Run
 from .._slot.slot import Slot
@@ -40,29 +40,37 @@ def answer(options: Mapping[str, Any], check_mode: bool, diff: bool) -> dict[str
 
     def work() -> dict[str, Any]:
         try:
-            placed = _in_runtime(request)
+            placed, about = _in_runtime(request, options["login"], check_mode)
         except Lacking:
             if check_mode:
                 return _without_runtime(Store(request.state_dir), patience)
             raise
-        return stage(_probed(placed), secrets.unseal(options["secrets"]), patience, run, check_mode, diff)
+        return {**stage(_probed(placed), secrets.unseal(options["secrets"]), patience, run, check_mode, diff), **about}
 
     return needs.answer(work)
 
 
-def _in_runtime(request: Request) -> Request:
+def _in_runtime(request: Request, login: str | None, check_mode: bool) -> tuple[Request, dict[str, Any]]:
+    """Also returns what the controller is told of it."""
+    store = Store(request.state_dir)
+    if request.runtime and "image" in request.runtime:
+        wanted = codec.decode(Wanted, request.runtime)
+        depot = Depot(store, wanted, login)
+        found = depot.present(check_mode)
+        image = images.opened(store, depot.engine, wanted.image, found.id, wanted.options, check_mode)
+        return replace(request, image=image), {"found": codec.encode(found)}
     python = request.interpreter and os.path.expanduser(os.path.expandvars(request.interpreter))
     if not request.runtime:
-        return replace(request, interpreter=python)
+        return replace(request, interpreter=python), {}
     base = environments.base_python(python, request.env)
-    environment = environments.of_lock(Store(request.state_dir), request.runtime["digest"], base)
+    environment = environments.of_lock(store, request.runtime["digest"], base)
     if not environment.is_ready():
         raise Lacking(Needs(Need.ENVIRONMENT, "The node lacks the lock's environment. Run again."))
-    return replace(request, interpreter=environment.python, environment=environment.name)
+    return replace(request, interpreter=environment.python, environment=environment.name), {}
 
 
 def _probed(request: Request) -> Request:
-    facts, server = node.observe(request.interpreter, request.env), request.server
+    facts, server = runtime.observe(request.interpreter, request.env, request.image), request.server
     if server:
         model, args = preflight.model_and_args(facts, server.model or None, server.args)
         server = replace(server, model=model, args=dict(args))
@@ -145,7 +153,7 @@ def stage(
 def _without_runtime(store: Store, patience: Patience) -> dict[str, Any]:
     """What check mode can say of a runtime that the node lacks."""
     slot, steps = Slot(store), [todo.REHEARSE, todo.START, todo.VERIFY]
-    reason = "a new environment would be made, and only then can the packs be tried"
+    reason = "a new runtime would be brought, and only then can the packs be tried"
     prepared = replace(
         todo.nothing(slot, snapshot.take(slot, patience)), release="unknown", todo=steps, reasons=[reason]
     )

@@ -12,6 +12,7 @@ from .._store import codec
 
 class Need(Enum):
     ENVIRONMENT = "environment"  # of the lock
+    IMAGE = "image"
     BLOBS = "blobs"  # the packs' files
     SCRIPT = "script"  # the result of a shell step
     HASHES = "hashes"  # of a model's files, which are too large to read under the store's lock

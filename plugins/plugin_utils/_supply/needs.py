@@ -42,10 +42,15 @@ def stage(line: Line, request: Request, **options: object) -> dict[str, Any]:
 
     def ask(supplied: Mapping[str, Any]) -> dict[str, Any]:
         whole = {**encoded, **supplied, "runtime": runtime.for_node}
-        return line.call({**options, "state_dir": request.state_dir, "request": whole}, "stage")
+        return line.call(
+            {**options, **runtime.secret_options, "state_dir": request.state_dir, "request": whole}, "stage"
+        )
 
     bundle = _read_packs(line, packs, render)
-    result = _Supplier(line, ask, bundle, request.originals, request.state_dir, runtime.provide).answer()
+    supplier = _Supplier(line, ask, bundle, request.originals, request.state_dir, runtime.provide)
+    result = supplier.answer()
+    if not runtime.is_the_fleets(result):
+        result = supplier.answer()
     for warning in result["not_taken"]:
         Display().warning(f"[{line.host}] {warning}")
     return {**result, "payloads": refs.seen(payloads, bundle.listed)}
@@ -92,6 +97,7 @@ class _Supplier:
         """Each need is served once. One that comes back is an error."""
         servers: dict[Need, Callable[[Needs], object]] = {
             Need.ENVIRONMENT: lambda needs: self.provide_runtime(),
+            Need.IMAGE: lambda needs: self.provide_runtime(),
             Need.BLOBS: self._send_blobs,
             Need.SCRIPT: self._share_scripts,
             Need.HASHES: self._share_hashes,

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import base64
 import os
+import time
 import uuid
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
-from ...module_utils._base.errors import refuse
-from ...module_utils._runtime import installing
+from ...module_utils._base.errors import FleetError, given, refuse
+from ...module_utils._runtime import images, installing, pulling
 from ...module_utils._runtime.installing import Install, Lack, Step
+from ...module_utils._runtime.pulling import Found, Standing, Variant, Verb, Wanted
 from ...module_utils._store import codec
 from ...module_utils._store.parcels import Receipt
+from ...module_utils._supervisor import containers
 from .._inputs.fields import Fields
-from . import downloads, lock
+from . import downloads, lock, registry
+from .board import Board
 from .downloads import File, Target
-from .transfer import Item, Line, Transfer
+from .registry import NoAnswer, Registry
+from .transfer import Item, Line, Transfer, amount
 
 
 class Provided(NamedTuple):
@@ -31,6 +38,15 @@ class Runtime:
         """As a request names it."""
         return None
 
+    @property
+    def secret_options(self) -> dict[str, Any]:
+        """For the stage module."""
+        return {}
+
+    def is_the_fleets(self, answer: Mapping[str, Any]) -> bool:
+        """Whether the stage module has taken the same runtime as on the other nodes."""
+        return True
+
     def provide(self) -> Provided:
         return Provided(False, {})
 
@@ -40,11 +56,18 @@ def of(line: Line, given: object, state_dir: str, python: str | None) -> Runtime
         return Runtime()
     problems: list[str] = []
     fields = Fields(given, "vllm_runtime", problems)
-    fields.allow("lock", "index")
+    headline = "Write `vllm_runtime: {lock: FILE}` or `vllm_runtime: {image: NAME}`. Nothing was changed."
+    if "image" in fields:
+        fields.allow("image", "engine", "options")
+        image, engine = fields.text("image", required=True), fields.text("engine", choices=containers.NAMES)
+        options = fields.texts("options")
+        refuse(headline, problems)
+        return InImage(line, image, engine or None, images.read_options(options), state_dir)
+    fields.allow("lock", "index", "image")
     path, index = os.path.expanduser(fields.text("lock", required=True)), fields.texts("index")
     if not all("://" in url and len(url.split()) == 1 for url in index):
         fields.problem("'index' must be a URL, or a list of them.")
-    refuse("Write `vllm_runtime: {lock: FILE}`. Nothing was changed.", problems)
+    refuse(headline, problems)
     return Locked(line, lock.read(Path(path if os.path.isabs(path) else line.find(path))), index, state_dir, python)
 
 
@@ -116,3 +139,102 @@ def _installing(installed: int, count: int) -> str:
     if not installed:
         return f"pip is reading the {count} wheels"
     return f"installing wheel {installed + 1} of {count}" if installed < count else "compiling the packages' bytecode"
+
+
+class InImage(Runtime):
+    """The same image for the whole fleet. A node pulls it, or else gets it through the controller."""
+
+    def __init__(self, line: Line, image: str, engine: str | None, options: list[str], state_dir: str) -> None:
+        self.line, self.state_dir, self.board = line, state_dir, Board("images")
+        name = registry.parse(image)
+        self.login = _login(line.variables["vllm_registry_login"]) if name.host else None
+        self.registry = Registry(name, self.login)
+        plain = Wanted(image, str(name) if name.host else "", engine, options)
+        self.wanted = self._resolved(plain) if name.host else plain
+
+    def _resolved(self, plain: Wanted) -> Wanted:
+        def ask() -> Any:
+            try:
+                return codec.encode(replace(plain, variants=self.registry.resolve(), ticket=uuid.uuid4().hex))
+            except NoAnswer as error:
+                return codec.encode(replace(plain, why_not=str(error), ticket=uuid.uuid4().hex))
+
+        first = codec.decode(Wanted, self.board.once(plain.source, ask, attempts=1))
+        return replace(plain, variants=first.variants, why_not=first.why_not, ticket=first.ticket)
+
+    @property
+    def for_node(self) -> dict[str, Any]:
+        return dict(codec.encode(self.wanted))
+
+    @property
+    def secret_options(self) -> dict[str, Any]:
+        return {"login": self.login} if self.login and not self.wanted.variants else {}
+
+    def is_the_fleets(self, answer: Mapping[str, Any]) -> bool:
+        """Where each node's engine looks the name up, the first one decides. One that differs then wants that."""
+        if self.wanted.variants or "found" not in answer:
+            return True
+        found = codec.decode(Found, answer["found"])
+        about = f"{self.wanted.image} on {found.architecture}"
+        first = codec.decode(Found, self.board.once(about, lambda: answer["found"]))
+        if first.id != found.id:
+            self.wanted = replace(self.wanted, variants={first.architecture: Variant(first.id, first.source)})
+        elif answer["changed"] and self.wanted.why_not:
+            self.line.say(f"image: the node's engine has looked the name up. {self.wanted.why_not}")
+        return first.id == found.id
+
+    def provide(self) -> Provided:
+        before = self._ask(Verb.LOOK)
+        after = before if before.found or self.line.check_mode else self._bring(before)
+        if after.found is None:
+            return Provided(True, {})
+        image = {"engine": after.engine, "id": after.found.id, "ref": self.wanted.image, "options": self.wanted.options}
+        return Provided(not before.found, {"image": image})
+
+    def _bring(self, before: Standing) -> Standing:
+        variant = self.wanted.variants.get(before.architecture)
+        try:
+            return self._await(Verb.PULL, before)
+        except FleetError as error:
+            if not (variant and variant.blobs):
+                raise FleetError(f"{error}\n{self.wanted.why_not}".strip()) from error
+            self.line.say(f"image: the node cannot pull it, so the controller sends it. {str(error).splitlines()[-1]}")
+        self._send(variant)
+        return self._await(Verb.LOAD, before)
+
+    def _await(self, verb: Verb, before: Standing) -> Standing:
+        began = time.monotonic()
+        self.line.say(f"image: {verb.value}ing {self.wanted.image}")
+        while not (standing := self._ask(verb)).found:
+            written = amount(max(before.free - standing.free, 0))
+            self.line.say(f"image: {verb.value}ing for {time.monotonic() - began:.0f} s, with {written} written")
+        return standing
+
+    def _send(self, variant: Variant) -> None:
+        items = {blob.sha: Item(f"layer {blob.sha[:12]}", blob.size) for blob in variant.blobs}
+
+        def file(sha: str) -> Path:
+            def download() -> bool:
+                number = list(items).index(sha) + 1
+                self.line.say(f"image: the controller gets part {number} of {len(items)} ({amount(items[sha].size)})")
+                self.registry.download(sha, self.board.folder / sha)
+                return True
+
+            self.board.once(sha, download)
+            return self.board.folder / sha
+
+        sending = Transfer("image", items, given(self._ask(Verb.EXPECT).receipt).lacking, self.line.say)
+        sending.to_node(self.line, file, lambda parcel: given(self._ask(Verb.TAKE, parcel).receipt))
+
+    def _ask(self, verb: Verb, parcel: str = "") -> Standing:
+        options = {"state_dir": self.state_dir, "image": codec.encode(pulling.Step(verb, self.wanted, parcel))}
+        return codec.decode(Standing, self.line.call({**options, "login": self.login}, "runtime"))
+
+
+def _login(login: Mapping[str, Any] | None) -> str | None:
+    """As a registry takes it."""
+    if not login:
+        return None
+    if set(login) != {"username", "password"} or not all(isinstance(each, str) and each for each in login.values()):
+        raise FleetError("vllm_registry_login needs `username` and `password`, each a text that is not empty.")
+    return base64.b64encode(f"{login['username']}:{login['password'].rstrip(chr(10))}".encode()).decode()

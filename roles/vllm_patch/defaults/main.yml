@@ -11,6 +11,7 @@ vllm_originals: null
 vllm_trust_modified: false
 vllm_python: null
 vllm_runtime: null
+vllm_registry_login: null
 vllm_env: {}
 vllm_command: null
 vllm_state_dir: "/var/lib/vllm-fleet"

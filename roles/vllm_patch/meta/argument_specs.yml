@@ -51,8 +51,13 @@ argument_specs:
         type: raw
       vllm_runtime:
         description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
-          The wheels come through the controller, or from C(index), a URL or a list of them. It implies C(vllm_install=beside).
-          It is a mapping.'
+          The wheels come through the controller, or from C(index), a URL or a list of them. C({image: NAME}) runs
+          the server from that image, with C(engine) for C(docker) or C(podman), and C(options) for its C(run).
+          Each implies C(vllm_install=beside). It is a mapping.'
+        type: raw
+      vllm_registry_login:
+        description: C(username) and C(password) for the image's registry. Without it, a node's engine uses its
+          own login. It is a mapping.
         type: raw
       vllm_env:
         description: The service's environment, above the platform's and the packs' defaults. Nothing else is inherited.

@@ -54,6 +54,7 @@ vllm_legacy_start: null
 vllm_legacy_port: null
 vllm_python: null
 vllm_runtime: null
+vllm_registry_login: null
 vllm_env: {}
 vllm_command: null
 vllm_state_dir: "/var/lib/vllm-fleet"

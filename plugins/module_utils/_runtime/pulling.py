@@ -1,0 +1,390 @@
+"""How an image gets into the node's engine, stays there while a release needs it, and goes.
+
+We never make or move the tag that the user names. A kept image has a tag of this state folder's, so that it outlives
+the user's. One that we have pulled has a second, which servers on one machine share: only such an image is deleted.
+
+pulled/HASH.json  an image that is kept
+pulled/HASH.ref   the image that a name last stood for in its registry
+pulled/SHA.blob   a layer from the controller, until the image is loaded
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Callable, Collection, Dict, List, Optional
+
+from .._base import digests, durable, jobs, locks
+from .._base.children import Finished
+from .._base.errors import FleetError, given
+from .._records.needs import Lacking, Need, Needs
+from .._store import codec
+from .._store.parcels import Inbox, Receipt
+from .._store.store import Store
+from .._supervisor.containers import Engine
+
+FOLDER = "pulled"
+TIMEOUT = 6 * 3600
+SPARE = 512 << 20  # what an image leaves to the server that is running
+GROWTH = 3  # an engine holds a layer as it came while it unpacks that to about twice the size
+OURS = "localhost/fleetops-vllm/"
+_PULLED = OURS + "pulled:"
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+# What an engine prints, and what to do about it.
+_ADVICE = {
+    r"no space left": "The engine's disk is full. Free some space, or lower vllm_keep_releases.",
+    r"no matching manifest|no image found in (manifest list|image index)": "It is for another architecture.",
+    r"unauthorized|denied|authentication required|no basic auth|invalid username": (
+        "The registry refused the login, or has no such image. Check vllm_registry_login and the image's name."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Blob:
+    sha: str
+    size: int
+    unpacked: str = ""  # a layer's digest, as an engine lists it
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a name stands for on one architecture."""
+
+    id: str
+    source: str  # a name with a digest, by which it can be pulled, if it can
+    blobs: List[Blob] = field(default_factory=list)  # its settings, and then its layers
+
+
+@dataclass(frozen=True)
+class Wanted:
+    image: str  # as the user wrote it
+    source: str  # the same in full. It is empty for a name that no registry has.
+    engine: Optional[str]
+    options: List[str]
+    variants: Dict[str, Variant] = field(default_factory=dict)  # by architecture. With none, the engine decides.
+    why_not: str = ""  # the registry did not answer the controller
+    ticket: str = ""  # equal for all calls of a run
+
+
+@dataclass(frozen=True)
+class Found:
+    id: str  # the engine's
+    architecture: str
+    source: str = ""  # as a Variant's
+
+
+class Verb(Enum):
+    """Any may be repeated."""
+
+    LOOK = "look"
+    PULL = "pull"
+    EXPECT = "expect"  # these three are for an image that comes through the controller
+    TAKE = "take"
+    LOAD = "load"
+
+
+@dataclass(frozen=True)
+class Step:
+    verb: Verb
+    wanted: Wanted
+    parcel: str = ""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A step's answer."""
+
+    engine: str
+    architecture: str
+    found: Optional[Found] = None
+    free: int = 0  # on the engine's disk
+    receipt: Optional[Receipt] = None
+
+
+@dataclass(frozen=True)
+class _Kept:
+    engine: str
+    id: str
+    tag: str
+
+
+@dataclass(frozen=True)
+class _Meant:
+    tag: str
+    source: str
+    ticket: str  # of the run in which the engine looked the name up
+
+
+class Depot:
+    """`login` is the registry's user and password, in Base64."""
+
+    def __init__(self, store: Store, wanted: Wanted, login: str | None) -> None:
+        self.store, self.wanted, self.login, self.engine = store, wanted, login, Engine.find(wanted.engine, store)
+        self.architecture = _ARCHITECTURES.get(os.uname().machine, os.uname().machine)
+        self.variant, self.inbox = wanted.variants.get(self.architecture), Inbox(store.path(FOLDER), ".part")
+        self._meant_file = f"{digests.of_value([self.engine.name, wanted.image])}.ref"
+        if wanted.variants and not self.variant:
+            raise self._foreign(" and ".join(sorted(wanted.variants)))
+
+    def present(self, read_only: bool) -> Found:
+        """Only a name that the engine alone can look up is pulled here, so that nothing to do stays one call."""
+        found = self.find(read_only)
+        if not (found or self.variant or read_only) and self._meant() and self._attend(self._pull):
+            found = self.find(read_only)
+        if found is None:
+            raise Lacking(Needs(Need.IMAGE, f"The image {self.wanted.image} has gone from the node. Run again."))
+        return found
+
+    def step(self, verb: Verb, parcel: str, read_only: bool) -> Standing:
+        if verb is Verb.TAKE:
+            return Standing(self.engine.name, self.architecture, receipt=self._take(parcel))
+        if verb is Verb.EXPECT:
+            return Standing(self.engine.name, self.architecture, receipt=self._expect())
+        if verb is not Verb.LOOK:
+            self._attend(self._pull if verb is Verb.PULL else self._load)
+        if found := self.find(read_only):
+            return Standing(self.engine.name, self.architecture, found)
+        if verb is Verb.LOOK:
+            self._refuse_unobtainable()
+            self._require_room(0)
+        return Standing(
+            self.engine.name, self.architecture, free=shutil.disk_usage(_existing(self._engines_folder())).free
+        )
+
+    def find(self, read_only: bool) -> Found | None:
+        """Unless `read_only`, the image is kept from now on."""
+        wanted, variant, meant = self.wanted, self.variant, self._meant()
+        if variant:
+            names, source = [self._tag(variant.id), variant.id, variant.source], variant.source
+        elif meant:  # then a tag of the user's may be an older image, and does not count
+            is_current = read_only or meant.ticket == wanted.ticket or "@" in wanted.image
+            names, source = [meant.tag] * is_current, meant.source
+        else:
+            names, source = [wanted.image], ""
+        details = next(filter(None, map(self.engine.inspect, filter(None, names))), None)
+        if details is None:
+            return None
+        if details["Architecture"] != self.architecture:
+            raise self._foreign(details["Architecture"])
+        if not read_only and (variant or not meant):
+            tag = self._keep(details, variant.id if variant else details["Id"])
+            if variant and variant.blobs:
+                self._note(_Meant(tag, source, ""), self._meant_file)
+        return Found(details["Id"], self.architecture, source)
+
+    def _foreign(self, architectures: str) -> FleetError:
+        return FleetError(
+            f"The image {self.wanted.image} is for the architecture {architectures}, and this node has "
+            f"{self.architecture}. Nothing was stopped. Name an image for that in vllm_runtime."
+        )
+
+    def _refuse_unobtainable(self) -> None:
+        wanted, name = self.wanted, self.engine.name
+        if self.variant and not self.variant.source:
+            raise FleetError(
+                f"On another node, {wanted.image} is the image {self.variant.id[7:19]}, which this node's {name} "
+                "lacks. Nothing was stopped. Load the same image on all nodes, or push it to a registry."
+            )
+        if not wanted.source:
+            raise FleetError(
+                f"The node's {name} has no image {wanted.image}, and nothing was stopped. Load it there, or write its "
+                "registry into the name."
+            )
+
+    def _meant(self) -> _Meant | None:
+        return self.store.read_disposable(_Meant, FOLDER, self._meant_file)
+
+    def _tag(self, image_id: str) -> str:
+        return f"{OURS}{digests.of_value(self.store.folder)[:12]}:{image_id[7:19]}"
+
+    def _keep(self, details: dict[str, Any], known_as: str) -> str:
+        tag = self._tag(known_as)
+        self._note(_Kept(self.engine.name, details["Id"], tag), f"{digests.of_value([self.engine.name, tag])}.json")
+        if tag not in _tags(details):
+            self.engine.output("tag", details["Id"], tag)
+        return tag
+
+    def _note(self, record: object, name: str) -> None:
+        if self.store.read_disposable(type(record), FOLDER, name) != record:
+            durable.make_folder(self.store.path(FOLDER))
+            self.store.write(record, FOLDER, name)
+
+    def _attend(self, work: Callable[[], None]) -> bool:
+        def is_done() -> bool:
+            return self.find(read_only=False) is not None
+
+        return jobs.attend(self.store.path(FOLDER, f"{self._meant_file[:12]}.job"), self.wanted.ticket, is_done, work)
+
+    def _pull(self) -> None:
+        wanted, variant = self.wanted, self.variant
+        source = variant.source if variant else wanted.source
+        if not variant and "@" not in source and self.engine.inspect(source):
+            raise FleetError(
+                f"{wanted.why_not} The node's own {wanted.image} may be another image than its registry's, so nothing "
+                "was stopped. Run again later, or name the image by its digest."
+            )
+        before = self._all_ids()
+        with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as folder:
+            self._check("pull", self.engine.run("pull", "--quiet", source, timeout=TIMEOUT, env=self._log_in(folder)))
+        details = given(self.engine.inspect(source))
+        tag = self._arrived(details, is_new=details["Id"] not in before)
+        if not variant:
+            repository = re.sub(r"(:[^/@]+)?(@.*)?$", "", source, count=1)
+            own = (each for each in details.get("RepoDigests") or [] if repository.endswith(each.partition("@")[0]))
+            digest = next(own, "").partition("@")[2]
+            if "@" not in source:
+                self.engine.output("rmi", source)  # only the tag goes, since the image has ours
+            self._note(_Meant(tag, digest and f"{repository}@{digest}", wanted.ticket), self._meant_file)
+
+    def _log_in(self, folder: str) -> dict[str, str]:
+        """Returns the variables for the engine's client. Without a login of ours, it uses the node's own."""
+        if not self.login:
+            return {}
+        host = self.wanted.source.partition("/")[0]
+        auths = {"https://index.docker.io/v1/" if host == "docker.io" else host: {"auth": self.login}}
+        durable.write_json(f"{folder}/config.json", {"auths": auths}, 0o600)
+        return {"DOCKER_CONFIG": folder, "REGISTRY_AUTH_FILE": f"{folder}/config.json"}
+
+    def _arrived(self, details: dict[str, Any], is_new: bool) -> str:
+        tag = self._keep(details, self.variant.id if self.variant else details["Id"])
+        if is_new:
+            self.engine.output("tag", details["Id"], _PULLED + details["Id"][7:19])
+        return tag
+
+    def _check(self, verb: str, finished: Finished) -> None:
+        if not finished.ok:
+            advice = (text for pattern, text in _ADVICE.items() if re.search(pattern, finished.output, re.IGNORECASE))
+            raise FleetError(
+                f"The node cannot {verb} {self.wanted.image}, and nothing was stopped. "
+                f"{next(advice, 'Put right what its engine says.')}\n{self.engine.name} {finished.explain()}"
+            )
+
+    def _blob(self, sha: str) -> str:
+        return self.store.path(FOLDER, f"{sha}.blob")
+
+    def _expect(self) -> Receipt:
+        blobs = [blob for blob in given(self.variant).blobs if not os.path.exists(self._blob(blob.sha))]
+        lacking = {blob.sha: self.inbox.arrived(blob.sha, blob.size) for blob in blobs}
+        self._require_room(sum(blob.size - lacking[blob.sha] for blob in blobs))
+        return Receipt(lacking)
+
+    def _take(self, parcel: str) -> Receipt:
+        durable.make_folder(self.store.path(FOLDER))
+        with locks.locked(self.store.path(FOLDER), TIMEOUT):
+            whole, receipt = self.inbox.verify(self.inbox.unpack(parcel))
+            for sha in whole:
+                os.rename(self.inbox.path(sha), self._blob(sha))
+        return receipt
+
+    def _load(self) -> None:
+        """From an archive like that of `save`. Each layer is deleted as it goes in, so the disk holds it once."""
+        variant, path = given(self.variant), self.store.path(FOLDER, f"{self._meant_file[:12]}.tar")
+        settings, *layers = (blob.sha for blob in variant.blobs)
+        listing = json.dumps([{"Config": settings, "RepoTags": [self._tag(variant.id)], "Layers": layers}]).encode()
+        before = self._all_ids()
+        try:
+            with tarfile.open(path, "w") as archive:
+                member = tarfile.TarInfo("manifest.json")
+                member.size = len(listing)
+                archive.addfile(member, io.BytesIO(listing))
+                for sha in dict.fromkeys([settings, *layers]):
+                    with open(self._blob(sha), "rb") as blob:  # not by its path: a reused inode would pass for a link
+                        member = tarfile.TarInfo(sha)
+                        member.size = os.fstat(blob.fileno()).st_size
+                        archive.addfile(member, blob)
+                    os.remove(self._blob(sha))
+            self._check("load", self.engine.run("load", "--quiet", "--input", path, timeout=TIMEOUT))
+        finally:
+            durable.remove(path)
+        details = given(self.engine.inspect(self._tag(variant.id)))
+        self._arrived(details, is_new=details["Id"] not in before)
+
+    def _all_ids(self) -> set[str]:
+        listed = self.engine.output("images", "--all", "--quiet", "--no-trunc")
+        return {f"sha256:{each}" for each in re.findall(r"\b[0-9a-f]{64}\b", listed)}
+
+    def _engines_folder(self) -> str:
+        field = "DockerRootDir" if self.engine.name == "docker" else "Store.GraphRoot"
+        return self.engine.output("info", "--format", f"{{{{.{field}}}}}").strip()
+
+    def _require_room(self, sent: int) -> None:
+        """For the layers that the engine lacks, and for the bytes that the controller has yet to send."""
+        layers = self.variant.blobs[1:] if self.variant else []
+        if not layers:
+            return
+        ids, ours = sorted(self._all_ids()), [layer.unpacked for layer in layers]
+        rows = self.engine.run("image", "inspect", "--format", "{{.RootFS.Layers}}", *ids).output if ids else ""
+        stacks = (re.findall(r"sha256:\w+", row) for row in rows.splitlines())
+        shared = max(
+            (count for stack in stacks for count in range(len(stack) + 1) if stack[:count] == ours[:count]), default=0
+        )
+        engines, own = _existing(self._engines_folder()), _existing(self.store.folder)
+        unpacked = GROWTH * sum(layer.size for layer in layers[shared:])
+        is_one_disk = os.stat(engines).st_dev == os.stat(own).st_dev
+        for folder, size in [(engines, unpacked + sent)] if is_one_disk else [(engines, unpacked), (own, sent)]:
+            free = shutil.disk_usage(folder).free
+            if size and size + SPARE > free:
+                raise FleetError(
+                    f"The disk of {folder} has {free >> 20} MiB free, and the image {self.wanted.image} needs about "
+                    f"{(size + SPARE) >> 20} MiB there. Nothing was stopped. Free some space, or lower "
+                    "vllm_keep_releases."
+                )
+
+
+def collect(store: Store, used: Collection[str]) -> None:
+    """Lets go of all images but those with these ids. One that cannot be deleted now is tried again next time."""
+    folder = store.path(FOLDER)
+    if not os.path.isdir(folder):
+        return
+    with suppress(FleetError), locks.locked(folder, 0):  # a run that is pulling collects afterwards
+        records = {name: store.read_disposable(_Kept, FOLDER, name) for name in _names(folder, ".json")}
+        for name, kept in records.items():
+            with suppress(FleetError):
+                if kept and kept.id not in used:
+                    _let_go(Engine.of(store, kept.engine), kept)
+                    os.remove(store.path(FOLDER, name))
+        tags = {kept.tag for kept in records.values() if kept and kept.id in used}
+        for name in _names(folder, ".ref"):
+            meant = store.read_disposable(_Meant, FOLDER, name)
+            if not (meant and meant.tag in tags):
+                os.remove(store.path(FOLDER, name))
+        for name in _names(folder, ".blob", ".part", ".tar"):
+            os.remove(store.path(FOLDER, name))
+
+
+def _names(folder: str, *endings: str) -> list[str]:
+    return [name for name in os.listdir(folder) if name.endswith(endings)]
+
+
+def _let_go(engine: Engine, kept: _Kept) -> None:
+    """An engine deletes an image with its last tag, so that of another's image stays, even if it is ours."""
+    tags = _tags(engine.inspect(kept.id) or {})
+    mark = tags & {_PULLED + kept.id[7:19]}
+    others = tags - mark - {kept.tag}
+    if kept.tag in tags and (mark or others):
+        engine.output("rmi", kept.tag)
+    if mark and not any(tag.startswith(OURS) for tag in others):
+        engine.output("rmi", *mark)
+        if not others and engine.inspect(kept.id):  # Docker still knows it by its digest
+            engine.output("rmi", kept.id)
+
+
+def _tags(details: dict[str, Any]) -> set[str]:
+    return {tag for tag in details.get("RepoTags") or [] if "@" not in tag}
+
+
+def _existing(path: str) -> str:
+    return path if os.path.exists(path) else _existing(os.path.dirname(path) or "/")
+
+
+def answer(store: Store, step: Step, login: str | None, read_only: bool) -> dict[str, Any]:
+    return dict(codec.encode(Depot(store, step.wanted, login).step(step.verb, step.parcel, read_only)))
