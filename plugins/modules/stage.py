@@ -36,17 +36,29 @@ EXAMPLES = r"""
   fleetops.vllm.stage:
 """
 
+import os
+from typing import Any
+
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils._base import compiled
 from ..module_utils._base.module import SECRETS, STATE_DIR, conclude
-from ..module_utils._operations.stage import answer
+
+
+def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
+    with compiled.Cache(os.path.join(options["state_dir"], compiled.NAME)) as cache:
+        from ..module_utils._operations.stage import answer
+    result = answer(options, check_mode, diff)
+    if not check_mode and os.path.exists(os.path.join(options["state_dir"], "state.json")):
+        cache.save()
+    return result
 
 
 def main() -> None:
     spec = {**STATE_DIR, **SECRETS, "request": {"type": "dict"}, "run": {"type": "dict"}, "patience": {"type": "dict"}}
     spec["login"] = {"type": "str", "no_log": True}
     module = AnsibleModule(spec, supports_check_mode=True)
-    conclude(module, lambda: answer(module.params, module.check_mode, module._diff))
+    conclude(module, lambda: stage(module.params, module.check_mode, module._diff))
 
 
 if __name__ == "__main__":

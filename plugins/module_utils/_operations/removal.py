@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from .._base import durable, state_folder
+from .._base import compiled, durable, state_folder
 from .._files import report, views
 from .._files.changes import Changes
 from .._files.survey import SERVICE, Survey
@@ -26,6 +26,7 @@ from .visit import Visit
 # All that the service keeps in the state folder. Copies of hand-edited files are the user's, and stay.
 FILES = (
     "launcher",
+    compiled.NAME,
     *secrets.FILES,
     staged.FILE,
     reserve.FILE,
