@@ -14,6 +14,7 @@ description:
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
+  - fleetops.vllm.options.internal
   - fleetops.vllm.options
   - fleetops.vllm.options.secrets
   - fleetops.vllm.options.read_only

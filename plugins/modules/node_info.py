@@ -86,6 +86,10 @@ command:
   description: The C(env) and the C(model) that O(command) gives.
   returned: success
   type: dict
+env:
+  description: The service's environment, with the platform's defaults and without its secrets.
+  returned: success
+  type: dict
 node:
   description: The facts.
   returned: when the interpreter works, also if the preflight fails

@@ -18,6 +18,7 @@ extends_documentation_fragment:
   - fleetops.vllm.options
   - fleetops.vllm.options.packs
   - fleetops.vllm.options.read_only
+  - fleetops.vllm.options.internal
 options:
   python:
     description: The interpreter whose packages are read. The default is the one that runs this module.
@@ -38,18 +39,6 @@ EXAMPLES = r"""
       - honor_host
       - /srv/packs/hotfix
     python: /usr/bin/python3
-"""
-
-RETURN = r"""
-pins:
-  description: By pack and target path, the SHA-256 of the originals on this node.
-  returned: success
-  type: dict
-written:
-  description: The files on the controller that gained a line.
-  returned: success
-  type: list
-  elements: str
 """
 
 import sys

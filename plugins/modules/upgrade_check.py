@@ -32,6 +32,8 @@ options:
     description: Add the new pins of the steps that apply to each pack's C(pins.sha256). Shipped packs are left alone.
     type: bool
     default: false
+extends_documentation_fragment:
+  - fleetops.vllm.options.internal
 attributes:
   check_mode:
     description: Can run in check mode.

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import gc
 import os
-import re
 from functools import cached_property
 from typing import Any
 
@@ -22,12 +21,6 @@ from .._inputs.variables import Variables
 
 class ModuleFailed(FleetError):
     """The node's module failed. `details` is the rest of its result."""
-
-
-def _without_secrets(env: dict[str, Any], downloads: bool) -> dict[str, Any]:
-    """The node logs a module's options, and stores a release's. Only pip may need a login, for its proxy or index."""
-    hidden = [name for name in secrets.among(env) if not (downloads and re.search("^pip_|_proxy$", name.lower()))]
-    return {name: value for name, value in env.items() if name not in hidden}
 
 
 class NodeAction(ActionBase):
@@ -92,8 +85,8 @@ class NodeAction(ActionBase):
             self.variables.check()
 
     @staticmethod
-    def sealed(given: object, plain_env: dict[str, Any] | None = None) -> dict[str, str] | None:
-        return None if given is None else secrets.seal(given, plain_env)
+    def sealed(given: object) -> dict[str, str] | None:
+        return None if given is None else secrets.seal(given)
 
     def say(self, text: str, color: str | None = None) -> None:
         """A line of progress."""
@@ -102,8 +95,6 @@ class NodeAction(ActionBase):
     def call(self, args: dict[str, Any], module: str | None = None) -> dict[str, Any]:
         """One round trip."""
         name = f"fleetops.vllm.{module or self.module}"
-        if self._is_in_our_role and isinstance(args.get("env"), dict):
-            args = {**args, "env": _without_secrets(args["env"], downloads=bool(args.get("index")))}
         result: dict[str, Any] = self._execute_module(name, args, task_vars=self.task_vars)
         result.pop("invocation", None)  # the packs in full, which nobody wants to read
         if "ansible_facts" in result:  # the discovered interpreter, which the next call need not discover again

@@ -125,11 +125,7 @@ def value_of(name: str, given: object) -> Any:
     return Probing(Variables({f"vllm_{name}": given})[f"vllm_{name}"])
 
 
-def read(variables: Any, needs: type[Looking] = Settings) -> Settings:
-    if not isinstance(variables, Variables):
-        needs = next(each for each in Settings.__mro__ if set(each.__annotations__) & set(variables))
-        variables = Variables({f"vllm_{name}": value for name, value in variables.items()})
-        return replace(read(variables, needs), env=variables._with_command("vllm_env"))
+def read(variables: Variables, needs: type[Looking] = Settings) -> Settings:
     values = dict(vars(variables.record(needs)))
     if issubclass(needs, Stopping) and values["drain_timeout"] is None:
         router = values["router_host"] or variables.host
@@ -142,6 +138,6 @@ def read(variables: Any, needs: type[Looking] = Settings) -> Settings:
     return Settings(**values)
 
 
-def count(share: str, total: int, variable: str, least: int, rounding: Callable[[float], int] = math.floor) -> int:
+def count(share: str, total: int, least: int, rounding: Callable[[float], int] = math.floor) -> int:
     """A number of nodes, given as such or as a percentage of `total`."""
     return max(rounding(int(share[:-1]) * total / 100), least) if share.endswith("%") else int(share)

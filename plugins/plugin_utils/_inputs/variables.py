@@ -6,7 +6,6 @@ import dataclasses
 import datetime
 import re
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any, Mapping, TypeVar
 
 from ansible import template
@@ -14,8 +13,7 @@ from ansible.errors import AnsibleError
 
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._slot import secrets
-from . import command_parsing as command
-from . import declared
+from . import command, declared
 
 T = TypeVar("T")
 
@@ -52,6 +50,10 @@ class Variables:
         """What the inventory says of a host. Of one that it lacks, the defaults."""
         hostvars = self.task_vars.get("hostvars", {})
         return _InInventory(host, hostvars[host] if host in hostvars else {})  # noqa: SIM401  # `get` gives a marker
+
+    def foreign(self, name: str) -> Any:
+        """One that we do not declare, such as ansible_host. None if it is unset."""
+        return next(iter(self._found(name)), None)
 
     def sealed(self) -> dict[str, str]:
         """The key and the secret environment, as a module's option `secrets`."""
@@ -97,15 +99,17 @@ class Variables:
     def _given(self, name: str) -> Any:
         if name not in self._values:
             variable = declared.variables()[name]
-            try:
-                found = _plain(self._templated(name), self.task_vars.get("omit")) if name in self.task_vars else []
-            except AnsibleError as error:
-                raise Unreadable(f"{name} cannot be read: {str(error).rstrip('.')}. Correct that.") from error
-            self._values[name] = variable.typed(found[0] if found else variable.default)
+            self._values[name] = variable.typed(next(iter(self._found(name)), variable.default))
         return self._values[name]
 
+    def _found(self, name: str) -> list[Any]:
+        """A list of its value, which is empty if it is unset or `omit`."""
+        try:
+            return list(_plain(self._templated(name), self.task_vars.get("omit"))) if name in self.task_vars else []
+        except AnsibleError as error:
+            raise Unreadable(f"{name} cannot be read: {str(error).rstrip('.')}. Correct that.") from error
+
     def _templated(self, name: str) -> list[Any]:
-        """A list of its value, which is empty for `omit`."""
         value = self.task_vars[name]
         is_plain = value is None or isinstance(value, (int, float)) or (isinstance(value, str) and "{" not in value)
         if is_plain or self._templar is None or (isinstance(value, (list, dict)) and not value):
@@ -143,7 +147,3 @@ def _plain(value: Any, omit: str | None) -> Any:
     if isinstance(value, datetime.date):
         return value.isoformat()
     return value if value is None or isinstance(value, (str, int, float)) else str(value)
-
-
-def check(task_vars: Mapping[str, Any], template: Any) -> None:
-    Variables(task_vars, SimpleNamespace(template=lambda each: [template(each[0])])).check()

@@ -130,8 +130,9 @@ def read(path: Path, problems: list[str]) -> Any:
             advice = "Indent with spaces: this line has a tab."
         elif line.startswith("```"):
             advice = "Remove the Markdown fence."
-        elif "\u00a0" in line:
-            advice = "Use plain spaces: this line has a no-break space."
+        elif "\u00a0" in source:
+            number = source.count("\n", 0, source.index("\u00a0")) + 1
+            advice = f"Use plain spaces: line {number} has a no-break space."
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise FleetError(f"{path}{place} is not valid YAML: {cause}. {advice}") from error
     except yaml.YAMLError as error:

@@ -42,9 +42,9 @@ class Plan:
 def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, check_mode: bool) -> None:
     """Complete `plan`, once every node is staged."""
     total = len(_leads(nodes))
-    plan.budget = count(settings.failure_budget, total, "vllm_failure_budget", 0)
-    plan.batch_size = count(settings.batch_size, total, "vllm_batch_size", 1)
-    plan.min_available = count(settings.min_available, total, "vllm_min_available", 0, math.ceil)
+    plan.budget = count(settings.failure_budget, total, 0)
+    plan.batch_size = count(settings.batch_size, total, 1)
+    plan.min_available = count(settings.min_available, total, 0, math.ceil)
     plan.prepares, plan.rolls = not check_mode, not (check_mode or settings.rehearse_only)
     _share_kernels(plan, nodes)
     if not _has_halted(plan, nodes):

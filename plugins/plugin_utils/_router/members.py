@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import ipaddress
 import re
-from typing import Any, Iterable, Mapping
+from typing import Iterable
 
 from ...module_utils._base.errors import FleetError, refuse
 from ...module_utils._engine import argv
 from ...module_utils._router.roster import Member, Running
 from ...module_utils._slot import secrets
 from .._inputs.inventory import Inventory
-from .._inputs.variables import Variables
 from . import certificates
 
 
 class Routing(Inventory):
-    def __init__(self, task_vars: Mapping[str, Any]) -> None:
-        super().__init__(task_vars)
-        self.of = Variables(task_vars).of
-
     def known(self, router: str, host: str) -> str:
         if router not in self.hosts:
             raise FleetError(

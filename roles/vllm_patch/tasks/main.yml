@@ -7,7 +7,7 @@
   fleetops.vllm.patch:
     packs: "{{ vllm_packs }}"
     python: "{{ vllm_probe.node.python.executable }}"
-    env: "{{ vllm_patch_env }}"
+    env: "{{ vllm_probe.env }}"
     roots: "{{ vllm_roots }}"
     originals: "{{ vllm_originals }}"
     overwrite_edits: "{{ vllm_overwrite_edits }}"

@@ -3,7 +3,7 @@
   fleetops.vllm.pin:
     packs: "{{ vllm_packs }}"
     python: "{{ vllm_probe.node.python.executable }}"
-    env: "{{ vllm_patch_env }}"
+    env: "{{ vllm_probe.env }}"
     roots: "{{ vllm_roots }}"
     model: "{{ vllm_model or vllm_probe.command.model | default(none) }}"
     originals: "{{ vllm_originals }}"

@@ -1,11 +1,7 @@
 ---
-- name: Make the lock's environment
+- name: Give the node its runtime
   fleetops.vllm.runtime:
-    runtime: "{{ vllm_runtime }}"
-    python: "{{ vllm_python | default(omit, true) }}"
-    env: "{{ vllm_env }}"
-    state_dir: "{{ vllm_state_dir }}"
-  when: vllm_runtime is truthy
+  when: vllm_runtime is truthy or vllm_command is truthy
   register: vllm_probe_runtime
 
 - name: Probe the node
