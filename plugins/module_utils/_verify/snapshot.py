@@ -11,7 +11,8 @@ from .._base.processes import Process
 from .._engine.client import Client
 from .._launcher import draining, tether
 from .._records.phases import Phase
-from .._records.release import Rank
+from .._records.release import Rank, Server
+from .._records.service import Stop
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
 
@@ -39,6 +40,16 @@ class Patience:
 
 
 @dataclass(frozen=True)
+class Api:
+    """How a client calls the server."""
+
+    scheme: str
+    host: str  # that it listens on
+    port: int
+    model: str
+
+
+@dataclass(frozen=True)
 class Snapshot:
     release: Optional[str]
     phase: Phase
@@ -46,6 +57,8 @@ class Snapshot:
     pid: Optional[int] = None
     start: Optional[int] = None  # with the pid, it tells the process from a later one
     rank: Optional[Rank] = None
+    api: Optional[Api] = None
+    stop: Optional[Stop] = None
 
     @property
     def is_available(self) -> bool:
@@ -60,7 +73,16 @@ def take(slot: Slot, patience: Patience, supervisor: Supervisor | None = None) -
     main = supervisor.main()
     health = _health(supervisor, main, patience)
     pid, start = (main.pid, main.start) if main else (None, None)
-    return Snapshot(slot.service.release, slot.phase, health, pid, start, supervisor.server.rank)
+    server, service = supervisor.server, slot.service
+    return Snapshot(service.release, slot.phase, health, pid, start, server.rank, _api(server), service.stop)
+
+
+def _api(server: Server) -> Api | None:
+    name = server.args.get("served-model-name") or server.model
+    if server.is_headless or not name:
+        return None
+    scheme = "https" if server.args.get("ssl-certfile") else "http"
+    return Api(scheme, server.host, server.port, str(name[0] if isinstance(name, list) else name))
 
 
 def _health(supervisor: Supervisor, main: Process | None, patience: Patience) -> Health:
