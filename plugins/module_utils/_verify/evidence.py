@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Iterable, Iterator
 
-from .._base import durable, ports
+from .._base import durable, ports, processes
 from .._base.blanking import Blanker
 from .._base.processes import Process
 from .._engine import traits
@@ -19,9 +19,10 @@ def witnessed(store: Store, members: Iterable[Process]) -> list[dict[str, Any]]:
     """Each live process of the service that has imported vLLM, with the records that packs have had it write."""
     names, found = os.listdir(store.path("run")), []
     for process in members:
-        note = durable.read_json(store.path("run", f"{process.pid}.json"))
+        pid = processes.own_pid(process.pid)
+        note = durable.read_json(store.path("run", f"{pid}.json"))
         if note:
-            own = (name.split(".") for name in names if name.startswith(f"{process.pid}.") and name.endswith(".json"))
+            own = (name.split(".") for name in names if name.startswith(f"{pid}.") and name.endswith(".json"))
             records = {
                 parts[1]: durable.read_json(store.path("run", ".".join(parts))) for parts in own if len(parts) == 3
             }

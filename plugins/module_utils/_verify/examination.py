@@ -200,7 +200,7 @@ class Examination:
             return problems
         if alive and self.main:
             problems += [
-                *evidence.identity_problems(self.release, self.main, self._witnessed()),
+                *evidence.identity_problems(self.release, self.supervisor.vllm_process(self.main), self._witnessed()),
                 *evidence.address_problems(self.server),
             ]
             if self.held_key and not self.server.is_headless:
