@@ -8,6 +8,7 @@ from typing import Any, Dict, List, Mapping, Optional
 
 from .._engine.traits import API_KEY
 from .._files.changes import Changes
+from .._model import contents
 from .._records import identity
 from .._records.phases import Phase
 from .._records.release import Rank, Release, Server
@@ -43,6 +44,7 @@ class Prepared:
     snapshot: Snapshot
     kind: str = ""
     configuration: str = ""
+    model: str = ""  # a digest of its content, where that is known
     marks: List[str] = field(default_factory=list)
     brief: Optional[Brief] = None
     latest: Optional[Deploy] = None
@@ -132,6 +134,7 @@ def prepared(
         snapshot=seen,
         kind=release.kind,
         configuration=configuration,
+        model=release.contents.get(contents.MODEL, ""),
         marks=marks,
         brief=brief(release, has_key=bool(secret_env.get(API_KEY))) if VERIFY in todo else None,
         latest=slot.latest,
