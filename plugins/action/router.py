@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
@@ -14,6 +15,7 @@ from ..module_utils._router.service import Order, Outcome
 from ..module_utils._slot import secrets
 from ..module_utils._store import codec
 from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._inputs.variables import Unreadable
 from ..plugin_utils._router import certificates
 from ..plugin_utils._router.members import Routing
 
@@ -60,7 +62,7 @@ class ActionModule(NodeAction):
                 name = located["item"]
                 members[name] = Member(members[name].url, trust=certificates.trust(running.certificates, name))
         result = self._order("present", members)
-        outcome = codec.decode(Outcome, result)
+        outcome = codec.decode(Outcome, {**result, "warnings": []})  # those are Ansible's own objects by now
         if outcome.members:
             states = ", ".join(f"{name} {state}" for name, state in outcome.members.items())
             place = f"{self.variables['vllm_router_listen']}:{self.variables['vllm_router_port']}"
@@ -117,7 +119,9 @@ class ActionModule(NodeAction):
             return {"changed": False, "msg": "Only the head of a replica is a member of the router."}
         member = self.inventory.member(server, router, running) if is_member else Member(None)
         move = Move(router, server, member, self.variables.of(router)["vllm_router_member_timeout"])
-        keys = secrets.keys(secrets.unseal(self.variables.sealed()))
+        keys: list[str] = []
+        with suppress(Unreadable):  # some playbooks run without the vault, and the router then keeps its keys
+            keys = secrets.keys(secrets.unseal(self.variables.sealed()))
         self.host = router  # which a lost connection names
         result = self._tell(router, args["step"], move, keys)
         if result.pop("has_other_keys", False):

@@ -17,8 +17,8 @@
       fleetops.vllm.router:
         step: locate
         server: "{{ item }}"
-      delegate_to: "{{ item }}"
-      loop: "{{ vllm_router_checked.secured }}"
+      delegate_to: "{{ item | default(inventory_hostname) }}"
+      loop: "{{ vllm_router_checked.secured | default([]) }}"
       register: vllm_router_located
       failed_when: false # the next task names a server that it cannot use
 
