@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Callable, Iterable, Iterator
 
 from .._base import locks, ports
 from .._engine import progress
@@ -27,6 +27,7 @@ class Limits:
 
     timeout: float
     hang: float  # without any progress
+    tell: Callable[[int], object] = int  # hears how many requests are left
 
 
 def is_under_way(run_folder: str) -> bool:
@@ -86,6 +87,7 @@ class _Drain(ABC):
                 why = hang and f"it hung: {hang}"
             if why:
                 return [f"The old server's stop cut {left} request{'s' * (left > 1)}, because {why}"]
+            self.limits.tell(left)
             before = left
             time.sleep(INTERVAL)
         return []
