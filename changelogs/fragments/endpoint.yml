@@ -11,7 +11,13 @@ breaking_changes:
   - >-
     The router passes on only vLLM's API. Send other routes, such as ``/sleep`` or ``/v1/load_lora_adapter``, to the servers.
     Its metrics have HAProxy's names, so change your dashboards. A body over 64 MiB gets a 413.
+  - >-
+    A rollback is refused if the latest deploy changed only keys or secrets. It used to undo the deploy before that one in
+    silence. Give the ``vllm_rollback_to`` that the refusal names.
 major_changes:
+  - >-
+    A deploy adds and removes keys without restarting vLLM, on the servers and on their router. A server that an earlier version
+    started is restarted for its first change of keys.
   - >-
     The router passes requests and streams on unchanged, and routes them by model, adapters included. The pack ``extra_fields``
     is no longer needed for it. While a model has no server, its requests wait.

@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import launcher_files
+from ansible_collections.fleetops.vllm.plugins.module_utils._slot import secrets
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify import exposure
 
@@ -68,3 +70,15 @@ def test_torch_listens_only_on_loopback_in_a_server_of_one_machine(tmp_path):
     addresses = json.loads(subprocess.check_output([VENDOR_PYTHON, "-c", WORKER, str(free_port())], env=env))
     assert len(addresses) >= 3
     assert set(addresses) == {"127.0.0.1"}
+
+
+def test_the_guard_follows_a_change_of_keys_and_vllms_own_does_not_stay_valid(tmp_path):
+    with serving(tmp_path) as server:
+        (tmp_path / "let-go").touch()
+        env = secrets.unseal(secrets.seal({"api_key": ["new", "newer"]}))
+        assert secrets.can_follow(server.store, SimpleNamespace(is_headless=False), env)
+        secrets.save(server.store, env, None)
+        for __ in ("with its file", "once that is lost"):
+            assert server.ask("POST", "/hold", "Bearer newer") == (200, f"Bearer {KEY}")
+            assert {server.ask("POST", "/hold", each)[0] for each in (f"Bearer {KEY}", "Bearer ", None)} == {401}
+            tmp_path.joinpath(*secrets.GUARDS_KEYS).unlink(missing_ok=True)

@@ -7,7 +7,7 @@ uvicorn in every version, so the guard goes around whatever uvicorn is given. It
 from __future__ import annotations
 
 import fcntl
-import hmac
+import hashlib
 import json
 import os
 import sys
@@ -21,6 +21,8 @@ OPEN = (
 )
 HEALTH = ("/health", "/ping")
 FURTHER_KEYS = "FLEETOPS_VLLM_FURTHER_KEYS"  # a line each. vLLM's own variable holds only one.
+KEYS = "keys"  # beside this file: the digest of each key that holds now, a line each
+FOLLOWS_KEYS = "follows-keys"  # in the run folder, once this start's guard reads that file
 ROUTES = "routes.json"  # in the run folder, for verify
 REQUESTS = "requests"  # there too, as PID.requests: how many that process is answering, and the pieces it has sent
 DRAINS_OWN = "fleetops_vllm_drain"  # the query of a request by which a drain sees whether the engine hangs
@@ -61,10 +63,34 @@ class Tally:
             os.pwrite(self.file, b"%9d %18d" % (self.count, self.pieces), 0)
 
 
+def digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).hexdigest().encode()
+
+
+class Keys:
+    """Those that the server was started with, until the file names others. An exported image has no such file."""
+
+    def __init__(self, flagged: list[str], run_folder: str | None) -> None:
+        given = [*flagged, os.environ.get("VLLM_API_KEY", ""), *os.environ.get(FURTHER_KEYS, "").splitlines()]
+        started_with = [os.fsencode(key) for key in given if key]
+        self.of_vllm = next(iter(started_with), None)  # which vLLM asks for as long as it runs
+        self.digests = set(map(digest, started_with))
+        self.file = os.path.join(os.path.dirname(__file__), KEYS) if run_folder else None
+        if run_folder:
+            open(os.path.join(run_folder, FOLLOWS_KEYS), "w").close()
+
+    def admit(self, authorization: bytes) -> bool:
+        """A file that is lost or empty leaves the keys as they were."""
+        if self.file:
+            with suppress(OSError), open(self.file, "rb") as stream:
+                self.digests = set(stream.read().split()) or self.digests
+        scheme, __, given = authorization.partition(b" ")
+        return not self.digests or (scheme.lower() == b"bearer" and digest(given) in self.digests)
+
+
 class Guard:
-    def __init__(self, app: Any, keys: list[str], root: str, tally: Tally | None) -> None:
-        """The first key is the one that vLLM knows."""
-        self.app, self.keys, self.root, self.tally = app, [os.fsencode(key) for key in keys], root.rstrip("/"), tally
+    def __init__(self, app: Any, keys: Keys, root: str, tally: Tally | None) -> None:
+        self.app, self.keys, self.root, self.tally = app, keys, root.rstrip("/"), tally
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         path = scope.get("path", "")
@@ -72,15 +98,15 @@ class Guard:
         if scope["type"] == "lifespan" or is_open(scope.get("method", ""), path):
             is_failed = path in HEALTH and self.tally and is_draining(self.tally.folder)
             await (_refuse(scope, send, 503, DRAINING) if is_failed else self.app(scope, receive, send))
-        elif self.keys and not self._has_key(scope):
+        elif not self.keys.admit(dict(scope["headers"]).get(b"authorization", b"")):
             await _refuse(scope, send, 401, UNAUTHORIZED)
         else:
             await self._admit(scope, receive, send)
 
     async def _admit(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        if self.keys:
+        if self.keys.of_vllm:
             others = [header for header in scope["headers"] if header[0] != b"authorization"]
-            scope["headers"] = [*others, (b"authorization", b"Bearer " + self.keys[0])]
+            scope["headers"] = [*others, (b"authorization", b"Bearer " + self.keys.of_vllm)]
         if self.tally is None or scope["query_string"] == DRAINS_OWN.encode():
             await self.app(scope, receive, send)
             return
@@ -96,10 +122,6 @@ class Guard:
             await (_refuse(scope, send, 503, DRAINING) if is_turned_away else self.app(scope, receive, counting))
         finally:
             tally.add(-1)
-
-    def _has_key(self, scope: dict[str, Any]) -> bool:
-        scheme, __, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and any(hmac.compare_digest(given, key) for key in self.keys)
 
 
 async def _refuse(scope: dict[str, Any], send: Any, status: int, reason: object) -> None:
@@ -129,14 +151,10 @@ def protect(config: Any) -> None:
     if "/v1/models" not in (path for __, path in found):
         return
     flagged = getattr(getattr(config.app.state, "args", None), "api_key", None)  # an image may be run with the flag
-    keys = [
-        *([flagged] if isinstance(flagged, str) else flagged or []),
-        os.environ.get("VLLM_API_KEY", ""),
-        *os.environ.get(FURTHER_KEYS, "").splitlines(),
-    ]
     folder = os.environ.get("FLEETOPS_VLLM_RUN_DIR")  # an export has none
+    keys = Keys([flagged] if isinstance(flagged, str) else flagged or [], folder)
     tally = Tally(folder) if folder else None
-    config.loaded_app = Guard(config.loaded_app, list(filter(None, keys)), config.app.root_path or "", tally)
+    config.loaded_app = Guard(config.loaded_app, keys, config.app.root_path or "", tally)
     if folder:
         path = os.path.join(folder, ROUTES)
         with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as stream:

@@ -105,7 +105,7 @@ def serve(store: Store, extra: Sequence[str]) -> None:
         contained.wait_for_engine(supervisor)
     # These two begin while we may still be root, which restarting a plain process needs.
     if server.hang_timeout and not server.is_headless:
-        watchdog.start(supervisor, secrets.load(store).get(API_KEY) or os.environ.get(API_KEY))
+        watchdog.start(supervisor, lambda: secrets.load(store).get(API_KEY) or os.environ.get(API_KEY))
     if server.rank:
         tether.tie(supervisor, server.rank)
     account = accounts.lookup(server)

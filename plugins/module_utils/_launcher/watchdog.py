@@ -8,19 +8,33 @@ from __future__ import annotations
 import os
 import signal
 import time
+from contextlib import suppress
 from typing import Callable
 
 from .._base import processes
-from .._base.errors import given
+from .._base.errors import FleetError, given
 from .._base.processes import Process
 from .._engine.client import Client
 from .._engine.progress import Watch
 from .._supervisor.supervisor import Supervisor
 
 
-def start(supervisor: Supervisor, key: str | None) -> None:
+class _Watch(Watch):
+    """The key may change while the server runs."""
+
+    def __init__(self, supervisor: Supervisor, key: Callable[[], str | None]) -> None:
+        super().__init__(Client(supervisor.server, key()), supervisor.server.hang_timeout)
+        self.key = key
+
+    def look(self) -> str | None:
+        with suppress(FleetError, OSError):
+            self.client.key = self.key()
+        return super().look()
+
+
+def start(supervisor: Supervisor, key: Callable[[], str | None]) -> None:
     """Returns in the process that is to become the server."""
-    watch = Watch(Client(supervisor.server, key), supervisor.server.hang_timeout)
+    watch = _Watch(supervisor, key)
     if supervisor.serves_here:
         _beside(supervisor, watch)
     else:

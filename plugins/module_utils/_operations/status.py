@@ -58,6 +58,7 @@ class Reading:
     rollback: Optional[Act]
     clock: float
     newest_time: float
+    changed_secrets: float = 0
     facts: Optional[Dict[str, Any]] = None  # the probe's
 
 
@@ -150,7 +151,9 @@ def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
         releases=releases.stored(store),
         left_out=release.left_out if release else [],
     )
-    return Reading(status, seen, slot.state["commit"], service.rollback, time.time(), slot.newest_time)
+    return Reading(
+        status, seen, slot.state["commit"], service.rollback, time.time(), slot.newest_time, service.changed_secrets
+    )
 
 
 def log(visit: Visit, expected: Expected, lines: int) -> Log:

@@ -24,9 +24,9 @@ from .._store.blobs import Blobs
 from .._store.store import LOCK_TIMEOUT
 from .._supervisor import accounts
 from .._supervisor.registry import serves
-from .._verify import baseline
+from .._verify import baseline, exposure
 from .._verify.examination import Findings, Questions
-from . import acceptance, as_found, models, obstacles, rehearsal, retention, revert
+from . import acceptance, as_found, models, obstacles, rehearsal, retention, revert, todo
 from .visit import Visit
 
 
@@ -68,6 +68,7 @@ def _switch(visit: Visit, asked: Switch) -> Switched:
             if asked.restarts:
                 return switching.restart()
             switching.begin()
+            switching.take_keys()
             return Switched()
 
 
@@ -116,6 +117,7 @@ class _Switching:
             as_of=entry.as_of,
             keep_releases=entry.request.keep_releases if entry.request else None,
             token=self.asked.token,
+            changes_secrets=self.asked.act.time if self._changes_only_secrets() else None,
         )
         if entry.takes_back.secrets:
             secrets.take_back(self.store)
@@ -123,8 +125,23 @@ class _Switching:
             secrets.forget_previous(self.store)
         self.slot.begin(attempt, self.asked.act, entry.marks, rejects=entry.takes_back.act)
 
+    def take_keys(self) -> None:
+        """The running server's guard reads them with its next request."""
+        server, held = self.slot.service.installed, secrets.keys(secrets.load(self.store))
+        if not (server and todo.takes_keys(self.slot, self.secrets)):
+            return
+        account, keys = accounts.lookup(server), secrets.keys(self.secrets)
+        secrets.save(self.store, self.secrets, account[:2] if account else None)
+        if not server.is_headless:
+            problems = exposure.key_problems(server, keys, self.visit.patience.request_timeout, {*held} - {*keys})
+            refuse("The server has not taken its new keys:", problems)
+
     def _changes(self) -> Changes:
         return Changes(Survey(self.store, self.slot.state, SERVICE, self.entry.adopted), self.release.roots, self.blobs)
+
+    def _changes_only_secrets(self) -> bool:
+        is_same_release = self.entry.intent is Intent.DEPLOY and self.release.id == self.slot.service.last_good
+        return is_same_release and secrets.last_verified(self.store) != self.secrets
 
     def _check(self) -> None:
         """All that staging has checked may have changed since."""

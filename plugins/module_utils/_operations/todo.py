@@ -22,7 +22,7 @@ from .._verify.snapshot import Health, Snapshot
 from . import differences, models
 from .claims import Claim
 
-BUILD, REHEARSE, START, VERIFY = "build", "rehearse", "start", "verify"
+BUILD, REHEARSE, START, KEYS, VERIFY = "build", "rehearse", "start", "keys", "verify"
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,11 @@ class Prepared:
     def unbuilt(self) -> list[Kernel]:
         return [kernel for kernel in self.kernels if not kernel.built]
 
+    @property
+    def only_keys(self) -> bool:
+        """Are new, so the server stays in service during its turn."""
+        return KEYS in self.todo and self.brief is None
+
     def result(self, **more: Any) -> dict[str, Any]:
         return {"changed": bool(self.todo), "kind": self.kind, "latest": None, **codec.encode(self), **more}
 
@@ -88,7 +93,7 @@ def _reasons_in_service(
     server, reasons = release.server, {"files drifted": changes.is_needed, "forced": force}
     if server and serves(server):
         supervisor = supervisor_of(slot.store, server)
-        reasons["secrets changed"] = supervisor.runs_launcher and secrets.load(slot.store) != secret_env
+        reasons["secrets changed"] = _has_other_secrets(slot, server, secret_env) and not takes_keys(slot, secret_env)
         reasons["certificate or key file changed"] = slot.service.credentials not in (None, credentials.digest(server))
         reasons["unit changed"] = not _runs_alike(slot.service.installed, server) or not supervisor.is_installed()
         reasons["started on other files of the model"] = slot.service.on_other_model
@@ -97,6 +102,18 @@ def _reasons_in_service(
     elif server is None:
         reasons["still running"] = slot.service.installed is not None
     return [reason for reason, holds in reasons.items() if holds]
+
+
+def _has_other_secrets(slot: Slot, server: Server, secret_env: Mapping[str, str]) -> bool:
+    return serves(server) and supervisor_of(slot.store, server).runs_launcher and secrets.differ(slot.store, secret_env)
+
+
+def takes_keys(slot: Slot, secret_env: Mapping[str, str]) -> bool:
+    """Whether the running server has other keys, and can take these without a restart."""
+    server = slot.service.installed
+    return bool(
+        server and _has_other_secrets(slot, server, secret_env) and secrets.can_follow(slot.store, server, secret_env)
+    )
 
 
 def _runs_alike(installed: Server | None, server: Server) -> bool:
@@ -119,6 +136,9 @@ def prepared(
     new_checks = differences.of_checks(committed, release) if committed and serves(release.server) and not todo else []
     if new_checks:
         todo, reasons = [VERIFY], [each.text for each in new_checks]
+    asks = VERIFY in todo
+    if START not in todo and takes_keys(slot, secret_env):
+        todo, reasons = [KEYS, VERIFY], [*reasons, secrets.described(secrets.load(slot.store), secret_env)]
     configuration = differences.configuration(release)
     marks = [differences.digest(changed)] if changed else []
     if not (old and differences.configuration(old) == configuration):
@@ -136,10 +156,10 @@ def prepared(
         configuration=configuration,
         model=release.contents.get(contents.MODEL, ""),
         marks=marks,
-        brief=brief(release, has_key=bool(secret_env.get(API_KEY))) if VERIFY in todo else None,
+        brief=brief(release, has_key=bool(secret_env.get(API_KEY))) if asks else None,
         latest=slot.latest,
         is_unfinished=slot.unfinished is not None,
-        only_checks=bool(new_checks),
+        only_checks=bool(new_checks) and KEYS not in todo,
         rank=release.server.rank if release.server else None,
         clock=time.time(),
         newest_time=slot.newest_time,

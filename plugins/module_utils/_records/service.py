@@ -62,6 +62,7 @@ class Attempt:
     as_of: Optional[float] = None  # a rollback undoes every deploy after this time
     keep_releases: Optional[int] = None
     token: str = ""  # of the call that began it, which may be repeated after a lost connection
+    changes_secrets: Optional[float] = None  # the time of a deploy that does nothing else
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Service:
     on_other_model: bool = False  # a revert started it, when its model had been changed in place
     credentials: Optional[str] = None  # a digest of the certificates that it was started with, if that is known
     stop: Optional[Stop] = None
+    changed_secrets: float = 0  # the time of the latest such deploy. It is not in the history, and cannot be undone.
 
 
 EMPTY = Service(None, Phase.NEW, None, None, 0, [], None, {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import glob
+import hashlib
 import json
 import os
 from contextlib import suppress
@@ -20,6 +21,9 @@ FILE = "secrets.json"
 VERIFIED_FILE = "secrets.verified.json"  # from a change of secrets until the new ones are verified
 PREVIOUS_FILE = "secrets.previous.json"  # the same, from then until the run ends
 FILES = (FILE, VERIFIED_FILE, PREVIOUS_FILE)
+_KEYS = (API_KEY, FURTHER_KEYS)
+# As _launcher/guard.py reads and writes them. It can import nothing of ours.
+GUARDS_KEYS, GUARD_FOLLOWS = ("witness", "keys"), ("run", "follows-keys")
 
 
 def seal(given: object, plain_env: Mapping[str, Any] | None = None) -> dict[str, str]:
@@ -86,7 +90,7 @@ def _first(store: Store, *names: str) -> dict[str, str]:
 
 
 def load(store: Store) -> dict[str, str]:
-    """Those that the server was started with."""
+    """Those that the server has."""
     return _first(store, FILE)
 
 
@@ -100,10 +104,40 @@ def known(store: Store) -> list[dict[str, str]]:
 
 
 def save(store: Store, env: Mapping[str, str], owner: tuple[int, int] | None) -> None:
-    """Only while the server is stopped, so that the file always says what the running one was given."""
+    """Only while the server is stopped, or `can_follow`, so that the file always says what the running one has."""
     if load(store) != env and not os.path.exists(store.path(VERIFIED_FILE)):
         durable.write_json(store.path(VERIFIED_FILE), load(store), 0o400)
+    if keys(env) and os.path.isdir(store.path(GUARDS_KEYS[0])):
+        durable.write(store.path(*GUARDS_KEYS), _digests(env), 0o400, owner)
+    else:
+        durable.remove(store.path(*GUARDS_KEYS))
     durable.write(store.path(FILE), json.dumps(env).encode(), 0o400, owner)
+
+
+def _digests(env: Mapping[str, str]) -> bytes:
+    return "".join(f"{hashlib.sha256(key.encode()).hexdigest()}\n" for key in keys(env)).encode()
+
+
+def differ(store: Store, env: Mapping[str, str]) -> bool:
+    """Also if a run was killed between the two writes of `save`."""
+    with suppress(FileNotFoundError), open(store.path(*GUARDS_KEYS), "rb") as stream:
+        if stream.read() != _digests(env):
+            return True
+    return load(store) != env
+
+
+def can_follow(store: Store, server: Server, env: Mapping[str, str]) -> bool:
+    """Whether the running server can take `env` without a restart. One that an earlier collection started cannot."""
+    held, wanted = ({name: it for name, it in each.items() if name not in _KEYS} for each in (load(store), env))
+    follows = server.is_headless or os.path.exists(store.path(*GUARD_FOLLOWS))
+    return follows and held == wanted and bool(keys(env))
+
+
+def described(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """How the keys differ."""
+    counts = {"added": len({*keys(new)} - {*keys(old)}), "removed": len({*keys(old)} - {*keys(new)})}
+    said = [f"{count} key{'s' * (count > 1)} {how}" for how, count in counts.items() if count]
+    return ", ".join(said) or "keys changed"
 
 
 def close_records(store: Store, owner: tuple[int, int] | None) -> None:

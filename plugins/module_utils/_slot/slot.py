@@ -66,7 +66,7 @@ class Slot:
     def newest_time(self) -> float:
         """Of all that the node knows."""
         known = (*self.service.history, self.unfinished, self.service.rollback)
-        return max((each.time for each in known if each), default=0)
+        return max([self.service.changed_secrets, *(each.time for each in known if each)])
 
     def release(self, release_id: str, records: Mapping[str, str] | None = None) -> Release:
         name = (self.service.records if records is None else records).get(release_id, release_id)
@@ -179,6 +179,7 @@ class Slot:
             Move.VERIFY,
             last_good=release_id,
             stop=None,
+            changed_secrets=attempt.changes_secrets or (service.changed_secrets if attempt.as_of is None else 0),
             history=deploys,
             attempt=replace(attempt, deploy=deploy),
             records=self._records_with(release_id, attempt.record),
@@ -201,7 +202,8 @@ class Slot:
         """For a node that serves the rollback's release already."""
         deploys = history.undone_after(self.service.history, as_of)
         if deploys != self.service.history:
-            self._save(history=deploys, checkpoint=None, rollback=act if act.intent is Intent.ROLLBACK else None)
+            rollback = act if act.intent is Intent.ROLLBACK else None
+            self._save(history=deploys, checkpoint=None, rollback=rollback, changed_secrets=0)
 
     def finish_rollback(self, act: str) -> None:
         if self.service.rollback and self.service.rollback.id == act:

@@ -60,7 +60,9 @@ def route_problems(store: Store, client: Client, timeout: float) -> Iterator[str
         )
 
 
-def key_problems(server: Server, keys: Iterable[str], timeout: float) -> Iterator[str]:
+def key_problems(server: Server, keys: Iterable[str], timeout: float, removed: Iterable[str] = ()) -> Iterator[str]:
+    if any(Client(server, key).send({"path": "/v1/models"}, timeout)["status"] not in REFUSED for key in removed):
+        yield "The server still accepts a key that vllm_api_key no longer has. Deploy with vllm_force_restart."
     for number, key in enumerate(keys, 1):
         if Client(server, key).send({"path": "/v1/models"}, timeout)["status"] in REFUSED:
             yield f"The server refuses key {number} of vllm_api_key. Several keys need vLLM's Python front end."

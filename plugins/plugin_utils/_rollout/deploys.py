@@ -18,6 +18,7 @@ from ...module_utils._operations.todo import Prepared
 from ...module_utils._records.phases import Phase
 from ...module_utils._records.service import TICK, Act, Deploy, Intent
 from ...module_utils._slot import history
+from ...module_utils._slot.slot import AS_FOUND
 
 MAX_MARKS = 32
 
@@ -94,6 +95,13 @@ def rollback(nodes: Mapping[str, Reading], label: str | None) -> Act:
         and not any(standing[-1].hosts.keys() & each.hosts for each in undone)
     ):
         undone.append(standing.pop())
+    if max(node.changed_secrets for node in nodes.values()) > undone[0].deploy.time:
+        before = standing[-1].deploy.label if standing else AS_FOUND
+        raise FleetError(
+            "The latest deploy changed only keys or secrets, which a rollback never brings back, so nothing was "
+            f"changed. To change them again, deploy. To undo the deploy {undone[0].deploy.label} before it, and "
+            f"keep the inventory's keys, add `-e vllm_rollback_to={before}`."
+        )
     return Act(Intent.ROLLBACK, _new_id(), when, undone[0].deploy.label, undo=[each.deploy.id for each in undone])
 
 

@@ -213,7 +213,7 @@ class Moving:
         is_head = node.snapshot and node.snapshot.release and not node.runs_headless
         becomes_head = not (node.runs_headless if self._ends else self._is_headless)
         is_in = target.snapshot.phase in (Phase.IN_SERVICE, Phase.VERIFIED)
-        stays_as_it_is = self._is_reverting and not (is_in and START in target.todo)
+        stays_as_it_is = target.only_keys or (self._is_reverting and not (is_in and START in target.todo))
         return self.settings.has(Hook.TAKE_OUT) and bool(is_head or becomes_head) and not stays_as_it_is
 
     def _rejoin(self) -> None:
@@ -230,6 +230,8 @@ class Moving:
 
     def _headline(self) -> str:
         release = f"release {self._target.release}"
+        if self._target.only_keys:
+            return "changing the keys, without a restart"
         if START not in self._target.todo:
             return f"putting {release} in service, without a restart"
         if self._is_reverting:

@@ -152,7 +152,10 @@ def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> l
     available = sum(node.is_available for node in _leads(nodes))
     spare = max(available - plan.min_available, 0)
     down, serving = ([node for node in candidates if node.is_available is wanted] for wanted in (False, True))
-    batch = [*down, *serving[:spare]][: plan.batch_size]
+    staying = [
+        node for node in serving if node.progress is Progress.WAITING and node.prepared and node.prepared.only_keys
+    ]
+    batch = [*down, *(staying or serving[:spare])][: plan.batch_size]
     if candidates and not batch:
         why = f"that would leave {available - 1} of these nodes serving, and vllm_min_available is {plan.min_available}"
         for node in _whole(candidates if plan.halted else candidates[:1], nodes):

@@ -39,8 +39,9 @@ def unite(nodes: Sequence[Outcome], inventory: Collection[str]) -> None:
 
 def restart_together(nodes: Sequence[Outcome]) -> None:
     waiting = {node.host for node in nodes if node.progress is Progress.WAITING}
+    only_keys = {node.host for node in nodes if node.prepared and node.prepared.only_keys}
     for node in nodes:
-        if waiting.intersection(node.replica.hosts) and not node.failure:
+        if waiting.intersection(node.replica.hosts) and not (node.failure or only_keys.issuperset(node.replica.hosts)):
             _restart_too(node)
 
 

@@ -1,6 +1,7 @@
 """The stand-in's server. GET /debug shows how it was started, and POST /debug/busy makes it slow, or stuck."""
 
 import argparse
+import hashlib
 import json
 import os
 import re
@@ -18,7 +19,11 @@ from vllm import FAULTS, ranks, toy
 
 PROSE = "it carries food to every cell , keeps the body cool and takes waste away while we sleep or work".split()  # noqa: SIM905
 KEY = os.environ.get("VLLM_API_KEY")
-KEYS = [KEY, *os.environ.get("FLEETOPS_VLLM_FURTHER_KEYS", "").split()]  # as the guard around uvicorn takes them
+KEYS = None  # the guard's, which it would check around uvicorn
+with suppress(ImportError, KeyError):
+    from fleetops_vllm_guard import Keys
+
+    KEYS = None if "no_guard" in FAULTS else Keys([], os.environ["FLEETOPS_VLLM_RUN_DIR"])
 running = set()
 busy = {"seconds": 0, "stuck": 0, "tokens": 0}
 
@@ -59,8 +64,9 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def refused(self):
-        guarded = KEY and self.path.startswith("/v1") and "no_auth" not in FAULTS
-        if guarded and self.headers.get("Authorization") not in [f"Bearer {key}" for key in KEYS]:
+        given = self.headers.get("Authorization", "")
+        is_admitted = KEYS.admit(given.encode()) if KEYS else not KEY or given == f"Bearer {KEY}"
+        if self.path.startswith("/v1") and "no_auth" not in FAULTS and not is_admitted:
             self.reply(401, {"error": "Unauthorized"})
             return True
         return False
@@ -85,6 +91,8 @@ class Handler(BaseHTTPRequestHandler):
         data = self.rfile.read(int(self.headers["Content-Length"]))
         if self.refused():
             return
+        if "log_requests" in FAULTS:
+            print("REQUEST", hashlib.sha256(self.path.encode() + data).hexdigest())
         request = json.loads(data)
         self.prompt = toy.split(str(request.get("prompt", request.get("input", ""))))
         if self.path == "/debug/busy":
