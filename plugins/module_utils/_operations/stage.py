@@ -39,6 +39,9 @@ def answer(options: Mapping[str, Any], check_mode: bool, diff: bool) -> dict[str
     patience = codec.decode(Patience, options["patience"] or {})
 
     def work() -> dict[str, Any]:
+        if request.server and not request.start_stopped and (slot := Slot(Store(request.state_dir))).service.stop:
+            # Nothing is probed: its driver may be half installed.
+            return todo.nothing(slot, snapshot.take(slot, patience)).result(not_taken=[])
         try:
             placed, about = _in_runtime(request, options["login"], check_mode)
         except Lacking:

@@ -66,6 +66,7 @@ class Request:
     require_log: List[str] = field(default_factory=list)
     allow_log: List[str] = field(default_factory=list)
     force: bool = False
+    start_stopped: bool = False
     packs_are_unset: bool = False  # which must not take away those of the node's release
     # Added on the way
     node: Dict[str, Any] = field(default_factory=dict)  # the probe's facts
