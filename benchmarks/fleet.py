@@ -2,8 +2,10 @@
 
 files    the patch module against unarchive, pyinfra and a copy loop
 idle     deploy.yml with nothing to do, against one ping; and its calls to a node
+local    the same over a local connection, with the stand-in server
 restart  from stop to ready, against vLLM's own stop and start; the commit; and the calls
 scale    a small fleet against a large one, with the stand-in server
+calls    a rollout's calls to a node, with 100 simulated nodes against 10
 shell    a shell step over vLLM and transformers, against its script by hand
 runtimes staging beside against in place; making an environment against pip alone; what is sent; memory
 model    a model to eight nodes against one; what the origin sends; hashing against sha256sum; memory
@@ -27,7 +29,7 @@ from tools.layout import CHECKOUT, CONTROLLER
 
 from . import fleet_files, fleet_model, fleet_serving, shell
 
-PARTS = ("files", "idle", "restart", "scale", "shell", "runtimes", "model")
+PARTS = ("files", "idle", "local", "restart", "scale", "calls", "shell", "runtimes", "model")
 
 
 def _positive(text: str) -> int:
@@ -36,9 +38,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _runtimes(folder: Path, rounds: int) -> None:
-    """Under the controller's interpreter, whose pip it measures."""
-    argv = [str(CONTROLLER / "bin" / "python"), "-m", "benchmarks.runtimes", str(folder), str(rounds)]
+def _on_controller(name: str, *arguments: object) -> None:
+    """Under the controller's interpreter, which has Ansible and the pip that we use."""
+    argv = [str(CONTROLLER / "bin" / "python"), "-m", f"benchmarks.{name}", *map(str, arguments)]
     subprocess.run(argv, env={**os.environ, "PYTHONPATH": str(CHECKOUT / "collections")}, check=True)
 
 
@@ -55,10 +57,12 @@ def main() -> None:
     parts = {
         "files": partial(fleet_files.measure, tools=tools),
         "idle": partial(fleet_serving.idle),
+        "local": partial(fleet_serving.local),
         "restart": partial(fleet_serving.restart),
         "scale": partial(fleet_serving.scale, sizes=arguments.sizes),
         "shell": shell.measure,
-        "runtimes": _runtimes,
+        "calls": lambda folder, rounds: _on_controller("calls"),
+        "runtimes": partial(_on_controller, "runtimes"),
         "model": fleet_model.measure,
     }
     host.prepare()

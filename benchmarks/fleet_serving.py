@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import io
 import json
+import shutil
+import socket
 import subprocess
 import tarfile
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tools.commands import ToolError
+from tools.commands import ToolError, controller_environment
 from tools.lab import access
-from tools.layout import CHECKOUT
+from tools.layout import CHECKOUT, CONTROLLER
 
 from . import fleet_lab as lab
 
@@ -35,6 +37,45 @@ def idle(folder: Path, rounds: int) -> None:
     lab.show("one ping, deploy.yml", f"{ping:.1f} s, {deploy:.1f} s")
     lab.judge("deploy.yml / one ping", deploy / ping, "x", 2)
     lab.judge("calls to a node", _calls(nodes[0], packs), "", 1)
+
+
+def local(folder: Path, rounds: int) -> None:
+    """No SSH hides the collection's own cost here. CPU time still compares on a busy machine."""
+    print(f"deploy.yml with nothing to do, over a local connection: the stand-in server and {lab.FILES} files")
+    shutil.copytree(CHECKOUT / "tests" / "support" / "fake_vllm", folder / "site")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    node = {
+        "ansible_connection": "local",
+        "ansible_python_interpreter": str(CONTROLLER / "bin" / "python"),
+        "vllm_env": {"PYTHONPATH": str(folder / "site")},
+        "vllm_model": "stand/in",
+        "vllm_packs": [str(lab.write_pack(folder / "pack", dest="vllm/added"))],
+        "vllm_port": port,
+        "vllm_roots": "active",
+        "vllm_service_manager": "process",
+        "vllm_state_dir": str(folder / "state"),
+    }
+    (folder / "hosts.json").write_text(json.dumps({"all": {"hosts": {"node": node}}}))
+    (folder / "ping.json").write_text(json.dumps([{"hosts": "all", "gather_facts": False, "tasks": [{"ping": {}}]}]))
+
+    def play(playbook: Path, expected: str) -> tuple[float, float]:
+        argv = [CONTROLLER / "bin" / "ansible-playbook", "-i", folder / "hosts.json", playbook]
+        run = lab.expect(lab.timed(argv, controller_environment()), expected, 1)
+        return run.seconds, run.cpu_seconds
+
+    try:
+        play(CHECKOUT / "deploy.yml", " deployed  release")
+        pairs = [
+            (*play(folder / "ping.json", "ok=1"), *play(CHECKOUT / "deploy.yml", " unchanged  release"))
+            for _ in range(3 * rounds)
+        ]
+    finally:
+        play(CHECKOUT / "remove.yml", " removed ")
+    ping, ping_cpu, deploy, deploy_cpu = map(median, zip(*pairs))
+    lab.show("one ping, deploy.yml", f"{ping:.2f} s, {deploy:.2f} s")
+    lab.judge("deploy.yml / one ping", deploy / ping, "x", 2)
+    lab.judge("the same in CPU time", deploy_cpu / ping_cpu, "x", 2)
 
 
 def _calls(node: str, packs: list[str]) -> int:

@@ -13,3 +13,6 @@ breaking_changes:
     in which PowerShell's ``>`` garbles text, is refused. Convert such a file with ``iconv -f UTF-16 -t UTF-8``.
 minor_changes:
   - A variable that is out of its range is refused on the controller, together with all other wrong ones.
+  - >-
+    The collection's own code is compiled once, and kept in Ansible's home and in each state folder. That shortens every
+    run.
