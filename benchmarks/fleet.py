@@ -9,6 +9,7 @@ calls    a rollout's calls to a node, with 100 simulated nodes against 10
 shell    a shell step over vLLM and transformers, against its script by hand
 runtimes staging beside against in place; making an environment against pip alone; what is sent; memory
 model    a model to eight nodes against one; what the origin sends; hashing against sha256sum; memory
+endpoint what the router adds to a small request; its memory with 1,000 streams
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from tools.layout import CHECKOUT, CONTROLLER
 
 from . import fleet_files, fleet_model, fleet_serving, shell
 
-PARTS = ("files", "idle", "local", "restart", "scale", "calls", "shell", "runtimes", "model")
+PARTS = ("files", "idle", "local", "restart", "scale", "calls", "shell", "runtimes", "model", "endpoint")
 
 
 def _positive(text: str) -> int:
@@ -64,6 +65,7 @@ def main() -> None:
         "calls": lambda folder, rounds: _on_controller("calls"),
         "runtimes": partial(_on_controller, "runtimes"),
         "model": fleet_model.measure,
+        "endpoint": lambda folder, rounds: _on_controller("endpoint", rounds),
     }
     host.prepare()
     install.controller()

@@ -109,7 +109,7 @@ def test_the_key_is_in_one_file_of_roots_and_only_one_port_is_open(gateway):
     host = gateway.host
     assert [gateway.ask("/v1/models", key=key).status_code for key in ("", "wrong")] == [401, 401]
     shown = host.check_output("ps axeww -o args | grep haproxy; systemctl cat vllm-router; journalctl -u vllm-router")
-    assert "haproxy -Ws" in shown and gateway.key not in shown
+    assert "haproxy.cfg" in shown and gateway.key not in shown
     assert host.check_output("grep -rlF -e %s %s /run/vllm-router", gateway.key, STATE) == f"{STATE}/router.json"
     assert set(host.check_output(f"find {STATE} -type f -printf '%u %m\\n'").splitlines()) == {"root 400"}
     assert {process.user for process in host.process.filter(comm="haproxy") if process.ppid != 1} == {"haproxy"}
