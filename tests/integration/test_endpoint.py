@@ -15,6 +15,7 @@ import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._router import haproxy
 from ansible_collections.fleetops.vllm.plugins.module_utils._router.configuration import MAX_BODY_MIB, POLICIES
+from ansible_collections.fleetops.vllm.plugins.module_utils._router.roster import Member
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._router.certificates import with_key
 
 from tests.support import certificates
@@ -53,6 +54,13 @@ def received(gate):
 def form(*parts):
     shown = (b"--B b\r\nContent-Disposition: form-data; %s\r\n\r\n%s\r\n" % part for part in parts)
     return b"".join(shown) + b"--B b--\r\n"
+
+
+def until_closed(handler, event):
+    handler.connection.settimeout(10)
+    with suppress(ConnectionResetError):
+        handler.rfile.read(1)
+    event.set()
 
 
 def pem(flags):
@@ -174,10 +182,7 @@ def test_a_stream_is_passed_on_piece_by_piece_and_ends_with_its_client(gate):
         handler.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n9\r\ndata: 1\n\n\r\n")
         has_read.wait(10)
         handler.wfile.write(b"9\r\ndata: 2\n\n\r\n")
-        handler.connection.settimeout(10)
-        with suppress(ConnectionResetError):
-            handler.rfile.read(1)
-        was_closed.set()
+        until_closed(handler, was_closed)
 
     server.answer = stream
     with closing(gate.connect()) as connection:
@@ -214,12 +219,22 @@ def test_a_server_that_has_died_or_drains_costs_no_request(gate):
 def test_requests_wait_for_a_models_only_server_also_across_reloads(gate, is_announced):
     server, other = gate.server("a"), gate.server("b", ["other"])
     gate.install()
+    was_closed = threading.Event()
+
+    def answer(handler):
+        if handler.headers["X-Impatient"]:
+            until_closed(handler, was_closed)
+        handler.reply(200, "a")
+
+    server.answer = answer
     if is_announced:
         gate.about(server).take_out()
     server.stop()
     with ThreadPoolExecutor(8) as pool, closing(gate.connect()) as impatient:
         asked = [pool.submit(gate.ask, {"model": "m", "n": number}) for number in range(8)]
-        impatient.request("POST", "/v1/completions", b'{"model": "m"}', {"Authorization": f"Bearer {KEY}"})
+        impatient.request(
+            "POST", "/v1/completions", b'{"model": "m"}', {"Authorization": f"Bearer {KEY}", "X-Impatient": "1"}
+        )
         time.sleep(0.3)
         gate.about(other).take_out(), gate.about(other).put_back()
         impatient.close()
@@ -230,7 +245,15 @@ def test_requests_wait_for_a_models_only_server_also_across_reloads(gate, is_ann
             assert not server.received  # it is not verified yet
             gate.about(server).put_back()
         assert [each.result() for each in asked] == [(200, "a")] * 8
-    assert sorted(json.loads(request.body).get("n", -1) for request in server.received) == list(range(8))
+    numbers = [json.loads(request.body).get("n") for request in server.received]
+    assert sorted(number for number in numbers if number is not None) == list(range(8))
+    assert None not in numbers or was_closed.wait(5)  # HAProxy 3.2 notices only now that this client has gone
+
+
+def test_a_member_is_reached_by_its_name(gate):
+    server = gate.server("a")
+    gate.install(members={"a": Member(f"http://localhost:{server.port}")})
+    assert gate.answering() == {"a"}
 
 
 def test_the_wait_has_a_bound(gate):

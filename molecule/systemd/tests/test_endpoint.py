@@ -3,16 +3,21 @@
 Each test leaves both nodes serving, and in the router.
 """
 
+import hashlib
+import itertools
 import json
 import re
+import ssl
+import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.support import lab, released
+from tests.support import certificates, lab, released
 from tests.support.lab import Node, wait_for
 from tests.support.traffic import traffic
 from tools.lab import access
@@ -27,15 +32,18 @@ class Gateway(Node):
     def __init__(self, folder):
         super().__init__("node2")
         self.inventory, self.key = folder / "hosts.json", access.API_KEY.read_text()
+        self.members = SERVERS
         closing = {"Connection": "close"}  # none is to outlive a reboot
-        self.http = httpx.Client(trust_env=False, base_url=self.url(8080), timeout=120, headers=closing)
+        self.http = httpx.Client(trust_env=False, base_url=self.url(8080), timeout=120, headers=closing, verify=False)
 
     def run(self, playbook, nodes, succeeds=True, servers=None, **variables):
         """`servers` has further variables, by host."""
         own = {"ansible_host": self.name, "ansible_user": "deployer", "ansible_become": True}
         own.update(ansible_ssh_common_args=f"-F {access.SSH_CONFIG}", ansible_control_path="%(directory)s/%%C")
         own.update(ansible_python_interpreter="/usr/bin/python3", vllm_router_listen="0.0.0.0")
-        hosts = {name: {"vllm_router_host": "gateway", "vllm_address": access.addresses()[name]} for name in SERVERS}
+        hosts = {name: {"vllm_address": access.addresses()[name]} for name in lab.NODES}
+        for name in self.members:
+            hosts[name]["vllm_router_host"] = "gateway"
         for name, more in (servers or {}).items():
             hosts[name].update(more)
         self.inventory.write_text(json.dumps({"all": {"hosts": {**hosts, "gateway": own}}}))
@@ -64,9 +72,9 @@ class Gateway(Node):
                 return self.http.get(Node(name).url((ports or {}).get(name, 8000)) + "/metrics").text.split()[1]
             return None
 
-        before = {name: tokens(name) for name in SERVERS}
+        before = {name: tokens(name) for name in self.members}
         assert {self.ask("/v1/completions", {**STREAM, "max_tokens": 1}).status_code for __ in range(6)} == {200}
-        return tuple(name for name in SERVERS if tokens(name) != before[name])
+        return tuple(name for name in self.members if tokens(name) != before[name])
 
     def start(self):
         return self.host.check_output("systemctl show --value --property InvocationID vllm-router")
@@ -88,6 +96,32 @@ def streams(gateway):
         return (answer.text.count('"text"') == 8 and "[DONE]" in answer.text) or answer.text
 
     return traffic(request)
+
+
+@contextmanager
+def unharmed(gateway):
+    """No request may fail meanwhile, and each must reach exactly one server, byte for byte."""
+    run, numbers, sent = uuid.uuid4(), itertools.count(), []
+
+    def request():
+        number = f"{run}-{next(numbers)}"
+        path = f"/v1/completions?n={number}%20"
+        body = f'{{ "prompt":"\\u00e9 é {number}",\n"odd": [1e0, {{"strict": true}}], {json.dumps(STREAM)[1:]}'.encode()
+        sent.append(hashlib.sha256(path.encode() + body).hexdigest())
+        answer = gateway.http.post(path, content=body, headers={"Authorization": f"Bearer {gateway.key}"})
+        return (answer.text.count('"text"') == 8 and "[DONE]" in answer.text) or answer.text
+
+    with traffic(request, most=6000) as outcomes:
+        yield
+    assert len(outcomes) > 50 and set(outcomes) == {True}
+    logs = (Node(name).host.check_output("journalctl --sync; journalctl -u vllm -o cat") for name in gateway.members)
+    received = Counter(re.findall(r"REQUEST (\w{64})", "".join(logs)))
+    assert {received[each] for each in sent} == {1}
+    print(f"{len(outcomes)} streams")
+
+
+def logging(*faults, **env):
+    return {"PYTHONPATH": "/opt/stand-in", "FAKE_FAULTS": " ".join(["log_requests", *faults]), **env}
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +172,75 @@ def test_all_hosts_move_at_once_and_a_second_time_changes_nothing(gateway):
         assert gateway.ask("/health").status_code == health
         assert changes(gateway.move(move)) == 0
     assert gateway.answering() == SERVERS
+
+
+@pytest.fixture
+def rearranged(gateway):
+    """For a test that chooses other members, keys or TLS."""
+    yield gateway
+    gateway.apply(vllm_router_state="absent")
+    changed, gateway.members, gateway.key = gateway.members, SERVERS, access.API_KEY.read_text()
+    gateway.http.base_url = gateway.url(8080)
+    gateway.deploy(changed, vllm_batch_size="100%")
+    gateway.apply()
+
+
+@pytest.mark.long
+def test_one_server_alone_is_upgraded_reverted_rolled_back_and_rekeyed_and_no_request_fails(rearranged):
+    gateway, node, old = rearranged, Node("node1"), rearranged.key
+    gateway.members = alone = ("node1",)
+    gateway.deploy(alone, vllm_env=logging())
+    gateway.apply()
+    with unharmed(gateway):
+        gateway.deploy(alone, vllm_env=logging(UPGRADE="1")).expect(True, node1="deployed")
+        gateway.deploy(alone, vllm_env=logging("nonsense"), succeeds=False).expect(False, node1="rolled back")
+        gateway.run("rollback.yml", alone).expect(True, node1="restored")
+        pid = node.pid()
+        gateway.deploy(alone, vllm_env=logging(), vllm_api_key=[old, "the-next-key"]).expect(True, node1="deployed")
+        gateway.key = "the-next-key"
+        gateway.deploy(alone, vllm_env=logging(), vllm_api_key=[gateway.key]).expect(True, node1="deployed")
+    assert node.pid() == pid
+    assert {gateway.ask(url + "/v1/models", key=old).status_code for url in ("", node.url())} == {401}
+
+
+@pytest.mark.long
+def test_the_routers_and_a_servers_certificate_are_renewed_and_no_request_fails(rearranged, tmp_path):
+    gateway, node = rearranged, Node("node1")
+    gateway.members = alone = ("node1",)
+    flags = {"ssl_certfile": "/etc/vllm.pem", "ssl_keyfile": "/etc/vllm.pem"}
+
+    def renew(name):
+        own, servers = (certificates.issue(tmp_path / name / whose) for whose in ("router", "server"))
+        both = Path(servers["ssl_certfile"]).read_text() + Path(servers["ssl_keyfile"]).read_text()
+        node.host.check_output("printf %%s %s > /etc/vllm.pem", both)
+        gateway.deploy(alone, vllm_env=logging(), vllm_args=flags).expect(True, node1="deployed")
+        files = {"vllm_router_certificate": own["ssl_certfile"], "vllm_router_private_key": own["ssl_keyfile"]}
+        assert "node1 in" in gateway.apply(vllm_args=flags, **files)
+        shown = ssl.get_server_certificate((access.addresses()[gateway.name], 8080))
+        assert shown == Path(own["ssl_certfile"]).read_text()
+
+    gateway.apply(vllm_router_state="absent")  # so that router.yml itself has to read the server's certificate
+    renew("first")
+    gateway.http.base_url = gateway.url(8080).replace("http:", "https:")
+    with unharmed(gateway):
+        renew("second")
+
+
+@pytest.mark.long
+def test_a_node_of_three_is_stopped_rebooted_passed_over_and_started_and_no_request_fails(rearranged):
+    gateway, old = rearranged, rearranged.key
+    gateway.members, keys = lab.NODES, [old, "the-next-key"]
+    gateway.deploy(lab.NODES, vllm_env=logging(), vllm_batch_size="100%")
+    gateway.apply()
+    with unharmed(gateway):
+        gateway.run("stop.yml", ["node3"], vllm_reason="a driver").expect(True, node3="stopped")
+        lab.control("reboot", "node3")
+        passed = gateway.deploy(lab.NODES, vllm_env=logging(UPGRADE="1"), vllm_api_key=keys)
+        passed.expect(True, node1="deployed", node2="deployed", node3="skipped")
+        assert (Node("node3").pid(), gateway.answering()) == (0, SERVERS)
+        gateway.key = keys[1]
+        gateway.run("start.yml", ["node3"], vllm_api_key=keys[1:]).expect(True, node3="started")
+    assert gateway.answering() == lab.NODES and gateway.ask("/v1/models", key=old).status_code == 401
 
 
 @pytest.mark.long

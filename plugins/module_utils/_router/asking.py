@@ -5,6 +5,7 @@ from __future__ import annotations
 import http.client
 import json
 import secrets
+import socket
 import ssl
 from contextlib import closing
 from dataclasses import replace
@@ -59,7 +60,18 @@ def learn(member: Member, keys: Iterable[str]) -> Member:
         raise Silent("it refuses every key that this run and the router have")
     cards = [_cards(*answer) for answer in accepted.values()][-1]
     is_same = list(map(_lasting, cards)) == list(map(_lasting, member.cards))
-    return replace(member, cards=member.cards if is_same else cards, keys=None if "" in accepted else list(accepted))
+    taken = None if "" in accepted else list(accepted)
+    return replace(member, address=_address(url), cards=member.cards if is_same else cards, keys=taken)
+
+
+def _address(url: str) -> str:
+    """Of a name that has several, the one on which the server listens."""
+    place = urlsplit(url)
+    try:
+        with socket.create_connection((place.hostname, given(place.port)), LOOK_SECONDS) as connection:
+            return str(connection.getpeername()[0])
+    except OSError as error:
+        raise Silent(error.strerror or str(error)) from error
 
 
 def _cards(status: int, text: str) -> list[dict[str, Any]]:

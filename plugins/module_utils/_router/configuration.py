@@ -139,7 +139,6 @@ defaults
   retry-on conn-failure
   retries {len(roster.members) + 2}
   option redispatch 1
-  default-server init-addr libc,none
   http-error {_refusal(408, "The request did not arrive in time.")}
   http-error {_refusal(502, "The server ended without an answer. The request was not sent to another.")}
   http-error {down}
@@ -215,10 +214,8 @@ frontend metrics
     def _servers(self, names: list[str], options: str) -> Iterator[str]:
         for name in names:
             member = self.roster.members[name]
-            url = urlsplit(given(member.url))
             tls = self._verifying(name, member.trust) if member.trust else ""
-            family = "ipv6@" if ":" in given(url.hostname) else ""
-            yield f"  server {server_name(name)} {family}{url.hostname}:{url.port}{tls}{options}"
+            yield f"  server {server_name(name)} {member.address}:{urlsplit(given(member.url)).port}{tls}{options}"
 
     def _verifying(self, name: str, trust: Trust) -> str:
         authorities = (

@@ -70,6 +70,7 @@ class Member:
     url: Optional[str]  # None once another member has it
     is_out: bool = False
     trust: Optional[Trust] = None
+    address: str = ""  # at which its URL has answered, so that neither a boot nor a reload needs DNS
     cards: List[Dict[str, Any]] = field(default_factory=list)  # of its /v1/models. Empty until it has answered.
     keys: Optional[List[str]] = None  # that it has accepted. None if it asks for none.
 

@@ -208,7 +208,8 @@ class Service:
                     else f"{name} is no head in the inventory, but answers. The router keeps it."
                 )
                 return kept
-        return replace(listed, cards=[]) if listed and listed.is_secured and not listed.trust else listed
+        has_moved = listed and known and listed.url != known.url
+        return replace(listed, cards=[]) if listed and has_moved else listed
 
     def _start(self, unit: dict[str, str]) -> None:
         """If vllm-router ran before, it comes back should HAProxy fail."""

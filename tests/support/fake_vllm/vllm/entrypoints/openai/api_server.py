@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -211,7 +212,8 @@ if __name__ == "__main__":
         parser.add_argument(flag, type=int)
     for flag in ("--pipeline-parallel-size", "--nnodes", "--node-rank", "--master-port"):
         parser.add_argument(flag, type=int)
-    parser.add_argument("--master-addr")
+    for flag in ("--master-addr", "--ssl-certfile", "--ssl-keyfile"):
+        parser.add_argument(flag)
     parser.add_argument("--headless", action="store_true")
     parser.add_argument("--lora-modules", nargs="+")
     parser.add_argument("--enforce-eager", action="store_true")
@@ -233,4 +235,9 @@ if __name__ == "__main__":
     if args.headless:
         sys.exit(ranks.work(args))
     door = args.nnodes and ranks.gather(args)
-    ThreadingHTTPServer(("127.0.0.2" if "ignore_host" in FAULTS else args.host, args.port), Handler).serve_forever()
+    server = ThreadingHTTPServer(("127.0.0.2" if "ignore_host" in FAULTS else args.host, args.port), Handler)
+    if args.ssl_certfile:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
+        server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+    server.serve_forever()
