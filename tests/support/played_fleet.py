@@ -1,7 +1,7 @@
 """A fleet under tests/support/player.py, behind a balancer that is a set, with a line to each node that can be cut."""
 
 from ansible.errors import AnsibleConnectionFailure
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import link, moving
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import link, moving, sentry
 
 from tests.support.fleet import Fleet, release_pack
 from tests.support.pack_files import write_files
@@ -14,6 +14,9 @@ class PlayedFleet(Fleet):
         monkeypatch.setattr(moving, "SETTLE_SECONDS", 0)
         monkeypatch.setattr(link, "PAUSE", 0.01)
         monkeypatch.setattr(link, "RECONNECT_SECONDS", 0.02)
+        monkeypatch.setattr(sentry, "place", self.place_sentry)
+        monkeypatch.setattr(sentry, "stands", self.sentry_stands)
+        self.sentries = {}
         write_files(folder, {"out.yml": "- hook: out\n", "in.yml": "- hook: in\n"})
         self.hooks = {
             "vllm_before_drain_tasks": str(folder / "out.yml"),
@@ -46,6 +49,18 @@ class PlayedFleet(Fleet):
         result = self.on_node(host, module, args, check_mode)
         self.after(host, what)
         return result
+
+    def place_sentry(self, post, caller, args):
+        """It counts as one call. In place of a process that waits, the node is asked whether it would still wait."""
+        self.events.append((caller.host, "stand sentry"))
+        args["call"]["arguments"][-1] = 0
+        self.sentries[post] = caller.host, args
+
+    def sentry_stands(self, post):
+        host, args = self.sentries.pop(post, (None, None))
+        if host and host not in self.unreachable and self.on_node(host, "rollout", args, False).get("answer"):
+            self.sentries[post] = host, args
+        return post in self.sentries
 
     def on_node(self, host, module, args, check_mode):
         return run_module(module, args, check_mode)

@@ -34,7 +34,13 @@ def rehearse(visit: Visit, release: str, first_of_kind: bool, timeout: float) ->
     return codec.decode(Rehearsed, result)
 
 
-READING: list[Callable[..., object]] = [status.describe, status.read_deploys, status.log, status.look]
+READING: list[Callable[..., object]] = [
+    status.describe,
+    status.read_deploys,
+    status.log,
+    status.look,
+    status.stand_sentry,
+]
 OPERATIONS: list[Callable[..., object]] = [
     *READING,
     *(rehearse, kept.stage_rollback, kept.stage_rejoin, revert.stage_revert, removal.stage_removal),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import select
+import signal
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Mapping, Optional
@@ -24,6 +26,8 @@ from .._verify.examination import log_tail
 from .._verify.snapshot import Health, Patience, Snapshot
 from . import edits, obstacles
 from .visit import Visit
+
+SENTRY_INTERVAL = 2
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,18 @@ def look(visit: Visit) -> Snapshot:
     slot = Slot(visit.store)
     by_hand = [] if slot.supervisor else [each.hand_started for each in staged.current(slot) if each.hand_started]
     return snapshot.take(slot, visit.patience, supervisor_of(slot.store, by_hand[0]) if by_hand else None)
+
+
+def stand_sentry(visit: Visit, seen: Snapshot, seconds: float) -> bool:
+    """Returns whether the server is still as it was `seen`: once it is not, or nobody listens for the answer."""
+    hasty = replace(visit, patience=replace(visit.patience, request_timeout=2 * SENTRY_INTERVAL))
+    listener, deadline = select.poll(), time.monotonic() + seconds
+    listener.register(1, 0)  # standard output, for its errors alone
+    while (is_same := look(hasty) == seen) and time.monotonic() < deadline:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Ansible deletes our files only if we end by ourselves
+        if listener.poll(1000 * SENTRY_INTERVAL):
+            break
+    return is_same
 
 
 def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:

@@ -104,6 +104,17 @@ class NodeAction(ActionBase):
             raise ModuleFailed(result.pop("msg", "The module failed."), **result)
         return result
 
+    def call_apart(self, args: dict[str, Any]) -> None:
+        """From a worker's child: it prints nothing, leaves no file, and notices within seconds if the node is gone."""
+        connection = self._connection
+        Display()._final_q = None
+        self.forget_connection()
+        connection.set_option("pipelining", True)
+        if connection.has_option("ssh_args"):  # a shared connection would keep its own, longer timeouts
+            own = "-o ControlPath=none -o ServerAliveInterval=3 -o ServerAliveCountMax=2"
+            connection.set_option("ssh_args", f"{own} {connection.get_option('ssh_args') or ''}")
+        self.call(args)
+
     def find(self, path: str) -> str:
         """A relative path is looked up as `copy` does, then beside the inventory, then in the working folder."""
         try:

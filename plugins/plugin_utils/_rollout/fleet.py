@@ -61,7 +61,7 @@ class Fleet:
         return {
             "moving": moving,
             "watched": [node.host for node in planning.watched(self.plan, self.nodes) if moving],
-            "turns_ahead": list(range(planning.turns_ahead(self.plan, self.nodes) if moving else 0)),
+            "turns_ahead": list(range(planning.turns_ahead(self.plan) if moving else 0)),
         }
 
     @property

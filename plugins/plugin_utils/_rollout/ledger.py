@@ -41,6 +41,10 @@ class Ledger:
         """Of its replica, with `node` itself."""
         return [node if host == node.host else self.outcome(host) or Outcome(host) for host in node.members]
 
+    def post(self, host: str) -> Path:
+        """Of its sentry."""
+        return self._file("post", host)
+
     def listen_for_hooks(self) -> None:
         """Says that `note_unreachable` will be called, so that Ansible may go on past such a task."""
         self._file("listening").touch()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Callable, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_type_hints
 
 from ansible.errors import AnsibleConnectionFailure
 from ansible.utils.display import Display
 
 from ...module_utils._base.errors import FleetError, given
-from ...module_utils._operations import acceptance
+from ...module_utils._operations import acceptance, status
 from ...module_utils._operations.calls import Call
 from ...module_utils._operations.visit import Visit, decoded
 from ...module_utils._records.calls import Expected, Said
@@ -19,24 +20,26 @@ from ...module_utils._slot.holder import Run
 from ...module_utils._store import codec
 from ...module_utils._verify.examination import SIGN_OF_LIFE, Findings, Questions
 from ...module_utils._verify.load import Load
+from ...module_utils._verify.snapshot import Snapshot
 from .._inputs import loads
 from .._inputs.variables import Variables
 from .._judge import verification
 from .._supply import kernels, needs
 from .._supply.transfer import Line
-from . import runs
+from . import runs, sentry
 from .outcome import Outcome
 
 RECONNECT_SECONDS = 30
 LEASE_SECONDS = 120  # without a call, after which a run on another controller counts as dead
 PAUSE = 3
+SENTRY_SECONDS = 24 * 3600
 
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Action(Line, Protocol):
+class Action(Line, sentry.Caller, Protocol):
     @property
     def variables(self) -> Variables: ...
     @property
@@ -59,12 +62,8 @@ class Link:
     def ask(self, operation: Callable[Concatenate[Visit, P], T], *arguments: P.args, **__: P.kwargs) -> T:
         """Run one of the node's operations there."""
 
-        def send() -> dict[str, Any]:
-            call = Call(operation.__name__, list(arguments), self.settings.state_dir, self.run, self.settings.patience)
-            return self.line.call({"call": codec.encode(call), "secrets": self.secrets})
-
         try:
-            result = self._taking_over(send)
+            result = self._taking_over(lambda: self.line.call(self._options(operation, *arguments)))
         except FleetError as error:
             self._pass_on(error.details.pop("said", {}))
             raise
@@ -97,6 +96,13 @@ class Link:
 
     def build(self, **options: Any) -> dict[str, Any]:
         return self._reconnecting(lambda: kernels.build(self.line, {**options, "state_dir": self.settings.state_dir}))
+
+    def place_sentry(self, post: Path, seen: Snapshot) -> None:
+        sentry.place(post, self.line, self._options(status.stand_sentry, seen, SENTRY_SECONDS))
+
+    def _options(self, operation: Callable[..., object], *arguments: object) -> dict[str, Any]:
+        call = Call(operation.__name__, list(arguments), self.settings.state_dir, self.run, self.settings.patience)
+        return {"call": codec.encode(call), "secrets": self.secrets}
 
     def _pass_on(self, encoded: object) -> None:
         said = codec.decode(Said, encoded)

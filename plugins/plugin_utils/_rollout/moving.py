@@ -17,11 +17,13 @@ from ...module_utils._records.service import Intent
 from ...module_utils._verify.examination import SIGN_OF_LIFE, Findings, Questions
 from .._inputs.settings import Hook
 from .._judge import verification
-from . import replicas
+from . import replicas, sentry
 from .outcome import Progress
 from .verbs import Result, Verb
 
 SETTLE_SECONDS = 2.0  # every server is watched for this long once it is in service
+LOOKS_A_SENTRY_COSTS = 2
+MOST_SENTRIES = 5  # for one host. Where they do not last, looks are cheaper.
 CHANGED = {"changed": True}
 
 
@@ -141,14 +143,21 @@ class Moving:
         return CHANGED
 
     def watch(self) -> Result:
-        """Between turns."""
+        """After each turn of the others. In a long rollout a sentry stands in for all looks but the last."""
+        post, turns_left = self.verb.ledger.post(self.node.host), self.plan.turns_left
+        if turns_left and sentry.stands(post):
+            return None
         if self.turn.watch:
             self._settle(self.turn.watch)
         else:
             self.node.snapshot = self.link.ask(status.look)
+        if turns_left > LOOKS_A_SENTRY_COSTS and self.turn.sentries < MOST_SENTRIES:
+            self.turn.sentries += 1
+            self.link.place_sentry(post, given(self.node.snapshot))
         return {}
 
     def close(self) -> Result:
+        self.verb.ledger.post(self.node.host).unlink(missing_ok=True)
         node, act = self.node, self.plan.act
         finished = act.id if act and act.intent is Intent.ROLLBACK and self.plan.is_complete else None
         if node.progress is Progress.UNREACHABLE or not (self.turn.needs_closing or (finished and node.reading)):

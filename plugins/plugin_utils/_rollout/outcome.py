@@ -42,6 +42,7 @@ class Turn:
     is_canary: bool = False
     hook: Optional[Hook] = None  # that is to run now
     watch: Optional[Watch] = None  # the server that this run has verified
+    sentries: int = 0  # that were placed so far
     needs_closing: bool = False
 
 

@@ -33,6 +33,7 @@ class Plan:
     rolls: bool = False
     halted: Optional[str] = None  # why
     turns: int = 0  # so far
+    turns_left: int = 0  # after this one, if nothing more fails
     is_complete: bool = False  # the act has reached every node, or will
     shared: List[str] = field(default_factory=list)  # kernels that several nodes need
     donors: Dict[str, List[str]] = field(default_factory=dict)
@@ -109,6 +110,8 @@ def next_turn(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     if not (reverting or moving) and plan.rolls and plan.halted and _to_undo(plan, nodes):
         return next_turn(plan, nodes)  # a refusal has just halted it
     plan.turns += bool(reverting or moving)
+    left = _to_undo(plan, nodes) if plan.halted else _with(Progress.WAITING, _leads(nodes))
+    plan.turns_left = math.ceil(len(left) / plan.batch_size)
     return reverting or moving
 
 
@@ -174,7 +177,6 @@ def watched(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     return [node for node in resting if node.turn.watch or (plan.min_available and node.snapshot)]
 
 
-def turns_ahead(plan: Plan, nodes: Sequence[Outcome]) -> int:
+def turns_ahead(plan: Plan) -> int:
     """How many turns to queue. It doubles, so that a halt wastes no more of them than were used."""
-    waiting = 0 if plan.halted else len(_with(Progress.WAITING, _leads(nodes)))
-    return min(plan.turns, 1 + math.ceil(waiting / plan.batch_size))
+    return min(plan.turns, 1 + plan.turns_left)

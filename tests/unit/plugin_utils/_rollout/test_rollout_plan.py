@@ -64,6 +64,6 @@ def test_the_queue_of_turns_nests_only_a_few_levels_deep():
     is_moving = next(remaining)
     while is_moving:
         levels += 1
-        for _ in range(planning.turns_ahead(made, nodes)):
+        for _ in range(planning.turns_ahead(made)):
             is_moving = next(remaining, None)
     assert (levels, made.turns) == (8, 200)
