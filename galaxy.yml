@@ -33,6 +33,10 @@ build_ignore:
   - logs.yml
   - pin.yml
   - remove.yml
+  - restart.yml
+  - start.yml
+  - stop.yml
+  - history.yml
   - rollback.yml
   - router.yml
   - status.yml

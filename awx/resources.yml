@@ -57,6 +57,11 @@ shared:
     variable: vllm_survey_label
     question_name: Label
     question_description: This deploy's name, by which a rollback can return to it. Empty takes the time.
+  - &reason
+    <<: *text
+    variable: vllm_survey_reason
+    question_name: Reason
+    question_description: Why, for the history and for status.
   - &batch_size
     <<: *text
     variable: vllm_survey_batch_size
@@ -157,6 +162,53 @@ job_templates:
             question_description: The deploy to return to. Empty undoes the latest.
           - *batch_size
           - *failure_budget
+
+  - <<: *job
+    natural_key: {type: job_template, name: vLLM stop, organization: *organization}
+    name: vLLM stop
+    description: Drain the servers, and keep them down across reboots and deploys. Set the limit to their nodes.
+    playbook: awx/playbooks/stop.yml
+    job_type: run
+    survey_enabled: true
+    related:
+      survey_spec:
+        name: Stop
+        description: ""
+        spec: [{<<: *reason, required: true}]
+
+  - <<: *job
+    natural_key: {type: job_template, name: vLLM start, organization: *organization}
+    name: vLLM start
+    description: Bring stopped servers back, verified.
+    playbook: awx/playbooks/start.yml
+    job_type: run
+    survey_enabled: true
+    related:
+      survey_spec:
+        name: Start
+        description: ""
+        spec: [*reason, *batch_size]
+
+  - <<: *job
+    natural_key: {type: job_template, name: vLLM restart, organization: *organization}
+    name: vLLM restart
+    description: Restart what runs, in turns.
+    playbook: awx/playbooks/restart.yml
+    job_type: run
+    survey_enabled: true
+    related:
+      survey_spec:
+        name: Restart
+        description: ""
+        spec: [*reason, *batch_size, *failure_budget]
+
+  - <<: *job
+    natural_key: {type: job_template, name: vLLM history, organization: *organization}
+    name: vLLM history
+    description: Show who did what, and how it ended. Changes nothing.
+    playbook: awx/playbooks/history.yml
+    job_type: run
+    survey_enabled: false
 
   - <<: *job
     natural_key: &status {type: job_template, name: vLLM status, organization: *organization}

@@ -28,9 +28,8 @@ def main() -> None:
     print("A rollout's calls, one node at a time, with simulated servers")
     for size, count in counts.items():
         print(f"  {size} nodes: {count} calls, {count / size:.1f} a node")
-    print(
-        f"  calls a node, {many} / {few} nodes: {counts[many] / many / (counts[few] / few):.2f}x, target at most 1.2x"
-    )
+    growth = counts[many] / many / (counts[few] / few)
+    print(f"  calls a node, {many} / {few} nodes: {growth:.2f}x, target at most 1.2x")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@
   gather_facts: false
   tasks:
     - name: Prepare the variants
+      vars:
+        vllm_server_reports: true
       block:
         - name: Prepare the variants
           ansible.builtin.import_role:

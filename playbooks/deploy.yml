@@ -4,6 +4,8 @@
   gather_facts: false
   tasks:
     - name: Stage the release
+      vars:
+        vllm_server_reports: true
       block:
         - name: Stage the release
           ansible.builtin.import_role:

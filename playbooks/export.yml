@@ -4,6 +4,8 @@
   gather_facts: false
   tasks:
     - name: Export the release
+      vars:
+        vllm_server_reports: true
       block:
         - name: Export the release
           ansible.builtin.import_role:

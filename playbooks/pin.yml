@@ -4,6 +4,8 @@
   gather_facts: false
   tasks:
     - name: Write the pins
+      vars:
+        vllm_server_reports: true
       block:
         - name: Probe the node
           ansible.builtin.import_role:

@@ -5,6 +5,8 @@
   gather_facts: false
   tasks:
     - name: Check the packs
+      vars:
+        vllm_server_reports: true
       block:
         - name: Check the packs
           ansible.builtin.import_role:

@@ -249,6 +249,13 @@ vllm_server:
     vllm_label:
       description: This deploy's name across the fleet. The default is the time in UTC.
       type: str
+    vllm_reason:
+      description: Why this run is made, for the history. The status of a stopped server shows it too.
+      type: str
+    vllm_start_stopped:
+      description: Let this deploy start the servers that the stop playbook keeps down, on its own release.
+      type: bool
+      default: false
     vllm_batch_size:
       description: How many nodes restart at once after the canaries, or a percentage. The first host's value counts.
       type: share

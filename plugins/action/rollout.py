@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Iterator
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
 
 from ..module_utils._base.errors import FleetError
+from ..module_utils._operations import calls
 from ..module_utils._records.calls import Cause
-from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._actions.action import SEE_RESULT, NodeAction
 from ..plugin_utils._compare.comparing import Compare
 from ..plugin_utils._inputs import settings
 from ..plugin_utils._reports import report, scrape_targets
@@ -24,6 +25,7 @@ from ..plugin_utils._rollout.outcome import Outcome, Progress
 from ..plugin_utils._rollout.verbs import Result
 
 VERBS: dict[str, type[verbs.Verb]] = {**verbs.VERBS, "compare": Compare}
+UNTOUCHED = ("unchanged", "skipped", "held", "rehearsed", "baked")  # results that no history needs
 
 
 class ActionModule(NodeAction):
@@ -39,13 +41,13 @@ class ActionModule(NodeAction):
         self.ledger, step = Ledger(), args.get("step", "begin")
         if step == "report":
             fleet = self._fleet("ansible_play_hosts_all")
-            return report.build(fleet.nodes, fleet.plan)
+            return report.build(fleet.nodes, fleet.plan, self.variables)
         if hasattr(Fleet, step):
             return dict(getattr(self._fleet("ansible_play_batch"), step)())
         if step in ("begin", "note"):
-            node = Outcome(self.host, args.get("verb", ""))
+            node = Outcome(self.host, args.get("verb", ""), self._task._uuid, self.address)
             with self._noting_failure(node):
-                return self._begin(node) if step == "begin" else report.note(node, args["result"])
+                return self._begin(node) if step == "begin" else report.note(node, self._in_full(args["result"]))
             return {}
         node = self.ledger.outcome(self.host) or Outcome(self.host)
         if step == "outcome":
@@ -74,17 +76,28 @@ class ActionModule(NodeAction):
         result: Result = getattr(verb if hasattr(verb, step) else moving, step)()
         return result
 
+    def _in_full(self, result: dict[str, Any]) -> dict[str, Any]:
+        return {**result, **self.kept_failure()} if result.get("msg") == SEE_RESULT else result
+
     def _end(self, node: Outcome) -> dict[str, Any]:
-        failures = [node.failure.message, node.failure.then] if node.failure else []
-        has_news = node.progress is Progress.DONE or (node.snapshot and node.progress is not Progress.UNREACHABLE)
-        try:
-            if has_news and node.settings:
-                scrape_targets.keep_up(self, node.settings.state_dir)
-        except FleetError as error:
-            failures.append(f"The list for Prometheus was not updated. {error}")
-        if failures:
-            return {"failed": True, "msg": "\n\nThen: ".join(filter(None, failures))}
-        return report.variable(node, self.ledger.plan())
+        """Tell the node's history and Prometheus how it has ended. The report says why a host fails."""
+        shown = report.variable(node, self.ledger.plan())
+        if node.settings and node.progress is not Progress.UNREACHABLE:
+            self._note_ending(node, shown["result"])
+            try:
+                if node.snapshot or node.progress is Progress.DONE:
+                    scrape_targets.keep_up(self, node.settings.state_dir)
+            except FleetError as error:
+                return {"failed": True, "msg": f"The list for Prometheus was not updated. {error}"}
+        return {"failed": True, "msg": SEE_RESULT} if node.failure else shown
+
+    def _note_ending(self, node: Outcome, result: str) -> None:
+        kind = VERBS[node.verb]
+        has_touched = node.noted is not None or (kind.intent and result not in UNTOUCHED)
+        if has_touched and result not in (node.noted, "removed") and not self.check_mode:
+            with suppress(FleetError, AnsibleError):  # for the reason that has failed the run
+                verb = kind(node, Link(self, node, has_secrets=False, reconnects=False), self.ledger)
+                verb.link.ask(calls.note, verb.event(result))
 
     @contextmanager
     def _noting_failure(self, node: Outcome) -> Iterator[None]:
@@ -99,7 +112,8 @@ class ActionModule(NodeAction):
             node.fail(str(error))
         self.ledger.save(node)
         if node.failure and node.failure != before:
-            self.say(f"failed: {wording.headline(node.failure.then or node.failure.message)}", color="red")
+            why = wording.headline(node.failure.then or node.failure.message)
+            self.say(f"failed: {why}" if self._display.verbosity else f"failed. {SEE_RESULT}", color="red")
 
     def _check_hooks(self, given: settings.Settings) -> None:
         """Ansible reads a hook only when it is due, and ends the whole run if it cannot."""

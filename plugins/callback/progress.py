@@ -12,7 +12,7 @@ short_description: Show a rollout's progress, and not its plumbing
 version_added: 0.2.0
 description:
   - Ansible's default output, without the collection's own includes, planning steps and C(ok) lines.
-  - Your own tasks and hooks, and every failure, are shown as usual. With C(-v), everything is.
+  - Your own tasks and hooks are shown as usual. With C(-v), everything is.
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
@@ -25,6 +25,8 @@ requirements:
 from typing import Any
 
 from ansible.plugins.callback.default import CallbackModule as Default
+
+from ..plugin_utils._actions.action import SEE_RESULT
 
 PLUMBING = ("include_tasks", "set_stats", "validate_argument_spec", "rollout", "model")
 HEADED = ("begin", "switch", "list")  # the steps that print lines of progress
@@ -52,7 +54,11 @@ class CallbackModule(Default):
         if not self._is_plumbing(_task_of(result)):
             super().v2_runner_on_ok(result)
         else:
-            self._handle_warnings(result.result if hasattr(result, "result") else result._result)
+            self._handle_warnings(_details_of(result))
+
+    def v2_runner_on_failed(self, result: Any, ignore_errors: bool = False) -> None:
+        if _details_of(result).get("msg") != SEE_RESULT or self._display.verbosity:
+            super().v2_runner_on_failed(result, ignore_errors)
 
     def v2_runner_on_skipped(self, result: Any) -> None:
         if not self._is_plumbing(_task_of(result)):
@@ -62,9 +68,17 @@ class CallbackModule(Default):
         if not self._is_plumbing(_task_of(result)):
             super().v2_runner_item_on_ok(result)
 
+    def v2_runner_item_on_skipped(self, result: Any) -> None:
+        if not self._is_plumbing(_task_of(result)):
+            super().v2_runner_item_on_skipped(result)
+
     def v2_playbook_on_include(self, included_file: Any) -> None:
         if not self._is_plumbing(included_file._task):
             super().v2_playbook_on_include(included_file)
+
+
+def _details_of(result: Any) -> Any:
+    return result.result if hasattr(result, "result") else result._result
 
 
 def _task_of(result: Any) -> Any:

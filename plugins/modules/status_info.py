@@ -90,6 +90,9 @@ status:
       description: The release's optional kernels that did not build or load, each with the reason. Absent if none.
       type: list
       elements: str
+    stop:
+      description: For a server that the stop playbook keeps down, C(who), C(time) and any C(reason). Otherwise absent.
+      type: dict
 """
 
 from typing import Any

@@ -156,7 +156,12 @@ class Player:
             ]
         failed = []
         for host in hosts[:1] if task.get("run_once") else hosts:
-            result = Registered(self.module(host, module, template(args, self.variables[host])))
+            for item in template(task.get("loop", []), self.variables[host]):  # each is a host to delegate to
+                self.variables[host][task["loop_control"]["loop_var"]] = item
+                self.module(host, module, args, delegate=item)
+            result = Registered(
+                {} if "loop" in task else self.module(host, module, template(args, self.variables[host]))
+            )
             for each in hosts if task.get("run_once") else [host]:
                 self.variables[each][task.get("register", "_")] = result
             if result.get("failed"):
@@ -164,7 +169,7 @@ class Player:
                 failed.append(host)
         return failed
 
-    def module(self, host, module, args):
+    def module(self, host, module, args, delegate=None):
         if module == "fail":
             return {"failed": True, **args}
         if module == "set_stats":
@@ -172,10 +177,12 @@ class Player:
             return {}
         if module == "hook":
             return self.hook(host, args)
-        action = action_plugin(module, self.folder, lambda name, args: self.execute(host, name, args, self.check_mode))
+        node = delegate or host
+        action = action_plugin(module, self.folder, lambda name, args: self.execute(node, name, args, self.check_mode))
         action.host, action.task_vars, action._loader = host, self.variables[host], DataLoader()
         role = SimpleNamespace(get_name=lambda: "fleetops.vllm.vllm_server")
-        action._task = SimpleNamespace(check_mode=self.check_mode, _role=role)
+        action._task = SimpleNamespace(check_mode=self.check_mode, _role=role, _uuid="task")
+        action._display = SimpleNamespace(verbosity=0)
         action._templar = SimpleNamespace(template=lambda value: template(value, self.variables[host]))
         action._connection = SimpleNamespace(transport="local")
         action.say = lambda text, color=None: self.lines.append(f"[{host}] {text}")

@@ -100,7 +100,7 @@ class SimulatedFleet(PlayedFleet):
             (time, "time", lambda: clock() + (self.node_skew if self.is_on_node else self.controller_skew)),
             (durable, "write", fused_write),
             (durable, "sync", lambda path: None),
-            (detached, "run", lambda work: work()),
+            (detached, "run", lambda work, meanwhile=None: work()),
             (node, "observe", lambda python, env: json.loads(facts.replace(probed, env["PYTHONPATH"]))),
             (installs.Installs, "_ask", remembered),
             (rehearsal.Rehearsal, "try_python", lambda trial: None),

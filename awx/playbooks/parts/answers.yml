@@ -17,6 +17,7 @@
       vllm_fail_on_drift: "{{ vllm_survey_fail_on_drift | default(none) }}"
       vllm_expect_change: "{{ vllm_survey_expect_change | default(none) }}"
       vllm_compare_rounds: "{{ vllm_survey_compare_rounds | default(none) }}"
+      vllm_reason: "{{ vllm_survey_reason | default(none) }}"
       vllm_checks: "{{ vllm_survey_checks | default(none) }}"
   tasks:
     - name: Refuse a name that has lost its spelling

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from typing import Any, Callable, List, Mapping, get_type_hints
+import time
+from dataclasses import dataclass, replace
+from typing import Any, Callable, List, Mapping, Optional, get_type_hints
 
 from .._base import state_folder
-from .._records.calls import Rehearsed
-from .._slot import staged
+from .._records.calls import Event, Rehearsed
+from .._slot import events, staged
 from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._store import codec
 from .._store.store import Store
 from .._verify.snapshot import Patience
-from . import acceptance, borrowing, kept, migration, models, rehearsal, removal, revert, status, switch
-from .visit import Visit
+from . import acceptance, borrowing, kept, migration, models, rehearsal, removal, revert, status, stopping, switch
+from .visit import Diary, Visit
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Call:
     state_dir: str
     run: Run
     patience: Patience
+    token: str  # the same when the call is repeated
+    event: Optional[Event] = None  # to note as begun, and with its result once the operation has succeeded
 
 
 def rehearse(visit: Visit, release: str, first_of_kind: bool, timeout: float) -> Rehearsed:
@@ -34,17 +37,23 @@ def rehearse(visit: Visit, release: str, first_of_kind: bool, timeout: float) ->
     return codec.decode(Rehearsed, result)
 
 
+def note(visit: Visit, event: Event) -> None:
+    try:
+        events.note(visit.store, replace(event, time=time.time()))
+    except OSError as error:  # a revert must go on with a full disk
+        visit.said.warnings.append(f"The node's history lacks this run: {error.strerror}.")
+
+
+# These leave the service's state as it is.
 READING: list[Callable[..., object]] = [
-    status.describe,
-    status.read_deploys,
-    status.log,
-    status.look,
-    status.stand_sentry,
+    *(status.describe, status.read_deploys, status.read_events, status.log),
+    *(status.look, status.standing, status.stand_sentry, note),
 ]
 OPERATIONS: list[Callable[..., object]] = [
     *READING,
-    *(rehearse, kept.stage_rollback, kept.stage_rejoin, revert.stage_revert, removal.stage_removal),
-    *(borrowing.hold, switch.leave, switch.switch, removal.remove),
+    *(rehearse, kept.stage_rollback, kept.stage_restart, kept.stage_rejoin, revert.stage_revert),
+    *(stopping.stage_stop, stopping.stop, removal.stage_removal, removal.remove),
+    *(borrowing.hold, switch.leave, switch.switch),
     *(acceptance.examine, acceptance.endure, acceptance.recheck, acceptance.rechecked),
     *(acceptance.accept, acceptance.settle, acceptance.close),
 ]
@@ -57,5 +66,14 @@ def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[
     if not (check_mode or operation in READING):
         migration.migrate(store, call.run)
     kinds = list(get_type_hints(operation).values())[1:]
-    visit = Visit(store, call.run, call.patience, secret_env, check_mode)
-    return visit.answer(lambda: operation(visit, *map(codec.decode, kinds, call.arguments)))
+    visit = Visit(store, call.run, call.patience, secret_env, check_mode, Diary(call.token))
+
+    def work() -> object:
+        if call.event:
+            note(visit, replace(call.event, result=""))
+        result = operation(visit, *map(codec.decode, kinds, call.arguments))
+        if call.event and call.event.result:
+            note(visit, call.event)
+        return result
+
+    return visit.outcome(work)

@@ -12,7 +12,7 @@ from .._files.survey import SERVICE, Survey
 from .._model import hashes, shelf
 from .._records.calls import Expected
 from .._runtime import environments, pulling, wheel_cache
-from .._slot import holder, reserve, secrets, staged
+from .._slot import events, holder, reserve, secrets, staged
 from .._slot.slot import Slot
 from .._store import releases
 from .._store.blobs import Blobs
@@ -33,6 +33,7 @@ FILES = (
     accounts.FILE,
     process_group.RECORD,
     holder.FILE,
+    events.FILE,
     hashes.FILE,
 )
 RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER, pulling.FOLDER, containers.FOLDER)
@@ -51,7 +52,7 @@ def stage_removal(visit: Visit, expected: Expected, overwrite_edits: bool) -> Pr
 
 def remove(visit: Visit, overwrite_edits: bool, drain_timeout: float) -> None:
     def work() -> None:
-        with visit.slot() as slot, visit.store.blobs() as blobs:
+        with visit.slot_after_drain(drain_timeout) as slot, visit.store.blobs() as blobs:
             changes = _checked(slot, blobs, overwrite_edits)
             if _is_there(slot):
                 visit.take()

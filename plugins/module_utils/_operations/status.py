@@ -13,10 +13,12 @@ from .._base.blanking import Blanker
 from .._base.errors import FleetError, refuse
 from .._files import markers
 from .._files.survey import SERVICE, Survey
+from .._model import contents
 from .._probe import node
-from .._records.calls import Expected, Log
-from .._records.service import Act, Deploy
-from .._slot import history, holder, secrets, staged
+from .._records.calls import Event, Expected, Log
+from .._records.phases import Phase
+from .._records.service import Act, Deploy, Stop
+from .._slot import events, history, holder, secrets, staged
 from .._slot.slot import Slot
 from .._store import releases
 from .._supervisor.registry import supervisor_of
@@ -24,7 +26,8 @@ from .._supervisor.supervisor import Supervisor
 from .._verify import snapshot
 from .._verify.examination import log_tail
 from .._verify.snapshot import Health, Patience, Snapshot
-from . import edits, obstacles
+from . import edits, obstacles, todo
+from .todo import Prepared
 from .visit import Visit
 
 SENTRY_INTERVAL = 2
@@ -50,6 +53,7 @@ class Status:
     attempt: Optional[Deploy]
     releases: List[str]
     left_out: List[str] = field(default_factory=list)
+    stop: Optional[Stop] = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,28 @@ def look(visit: Visit) -> Snapshot:
     return snapshot.take(slot, visit.patience, supervisor_of(slot.store, by_hand[0]) if by_hand else None)
 
 
+def standing(visit: Visit) -> Prepared:
+    """With nothing to do, and what tells its place in the fleet."""
+    slot = Slot(visit.store)
+    release = slot.kept_release(slot.service.release)
+    model = release.contents.get(contents.MODEL, "") if release else ""
+    nothing = todo.nothing(slot, snapshot.take(slot, visit.patience))
+    return replace(nothing, model=model, latest=slot.latest, newest_time=slot.newest_time)
+
+
+def read_events(visit: Visit, expected: Expected) -> List[Event]:
+    """Of a deploy that is older than these records, only the time and the label are known."""
+    slot, found = Slot(visit.store), events.read(visit.store)
+    refuse_other_state(slot, roots_if_new(visit, expected))
+    acts = {each.act for each in found}
+    older = [
+        Event(each.id, "deploy", "", "deployed", each.id, each.label, release=each.release, time=each.time)
+        for each in slot.service.history
+        if each.time and each.id not in acts
+    ]
+    return [*older, *found][-events.KEPT :]
+
+
 def stand_sentry(visit: Visit, seen: Snapshot, seconds: float) -> bool:
     """Returns whether the server is still as it was `seen`: once it is not, or nobody listens for the answer."""
     hasty = replace(visit, patience=replace(visit.patience, request_timeout=2 * SENTRY_INTERVAL))
@@ -149,10 +175,11 @@ def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
     unmanaged = edits.find(slot, survey, release) if release else []
     drift += [each._asdict() for each in unmanaged if each.path not in known]
     packs = release.packs if release else []
+    phase = Phase.STOPPED if slot.phase is Phase.KEPT_DOWN else slot.phase
     status = Status(
         release=service.release,
         label=labels[-1] if labels else None,
-        phase="interrupted commit" if store.interrupted else slot.phase.value or ("staged" if waiting else None),
+        phase="interrupted commit" if store.interrupted else phase.value or ("staged" if waiting else None),
         staged=waiting[0] if waiting else None,
         last_good=service.last_good,
         running=seen.health not in (Health.DOWN, Health.NO_SERVER),
@@ -166,6 +193,7 @@ def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
         attempt=slot.unfinished,
         releases=releases.stored(store),
         left_out=release.left_out if release else [],
+        stop=service.stop,
     )
     return Reading(
         status, seen, slot.state["commit"], service.rollback, time.time(), slot.newest_time, service.changed_secrets

@@ -16,12 +16,11 @@ from .._launcher import draining, launcher_files
 from .._records.calls import Switch
 from .._records.phases import Phase
 from .._records.service import Attempt, Intent
-from .._slot import holder, reserve, secrets, staged
+from .._slot import reserve, secrets, staged
 from .._slot.slot import Slot
 from .._slot.staged import TakesBack
 from .._store import releases
 from .._store.blobs import Blobs
-from .._store.store import LOCK_TIMEOUT
 from .._supervisor import accounts
 from .._supervisor.registry import serves
 from .._verify import baseline, exposure
@@ -56,10 +55,7 @@ def switch(visit: Visit, asked: Switch, questions: Optional[Questions]) -> Switc
 
 
 def _switch(visit: Visit, asked: Switch) -> Switched:
-    holder.refuse_if_held(visit.store, visit.run)
-    with visit.store.locked(create=False, timeout=asked.drain_timeout + LOCK_TIMEOUT):
-        pass  # the same call, whose connection was lost, may still be draining
-    with visit.slot() as slot, visit.store.blobs() as blobs:
+    with visit.slot_after_drain(asked.drain_timeout) as slot, visit.store.blobs() as blobs:
         if _is_repeated(slot, asked):
             return Switched()
         switching = _Switching(visit, slot, blobs, asked)
@@ -86,7 +82,7 @@ class _Switching:
         self.release, self.server = entry.release, entry.release.server
         self.is_revert = entry.intent is Intent.REVERT
         self.secrets = visit.secrets
-        if self.is_revert:
+        if self.is_revert or (entry.intent is Intent.RESTART and not slot.service.stop):
             self.secrets = revert.secrets_for(slot, self.release, visit.secrets, entry.takes_back.secrets)
 
     def restart(self) -> Switched:
@@ -242,8 +238,9 @@ def drained(visit: Visit, slot: Slot, timeout: float) -> Iterator[None]:
     if old is None or old.server.is_headless or not old.is_running() or any(map(processes.is_frozen, members)):
         yield
         return
-    limits = draining.Limits(timeout, hang=old.server.hang_timeout or 2 * visit.patience.request_timeout)
+    limits = draining.Limits(timeout, old.server.hang_timeout or 2 * visit.patience.request_timeout, visit.diary.tell)
     pids = {processes.own_pid(each.pid) for each in members}
     with draining.drained(old.server, _key_in_use(visit, slot), slot.store.path("run"), pids, limits) as cut:
         visit.said.notes += cut
+        visit.diary.tell(0)
         yield

@@ -18,6 +18,24 @@ class Said:
 
 
 @dataclass(frozen=True)
+class Event:
+    """One playbook's part in a node's history."""
+
+    id: str  # the same on all its nodes
+    verb: str
+    who: str
+    result: str = ""  # empty until it has ended
+    act: str = ""
+    label: str = ""
+    reason: str = ""
+    commit: str = ""  # the inventory's
+    release: Optional[str] = None
+    changes: str = ""
+    failure: str = ""
+    time: float = 0  # the node's
+
+
+@dataclass(frozen=True)
 class Expected:
     """The inventory's server, by which a run's first call tells a new node from a mistyped state folder."""
 
@@ -40,14 +58,21 @@ class Rehearsed:
 
 
 @dataclass(frozen=True)
+class Allowed:
+    """Today, whatever a kept release was deployed with."""
+
+    overwrite_edits: bool
+    force: bool
+    unauthenticated: bool
+
+
+@dataclass(frozen=True)
 class Rollback:
     act: Act
     as_of: float
     commit: Optional[str]  # the node's, when its history was read
-    overwrite_edits: bool
-    force: bool
     rehearse_only: bool
-    allow_unauthenticated: bool  # today, whatever that release was deployed with
+    allowed: Allowed
 
 
 class Cause(Enum):

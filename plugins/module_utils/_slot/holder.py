@@ -32,6 +32,11 @@ class Run:
     replaces: Optional[str] = None
     host: str = ""  # what its inventory calls this node
 
+    @property
+    def name(self) -> str:
+        """For a record that outlasts the process."""
+        return self.who.replace(f" (pid {self.pid})", "")
+
 
 @dataclass(frozen=True)
 class Holder:

@@ -17,6 +17,9 @@ from ansible.utils.display import Display
 from ...module_utils._base.errors import FleetError
 from ...module_utils._slot import secrets
 from .._inputs.variables import Variables
+from .._supply.board import Board
+
+SEE_RESULT = "The result below says why."
 
 
 class ModuleFailed(FleetError):
@@ -57,7 +60,20 @@ class NodeAction(ActionBase):
                 raise
             self.forget_connection()
             result.update(failed=True, node_unreachable=True, msg=f"No connection to {self.host}: {error}")
-        return {**result, **self._facts}
+        return {**(self._failing(result) if result.get("failed") else result), **self._facts}
+
+    def _failing(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Ansible shows a failure twice, and the task's source. Where a report follows, that alone says it."""
+        if self._is_in_our_role:
+            self._task._ds = None  # type: ignore[attr-defined]
+        if not self.task_vars.get("vllm_server_reports") or self.module == "rollout":
+            return result
+        known = ("msg", "node_unreachable", "note")
+        Board("failures").post("of", self.host, {name: result[name] for name in known if name in result})
+        return {"failed": True, "msg": SEE_RESULT}
+
+    def kept_failure(self) -> dict[str, Any]:
+        return dict(Board("failures").read("of", self.host))
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         return self.call(args)

@@ -81,7 +81,7 @@ class Compare(Verb):
         if node.comparison is None:
             return None
         self.ledger.save(Plan(Act(Intent.DEPLOY, uuid.uuid4().hex, given(node.prepared).clock, "compare")))
-        self.link.ask(switch.leave, None)
+        self.noting().ask(switch.leave, None)
         node.progress, node.turn.hook = Progress.MOVING, Hook.TAKE_OUT if self.settings.has(Hook.TAKE_OUT) else None
         return {"changed": True, "is_borrowed": True}
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
+from contextlib import suppress
 from typing import Any, Mapping, Sequence
 
+from ...module_utils._base.errors import FleetError
 from ...module_utils._operations.todo import VERIFY
 from ...module_utils._records.service import Intent
 from ...module_utils._store import codec
 from ...module_utils._verify.agreement import Agreement
+from .._inputs.variables import Variables
 from .._rollout import verbs, wording
 from .._rollout.outcome import Measured, Outcome, Progress, Verdict
 from .._rollout.plan import Plan
@@ -58,6 +63,8 @@ def _went_wrong(node: Outcome) -> Verdict:
 def _unchanged(node: Outcome, plan: Plan) -> Verdict:
     seen = node.snapshot
     summary = f"release {seen.release}" if seen and seen.release else "never deployed"
+    if node.stop:
+        return Verdict("skipped" if verbs.of(node).starts else "unchanged", f"{summary}, {wording.stopped(node.stop)}")
     if node.prepared and node.prepared.only_checks:
         summary += f", verified again without a restart ({wording.differences(node.prepared)})"
     if plan.is_resumed and plan.act:
@@ -70,7 +77,9 @@ def verdict(node: Outcome, plan: Plan) -> Verdict:
         return _went_wrong(node)
     if node.verdict:
         return node.verdict
-    if node.prepared and node.prepared.todo:
+    if node.replica.stopped_on and not node.stop:
+        return Verdict("skipped", f"its replica is stopped on {node.replica.stopped_on}")
+    if node.prepared and node.prepared.todo and not node.is_passed_over:
         return verbs.of(node).verdict(node, node.prepared, plan)
     return _unchanged(node, plan)
 
@@ -88,6 +97,8 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
         "healing_failure": node.failure and node.failure.then,
         "status": codec.encode(node.reading.status) if node.reading and not node.prepared else None,
         **(node.verdict.data if node.verdict else {}),
+        "url": _url(node),
+        "model": seen.api.model if seen and seen.api else None,
         "slowdown": measured.slowdown,
         "load": measured.load,
         "agreement": agreement and {name: getattr(agreement, name) for name in ("sizes", "limit", "notes")},
@@ -114,16 +125,69 @@ def variable(node: Outcome, plan: Plan) -> dict[str, Any]:
     return {**entry(node, plan), **more}
 
 
-def build(nodes: Sequence[Outcome], plan: Plan) -> dict[str, Any]:
-    plan = plan if any(verbs.of(node).intent for node in nodes) else Plan()  # an earlier playbook's
-    data = {node.host: entry(node, plan) for node in nodes}
+def build(nodes: Sequence[Outcome], plan: Plan, variables: Variables) -> dict[str, Any]:
+    takes_turns = any(verbs.of(node).intent for node in nodes)
+    plan = plan if takes_turns else Plan()  # an earlier playbook's
+    entries = {node.host: entry(node, plan) for node in nodes}
+    label = plan.act.label if plan.act and plan.act.intent is Intent.DEPLOY else None
+    data: dict[str, Any] = {"label": label, "failed": [node.host for node in nodes if node.failure], "nodes": entries}
+    listed = [node for node in nodes if node.failure]
     if any(node.reading and node.reading.facts for node in nodes):
-        lines = tables.status(nodes)
+        above = tables.status(nodes)
+    elif any(node.events is not None for node in nodes):
+        data["history"] = runs = tables.merged_events(nodes)
+        above = tables.of_events(runs)
     else:
         details = dict.fromkeys(tuple(node.verdict.details) for node in nodes if node.verdict)
-        lines = [line for each in details for line in each]
-        lines += [""] * bool(lines)
-        lines += tables.aligned([[host, row["result"], row["summary"]] for host, row in data.items()])
-    label = plan.act.label if plan.act and plan.act.intent is Intent.DEPLOY else None
-    failed = [node.host for node in nodes if node.failure]
-    return {"lines": lines, "data": {"label": label, "failed": failed, "nodes": data}}
+        above, listed = [line for each in details for line in each], list(nodes)
+    parts = [above, _results(listed, entries), _addresses(nodes, variables) if takes_turns else []]
+    return {"lines": [line for part in parts if part for line in ("", *part)][1:], "data": data}
+
+
+def _results(nodes: Sequence[Outcome], entries: Mapping[str, Any]) -> list[str]:
+    """A line for each node, and below it the rest of its failure. One that several share is said for the first."""
+    rows, rests = [], []
+    said: dict[str, str] = {}
+    for node in nodes:
+        summary, rest, failure = entries[node.host]["summary"], [], node.failure
+        for message in filter(None, (failure.message, failure.then) if failure else ()):
+            if failure and failure.is_shared and message is failure.message:
+                summary = summary.replace(wording.headline(message), message.partition(": ")[0] + ".", 1)
+            elif said.setdefault(message, node.host) == node.host:
+                rest += wording.below_headline(message)
+            else:
+                summary = summary.replace(wording.headline(message), f"As on {said[message]}.", 1)
+        rows.append([node.host, entries[node.host]["result"], summary])
+        rests.append([f"    {line}" for line in rest])
+    return [line for row, rest in zip(tables.aligned(rows), rests) for line in (row, *rest)]
+
+
+def _url(node: Outcome) -> str | None:
+    api = node.snapshot.api if node.snapshot else None
+    return _base_url(api.scheme, api.host, api.port, node.address) if api and node.is_available else None
+
+
+def _base_url(scheme: str, listening: str, port: int, address: str | None) -> str:
+    host = (address or "127.0.0.1") if listening in ("", "0.0.0.0", "::") else listening
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
+def _addresses(nodes: Sequence[Outcome], variables: Variables) -> list[str]:
+    """Where clients call each model: at its endpoint, or else at its servers."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for node in nodes:
+        url, router = _url(node), node.settings and node.settings.router_host
+        if not (url and node.snapshot and node.snapshot.api):
+            continue
+        host, is_remote = router or node.host, bool(router or node.address)
+        with suppress(FleetError):  # its settings are for the router playbook to refuse
+            url = _endpoint(variables.of(router)) if router else url
+        is_loopback = re.search(r"//(127\.|localhost|\[::1\])", url)
+        found[node.snapshot.api.model][f"{url} on {host}" if is_loopback and is_remote else url] = None
+    return [f"Call the model {model} at {tables.some(list(urls))}" for model, urls in found.items()]
+
+
+def _endpoint(router: Variables) -> str:
+    scheme = "https" if router.task_vars.get("vllm_router_certificate") else "http"
+    address = str(router.task_vars.get("ansible_host", router.host))
+    return _base_url(scheme, router["vllm_router_listen"], router["vllm_router_port"], address)

@@ -105,6 +105,23 @@ def rollback(nodes: Mapping[str, Reading], label: str | None) -> Act:
     return Act(Intent.ROLLBACK, _new_id(), when, undone[0].deploy.label, undo=[each.deploy.id for each in undone])
 
 
+def moved_on(node: Prepared, others: Mapping[str, Prepared]) -> str | None:
+    """Names a server of the same model that has taken another deploy, or a rollback, since this one last did."""
+    own = node.latest
+    for host, other in others.items():
+        theirs, is_later = other.latest, other.newest_time > node.newest_time
+        is_comparable = is_later and other.snapshot.is_available and is_alike(node, other)
+        if own and theirs and is_comparable and theirs.id != own.id and not {*theirs.marks} & {*own.marks}:
+            return f"{host} serves the deploy {theirs.label}, and this node {own.label}"
+    return None
+
+
+def is_alike(one: Prepared, other: Prepared) -> bool:
+    """Whether both serve one model, by its name or by its content."""
+    ours, theirs = one.snapshot.api, other.snapshot.api
+    return bool(ours and theirs and (ours.model == theirs.model or "" != one.model == other.model))
+
+
 def as_of(act: Act, node: Reading) -> float | None:
     """The time to which the rollback takes this node, or None if it has no part in it."""
     if act.to is not None:

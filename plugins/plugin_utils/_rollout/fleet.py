@@ -8,6 +8,7 @@ from typing import Any, Collection, Iterator, Mapping
 
 from ...module_utils._base.errors import FleetError, given, refuse
 from ...module_utils._operations import claims
+from .._inputs.variables import Variables
 from . import deploys, replicas, verbs
 from . import plan as planning
 from .ledger import Ledger
@@ -15,13 +16,14 @@ from .outcome import Failure, Outcome, Progress
 from .plan import Plan
 
 LOST = "Ansible dropped this host from the run. Its error is above."
+NAME_A_MODEL = ("vllm_model", "vllm_model_source", "vllm_command")
 
 
 class Fleet:
     def __init__(self, ledger: Ledger, task_vars: Mapping[str, Any], hosts: Collection[str], check_mode: bool) -> None:
         """A host that has no outcome yet is in a later batch of a serial play, unless Ansible has dropped it."""
         self.ledger, self.plan, self.check_mode = ledger, ledger.plan(), check_mode
-        self.inventory = task_vars.get("groups", {}).get("all", ())
+        self.task_vars, self.inventory = task_vars, task_vars.get("groups", {}).get("all", ())
         playing = set(task_vars["ansible_play_hosts"])
         lost = [host for host in task_vars["ansible_play_hosts_all"] if host not in playing]
         known = {host: ledger.outcome(host) for host in (*hosts, *lost)}
@@ -34,12 +36,23 @@ class Fleet:
 
     def choose_rollback(self) -> dict[str, Any]:
         self.plan = Plan()
-        readings = {node.host: node.reading for node in self._sound if node.reading}
+        readings = {node.host: node.reading for node in self._sound if node.reading and not node.stop}
         with self._deciding():
             if readings:
                 self.plan.act = act = deploys.rollback(readings, given(self._sound[0].settings).rollback_to)
                 self.plan.is_resumed = any(each.rollback and each.rollback.id == act.id for each in readings.values())
         return {}
+
+    def choose_peers(self) -> dict[str, Any]:
+        """The inventory's other servers in the groups of this run's, where the verb has to know of them."""
+        first, variables = self.nodes[0], Variables(self.task_vars)
+        wanted = verbs.of(first).peers_wanted(self._sound, first.settings) if first.settings else 0
+        self.ledger.save(Plan(peers_wanted=min(wanted, len(self.inventory))))
+        own = set(self.task_vars["ansible_play_hosts_all"])
+        groups = [hosts for name, hosts in self.task_vars["groups"].items() if name != "all" and own & set(hosts)]
+        near = {host for hosts in groups or [self.inventory] for host in hosts} - own if wanted else set()
+        servers = [host for host in near if any(name in variables.of(host).task_vars for name in NAME_A_MODEL)]
+        return {"hosts": sorted(servers)}
 
     def make_plan(self) -> dict[str, Any]:
         self._refuse_clashes()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import time
+import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Callable, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_type_hints
+from typing import Any, Callable, Concatenate, ParamSpec, Protocol, Sequence, TypeVar, cast, get_type_hints
 
 from ansible.errors import AnsibleConnectionFailure
 from ansible.utils.display import Display
@@ -13,8 +15,9 @@ from ansible.utils.display import Display
 from ...module_utils._base.errors import FleetError, given
 from ...module_utils._operations import acceptance, status
 from ...module_utils._operations.calls import Call
-from ...module_utils._operations.visit import Visit, decoded
-from ...module_utils._records.calls import Expected, Said
+from ...module_utils._operations.todo import Prepared
+from ...module_utils._operations.visit import Visit, answer_of
+from ...module_utils._records.calls import Event, Expected, Said
 from ...module_utils._records.request import Request
 from ...module_utils._slot.holder import Run
 from ...module_utils._store import codec
@@ -26,7 +29,7 @@ from .._inputs.variables import Variables
 from .._judge import verification
 from .._supply import kernels, needs
 from .._supply.transfer import Line
-from . import runs, sentry
+from . import runs, sentry, wording
 from .outcome import Outcome
 
 RECONNECT_SECONDS = 30
@@ -54,6 +57,7 @@ class Link:
         self.say, self.variables, self.check_mode = line.say, line.variables, line.check_mode
         self.secrets = line.variables.sealed() if has_secrets else None
         self.run = replace(runs.this_run(line.task_vars), host=line.host)
+        self.event: Event | None = None
 
     @property
     def expected(self) -> Expected:
@@ -62,13 +66,27 @@ class Link:
     def ask(self, operation: Callable[Concatenate[Visit, P], T], *arguments: P.args, **__: P.kwargs) -> T:
         """Run one of the node's operations there."""
 
-        try:
-            result = self._taking_over(lambda: self.line.call(self._options(operation, *arguments)))
-        except FleetError as error:
-            self._pass_on(error.details.pop("said", {}))
-            raise
-        self._pass_on(result["said"])
-        return cast(T, decoded(get_type_hints(operation)["return"], result["answer"]))
+        token, began = uuid.uuid4().hex, time.monotonic()
+
+        def send() -> T:
+            outcome = self.line.call(self._options(operation, arguments, token))
+            self._pass_on(outcome["said"])
+            return cast(T, answer_of(get_type_hints(operation)["return"], outcome))
+
+        while True:
+            try:
+                return self._taking_over(send)
+            except FleetError as error:
+                if "draining" not in error.details:
+                    raise
+                left, limit = wording.counted(error.details["draining"], "request"), self.settings.drain_timeout
+                self.say(f"draining, {time.monotonic() - began:.0f} s of at most {limit:g}: {left} still running")
+
+    def noting(self, event: Event) -> Link:
+        """For a call that also writes the node's history."""
+        noting = copy.copy(self)
+        noting.event = event
+        return noting
 
     def wait(
         self,
@@ -97,11 +115,19 @@ class Link:
     def build(self, **options: Any) -> dict[str, Any]:
         return self._reconnecting(lambda: kernels.build(self.line, {**options, "state_dir": self.settings.state_dir}))
 
-    def place_sentry(self, post: Path, seen: Snapshot) -> None:
-        sentry.place(post, self.line, self._options(status.stand_sentry, seen, SENTRY_SECONDS))
+    def look_at(self, peer: str) -> Prepared:
+        """In a task that is delegated to it."""
+        theirs, hasty = self.variables.of(peer), copy.copy(self)
+        state_dir = (theirs if "vllm_state_dir" in theirs.task_vars else self.variables)["vllm_state_dir"]
+        hasty.settings, hasty.secrets, hasty.reconnects = replace(self.settings, state_dir=state_dir), None, False
+        return hasty.ask(status.standing)
 
-    def _options(self, operation: Callable[..., object], *arguments: object) -> dict[str, Any]:
-        call = Call(operation.__name__, list(arguments), self.settings.state_dir, self.run, self.settings.patience)
+    def place_sentry(self, post: Path, seen: Snapshot) -> None:
+        sentry.place(post, self.line, self._options(status.stand_sentry, (seen, SENTRY_SECONDS), ""))
+
+    def _options(self, operation: Callable[..., object], arguments: Sequence[object], token: str) -> dict[str, Any]:
+        state_dir, patience = self.settings.state_dir, self.settings.patience
+        call = Call(operation.__name__, list(arguments), state_dir, self.run, patience, token, self.event)
         return {"call": codec.encode(call), "secrets": self.secrets}
 
     def _pass_on(self, encoded: object) -> None:
@@ -112,7 +138,7 @@ class Link:
             self.say(note, color="yellow")
         self.node.notes += said.notes
 
-    def _taking_over(self, send: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def _taking_over(self, send: Callable[[], T]) -> T:
         """A run that shows a sign of life keeps the node, and its name is in the error."""
         last_idle = 0.0
         while True:
@@ -134,7 +160,7 @@ class Link:
             last_idle = idle
             time.sleep(PAUSE)
 
-    def _reconnecting(self, send: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def _reconnecting(self, send: Callable[[], T]) -> T:
         deadline = None
         while True:
             try:

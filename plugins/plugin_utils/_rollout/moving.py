@@ -18,6 +18,7 @@ from ...module_utils._verify.examination import SIGN_OF_LIFE, Findings, Question
 from .._inputs.settings import Hook
 from .._judge import verification
 from . import replicas, sentry
+from .link import Link
 from .outcome import Progress
 from .verbs import Result, Verb
 
@@ -64,7 +65,7 @@ class Moving:
         has_hook = self._needs_taking_out()
         # A rank is taken now, so that no other run takes it before its head has stopped.
         if has_hook or (self.node.runs_headless and not self._is_reverting):
-            self.link.ask(switch.leave, None if self._ends else self._switch())
+            self._noting().ask(switch.leave, None if self._ends else self._switch())
         self.turn.hook = Hook.TAKE_OUT if has_hook else None
         return CHANGED if has_hook else None
 
@@ -76,7 +77,7 @@ class Moving:
             return self._end()
         if len(self.members) == 1 or START not in self._target.todo:
             return None
-        self.link.ask(switch.switch, replace(self._switch(), only_stops=True), None)
+        self._noting().ask(switch.switch, replace(self._switch(), only_stops=True), None)
         self.replica.is_midway = True  # not after a refusal, which has stopped nothing
         return CHANGED
 
@@ -88,7 +89,10 @@ class Moving:
         if not self._is_headless:
             return None
         self.say(self._headline())
-        self.replica.started, self.replica.is_started = self.link.ask(switch.switch, self._switch(), None).pid, True
+        self.replica.started, self.replica.is_started = (
+            self._noting().ask(switch.switch, self._switch(), None).pid,
+            True,
+        )
         return CHANGED
 
     def switch(self) -> Result:
@@ -97,7 +101,7 @@ class Moving:
             return None
         self.say(self._headline())
         questions, began = self._questions(), time.monotonic()
-        switched = self.link.ask(switch.switch, self._switch(), None if questions.checks is None else questions)
+        switched = self._noting().ask(switch.switch, self._switch(), None if questions.checks is None else questions)
         self.node.measured.seconds = self.node.measured.seconds or switched.seconds
         self._judge(questions, switched.findings, began)
         return CHANGED
@@ -137,7 +141,8 @@ class Moving:
             self.say(f"in service, and watched for another {remaining:.0f} s")
             self._settle(replace(watch, seconds=SIGN_OF_LIFE, lets_go=False))
             remaining -= SIGN_OF_LIFE
-        self.turn.needs_closing = self._settle(replace(watch, seconds=remaining)).has_previous_secrets
+        settled = self._settle(replace(watch, seconds=remaining), self._noting(self.verb.done))
+        self.turn.needs_closing = settled.has_previous_secrets
         self.say(f"release {watch.release} is in service")
         self._end_turn()
         return CHANGED
@@ -245,6 +250,8 @@ class Moving:
             return f"putting {release} in service, without a restart"
         if self._is_reverting:
             return f"reverting to {release}"
+        if self.verb.intent is Intent.RESTART:
+            return f"{'starting' if self.node.stop else 'restarting'} {release}"
         return f"switching to {release}{', as a canary' * self.turn.is_canary}"
 
     def _questions(self) -> Questions:
@@ -278,8 +285,13 @@ class Moving:
         self.turn.watch = Watch(findings.release, findings.pid, findings.start, speed)
         measured.speed = None if self._is_reverting else findings.speed
 
-    def _settle(self, watch: Watch) -> acceptance.Settled:
-        settled = self.link.ask(acceptance.settle, watch)
+    def _noting(self, result: str = "") -> Link:
+        """How a revert has ended is noted with the report. An image is no place for a history."""
+        is_image = self.verb.starts and VERIFY not in self._target.todo
+        return self.link if self._is_reverting or is_image else self.verb.noting(result)
+
+    def _settle(self, watch: Watch, link: Link | None = None) -> acceptance.Settled:
+        settled = (link or self.link).ask(acceptance.settle, watch)
         self.node.snapshot = settled.snapshot
         return settled
 

@@ -8,7 +8,8 @@ from typing import Any, Dict, List, Optional
 
 from ...module_utils._operations.status import Reading
 from ...module_utils._operations.todo import Prepared
-from ...module_utils._records.calls import Cause, Rehearsed, Watch
+from ...module_utils._records.calls import Cause, Event, Rehearsed, Watch
+from ...module_utils._records.service import Stop
 from ...module_utils._verify.agreement import Agreement
 from ...module_utils._verify.snapshot import Snapshot
 from .._inputs.settings import Hook, Settings
@@ -61,6 +62,7 @@ class Replica:
 
     hosts: List[str] = field(default_factory=list)  # the first stands for them in the plan
     kinds: str = ""
+    stopped_on: Optional[str] = None  # a host without which the others cannot start
     rejoins: bool = False  # this host restarts only because another does
     is_midway: bool = False  # it has stopped, and its new server is not accepted yet
     is_started: bool = False  # and is yet to be verified
@@ -102,6 +104,8 @@ class Comparison:
 class Outcome:
     host: str
     verb: str = ""
+    play: str = ""  # tells the playbooks of one run apart
+    address: Optional[str] = None  # at which Ansible reaches it, unless it is the controller
     settings: Optional[Settings] = None
     progress: Progress = Progress.IDLE
     snapshot: Optional[Snapshot] = None  # the latest
@@ -115,6 +119,8 @@ class Outcome:
     failure: Optional[Failure] = None
     way_back: WayBack = field(default_factory=WayBack)
     verdict: Optional[Verdict] = None  # of a playbook that takes no turns
+    noted: Optional[str] = None  # the result that the node's history has of this playbook
+    events: Optional[List[Event]] = None  # that history
     notes: List[str] = field(default_factory=list)  # sentences for the report, such as on requests that were cut
 
     @property
@@ -133,6 +139,14 @@ class Outcome:
     @property
     def leads(self) -> bool:
         return self.members[0] == self.host
+
+    @property
+    def stop(self) -> Stop | None:
+        return self.snapshot.stop if self.snapshot else None
+
+    @property
+    def is_passed_over(self) -> bool:
+        return bool(self.replica.stopped_on or (self.stop and not (self.prepared and self.prepared.todo)))
 
     @property
     def runs_headless(self) -> bool:

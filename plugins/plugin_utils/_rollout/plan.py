@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Dict, List, Optional, Sequence
 
 from ...module_utils._operations import todo
+from ...module_utils._operations.todo import Prepared
 from ...module_utils._records.calls import Cause
 from ...module_utils._records.service import Act, Intent
 from .._inputs.settings import Settings, count
@@ -35,6 +36,10 @@ class Plan:
     turns: int = 0  # so far
     turns_left: int = 0  # after this one, if nothing more fails
     is_complete: bool = False  # the act has reached every node, or will
+    is_for_good: bool = False  # no server that it stops comes back
+    peers_wanted: float = 0  # servers that --limit leaves out, and that count all the same
+    peers: Dict[str, Prepared] = field(default_factory=dict)
+    silent_peers: int = 0
     shared: List[str] = field(default_factory=list)  # kernels that several nodes need
     donors: Dict[str, List[str]] = field(default_factory=dict)
     testers: List[str] = field(default_factory=list)  # whose GPU may meet an untried kernel
@@ -45,7 +50,7 @@ def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, check_mode: b
     total = len(_leads(nodes))
     plan.budget = count(settings.failure_budget, total, 0)
     plan.batch_size = count(settings.batch_size, total, 1)
-    plan.min_available = count(settings.min_available, total, 0, math.ceil)
+    plan.min_available = count(settings.min_available, total + len(plan.peers) + plan.silent_peers, 0, math.ceil)
     plan.prepares, plan.rolls = not check_mode, not (check_mode or settings.rehearse_only)
     _share_kernels(plan, nodes)
     if not _has_halted(plan, nodes):
@@ -153,17 +158,22 @@ def _to_undo(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
 def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> list[Outcome]:
     """As many as may move at once. Nodes that are down come first, and cost nothing."""
     available = sum(node.is_available for node in _leads(nodes))
+    available += sum(peer.snapshot.is_available for peer in plan.peers.values())
     spare = max(available - plan.min_available, 0)
     down, serving = ([node for node in candidates if node.is_available is wanted] for wanted in (False, True))
     staying = [
         node for node in serving if node.progress is Progress.WAITING and node.prepared and node.prepared.only_keys
     ]
     batch = [*down, *(staying or serving[:spare])][: plan.batch_size]
+    if plan.is_for_good and len(serving) > spare:  # stopping some of them would help nobody
+        batch = []
     if candidates and not batch:
-        why = f"that would leave {available - 1} of these nodes serving, and vllm_min_available is {plan.min_available}"
-        for node in _whole(candidates if plan.halted else candidates[:1], nodes):
-            verb = "The deploy was not undone here" if plan.halted else "Its server was not stopped"
-            node.failure = node.failure or Failure(f"{verb}: {why}. Lower that, or bring more nodes into the run.")
+        left = available - (len(serving) if plan.is_for_good else 1)
+        why = f"that would leave {left} of these nodes serving, and vllm_min_available is {plan.min_available}"
+        what = "The deploy was not undone here" if plan.halted else "Its server was not stopped"
+        way_on = "stop fewer nodes" if plan.is_for_good else "bring more nodes into the run"
+        for node in _whole(candidates if plan.halted or plan.is_for_good else candidates[:1], nodes):
+            node.failure = node.failure or Failure(f"{what}: {why}. Lower that, or {way_on}.")
             node.progress, node.way_back.before_undo = Progress.ENDED, node.progress
         plan.halted = plan.halted or why
     return batch
@@ -174,7 +184,7 @@ def watched(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     resting = [
         node for node in nodes if node.progress in (Progress.DONE, Progress.ENDED, Progress.WAITING, Progress.IDLE)
     ]
-    return [node for node in resting if node.turn.watch or (plan.min_available and node.snapshot)]
+    return [node for node in resting if node.turn.watch or (plan.min_available and node.snapshot and not node.stop)]
 
 
 def turns_ahead(plan: Plan) -> int:

@@ -40,8 +40,11 @@ def unite(nodes: Sequence[Outcome], inventory: Collection[str]) -> None:
 def restart_together(nodes: Sequence[Outcome]) -> None:
     waiting = {node.host for node in nodes if node.progress is Progress.WAITING}
     only_keys = {node.host for node in nodes if node.prepared and node.prepared.only_keys}
-    for node in nodes:
-        if waiting.intersection(node.replica.hosts) and not (node.failure or only_keys.issuperset(node.replica.hosts)):
+    stopped = {node.host for node in nodes if node.is_passed_over}
+    for node in (each for each in nodes if each.replica.hosts and not each.failure):
+        if absent := stopped.intersection(node.replica.hosts):
+            node.progress, node.replica.stopped_on = Progress.IDLE, min(absent)
+        elif waiting.intersection(node.replica.hosts) and not only_keys.issuperset(node.replica.hosts):
             _restart_too(node)
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import getpass
 import os
 import socket
+import subprocess
 from contextlib import suppress
 from typing import Any, Mapping
 
 from ...module_utils._base import digests, processes
 from ...module_utils._slot.holder import Run
 from .._packs.loader import run_folder
+from .._supply.board import Board
 
 
 def _machine() -> str:
@@ -29,6 +31,25 @@ def this_run(task_vars: Mapping[str, Any]) -> Run:
         who = f"{_user()}@{host} (pid {pid})"
     run_id = digests.of_value([host, pid, str(run_folder())])[:16]
     return Run(run_id, who, _machine() if process else "", pid, process.start if process else 0)
+
+
+def inventory_commit(task_vars: Mapping[str, Any]) -> str:
+    """With `+` if its folder has changes that are not committed. Empty outside of git."""
+    folder = task_vars.get("inventory_dir")
+    if "awx_project_revision" in task_vars or not folder:
+        return str(task_vars.get("awx_project_revision", ""))[:12]
+
+    def git(*words: str) -> str:
+        with suppress(OSError, subprocess.TimeoutExpired):
+            argv = ["git", "--no-optional-locks", "-C", str(folder), *words]
+            return subprocess.run(argv, capture_output=True, timeout=20, check=False).stdout.decode(errors="replace")
+        return ""
+
+    def ask() -> str:
+        commit = git("rev-parse", "--verify", "--quiet", "HEAD")[:12]
+        return commit + "+" * bool(commit and git("status", "--porcelain", "--", "."))
+
+    return str(Board("commits").once(digests.of_value(str(folder)), ask))
 
 
 def _user() -> str:

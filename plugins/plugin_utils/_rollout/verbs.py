@@ -5,13 +5,18 @@ A public method of a verb is a step of the role. It returns what it adds to the 
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any, ClassVar, Dict, Optional, Sequence
 
+from ansible.errors import AnsibleError
+
+from ...module_utils._base import digests
 from ...module_utils._base.errors import FleetError, given
-from ...module_utils._operations import acceptance, calls, kept, removal, status, todo
+from ...module_utils._operations import acceptance, calls, kept, removal, status, stopping, todo
 from ...module_utils._operations.todo import Prepared
 from ...module_utils._records import calls as records
+from ...module_utils._records.calls import Event
 from ...module_utils._records.request import Request
 from ...module_utils._records.service import Intent
 from ...module_utils._store import codec
@@ -19,12 +24,14 @@ from ...module_utils._verify.examination import Questions
 from .._inputs import libraries, loads, requests
 from .._inputs.settings import Looking, Settings, Starting, Stopping
 from .._judge import verification
-from . import deploys, wording
+from . import deploys, runs, wording
 from .ledger import Ledger
 from .link import Link
 from .outcome import Outcome, Progress, Verdict
 from .plan import Plan
 
+PEERS_TO_COMPARE = 3
+LONGEST = 500  # of a text in a node's history
 Result = Optional[Dict[str, Any]]
 
 
@@ -34,7 +41,7 @@ class Verb:
     intent: ClassVar[Intent | None] = None  # None takes no turn of the plan
     done: ClassVar[str] = ""  # the result of a host that has had its turn
     starts: ClassVar[bool] = True  # otherwise its turn is `end`, in place of a switch
-    tries: ClassVar[bool] = False  # its release is new, and has more to prove than its checks
+    tries: ClassVar[bool] = False  # its server has more to prove than its checks
 
     def __init__(self, node: Outcome, link: Link, ledger: Ledger) -> None:
         self.node, self.link, self.ledger, self.plan = node, link, ledger, ledger.plan()
@@ -43,6 +50,27 @@ class Verb:
     def begin(self) -> Result:
         """A host's first step."""
         raise NotImplementedError
+
+    def noting(self, result: str = "") -> Link:
+        """For a call that notes in the node's history that this has begun, or with `result` how it has ended."""
+        self.node.noted = result
+        return self.link.noting(self.event(result))
+
+    def event(self, result: str) -> Event:
+        node, act, run = self.node, self.plan.act, self.link.run
+        return Event(
+            id=digests.of_value([run.id, node.play])[:12],
+            verb=node.verb,
+            who=run.name,
+            result=result,
+            act=act.id if act else "",
+            label=(act.label if act else self.settings.label if self.intent is Intent.DEPLOY else "") or "",
+            reason=self._reason,
+            commit=runs.inventory_commit(self.link.line.task_vars),
+            release=node.prepared.release if node.prepared else None,
+            changes=wording.differences(node.prepared)[:LONGEST] if node.prepared and self.starts else "",
+            failure=wording.headline(node.failure.message) if node.failure else "",
+        )
 
     def end(self) -> None:
         """Drain the server, and end it."""
@@ -53,23 +81,46 @@ class Verb:
         """With the act, from the nodes that have not failed."""
         return so_far
 
+    @staticmethod
+    def peers_wanted(nodes: Sequence[Outcome], settings: Settings) -> float:
+        """How many servers that serve have to be found outside of --limit. A percentage needs all counted."""
+        share, is_due = settings.min_available, any(node.progress is Progress.WAITING for node in nodes)
+        return 0 if not is_due else math.inf if share.endswith("%") else int(share)
+
     @classmethod
     def verdict(cls, node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
         """Of a host that had something to do, and has not failed."""
         release, what = f"release {prepared.release}", wording.differences(prepared)
+        changed = f"{release} ({what})" if what else release
         if node.progress is Progress.DONE and todo.VERIFY not in prepared.todo:
             tests = "".join(f", the self-test of {name}" for name in node.kernels.untested)
             return Verdict("baked", f"{release}. Left out: the checks of the GPUs and the model, verify{tests}")
         if node.progress is Progress.DONE:
-            return Verdict(cls.done, f"{release} ({what}){wording.measured(node.measured)}")
+            return Verdict(cls.done, f"{changed}{wording.measured(node.measured)}")
         if prepared.only_checks:
             return Verdict("unchanged", f"{release} would be verified again without a restart ({what})")
         if not plan.prepares:
             builds = "".join(f", would build {kernel.name}" for kernel in prepared.unbuilt)
-            return Verdict("would change", f"{release} ({what}), {len(prepared.changes)} files{builds}")
+            return Verdict("would change", f"{changed}, {len(prepared.changes)} files{builds}")
         if plan.halted:
             return Verdict("held", f"{release} was not started: {plan.halted}{wording.unless_well(node.snapshot)}")
-        return Verdict("rehearsed", f"{release} ({what}) was not started")
+        return Verdict("rehearsed", f"{changed} was not started")
+
+    def look_at_peer(self) -> Result:
+        """In a task that is delegated to it. One that cannot be asked does not serve."""
+        host, plan = self.link.line.task_vars["vllm_server_peer"], self.plan
+        if sum(each.snapshot.is_available for each in plan.peers.values()) >= plan.peers_wanted:
+            return None
+        try:
+            peer = self.link.look_at(host)
+            ours = (self.ledger.outcome(each) for each in self.link.line.task_vars["ansible_play_hosts_all"])
+            if any(each and each.prepared and deploys.is_alike(each.prepared, peer) for each in ours):
+                plan.peers[host] = peer
+        except (FleetError, AnsibleError) as error:
+            self.say(f"{host} counts as not serving: {wording.headline(str(error))}")
+            plan.silent_peers += 1
+        self.ledger.save(plan)
+        return {}
 
     def offer_kernels(self) -> Result:
         keys, prepared = self.plan.donors.get(self.node.host), self.node.prepared
@@ -89,7 +140,7 @@ class Verb:
         prepared = self._due_for(todo.REHEARSE)
         if prepared is None:
             return None
-        self.say("rehearsing")
+        self.say("rehearsing: importing the new files and checking the flags, while any old server runs")
         is_tester, timeout = self.node.host in self.plan.testers, self.settings.rehearsal_timeout
         self.node.kernels = self.link.ask(calls.rehearse, str(prepared.release), is_tester, timeout)
         return {"changed": True}
@@ -107,6 +158,15 @@ class Verb:
         prepared = given(self.node.prepared)
         if prepared.todo:
             self.say(f"release {prepared.release}: {wording.differences(prepared)}")
+
+    @property
+    def _reason(self) -> str:
+        return " ".join((self.link.variables["vllm_reason"] or "").split())[:LONGEST]
+
+    @property
+    def _allowed(self) -> records.Allowed:
+        chosen = self.settings
+        return records.Allowed(chosen.overwrite_edits, chosen.force_restart, chosen.allow_unauthenticated)
 
     @property
     def _request(self) -> Request:
@@ -146,18 +206,21 @@ class Deploy(Verb):
 
     @staticmethod
     def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
-        act = deploys.deploy({node.host: node.prepared for node in nodes if node.prepared}, settings.label)
-        return Plan(act, undoes=settings.on_failure == "undo")
+        taking = {node.host: node.prepared for node in nodes if node.prepared and not node.is_passed_over}
+        return Plan(deploys.deploy(taking, settings.label) if taking else None, undoes=settings.on_failure == "undo")
 
     def _stage(self, request: Request) -> dict[str, Any]:
         result = self.link.stage(request)
+        prepared = codec.decode(Prepared, result)
+        if prepared.snapshot.stop and not request.start_stopped:
+            return self._take(Prepared(prepared.previous, prepared.previous, [], [], [], prepared.snapshot))
         if request.packs_are_unset and (lost := [each for each in result["differences"] if each.startswith("pack ")]):
             raise FleetError(
                 f"vllm_packs is not set, and the node's release has packs ({', '.join(lost)}), so nothing was stopped. "
                 "List them, or write `vllm_packs: []` for the vendor's files."
             )
         self.node.kernels = records.Rehearsed(result["left_out"], [])
-        self._take(codec.decode(Prepared, result))
+        self._take(prepared)
         return {name: result[name] for name in ("changed", "diff", "node") if name in result}
 
     def _conclude(self) -> None:
@@ -192,13 +255,73 @@ class Rollback(Verb):
     def stage_earlier(self) -> Result:
         """Once the fleet has chosen the deploy to return to."""
         act, reading, chosen = self.plan.act, self.node.reading, self.settings
-        as_of = deploys.as_of(act, reading) if act and reading and not self.node.failure else None
+        as_of = deploys.as_of(act, reading) if act and reading and not (self.node.failure or self.node.stop) else None
         if act is None or reading is None or as_of is None:
             return None
-        allows = (chosen.overwrite_edits, chosen.force_restart, chosen.rehearse_only, chosen.allow_unauthenticated)
-        result = self._take(self.link.ask(kept.stage_rollback, records.Rollback(act, as_of, reading.commit, *allows)))
+        asked = records.Rollback(act, as_of, reading.commit, chosen.rehearse_only, self._allowed)
+        result = self._take(self.link.ask(kept.stage_rollback, asked))
         self._announce()
         return result
+
+
+class Restart(Verb):
+    intent, done, tries = Intent.RESTART, "restarted", True
+    is_start: ClassVar[bool] = False
+
+    def begin(self) -> Result:
+        libraries.require("jmespath")
+        return self._take(self.link.ask(kept.stage_restart, self.link.expected, self.is_start, self._allowed))
+
+    @staticmethod
+    def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
+        return replace(so_far, act=deploys.unordered(Intent.RESTART))
+
+    @classmethod
+    def verdict(cls, node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
+        reasons = [each for each in prepared.reasons if each != cls.done]
+        return super().verdict(node, replace(prepared, reasons=reasons), plan)
+
+
+class Start(Restart):
+    done, is_start = "started", True
+
+    @staticmethod
+    def peers_wanted(nodes: Sequence[Outcome], settings: Settings) -> float:
+        return PEERS_TO_COMPARE * any(node.stop for node in nodes)
+
+    @staticmethod
+    def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
+        others = {**so_far.peers, **{node.host: node.prepared for node in nodes if node.prepared}}
+        for node in nodes:
+            ahead = deploys.moved_on(node.prepared, others) if node.stop and node.prepared else None
+            if ahead:
+                node.notes.append(f"The fleet has moved on: {ahead}. A deploy brings this node in line")
+        return Restart.make_plan(nodes, settings, so_far)
+
+
+class Stop(Verb):
+    reads, has_secrets, intent, done, starts = Stopping, False, Intent.STOP, "stopped", False
+
+    def begin(self) -> Result:
+        least = self.link.variables["vllm_min_available"]
+        self.node.settings = replace(self.settings, batch_size="100%", failure_budget="100%", min_available=least)
+        return self._take(self.link.ask(stopping.stage_stop, self.link.expected))
+
+    def end(self) -> None:
+        self.say("draining and stopping")
+        self.node.snapshot = self.noting(self.done).ask(stopping.stop, self._reason, self.settings.drain_timeout)
+
+    @staticmethod
+    def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
+        return replace(so_far, act=deploys.unordered(Intent.STOP), has_canaries=False, is_for_good=True)
+
+    @classmethod
+    def verdict(cls, node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
+        if node.progress is Progress.DONE:
+            return Verdict(cls.done, f"release {prepared.release} stays down until the start playbook runs")
+        if plan.halted:
+            return Verdict("held", f"release {prepared.release} was not stopped: {plan.halted}")
+        return Verdict("would change", f"release {prepared.release} would be stopped")
 
 
 class Remove(Verb):
@@ -229,7 +352,8 @@ class Status(Verb):
         node, reading = self.node, self.link.ask(status.describe, self.link.expected)
         node.reading, node.snapshot, found = reading, reading.snapshot, reading.status
         node.kernels = records.Rehearsed(found.left_out, [])
-        node.verdict = Verdict("ok", f"release {found.release}" if found.release else "never deployed")
+        summary = f"release {found.release}" if found.release else "never deployed"
+        node.verdict = Verdict("ok", f"{summary}, {wording.stopped(found.stop)}" if found.stop else summary)
         if problem := wording.status_problem(found, self.settings.fail_on_drift):
             node.fail(problem)
         return {}
@@ -245,7 +369,18 @@ class Logs(Verb):
         return {}
 
 
-VERBS: dict[str, type[Verb]] = {each.__name__.lower(): each for each in (Deploy, Rollback, Remove, Status, Logs)}
+class History(Verb):
+    reads, has_secrets = Looking, False
+
+    def begin(self) -> Result:
+        self.node.events = self.link.ask(status.read_events, self.link.expected)
+        self.node.verdict = Verdict("ok", wording.counted(len(self.node.events), "run"))
+        return {}
+
+
+VERBS: dict[str, type[Verb]] = {
+    each.__name__.lower(): each for each in (Deploy, Rollback, Restart, Start, Stop, Remove, Status, Logs, History)
+}
 
 
 def of(node: Outcome) -> type[Verb]:

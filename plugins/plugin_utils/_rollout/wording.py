@@ -3,23 +3,48 @@
 from __future__ import annotations
 
 import re
+import time
+from dataclasses import replace
 
 from ...module_utils._operations.edits import AS_FOUND
 from ...module_utils._operations.status import Status
 from ...module_utils._operations.todo import Prepared
+from ...module_utils._records.phases import Phase
+from ...module_utils._records.service import Stop
 from ...module_utils._verify.agreement import Agreement
 from ...module_utils._verify.snapshot import Health, Snapshot
 from .outcome import Measured
 
+HEADLINE = 300  # characters
 SHOWN = 3  # differences of one kind
 NOTABLE = 1.5  # a smaller slowdown may be noise
 
 
+def _split(message: str) -> tuple[str, list[str]]:
+    first, *rest = message.strip().splitlines() or [""]
+    return (f"{first} {rest[0][2:]}", rest[1:]) if rest and rest[0].startswith("- ") else (first, rest)
+
+
 def headline(message: str) -> str:
     """A failure's first line, with the first item if that line only introduces a list."""
-    first, *rest = message.strip().splitlines() or [""]
-    line = f"{first} {rest[0][2:]}" if rest and rest[0].startswith("- ") else first
-    return re.sub(r":$", ".", line[:300])
+    return re.sub(r":$", ".", _split(message)[0][:HEADLINE])
+
+
+def below_headline(message: str) -> list[str]:
+    first, rest = _split(message)
+    return [f"...{first[HEADLINE:]}"] * (len(first) > HEADLINE) + rest
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
+
+
+def stopped(stop: Stop) -> str:
+    return f"stopped by {stop.who} at {moment(stop.time)} UTC{f' ({stop.reason})' if stop.reason else ''}"
 
 
 def left_out(reason: str) -> str:
@@ -28,6 +53,8 @@ def left_out(reason: str) -> str:
 
 def differences(prepared: Prepared) -> str:
     """Every flag, variable and pack, and the first few packages and files."""
+    if prepared.snapshot.stop and prepared.todo:
+        prepared = replace(prepared, reasons=["it was stopped"])
     named = [text for text in prepared.differences if not text.startswith(("package ", "file "))]
     for kind in ("package", "file"):
         found = [text for text in prepared.differences if text.startswith(f"{kind} ")]
@@ -78,6 +105,8 @@ def _ill(health: Health) -> str:
 def serving(seen: Snapshot) -> str:
     if seen.health is Health.NO_SERVER:
         return "It has no server."
+    if seen.stop and seen.phase is Phase.KEPT_DOWN:
+        return f"It stays {stopped(seen.stop)}."
     if seen.release is None:
         return "Its hand-started server " + (
             "was not touched." if seen.health is Health.ANSWERS else f"{_ill(seen.health)}."
@@ -95,7 +124,9 @@ def unless_well(seen: Snapshot | None) -> str:
 
 def status_problem(status: Status, fail_on_drift: bool) -> str | None:
     problems = []
-    if status.health.is_ill:
+    if status.stop and (status.running or status.phase != Phase.STOPPED.value):
+        problems.append(f"It was {stopped(status.stop)}, and a stop or start has not finished. Run either again.")
+    elif status.health.is_ill and not status.stop:
         held = f" The run of {status.held_by} has the node, or had it when it died." if status.held_by else ""
         problems.append(
             f"The server {_ill(status.health)}. The logs playbook shows why, and a deploy restarts it.{held}"

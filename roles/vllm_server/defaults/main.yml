@@ -27,6 +27,8 @@ vllm_rehearsal_timeout: 600
 vllm_rehearse_only: false
 vllm_force_restart: false
 vllm_label: null
+vllm_reason: null
+vllm_start_stopped: false
 vllm_batch_size: 1
 vllm_failure_budget: 0
 vllm_on_failure: "halt"

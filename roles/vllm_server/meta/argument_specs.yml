@@ -125,6 +125,15 @@ argument_specs:
       vllm_label:
         description: This deploy's name across the fleet. The default is the time in UTC. It is a text.
         type: raw
+      vllm_reason:
+        description: Why this run is made, for the history. The status of a stopped server shows it too. It is a
+          text.
+        type: raw
+      vllm_start_stopped:
+        description: Let this deploy start the servers that the stop playbook keeps down, on its own release. It
+          is true or false.
+        type: raw
+        default: false
       vllm_batch_size:
         description: How many nodes restart at once after the canaries, or a percentage. The first host's value
           counts. It is a whole number of 1 or more, or a percentage like 10%.

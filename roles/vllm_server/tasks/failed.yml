@@ -1,5 +1,6 @@
 ---
-# For a playbook's `rescue`. A failure is data until the report, so that every run ends with a line a node.
+# For the `rescue` of a block with `vllm_server_reports`.
+# A failure is data until the report, so that every run ends with a line a node.
 - name: Note the failure
   fleetops.vllm.rollout:
     step: note

@@ -55,7 +55,7 @@ def test_a_hand_edit_between_stage_and_start_is_refused_and_the_node_is_back_in_
 def test_remove_is_refused_for_a_hand_edit_before_any_hook(fleet):
     (fleet.node.site / "vllm/faults.txt").write_text("mine")
     refused(fleet, fleet.play("remove", **fleet.hooks), "edited by hand")
-    assert fleet.events == [("node1", "stage removal")]
+    assert fleet.events == [("node1", "stage removal"), ("node1", "note")]
 
 
 @pytest.mark.parametrize(("number", "word"), [(signal.SIGSTOP, "frozen"), (signal.SIGKILL, "down")])

@@ -106,7 +106,7 @@ def test_batches_shrink_to_keep_enough_nodes_serving(trio):
 def test_a_step_below_the_minimum_is_refused_before_anything_is_rehearsed(trio, check_mode):
     run = trio.deploy(2, vllm_min_available=3, vllm_failure_budget=3, check_mode=check_mode)
     assert "would leave 2 of these nodes serving, and vllm_min_available is 3" in run.summary("node1")
-    assert ({what for _, what in trio.events}, run.failed) == ({"stage"}, ["node1"])
+    assert ({what for _, what in trio.events} - {"note"}, run.failed) == ({"stage"}, ["node1"])
 
 
 def test_a_node_that_dies_while_it_waits_counts_for_the_minimum(trio):

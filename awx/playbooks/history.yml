@@ -1,0 +1,3 @@
+---
+- name: Show who did what
+  ansible.builtin.import_playbook: ../../playbooks/history.yml

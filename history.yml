@@ -1,0 +1,3 @@
+---
+- name: Run the history playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/history.yml

@@ -1,0 +1,3 @@
+---
+- name: Run the start playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/start.yml

@@ -1,0 +1,3 @@
+---
+- name: Run the stop playbook from this checkout
+  ansible.builtin.import_playbook: playbooks/stop.yml
