@@ -23,16 +23,27 @@ _PLUGINS = __name__.rsplit(".", 3)[0]
 _read_source = getattr(globals()["__loader__"], "get_data")  # noqa: B009  # in the zip, or in the collection's folder
 
 
+def read(file: str) -> dict[Any, Any]:
+    """Nothing if it is missing or damaged, or if another account could have written it: what it holds will run."""
+    with suppress(OSError, zlib.error, ValueError, EOFError), open(file, "rb") as stream:
+        about = os.fstat(stream.fileno())
+        if about.st_uid == os.geteuid() and not about.st_mode & 0o022:
+            return dict(marshal.loads(zlib.decompress(stream.read())))
+    return {}
+
+
+def write(file: str, kept: dict[Any, Any]) -> None:
+    """Where that fails, the next run does the work again."""
+    with suppress(OSError):
+        durable.write(file, zlib.compress(marshal.dumps(kept), 1), 0o600)
+
+
 class Cache:
     """An import hook. Code is taken only for the very source and Python that it was compiled from."""
 
     def __init__(self, file: str) -> None:
         self.file, self.has_news = file, False
-        self.known: dict[str, tuple[bytes, bytes]] = {}  # by module: its source's hash, and its code
-        with suppress(OSError, zlib.error, ValueError, EOFError), open(file, "rb") as stream:
-            about = os.fstat(stream.fileno())
-            if about.st_uid == os.geteuid() and not about.st_mode & 0o022:  # nobody else's code may run as us
-                self.known = marshal.loads(zlib.decompress(stream.read()))
+        self.known: dict[str, tuple[bytes, bytes]] = read(file)  # by module: its source's hash, and its code
 
     def __enter__(self) -> Cache:
         sys.meta_path.insert(0, self)
@@ -59,10 +70,8 @@ class Cache:
         return spec_from_file_location(name, loader.path, loader=loader)
 
     def save(self) -> None:
-        """Where that fails, the next run compiles again."""
         if self.has_news:
-            with suppress(OSError):
-                durable.write(self.file, zlib.compress(marshal.dumps(self.known), 1), 0o600)
+            write(self.file, self.known)
 
 
 class _Loader(SourceFileLoader):
