@@ -17,6 +17,8 @@ from .._probe.platforms import service_environment
 from .._records.release import Rank, Server
 from .._records.request import RankRequest, Request, ServerRequest
 from .._supervisor import registry
+from .._supervisor.containers import Engine
+from .._supervisor.hand_started import ENGINE_SECONDS, container_commands
 
 
 def environment(request: Request) -> dict[str, str]:
@@ -109,24 +111,32 @@ def _refuse_gpu_names(dialect: Dialect, visible: str) -> None:
 
 
 def hand_started(request: Request, successor: Server | None) -> Server | None:
-    """The server that the user started by hand, if they have said how."""
+    """The server that the user started by hand: if they have said how, or if it is a container, like its successor."""
     given = request.legacy
-    if successor is None or given is None or not (given.stop or given.start):
+    if successor is None or given is None:
         return None
-    if not (given.stop and given.start):
+    if bool(given.stop) != bool(given.start):
         raise FleetError("Set both vllm_legacy_stop and vllm_legacy_start, so that a failed deploy can be undone.")
+    port, stop_timeout = given.port or successor.port, successor.stop_timeout
+    commands = {"stop": given.stop, "start": given.start} if given.stop and given.start else None
+    if commands is None and request.image:
+        commands = container_commands(Engine.running(request.image), successor.host, port, stop_timeout)
+        stop_timeout += ENGINE_SECONDS
+    if commands is None:
+        return None
     return replace(
         successor,
         manager=registry.HAND_STARTED,
         user=None,
         argv=[],
         args={},
-        port=given.port or successor.port,
+        port=port,
+        stop_timeout=stop_timeout,
         reuses_address=False,
         model=None,
         hang_timeout=0,
         rank=None,
         needs_tmp=False,
         image=None,
-        commands={"stop": given.stop, "start": given.start},
+        commands=commands,
     )

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
+import shlex
+from typing import Any
 
 from .._base import children, durable, ports, processes
 from .._base.errors import FleetError
 from .._base.processes import Process
+from .containers import Engine
 from .process_group import Logged
 
 # Not under vLLM's own name: a server that had no key must not come back with one.
 KEY = "FLEETOPS_VLLM_API_KEY"
+ENGINE_SECONDS = 30  # what an engine may take to stop a container, beyond the server's own time
+_MANAGERS = ("PODMAN_SYSTEMD_UNIT", "io.kubernetes.pod.name", "com.docker.swarm.service.name")  # labels
 
 
 class HandStarted(Logged):
@@ -56,3 +62,44 @@ class HandStarted(Logged):
 
     def members(self) -> list[Process]:
         return []
+
+
+def container_commands(engine: Engine, host: str, port: int, stop_timeout: int) -> dict[str, str] | None:
+    """`stop` and `start` for the user's container of vLLM that has this port. It is never deleted."""
+    running = engine.output("ps", "--quiet").split() if ports.listeners(host, port) else []
+    described = json.loads(engine.output("container", "inspect", *running)) if running else []
+    found = next((each for each in described if _serves(each, host, port)), None)
+    if found is None:
+        return None
+    settings, run = found["HostConfig"], shlex.quote(engine.program)
+    policy = settings["RestartPolicy"]["Name"]
+    # Such a one would come back at the next boot, and take the port and the GPUs.
+    returns = policy == "always" or (policy == "unless-stopped" and engine.name == "podman")
+    obstacle = None
+    if settings["AutoRemove"]:
+        obstacle = "It was started with --rm, so a stop would delete it, and a failed deploy could not bring it back"
+    elif labels := [label for label in _MANAGERS if label in (found["Config"]["Labels"] or {})]:
+        obstacle = f"It has the label {labels[0]}, so something else would start it again"
+    elif returns and "--restart" not in engine.output("update", "--help"):
+        obstacle = f"It has --restart={policy}, which this {engine.name} cannot turn off"
+    if obstacle:
+        raise FleetError(
+            f"The container {found['Name'].lstrip('/')} has port {port}. {obstacle}. Nothing was stopped. Stop it "
+            "yourself, or set vllm_legacy_stop and vllm_legacy_start to commands that stop it and run it again."
+        )
+    stop, start = f"{run} stop -t {stop_timeout} {found['Id']}", f"{run} start {found['Id']}"
+    if returns:
+        stop = f"{run} update --restart=no {found['Id']} && {stop}"
+        start = f"{run} update --restart={policy} {found['Id']}; {start}"
+    return {"stop": stop, "start": start}
+
+
+def _serves(container: dict[str, Any], host: str, port: int) -> bool:
+    """Whether it runs vLLM, and publishes the port or holds it on the node's own network."""
+    first = processes.get(container["State"]["Pid"])
+    family = processes.with_descendants([first] if first else [])
+    published = [each for bound in (container["NetworkSettings"]["Ports"] or {}).values() for each in bound or []]
+    has_port = any(
+        each["HostPort"] == str(port) and ports.overlap(each["HostIp"] or "0.0.0.0", host) for each in published
+    ) or not set(family).isdisjoint(ports.holders(host, port))
+    return has_port and any(b"vllm" in processes.read(each.pid, "cmdline") for each in family)
