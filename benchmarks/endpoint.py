@@ -10,13 +10,14 @@ import socket
 import statistics
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import processes
 from ansible_collections.fleetops.vllm.plugins.module_utils._router.roster import Member
 
-from tests.support.endpoint import KEY, endpoint
+from tests.support.endpoint import KEY, Endpoint, Recorder, endpoint
 
 from .fleet_lab import judge, show
 
@@ -92,6 +93,22 @@ async def _streams(port: int) -> int:
     return sum(await asyncio.gather(*(stream() for __ in range(STREAMS))))
 
 
+def _delay(gate: Endpoint, server: Recorder) -> float:
+    """The median milliseconds from the server to the client, for the pieces of a stream."""
+
+    def stream(handler: BaseHTTPRequestHandler) -> None:
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for __ in range(EVENTS):
+            handler.wfile.write(b"14\r\n%19.6f\n\r\n" % time.monotonic())
+            time.sleep(0.02)
+        handler.wfile.write(b"0\r\n\r\n")
+
+    server.answer = stream
+    with closing(gate.connect()) as connection:
+        connection.request("POST", "/v1/completions", b'{"model": "other"}', {"Authorization": f"Bearer {KEY}"})
+        return 1000 * statistics.median(time.monotonic() - float(line) for line in connection.getresponse())
+
+
 def _peak_mib(pid: int) -> float:
     family = processes.with_descendants([each for each in processes.every() if each.pid == pid])
     statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in family)
@@ -104,12 +121,14 @@ def measure(rounds: int) -> None:
         port, server = listener.getsockname()[1], multiprocessing.Process(target=_serve, args=[listener], daemon=True)
         server.start()
     with endpoint() as gate:
-        members = {"fast": Member(f"http://127.0.0.1:{port}"), "other": gate.server("other", ["other"]).member}
+        other = gate.server("other", ["other"])
+        members = {"fast": Member(f"http://127.0.0.1:{port}"), "other": other.member}
         gate.install(members=members, request_timeout=120)
         direct, routed = _medians([port, gate.port], rounds)
         print("\nThe endpoint")
         show("a small request, direct and through it", f"{direct:.3f} ms, {routed:.3f} ms")
         judge("what it adds, at the median", routed - direct, " ms", 1)
+        judge("a stream's piece on its way, at the median", _delay(gate, other), " ms", 1)
         judge("streams at once that arrive whole", asyncio.run(_streams(gate.port)), "", STREAMS, at_least=True)
         judge("the peak memory of its processes", _peak_mib(gate.unit.child.pid), " MiB", 500)
     server.kill()

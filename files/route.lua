@@ -1,12 +1,13 @@
 -- Chooses the servers for a request, and holds it while none of them is up. It changes nothing in the request.
 --
--- The collection writes ROUTES and STAYS above this text. ROUTES has, for each key's digest, a pool for each of its
--- `models`, one for `other` requests if all of its servers have the same model, and one of `all` of them.
+-- The collection writes ROUTES and STAYS above this text. ROUTES has, for each key's digest, a pool of `all` of its
+-- servers, that pool again for `other` requests if they have the same base model, and one for each of the further `models`.
 -- A pool has its backend's `name` and its `servers`.
 
 local QUOTE, BACKSLASH, OBJECT, ARRAY = ('"\\{['):byte(1, 4)
 local ESCAPES = { b = "\b", f = "\f", n = "\n", r = "\r", t = "\t" }
 local PREFIX = 256 -- the bytes of a bare prompt that stand for its conversation
+local LARGE = 1 << 20 -- our copy of a larger body is freed at once
 local LEAD = 32 -- the requests that a conversation's server may have beyond twice those of the idlest
 
 -- JSON. HAProxy's json_query gives up on a deep schema and on most escapes. These only find where values end.
@@ -112,10 +113,15 @@ local function read(txn)
   return short_string(body, top.model), response, topic and txn.c:crc32(topic)
 end
 
+-- A version's settings decide whether Lua gets a sample of yes or no as a number.
+local function yes(sample)
+  return sample == 1 or sample == true
+end
+
 local function up(txn, pool)
   local found = {}
   for _, server in ipairs(pool.servers) do
-    if txn.f:srv_is_up(pool.name .. "/" .. server) == 1 then found[#found + 1] = server end
+    if yes(txn.f:srv_is_up(pool.name .. "/" .. server)) then found[#found + 1] = server end
   end
   return found
 end
@@ -153,14 +159,18 @@ end
 
 core.register_action("route", { "http-req" }, function(txn)
   local routes = ROUTES[txn:get_var("txn.key")]
-  local model, response, topic = read(txn)
+  local model, response, topic
+  if next(routes.models) or STAYS or txn.sf:path():find("^/v1/responses") then
+    model, response, topic = read(txn)
+    if txn.f:req_body_len() > LARGE then collectgarbage() end
+  end
   if model == "" then model = nil end
   local pool = routes.models[model] or routes.other or (response and not model and routes.all)
   if not pool then return txn:set_var("txn.refusal", model and "unknown" or "unnamed") end
 
   -- After a reload, this process learns nothing more. The configuration then passes the request to its successor.
   local deadline = core.now().sec + WAIT
-  while txn.f:nbsrv(pool.name) < 2 and #up(txn, pool) == 0 and txn.f:stopping() == 0 do
+  while txn.f:nbsrv(pool.name) < 2 and #up(txn, pool) == 0 and not yes(txn.f:stopping()) do
     if core.now().sec >= deadline then return txn:set_var("txn.refusal", "down") end
     core.msleep(100)
   end

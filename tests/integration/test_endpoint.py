@@ -395,4 +395,4 @@ def test_a_haproxy_that_cannot_do_it_is_refused(tmp_path, described, said):
     (tmp_path / "haproxy").write_text(f"#!/bin/sh\necho '{described}'")
     (tmp_path / "haproxy").chmod(0o755)
     with pytest.raises(FleetError, match=said):
-        haproxy.version(str(tmp_path / "haproxy"))
+        haproxy.refuse_unfit(str(tmp_path / "haproxy"))

@@ -121,7 +121,7 @@ class _Unit:
     def start(self):
         running = haproxy.HAProxy(Store(f"{self.folder}/state"), "run", "")
         with open(self.folder / "log", "ab") as log:
-            argv = [*haproxy.command(), "-W", "-f", running.file]
+            argv = [haproxy.program(), "-W", "-f", running.file]
             self.child = subprocess.Popen(argv, stdout=log, stderr=log, start_new_session=True)
         assert processes.wait_until(running.stamp, 10, 0.01), self.log_tail(20, 0)
 

@@ -23,6 +23,7 @@ POLICIES = {
     "cache_aware": ("leastconn", "unless_busy"),
     "consistent_hash": ("leastconn", "always"),
 }
+CHECKED = " check inter 1s fastinter 200ms downinter 1s rise 1 fall 2 observe layer4 error-limit 1 on-error mark-down"
 # vLLM has routes that load code, change weights and pause the engine, also under /v1. So these are exact.
 API = (
     "/v1/completions /v1/completions/render /v1/completions/derender /inference/v1/generate /invocations",
@@ -89,7 +90,9 @@ class Configuration:
         cards = {card["id"]: card for member in members.values() for card in member.cards}
         pools = {model: self._pool(name for name in members if model in members[name].models) for model in cards}
         is_one_model = len({member.models[0] for member in members.values()}) <= 1
-        routes = {"models": pools, "all": self._pool(members), "other": self._pool(members) if is_one_model else None}
+        other = self._pool(members) if is_one_model else None
+        own = {model: pool for model, pool in pools.items() if pool != other}
+        routes = {"models": own, "all": self._pool(members), "other": other}
         if not cards:
             return routes, _refusal(503, "No server has answered the router yet.")
         listing = self._part(json.dumps({"object": "list", "data": list(cards.values())}, sort_keys=True), "json")
@@ -118,7 +121,6 @@ class Configuration:
   group {self.user}
   log stdout format raw daemon
   stats socket {run}/{CONTROL} mode 600 level admin expose-fd listeners
-  hard-stop-after {3 * settings.request_timeout}s
   max-spread-checks 100ms
   ssl-default-bind-options ssl-min-ver TLSv1.2
   # A body must fit, since its model may come last. Only the pages that are written take memory.
@@ -134,6 +136,8 @@ defaults
   timeout client {settings.request_timeout}s
   timeout server {settings.request_timeout}s
   option abortonclose
+  # Otherwise the pieces of a stream are gathered for up to 200 ms.
+  option http-no-delay
   # On a connection that is used again, a request that was lost cannot be told from one that was begun.
   option http-server-close
   retry-on conn-failure
@@ -154,9 +158,9 @@ frontend clients
   option disable-h2-upgrade
   option idle-close-on-response""",
             *(f"  acl api path {paths}" for paths in API),
+            *(f"  acl has_key var(txn.key) -m str {digest}" for digest in keyed or ["none"]),
             f"""\
   acl api path_reg '^/v1/responses/[A-Za-z0-9_-]+(/cancel)?$'
-  acl has_key var(txn.key) -m str {" ".join(keyed) or "none"}
   acl is_replaced stopping
   http-request allow if is_replaced
   http-request return status 204 hdr access-control-allow-origin * hdr access-control-allow-headers \
@@ -203,9 +207,7 @@ frontend metrics
             lines += [
                 f"\nbackend {name}\n  balance {balance}\n  option httpchk\n  http-check send meth GET uri /health",
                 "  use-server %[var(txn.server)] if { var(txn.server) -m found }",
-                *self._servers(
-                    members, " check inter 1s rise 1 fall 2 observe layer4 error-limit 1 on-error mark-down"
-                ),
+                *self._servers(members, CHECKED),
                 "  # If the last server refuses the connection, the request comes in again, and waits.",
                 f"  server again unix@{run}/again.sock backup",
             ]

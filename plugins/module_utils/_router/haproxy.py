@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Iterable
 
 from .._base import children, durable, processes
-from .._base.errors import FleetError, given, tail
+from .._base.errors import FleetError, tail
 from .._store.store import Store
 from .._supervisor import accounts, systemctl
 from . import configuration, roster
@@ -30,8 +30,7 @@ def program() -> str | None:
     return shutil.which("haproxy", path=os.pathsep.join([os.environ.get("PATH", ""), children.SYSTEM_PATH]))
 
 
-def version(path: str) -> tuple[int, int]:
-    """Refuses one that cannot be the router."""
+def refuse_unfit(path: str) -> None:
     described = children.run_checked([path, "-vv"], 30)
     found = re.search(r"version ((\d+)\.(\d+)\S*)", described)
     advice = "Install a newer package, or give vllm_router_host a host with Debian 12, Ubuntu 22.04 or later."
@@ -41,17 +40,10 @@ def version(path: str) -> tuple[int, int]:
     lacking = [name for name in ("LUA", "OPENSSL", "PROMEX") if not re.search(rf"\+{name}\b", described)]
     if lacking:
         raise FleetError(f"{path} was built without {' and '.join(lacking)}, which the router needs. {advice}")
-    return int(found[2]), int(found[3])
-
-
-def command() -> list[str]:
-    """Its shared pool keeps a few of the large buffers. Mapping them anew would double a request's cost."""
-    path = given(program())
-    return [path, *["-dMglobal"] * (version(path) >= (2, 6))]
 
 
 def advice(name: str, member: Member, why: str) -> str:
-    if member.trust and "handshake" in why:
+    if member.trust and "Layer6" in why:
         return (
             f"it cannot verify the certificate of {name} at {member.url}: {why}. If that has not expired, append its "
             "authority's certificate to ssl_certfile, or install that on the router's host."
@@ -78,7 +70,7 @@ StartLimitIntervalSec=0
 Type=notify
 SyslogIdentifier={self.name}
 RuntimeDirectory={self.name}
-ExecStart={" ".join(command())} -Ws -f {self.file}
+ExecStart={program()} -Ws -f {self.file}
 ExecReload=/bin/sh -c 'kill -USR2 $MAINPID'
 KillMode=mixed
 KillSignal=SIGUSR1

@@ -78,7 +78,7 @@ class Service:
         _refuse_port("vllm_router_metrics_", self.settings.metrics_listen, self.settings.metrics_port, held)
         program = haproxy.program()
         if program:
-            haproxy.version(program)
+            haproxy.refuse_unfit(program)
         return Outcome(False, lacks_haproxy=not program)
 
     def install(self, check_mode: bool) -> Outcome:
