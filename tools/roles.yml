@@ -326,7 +326,8 @@ vllm_server:
     vllm_upgrade_to:
       description: >-
         For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock or a site-packages
-        folder on the controller. A list can add other packages, as C(NAME==VERSION).
+        folder on the controller. A list can add other packages, as C(NAME==VERSION). C({image: NAME}) is read with the
+        controller's Docker or Podman.
       type: raw
     vllm_write_pins:
       description: Let the upgrade_check playbook add the new pins to your packs.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, ContextManager
 
 from ansible.module_utils.parsing.convert_bool import boolean
 
@@ -41,19 +42,22 @@ class ActionModule(NodeAction):
 
     def _review(self, sources: candidate.Sources) -> Review:
         """Once for all hosts that have the same packs."""
-        named = [sources.folders, sources.wheels, sources.downloads]
+        named = [sources.folders, sources.wheels, sources.downloads, sources.image]
         board = Board(f"upgrade-{digests.of_value(named)[:16]}")
 
         def work() -> Any:
             try:
-                with board.turn("candidate"):
-                    return codec.encode(
-                        review.review(self.bundle, candidate.obtain(sources, board.folder), board.folder)
-                    )
+                with board.turn("candidate"), self._candidate(sources, board.folder) as found:
+                    return codec.encode(review.review(self.bundle, found, board.folder))
             except OSError as error:
                 raise FleetError(f"The controller cannot unpack or read vllm_upgrade_to: {error}.") from error
 
         return codec.decode(Review, board.once(digests.of_value([self.bundle.packs, sources.locked]), work, attempts=1))
+
+    def _candidate(self, sources: candidate.Sources, home: Path) -> ContextManager[candidate.Candidate]:
+        if sources.image:
+            return candidate.in_image(self, sources.image, home)
+        return nullcontext(candidate.obtain(sources, home))
 
     def _write_pins(self, found: Review) -> list[str]:
         files: list[Path | None] = []

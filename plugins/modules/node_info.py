@@ -31,6 +31,10 @@ options:
       - E(COREX_HOME), E(CUDA_HOME) and E(CXX) in it name a CoreX folder, a CUDA toolkit and a C++ compiler.
     type: dict
     default: {}
+  image:
+    description: An image to observe in place of the node's install, as the role C(vllm_probe) passes it.
+    type: dict
+    version_added: 0.2.0
   gpu_timeout:
     description: Seconds that the GPUs' tool, such as C(ixsmi) or C(nvidia-smi), may take.
     type: float
@@ -154,6 +158,10 @@ node:
     toolchains:
       description: The installed compilers by toolchain, each with C(path), C(version) and C(error).
       type: dict
+    image:
+      description: The id of O(image). The paths of RV(node.roots) are then those of a copy on the node.
+      returned: with an image
+      type: str
     ninja:
       description: The path of the ninja that a build would find, or null.
       type: str
@@ -173,11 +181,13 @@ from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import conclude
 from ..module_utils._operations import preflight
-from ..module_utils._probe import node
+from ..module_utils._runtime import images, runtime
+from ..module_utils._store.store import Store
 
 
 def probe(options: dict[str, Any]) -> dict[str, Any]:
-    facts = node.observe(options["python"], options["env"], options["gpu_timeout"])
+    image = images.to_read(Store(options["state_dir"]), options["image"])
+    facts = runtime.observe(options["python"], options["env"], image, options["gpu_timeout"])
     model, args = preflight.model_and_args(facts, options["model"], options["args"])
     if options["preflight"]:
         preflight.refuse_unready(facts, model, args, options["env"], options["state_dir"])
@@ -189,6 +199,7 @@ def main() -> None:
         argument_spec={
             "python": {"type": "path"},
             "env": {"type": "dict", "default": {}},
+            "image": {"type": "dict"},
             "gpu_timeout": {"type": "float", "default": 20},
             "preflight": {"type": "bool", "default": False},
             "model": {"type": "str"},

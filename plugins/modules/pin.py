@@ -23,6 +23,9 @@ options:
   python:
     description: The interpreter whose packages are read. The default is the one that runs this module.
     type: path
+  image:
+    description: The image in which that interpreter is, as the role C(vllm_probe) has provided it.
+    type: dict
   model:
     description: The folder on the node that the packs' C(model:) targets are in.
     type: str
@@ -54,6 +57,7 @@ def main() -> None:
     spec = {
         **PACKS,
         "python": {"type": "path"},
+        "image": {"type": "dict"},
         "model": {"type": "str"},
         "trust_modified": {"type": "bool", "default": False},
     }

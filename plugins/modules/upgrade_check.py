@@ -23,6 +23,7 @@ options:
     description:
       - A version of vLLM, which pip downloads, or the path of a wheel, a lock or a site-packages folder.
       - A list can add other packages, as C(NAME==VERSION) or as paths.
+      - "C({image: NAME}) is read with the controller's Docker or Podman."
     type: raw
     required: true
   payload_ref:

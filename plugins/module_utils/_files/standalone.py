@@ -7,7 +7,10 @@ from typing import Any, Mapping
 
 from .._base import digests
 from .._base.errors import refuse
+from .._probe.platforms import service_environment
+from .._runtime import images
 from .._store import releases
+from .._store.store import Store
 from . import markers, report, views
 from .changes import Changes
 from .plan import Plan
@@ -47,7 +50,9 @@ def patch(options: Mapping[str, Any], check_mode: bool, with_diff: bool) -> dict
 
 
 def pins(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The originals that each pack's steps meet on this node."""
+    """The originals that each pack's steps meet on this node, or in an image."""
+    if image := images.to_read(Store(options["state_dir"]), options.get("image")):
+        options = {**options, "image": image, "roots": "active"}
     with open_session(options, SERVICE, _environment(options), read_only=True) as session:
         trusted = options["trust_modified"]
         plan = Plan(
@@ -76,7 +81,10 @@ def pins(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _environment(options: Mapping[str, Any]) -> dict[str, str]:
-    return {**os.environ, **{str(name): str(value) for name, value in options["env"].items()}}
+    return {
+        **(service_environment() if options.get("image") else os.environ),
+        **{str(name): str(value) for name, value in options["env"].items()},
+    }
 
 
 def _unrestorable(survey: InterpreterSurvey) -> list[str]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import select
 import signal
+import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Mapping, Optional
 
@@ -18,6 +20,7 @@ from .._probe import node
 from .._records.calls import Event, Expected, Log
 from .._records.phases import Phase
 from .._records.service import Act, Deploy, Stop
+from .._runtime import runtime
 from .._slot import events, history, holder, secrets, staged
 from .._slot.slot import Slot
 from .._store import releases
@@ -73,6 +76,11 @@ class Reading:
 def describe(visit: Visit, expected: Expected) -> Reading:
     slot = _slot_of(visit, expected)
     release = slot.kept_release(slot.service.release)
+    if release and release.image:
+        with suppress(FleetError):  # its engine may be down, which the server's health shows
+            facts = runtime.observe(expected.python, expected.env, release.image)
+            return replace(read(slot, [], visit.patience), facts=facts)
+        expected = replace(expected, python=sys.executable, env={})
     python = release.server.argv[0] if release and release.locked and release.server else ""
     # Where the environment is gone, the drift says so.
     facts = _facts(replace(expected, python=python) if os.path.exists(python) else expected)

@@ -46,13 +46,12 @@ _CHOOSES = re.compile(
 _scratch: list[tempfile.TemporaryDirectory[str]] = []  # each goes when the module ends
 
 
-def present(store: Store, asked: Mapping[str, Any], read_only: bool) -> Image:
-    """`asked` is vllm_runtime, for an image that the node has."""
-    engine = Engine.find(asked.get("engine"), store)
-    found = engine.inspect(asked["image"])
-    if found is None:
-        raise FleetError(f"{engine.name} on this node has no image {asked['image']}. Pull it, or deploy it first.")
-    return opened(store, engine, asked["image"], found["Id"], asked.get("options") or [], read_only)
+def to_read(store: Store, provided: Mapping[str, Any] | None) -> Image | None:
+    """For a module that changes nothing: the image that the runtime action has provided, if any."""
+    if not provided:
+        return None
+    engine = Engine.find(provided["engine"])
+    return opened(store, engine, provided["ref"], provided["id"], provided["options"], read_only=True)
 
 
 def opened(store: Store, engine: Engine, ref: str, image_id: str, options: Sequence[str], read_only: bool) -> Image:
@@ -140,7 +139,7 @@ def observe(image: Image, python: str | None, env: Mapping[str, Any], afresh: bo
     own = platforms.service_environment(platforms.default_environment(platforms.find_corex({}), {}))
     vendor, tool = node.gpu_tool(own)
     by_devices = next((platform for platform in containers.DEVICES if containers.devices(platform)), "cpu")
-    file = _memo(image, [python, wanted, not tool and processes.boot_id()])
+    file = _memo(image, [python, wanted, not tool and by_devices != "cpu" and processes.boot_id()])
     facts = _recall(file)
     if facts is None or (not tool and facts["platform"] != "cpu" and (afresh or _is_ailing(facts))):
         facts = ask(

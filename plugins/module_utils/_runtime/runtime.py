@@ -12,7 +12,7 @@ from typing import Any, Mapping, Sequence
 from .._base import children, paths
 from .._base.children import Account, Finished
 from .._base.errors import refuse
-from .._probe import node, platforms
+from .._probe import gpus, node, platforms
 from .._probe.installs import Installs
 from .._records.image import Image
 from .._records.release import Release
@@ -134,10 +134,12 @@ def of_release(release: Release, python: str) -> Runtime:
     return of(python, release.env, release.image, release.platform)
 
 
-def observe(python: str | None, env: Mapping[str, Any], image: Image | None = None) -> dict[str, Any]:
+def observe(
+    python: str | None, env: Mapping[str, Any], image: Image | None = None, gpu_deadline: float = gpus.DEADLINE
+) -> dict[str, Any]:
     """The node's facts. The folder of their vLLM can be read."""
     if image is None:
-        return node.observe(python, env)
+        return node.observe(python, env, gpu_deadline)
     facts = images.observe(image, python, env)
     runtime = of(facts["python"]["executable"], platforms.service_environment(facts["env"], env), image)
     for root in runtime.find("vllm")[:1]:

@@ -7,8 +7,9 @@ import re
 import venv
 import zipfile
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Callable, Collection, Iterator, NamedTuple
+from typing import Callable, Collection, Iterator, NamedTuple, cast
 
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
@@ -17,11 +18,18 @@ from ...module_utils._base import children
 from ...module_utils._base.errors import FleetError
 from ...module_utils._files import wheels
 from ...module_utils._probe.platforms import service_environment
+from ...module_utils._runtime import images, pulling, runtime
+from ...module_utils._runtime.pulling import Verb
 from ...module_utils._runtime.runtime import Runtime
-from .._supply import lock, pips
+from ...module_utils._store.store import Store
+from .._supply import lock, pips, runtimes
+from .._supply.transfer import Line
 
 DOWNLOAD_TIMEOUT = 3600
-_FORMS = 'Give a version in quotes, such as "0.36.0", or the path of a wheel, a lock or a site-packages folder.'
+_FORMS = (
+    'Give a version in quotes, such as "0.36.0", the path of a wheel, a lock or a site-packages folder, or '
+    "`{image: NAME}`."
+)
 # The nodes' wheels, whatever the controller is.
 _PLATFORMS = ["linux", "manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{n}" for n in range(5, 60))]
 _NODES = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
@@ -43,7 +51,8 @@ class Sources:
         self._find, self._wanted = find, set(map(canonicalize_name, wanted))
         if given in (None, "", []):
             raise FleetError(f"vllm_upgrade_to is not set. {_FORMS}")
-        for entry in given if isinstance(given, list) else [given]:
+        self.image = given if isinstance(given, dict) and "image" in given else None
+        for entry in [] if self.image else given if isinstance(given, list) else [given]:
             self._add(entry["lock"] if isinstance(entry, dict) and "lock" in entry else entry)
 
     def _add(self, entry: object) -> None:
@@ -79,6 +88,32 @@ class Sources:
             if package.applies_to(_NODES):
                 self.locked[package.name] = package.version
                 yield from [package.line] if package.name in self._wanted else []
+
+
+@contextmanager
+def in_image(line: Line, given: object, home: Path) -> Iterator[Candidate]:
+    """With the controller's own engine. An image that is pulled for this is deleted afterwards."""
+    store = Store(str(home / "state"))
+    wanted = cast(runtimes.InImage, runtimes.of(line, given, store.folder, None))
+    try:
+        depot = pulling.Depot(store, wanted.wanted, wanted.login)
+        found = depot.step(Verb.LOOK, "", read_only=False).found
+        while found is None:
+            line.say(f"image: pulling {wanted.wanted.image}")
+            found = depot.step(Verb.PULL, "", read_only=False).found
+        # Its options are for the nodes' hardware.
+        image = images.opened(store, depot.engine, wanted.wanted.image, found.id, [], read_only=False)
+        facts = runtime.observe(None, {}, image)
+    except FleetError as error:
+        raise FleetError(
+            f"vllm_upgrade_to names an image, so the controller is the node that reads it. {error}"
+        ) from error
+    try:
+        if not facts["packages"]["vllm"]:
+            raise FleetError(f"The python3 of {image.ref} finds no vLLM with its metadata. Name another image.")
+        yield Candidate(runtime.of(facts["python"]["executable"], service_environment(facts["env"]), image), {})
+    finally:
+        pulling.collect(store, ())
 
 
 def obtain(sources: Sources, home: Path) -> Candidate:

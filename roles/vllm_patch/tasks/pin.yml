@@ -3,6 +3,7 @@
   fleetops.vllm.pin:
     packs: "{{ vllm_packs }}"
     python: "{{ vllm_probe.node.python.executable }}"
+    image: "{{ vllm_probe_runtime.image | default(omit) }}"
     env: "{{ vllm_probe.env }}"
     roots: "{{ vllm_roots }}"
     model: "{{ vllm_model or vllm_probe.command.model | default(none) }}"

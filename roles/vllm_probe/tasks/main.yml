@@ -7,6 +7,7 @@
 - name: Probe the node
   fleetops.vllm.node_info:
     python: "{{ vllm_probe_runtime.python | default(vllm_python) | default(omit, true) }}"
+    image: "{{ vllm_probe_runtime.image | default(omit) }}"
     env: "{{ vllm_env }}"
     command: "{{ vllm_command }}"
     state_dir: "{{ vllm_state_dir }}"
