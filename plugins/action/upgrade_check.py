@@ -6,8 +6,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ContextManager
 
-from ansible.module_utils.parsing.convert_bool import boolean
-
 from ..module_utils._base import digests
 from ..module_utils._base.errors import FleetError
 from ..module_utils._store import codec
@@ -22,15 +20,12 @@ class ActionModule(NodeAction):
     """Never connects to its host, and reads only that host's variables."""
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        packs, __ = refs.choose(args.get("packs"), args.get("payload_ref"), None)
+        variables = self.variables
+        packs, __ = refs.choose(variables["vllm_packs"], variables["vllm_payload_ref"], None)
         self.bundle = loader.load(packs, self.find, lambda path: templates.render(self, path))
-        sources = candidate.Sources(args.get("to"), self.find, review.packages_read(self.bundle.packs))
-        try:
-            writes_pins = boolean(args.get("write_pins", False))
-        except TypeError as error:
-            raise FleetError(f"vllm_write_pins is {args['write_pins']!r}. Give true or false.") from error
+        sources = candidate.Sources(variables["vllm_upgrade_to"], self.find, review.packages_read(self.bundle.packs))
         found = self._review(sources)
-        written = self._write_pins(found) if writes_pins else []
+        written = self._write_pins(found) if variables["vllm_write_pins"] else []
 
         verdicts = {finding.verdict for finding in found.findings}
         needs_work = verdicts & {Verdict.NEW_PINS, Verdict.UPSTREAM}

@@ -17,7 +17,7 @@ SCRIPT = r"""#!/bin/bash
 set -eo pipefail
 cd /workspace/qwen3_6_scripts
 vllm=/usr/local/corex/lib/python3/dist-packages/vllm
-test "$(ls /sys/class/net)" = lo
+test "$(wc -l < /proc/net/route)" -le 1
 pip install --quiet -i https://index.invalid/simple transformers==4.55.3
 mkdir -p $vllm/model_executor/models
 touch $vllm/_custom_ops.py $vllm/model_executor/models/qwen3_5.py
