@@ -1,6 +1,6 @@
 ---
 - name: Fetch the other vLLM, and try each step on the controller
-  fleetops.vllm.upgrade_check:
+  fleetops.vllm.upgrade_check: {}
   register: vllm_server_upgrade
 
 - name: Note the result

@@ -62,6 +62,7 @@ def test_the_script_and_a_kernel_reach_the_server_at_the_images_own_paths(fleet,
     files = {"qwen3_6_scripts/patch_ops.sh": SCRIPT, "ex_engine/gdn.cpp": EXTENSION, "ex_engine/notes.txt": "ours"}
     checkout = write_files(tmp_path / "checkout", files)
     newer = {"transformers/__init__.py": '__version__ = "4.55.3"\n', "transformers/models/__init__.py": ""}
+    newer["transformers-4.55.3.dist-info/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     write_wheel(checkout / "qwen3_6_scripts/wheels", "transformers", "4.55.3", newer)
     kernel = {"name": "warp", "sources": ["warp.cu"], "dest": "vllm/warp.so", "load": "library"}
     own = write_files(

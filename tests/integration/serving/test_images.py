@@ -122,6 +122,7 @@ def test_neither_a_kill_of_the_launcher_nor_a_restart_of_the_engine_loses_the_se
     assert not node.listens()
 
 
+@pytest.mark.parametrize("engine", ["docker"], indirect=True)
 def test_the_watchdog_status_and_a_file_of_the_image_work_as_on_the_node(fleet, engine):
     node = fleet.node
     node.variables.update(vllm_hang_timeout=2, vllm_args={"chat_template": "/vllm-workspace/chat.jinja"})
@@ -138,6 +139,7 @@ def test_the_watchdog_status_and_a_file_of_the_image_work_as_on_the_node(fleet, 
     assert len(engine.containers()) == 1
 
 
+@pytest.mark.parametrize("engine", ["docker"], indirect=True)
 def test_pins_and_an_upgrade_are_read_from_the_image(fleet_of, engine, image, tmp_path):
     """Through ansible-playbook, and so under the oldest Python."""
     fleet = fleet_of(1)
