@@ -205,8 +205,9 @@ argument_specs:
           It is a text.
         type: raw
       vllm_upgrade_to:
-        description: For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
-          or a site-packages folder on the controller. A list can add other packages, as C(NAME==VERSION).
+        description: 'For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
+          or a site-packages folder on the controller. A list can add other packages, as C(NAME==VERSION). C({image:
+          NAME}) is read with the controller''s Docker or Podman.'
         type: raw
       vllm_write_pins:
         description: Let the upgrade_check playbook add the new pins to your packs. It is true or false.
