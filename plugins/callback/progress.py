@@ -30,12 +30,14 @@ from ..plugin_utils._actions.action import SEE_RESULT
 
 PLUMBING = ("include_tasks", "set_stats", "validate_argument_spec", "rollout", "model")
 HEADED = ("begin", "switch", "list")  # the steps that print lines of progress
+HEADED_FOR_ENDS = ("begin", "stop_head")
 
 
 class CallbackModule(Default):
     CALLBACK_VERSION = 2.0
     CALLBACK_TYPE = "stdout"
     CALLBACK_NAME = "fleetops.vllm.progress"
+    _verb = ""
 
     def _is_plumbing(self, task: Any) -> bool:
         role = task._role.get_name() if task._role else ""
@@ -47,7 +49,9 @@ class CallbackModule(Default):
             super().v2_playbook_on_task_start(task, is_conditional)
             return
         self._last_task_name = task.name
-        if task.action.startswith("fleetops.vllm.") and task.args.get("step", "begin") in HEADED:
+        self._verb = task.args.get("verb", self._verb)
+        headed = HEADED_FOR_ENDS if self._verb in ("stop", "remove") else HEADED
+        if task.action.startswith("fleetops.vllm.") and task.args.get("step", "begin") in headed:
             self._print_task_banner(task)
 
     def v2_runner_on_ok(self, result: Any) -> None:

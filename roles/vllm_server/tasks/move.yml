@@ -14,7 +14,7 @@
   vars:
     vllm_server_hook: "{{ vllm_before_drain_tasks }}"
 
-- name: Drain and stop a head whose ranks follow, or that is not to start again
+- name: Drain and stop the server, where that is a step of its own
   fleetops.vllm.rollout:
     step: stop_head
 
