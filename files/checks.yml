@@ -1,7 +1,9 @@
 ---
 # The checks that ship. docs/verify.md describes the format.
 
-default: [models, known_answer, no_garbage, streaming, embedding, reranking, api_key]
+default:
+  [models, known_answer, no_garbage, streaming, embedding, reranking, api_key,
+   chats, answer_ends, stop_strings, token_counts, json_schemas, tools, thinking, images, audio, adapters, transcripts]
 
 forbid_log:
   - EngineDeadError
@@ -105,6 +107,41 @@ checks:
     request: {path: /v1/models, auth: false}
     expect:
       - status == `401`
+
+  # These follow the release: the node tries each where the flags or the model offer it. `speech` sends speech.wav along.
+  - name: chats
+    description: The template passes a question on, a stream equals the plain answer, and no tokenizer's mark shows.
+    feature: true
+  - name: answer_ends
+    description: An answer ends where the model ends it.
+    feature: true
+  - name: stop_strings
+    description: An answer ends before a stop string.
+    feature: true
+  - name: token_counts
+    description: "`max_tokens` holds, and `usage` is right."
+    feature: true
+  - name: json_schemas
+    description: An answer fits the schema of its `response_format`.
+    feature: true
+  - name: tools
+    description: With `enable_auto_tool_choice`, a call arrives as a call, with arguments that fit.
+    feature: true
+  - name: thinking
+    description: With a `reasoning_parser`, thinking is kept out of the answer.
+    feature: true
+  - name: images
+    description: A model that sees takes an image.
+    feature: true
+  - name: audio
+    description: A model that hears takes speech in a chat.
+    feature: speech
+  - name: adapters
+    description: Each LoRA adapter answers, and does not predict real text far worse than the model alone.
+    feature: true
+  - name: transcripts
+    description: A server that only transcribes writes down a spoken sentence.
+    feature: speech
 
   - name: chat
     description: The chat template works, and the model answers through it.

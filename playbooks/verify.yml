@@ -4,6 +4,8 @@
   gather_facts: false
   tasks:
     - name: Verify the server
+      vars:
+        vllm_server_reports: true
       block:
         - name: Verify the server
           ansible.builtin.import_role:

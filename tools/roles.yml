@@ -376,7 +376,7 @@ vllm_health:
     vllm_checks:
       description: >-
         Shipped checks' names, and checks of your own. C(default) stands for the set that suits any model.
-        The packs' checks always run too. New checks verify the running server again, and restart nothing.
+        C(-NAME) takes one out. The packs' checks always run too. New checks verify the running server again, and restart nothing.
       type: names
       default: [default]
     vllm_forbid_log:
@@ -414,6 +414,15 @@ vllm_health:
       description: The largest difference that passes. The default follows the dtype and the last good release's noise.
       type: float
       min: 0
+    vllm_reference:
+      description: >-
+        A file of trusted answers on the controller, which every new release must match. The C(record) playbook writes it.
+      type: str
+    vllm_record_from:
+      description: >-
+        For C(record), an OpenAI-compatible address to ask in place of a node, or a mapping with its C(url), C(model) and
+        C(key).
+      type: raw
     vllm_expect_change:
       description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
       type: bool

@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
-from ..module_utils._base.errors import given
+from ..module_utils._base.errors import FleetError, refuse
 from ..module_utils._store import codec
-from ..module_utils._verify.examination import Findings
-from ..plugin_utils._actions.action import NodeAction
-from ..plugin_utils._inputs import libraries, settings
-from ..plugin_utils._judge import verification
-from ..plugin_utils._packs import checks
+from ..module_utils._verify.agreement import Agreement
+from ..plugin_utils._actions.health_action import HealthAction
+from ..plugin_utils._inputs import declared
+from ..plugin_utils._judge import references
+from ..plugin_utils._judge.verification import Trusted
 
 
-class ActionModule(NodeAction):
-    module = "health"
-
+class ActionModule(HealthAction):
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
-        libraries.require("jmespath")
-        args = {**args, "agreement": settings.value_of("agreement", args.get("agreement", True)).value}
-        chosen = None if args.get("checks") is None else checks.resolve(args["checks"])
-        began, first = time.monotonic(), self.call({**args, "step": "wait", "checks": None})
-        findings, limits = codec.decode(Findings, first["findings"]), codec.decode(verification.Limits, first["limits"])
-        asked = verification.choose(given(findings.brief), chosen)
-        warnings: list[object] = []
-
-        def ask(pid: int | None, timeout: float) -> Findings:
-            answer = self.call({**args, "step": "ask", "checks": asked, "pid": pid, "ready_timeout": timeout})
-            warnings.extend(answer.get("warnings", []))
-            return codec.decode(Findings, answer["findings"])
-
-        if findings.ready:
-            findings = ask(findings.pid, limits.ready_timeout)
-        findings = verification.wait(findings, ask, self.say, began, limits.ready_timeout)
-        passed = verification.conclude(findings, asked, limits)
+        step = args.pop("step", None)
+        peers = references.Peers(self.host, self.task_vars.get("ansible_play_hosts_all"), "verify")
+        if step == "compare":
+            return self._compare(peers, dict(self.task_vars["vllm_health_result"]))
+        options = self.options_of_the_inventory() if step else self.options_of_the_task(args)
+        for name in ("agreement", "agreement_limit"):
+            variable = declared.variables()[f"vllm_{name}"]
+            options[name] = variable.typed(options.get(name, variable.default))
+        file = references.chosen(options.pop("reference", None), bool(options["agreement"]), self.find)
+        peers.forget()
+        try:
+            findings, passed = self.verify(options, Trusted(file, limit=options["agreement_limit"]))
+        except FleetError as error:
+            if step and error.details.get("stopped"):
+                return {"changed": False, "note": {"result": "skipped", "summary": str(error)}}
+            raise
+        if findings.numbers:
+            peers.add(findings.numbers)
         measured = {"speed": findings.speed, "agreement": codec.encode(findings.agreement)}
-        return {"changed": False, "release": findings.release, "passed": passed, "warnings": warnings, **measured}
+        return {"changed": False, "release": findings.release, "passed": passed, "warnings": self.warnings, **measured}
+
+    def _compare(self, peers: references.Peers, result: dict[str, Any]) -> dict[str, Any]:
+        """Once every node has answered."""
+        own = peers.own()
+        if own:
+            found = codec.decode(Agreement, result["agreement"])
+            problems = peers.against(own, found, self.variables["vllm_agreement_limit"])
+            refuse(f"Release {result['release']} failed verification:", problems)
+            result["agreement"] = codec.encode(found)
+        return {
+            name: result[name]
+            for name in ("changed", "note", "release", "passed", "speed", "agreement")
+            if name in result
+        }

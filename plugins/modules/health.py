@@ -54,10 +54,16 @@ options:
     description: Report a difference from the last good release, and do not fail on it.
     type: bool
     default: false
-  step:
-    description: Set by the action plugin, which calls the node to learn its checks, and then to ask. Leave it unset.
+  reference:
+    description: A file of trusted answers on the controller, as the C(record) playbook writes it. They must match.
     type: str
-    choices: [wait, ask]
+  step:
+    description: Set by the role, whose variables then stand for the other options. Leave it unset.
+    type: str
+    choices: [ask, compare]
+  questions:
+    description: Set by the action plugin, which calls the node to learn its checks, and then to ask. Leave it unset.
+    type: dict
 """
 
 EXAMPLES = r"""
@@ -90,7 +96,9 @@ speed:
   returned: success
   type: dict
 agreement:
-  description: The C(sizes) of the differences by probe, the C(limit), and C(notes) on what was accepted or left out.
+  description:
+    - What C(works) for clients, what was C(not_shown), and whose answers it C(matches).
+    - The C(sizes) of the differences by probe, the C(limit), C(notes) on what was accepted or left out, and C(seconds).
   returned: success
   type: dict
 problems:
@@ -104,6 +112,7 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils._base.errors import FleetError
 from ..module_utils._base.module import PATIENCE, SECRETS, STATE_DIR, conclude
 from ..module_utils._engine.traits import API_KEY
 from ..module_utils._slot import secrets
@@ -112,18 +121,19 @@ from ..module_utils._store import codec
 from ..module_utils._store.store import Store
 from ..module_utils._verify.examination import Examination, Questions
 
-LIMITS = ("ready_timeout", "request_timeout", "min_tokens_per_second", "max_slowdown")
-
 
 def examine(options: dict[str, Any]) -> dict[str, Any]:
     wanted = {"expect_change": options["expect_change"], "limit": options["agreement_limit"]}
-    checks = options["checks"] if options["step"] == "ask" else None
     probing = {"agreement": wanted if options["agreement"] else None, "is_serial": options["agreement"] == "serial"}
-    questions = codec.decode(Questions, {**options, "checks": checks, **probing})
-    todays = secrets.unseal(options["secrets"])
-    examination = Examination(Slot(Store(options["state_dir"])), questions, todays, todays.get(API_KEY))
-    findings, limits = codec.encode(examination.run()), {name: options[name] for name in LIMITS}
-    return {"changed": False, "findings": findings, "limits": limits, "warnings": examination.warnings}
+    questions = codec.decode(Questions, options["questions"] or {**options, "checks": None, **probing})
+    todays, slot = secrets.unseal(options["secrets"]), Slot(Store(options["state_dir"]))
+    if slot.service.stop:
+        raise FleetError(
+            f"{slot.service.stop.who} has stopped the server. The start playbook brings it back.", stopped=True
+        )
+    examination = Examination(slot, questions, todays, todays.get(API_KEY))
+    found = {"findings": codec.encode(examination.run()), "warnings": examination.warnings}
+    return {"changed": False, **found, "questions": None if options["questions"] else codec.encode(questions)}
 
 
 def main() -> None:
@@ -139,7 +149,9 @@ def main() -> None:
         "agreement": {"type": "raw", "default": True},
         "agreement_limit": {"type": "float"},
         "expect_change": {"type": "bool", "default": False},
-        "step": {"type": "str", "choices": ["wait", "ask"]},
+        "reference": {"type": "str"},
+        "step": {"type": "str", "choices": ["ask", "compare"]},
+        "questions": {"type": "dict"},
     }
     module = AnsibleModule(spec, supports_check_mode=True)
     conclude(module, lambda: examine(module.params))

@@ -14,11 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.client import Client
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify import numerics
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify.agreement import Probes, Wanted
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify.asking import Asker
 
-from tests.support import altered
+from tests.support import altered, probed
 from tests.support.fleet import free_port, wait_for
 from tests.support.gpu_node import PACKS
 from tests.support.trees import patched_site
@@ -81,9 +78,8 @@ class Server:
 
     def probe(self, name, old=None):
         self.switch.write_text(name)
-        known = numerics.of(str(MODEL), None, {"dtype": self.dtype}, "nvidia")
-        probes = Probes(Asker(self.client, {}, 120), known, old, Wanted())
-        found = probes.run(CONTEXT, has_gpu=True)
+        probes = probed.probe(self.client, MODEL, {"dtype": self.dtype}, old, has_gpu=True, features=())
+        found = probes.found
         failed = re.findall(r"The probe '(.*?)' failed", "\n".join(found.problems))
         print(f"{self.dtype} {name}: limit {found.limit:g}, {found.sizes}, failed {failed}, {found.notes}\n", end="")
         return SimpleNamespace(name=name, dtype=self.dtype, own=probes.own, found=found, failed=failed)
@@ -125,5 +121,5 @@ def test_a_wrong_release_fails(runs, dtype, name):
 @pytest.mark.parametrize("name", HARMLESS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_harmless_release_agrees(runs, dtype, name):
-    verdicts = [(run.found.problems, run.found.agrees_with) for run in named(runs, dtype, name)]
-    assert verdicts == [([], "the last good release")] * RUNS
+    verdicts = [(run.found.problems, run.found.matches) for run in named(runs, dtype, name)]
+    assert verdicts == [([], ["the last good release"])] * RUNS

@@ -19,7 +19,9 @@ from tests.support.fleet import free_port, is_alive, wait_for
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     demo = Demo(tmp_path_factory.mktemp("demo"), free_port())
-    assert demo.play("deploy", vllm_label="right")["summary"].endswith("It agrees with itself")
+    assert demo.play("deploy", vllm_label="right")["summary"].endswith(
+        "It repeats its own answers, and had no others to be compared with"
+    )
     yield demo
     demo.play("remove")
 

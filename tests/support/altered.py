@@ -84,4 +84,6 @@ class Demo:
 
     def expect_agreement(self, name, **variables):
         node = self.play("deploy", name, HARMLESS_FLAGS.get(name), **variables)
-        assert node["result"] == "deployed" and node["summary"].endswith("agrees with the last good release"), node
+        assert node["result"] == "deployed" and node["summary"].endswith(
+            "Its answers match those of the last good release"
+        ), node

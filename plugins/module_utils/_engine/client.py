@@ -15,10 +15,15 @@ from .._base.errors import FleetError
 from .._records.release import Server
 
 MAX_BYTES = 16 << 20
+_BOUNDARY = "fleetops-vllm-7d1c0a52e96b"
 
 
 class NoAnswer(FleetError):
     """The connection failed, or the deadline passed."""
+
+
+class Refused(FleetError):
+    """The server does not take the key."""
 
 
 class NoModel(FleetError):
@@ -41,8 +46,9 @@ class Client:
     def send(self, request: Mapping[str, Any], timeout: float) -> dict[str, Any]:
         """The answer as checks see it: status, body, text, events, done, seconds, and each event's time."""
         began = time.monotonic()
-        payload = self._payload(request)
-        headers = {"Content-Type": "application/json"} if payload is not None else {}
+        payload = self._form(request) if "sound" in request else self._payload(request)
+        kind = f"multipart/form-data; boundary={_BOUNDARY}" if "sound" in request else "application/json"
+        headers = {"Content-Type": kind} if payload is not None else {}
         if self.key and request.get("auth", True):
             headers["Authorization"] = f"Bearer {self.key}"
         method = request.get("method") or ("GET" if payload is None else "POST")
@@ -60,15 +66,16 @@ class Client:
         return {"status": response.status, "seconds": time.monotonic() - began, **_decode(pieces, is_stream)}
 
     def model_card(self, timeout: float) -> dict[str, Any]:
-        """What /v1/models says of the first model."""
+        """What /v1/models says of the first model, with the names of its `adapters`."""
         answer = self.send({"path": "/v1/models"}, timeout)
         if answer["status"] in (401, 403):
-            raise FleetError(
+            raise Refused(
                 f"Authentication failed: the server refuses the key ({answer['status']}). Check vllm_api_key."
             )
         try:
-            return {**answer["body"]["data"][0], "id": str(answer["body"]["data"][0]["id"])}
-        except (TypeError, LookupError):
+            first, *others = answer["body"]["data"]
+            return {**first, "id": str(first["id"]), "adapters": [each["id"] for each in others if each.get("parent")]}
+        except (TypeError, LookupError, ValueError, AttributeError):
             raise NoModel(f"/v1/models names no model. It answered {answer['status']}: {answer['body']}") from None
 
     def is_healthy(self, timeout: float) -> bool:
@@ -84,6 +91,16 @@ class Client:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return http.client.HTTPSConnection(self.host, self.port, timeout=timeout, context=context)
+
+    def _form(self, request: Mapping[str, Any]) -> bytes:
+        """The body's fields, and the bytes of a WAV file."""
+        parts = {f'"{name}"': str(value).encode() for name, value in {"model": self.model, **request["body"]}.items()}
+        parts['"file"; filename="sound.wav"\r\nContent-Type: audio/wav'] = request["sound"]
+        heads = (f"--{_BOUNDARY}\r\nContent-Disposition: form-data; name={name}\r\n\r\n".encode() for name in parts)
+        return (
+            b"".join(head + data + b"\r\n" for head, data in zip(heads, parts.values()))
+            + f"--{_BOUNDARY}--\r\n".encode()
+        )
 
     def _payload(self, request: Mapping[str, Any]) -> bytes | None:
         if "body" in request:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Dict, Iterator, Optional
+from typing import Dict, Iterator, List, Optional
 
 from .._base.blanking import Blanker
 from .._base.errors import FleetError
@@ -13,9 +13,11 @@ from .._records.calls import Watch
 from .._records.service import Intent
 from .._slot import holder, secrets, staged
 from .._slot.slot import Slot
-from .._verify import checks, snapshot
+from .._verify import baseline, checks, reference, snapshot
+from .._verify.baseline import Answers
 from .._verify.examination import Examination, Findings, Questions, log_tail
 from .._verify.load import Load
+from .._verify.reference import Fingerprint
 from .._verify.snapshot import Health, Snapshot
 from . import retention, status
 from .visit import Visit
@@ -47,6 +49,19 @@ def rechecked(visit: Visit, release: str, has_passed: bool) -> None:
 def endure(visit: Visit, questions: Questions, load: Load) -> Dict[str, float]:
     with visit.attending(), _examining(visit, questions) as examination:
         return examination.endure(load)
+
+
+def known_answers(visit: Visit) -> Optional[Answers]:
+    return baseline.in_service(Slot(visit.store))
+
+
+def unlike_reference(visit: Visit, release: str, expected: Fingerprint) -> List[str]:
+    """Why a reference is not for the model of a staged release."""
+    found = staged.load(Slot(visit.store), release, Intent.DEPLOY).release
+    flags = found.server.args if found.server else None
+    return (
+        [] if flags is None else list(reference.mismatches(expected, baseline.model_folder(visit.store, found), flags))
+    )
 
 
 def accept(visit: Visit, watch: Watch) -> None:

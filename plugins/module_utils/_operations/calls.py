@@ -55,6 +55,7 @@ OPERATIONS: list[Callable[..., object]] = [
     *(stopping.stage_stop, stopping.stop, removal.stage_removal, removal.remove),
     *(borrowing.hold, switch.leave, switch.switch),
     *(acceptance.examine, acceptance.endure, acceptance.recheck, acceptance.rechecked),
+    *(acceptance.known_answers, acceptance.unlike_reference),
     *(acceptance.accept, acceptance.settle, acceptance.close),
 ]
 

@@ -13,7 +13,7 @@ from .._engine.traits import API_KEY
 from .._files.changes import Changes, base_changes
 from .._files.survey import SERVICE, Survey
 from .._launcher import draining, launcher_files
-from .._records.calls import Switch
+from .._records.calls import Inquiry, Switch
 from .._records.phases import Phase
 from .._records.service import Attempt, Intent
 from .._slot import reserve, secrets, staged
@@ -23,7 +23,7 @@ from .._store import releases
 from .._store.blobs import Blobs
 from .._supervisor import accounts
 from .._supervisor.registry import serves
-from .._verify import baseline, exposure
+from .._verify import exposure, old_server
 from .._verify.examination import Findings, Questions
 from . import acceptance, as_found, models, obstacles, rehearsal, retention, revert, todo
 from .visit import Visit
@@ -166,18 +166,18 @@ class _Switching:
         if as_found.is_needed(self.slot, self.changes.survey, self.entry.hand_started):
             as_found.record(self.slot, self.changes, self.release, self.entry.hand_started)
             self.changes = self._changes()
-        if self.asked.baseline_timeout and serves(self.server):
-            self._ask_old_server()
+        if self.asked.inquiry and serves(self.server):
+            self._ask_old_server(self.asked.inquiry)
 
-    def _ask_old_server(self) -> None:
+    def _ask_old_server(self, inquiry: Inquiry) -> None:
         slot, good, old = self.slot, self.slot.service.last_good, self.slot.supervisor
-        if not (old and good and good == slot.service.release != self.release.id) or baseline.load(self.store, good):
+        if not (old and good and good == slot.service.release != self.release.id):
             return
         if not ports.listeners(old.server.host, old.server.port) or any(map(processes.is_frozen, old.members())):
             return
-        release, key, timeout = slot.release(good), _key_in_use(self.visit, slot), self.asked.baseline_timeout
+        release, key = slot.release(good), _key_in_use(self.visit, slot)
         if release.server:  # it has none if it only stands for the files of a vendor's upgrade
-            self.visit.said.warnings += baseline.ask_old_server(self.store, release, old.server, key, timeout)
+            old_server.ask(slot, release, old.server, key, self.release, inquiry)
 
     def _stage_the_rest(self) -> Switched:
         rest = replace(self.entry, hand_started=None, takes_back=TakesBack(), urgent=True)

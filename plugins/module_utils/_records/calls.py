@@ -90,6 +90,24 @@ class Revert:
 
 
 @dataclass(frozen=True)
+class Line:
+    """Of vllm_load's file."""
+
+    number: int
+    path: str
+    body: Dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """For an old server whose answers are not known."""
+
+    timeout: float  # for each of its numbers, its features and the lines
+    expect_change: bool = False
+    lines: List[Line] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Switch:
     release: str
     act: Act
@@ -98,7 +116,7 @@ class Switch:
     drain_timeout: float = 0
     self_test_timeout: float = 600
     token: str = ""
-    baseline_timeout: float = 120  # for asking an old server whose answers are not known. 0 does not ask.
+    inquiry: Optional[Inquiry] = None
     only_stops: bool = False  # a head stops before the other ranks switch, and a further call does the rest
 
 

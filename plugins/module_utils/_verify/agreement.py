@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence
+from functools import partial
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
-from .._base.errors import FleetError, given
+from .._base.errors import FleetError
 from .._engine.tasks import Task
-from .._records.release import Release
-from .._slot.slot import Slot
-from . import baseline, checks, sampler, samples, texts
+from . import baseline, features, pooled, sampler, samples, texts
 from .asking import Asker, Broken, Declined, Unsuitable
-from .baseline import CHAT, CHAT_ODDS, ODDS, Baseline, key
-from .numerics import Numerics
+from .baseline import CHAT, CHAT_ODDS, FIXED, ODDS, VECTORS, Baseline, key
+from .features import Feature, Features, Finding, Subject
 from .samples import Gap, Sample
 
 LONG_TOKENS = 28
@@ -29,93 +27,214 @@ LAST_GOOD = "the last good release"
 # Past 8,192 tokens, where vLLM changes its attention kernel and splits a prefill. A CPU needs seconds for far fewer.
 LONGEST, LONGEST_ON_CPU = 9000, 1400
 _TASK_FLAGS = ("task", "runner", "convert")  # which put a model to another use
+LONG = "a long prompt"
+IF_MEANT = "If that is meant, deploy with vllm_expect_change=true."
 
 
 @dataclass(frozen=True)
 class Wanted:
     expect_change: bool = False
     limit: Optional[float] = None
-    is_gentle: bool = False  # for a server in service, which gets no batch, long prompt or cached prefix
+    ledger_lines: int = 0  # of a reference's long prompt
 
 
 @dataclass
 class Agreement:
     sizes: Dict[str, float] = field(default_factory=dict)  # by probe
     limit: Optional[float] = None
-    agrees_with: str = ""
+    works: List[str] = field(default_factory=list)  # the features that were shown
+    not_shown: List[str] = field(default_factory=list)
+    matches: List[str] = field(default_factory=list)  # whose answers
     notes: List[str] = field(default_factory=list)  # what differs and is accepted, and what was not compared
     problems: List[str] = field(default_factory=list)
+    seconds: Dict[str, float] = field(default_factory=dict)  # by step
+
+    @property
+    def sentences(self) -> list[str]:
+        """For the report."""
+        lists = {"Works for clients": self.works, "Could not be shown": self.not_shown}
+        said = [f"{what}: {', '.join(names)}" for what, names in lists.items() if names]
+        if self.matches:
+            said.append(f"Its answers match those of {' and of '.join(self.matches)}")
+        elif self.sizes and FIXED not in self.sizes and VECTORS not in self.sizes:
+            said.append("It repeats its own answers, and had no others to be compared with")
+        return said + self.notes
+
+
+class Step(NamedTuple):
+    name: str
+    run: Callable[[], None]
+
+
+class Difference(NamedTuple):
+    """Between two baselines, in one probe."""
+
+    probe: str
+    size: float
+    limit: float
+    extent: str
+    where: Callable[[tuple[str, str]], str]  # takes the names of the two sides
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.size > self.limit
+
+    def __str__(self) -> str:
+        return f"{self.size:g} over {self.extent}, and the limit is {self.limit:.2g}"
+
+
+def _difference(probe: str, gaps: Sequence[Gap], limit: float) -> Difference:
+    return Difference(
+        probe, float(f"{samples.size(gaps):.2g}"), limit, f"{len(gaps)} tokens", partial(samples.parting, gaps)
+    )
+
+
+def differences(old: Baseline, own: Baseline, limit: float) -> Iterator[Difference]:
+    """In each probe that both have answered."""
+    is_partial = 2 * len(old.fixed.keys() & own.fixed.keys()) < max(len(old.fixed), len(own.fixed))  # one was too busy
+    parts = [(FIXED, old.fixed, own.fixed, FEW if is_partial else 1), (CHAT, old.chat, own.chat, FEW)]
+    parts.append((LONG, old.long, own.long, FEW))
+    if old.numerics.adapters == own.numerics.adapters:
+        parts += [
+            (f"the adapter {name}", old.adapters.get(name, {}), now, FEWEST) for name, now in own.adapters.items()
+        ]
+    for probe, before, now, factor in parts:
+        gaps = [gap for prompt in before if prompt in now for gap in samples.gaps(before[prompt], now[prompt])]
+        if gaps:
+            yield _difference(probe, gaps, limit * factor)
+    if old.vectors.keys() & own.vectors.keys():
+        size, text = pooled.distance(old.vectors, own.vectors)
+
+        def where(names: tuple[str, str]) -> str:
+            sides = (f"\n  {name} gives {each.vectors[text][:6]}" for name, each in zip(names, (old, own)))
+            return f"For {text!r}:{''.join(sides)}"
+
+        yield Difference(VECTORS, float(f"{size:.2g}"), limit, f"{2 * len(texts.PAIRS)} texts", where)
 
 
 class Probes:
     def __init__(
-        self, asker: Asker, known: Numerics, old: Baseline | None, wanted: Wanted, against: str = LAST_GOOD
+        self, asker: Asker, subject: Subject, old: Baseline | None, wanted: Wanted | None, against: str = LAST_GOOD
     ) -> None:
-        """`against` says whose numbers `old` has."""
-        self.asker, self.known, self.old, self.wanted, self.against = asker, known, old, wanted, against
-        asker.is_serial = asker.is_serial or wanted.is_gentle
-        self.changes = known.changes_since(old.numerics) if old else []
+        """`against` says whose numbers `old` has. Without `wanted` nothing is compared, and only features are tried."""
+        self.asker, self.subject, self.known, self.old, self.against = asker, subject, subject.known, old, against
+        self.wanted, self.compares, self.is_gentle = wanted or Wanted(), wanted is not None, subject.is_in_service
+        asker.is_serial = asker.is_serial or self.is_gentle
+        self.changes = self.known.changes_since(old.numerics) if old else []
         if old and "model" not in self.changes:  # of two dtypes or quantisations, the coarser one counts
-            before = old.numerics if self.changes else replace(known, cache=old.numerics.cache)
-            usual = max(known.limit(old.noise), before.limit(old.noise))
+            before = old.numerics if self.changes else replace(self.known, cache=old.numerics.cache)
+            usual = max(self.known.limit(old.noise), before.limit(old.noise))
         else:
-            usual = known.limit(0)
-        self.limit = wanted.limit or usual
-        self.found = Agreement(limit=self.limit)
-        self.own = Baseline(known, offers=asker.offers)
+            usual = self.known.limit(0)
+        self.limit = self.wanted.limit or usual
+        self.found = Agreement(limit=self.limit if wanted else None)
+        self.own = Baseline(self.known, task=subject.task, offers=asker.offers)
 
-    def run(self, longest: int, has_gpu: bool = False) -> Agreement:
-        """`longest` is the number of tokens that the long context may have."""
+    def resume(self, found: Agreement, own: Baseline) -> None:
+        """With what an earlier call's steps have left."""
+        self.found, self.own, self.asker.offers = found, own, own.offers
+
+    def steps(self) -> list[Step]:
+        """One that raises FleetError is the last, since the others would only wait for the same dead engine."""
+        steps = [Step("answers to fixed texts", self._fixed)] if self.compares else []
+        if self.compares and self.subject.task is Task.GENERATE and not self.is_gentle:
+            steps += [
+                Step(name, partial(self._probe, name, run))
+                for name, run in (
+                    ("decoding and prefill", self._short_context),
+                    ("a cached prefix", self._cached_prefix),
+                    ("sampling", lambda: self.found.problems.extend(sampler.problems(self.asker))),
+                    ("a long context", self._long_context),
+                )
+            ]
+        return [*steps, Step("what clients see", self._conclude)]
+
+    def run(self) -> Agreement:
         try:
-            twice = baseline.take(self.asker, self.own)
-            if twice:
-                sides = ("first, it", "then, it") if self.asker.is_serial else ("alone, it", "in a batch, it")
-                self._against_itself(baseline.repetition(self.asker), twice, sides)
-            self._greedy(list(self.own.fixed.values()))
-            if self.own.offers.get(baseline.FIXED) and not self.wanted.is_gentle:
-                self._out_of_service(longest, has_gpu)
-        except FleetError as error:  # what follows would only wait for the same dead engine
+            for step in self.steps():
+                step.run()
+        except FleetError as error:
             self.found.problems.insert(0, str(error))
-            return self.found
-        for name, refusal in self.asker.refusals.items():
-            self._judge_refusal(name, refusal)
-        if self.own.fixed:
-            self.found.agrees_with = "itself"
-        if self.own.fixed and self.old and self.old.fixed:
-            self._against_old(self.old, self.own)
         return self.found
 
-    def _out_of_service(self, longest: int, has_gpu: bool) -> None:
-        with self._probing("decoding and prefill"):
-            self._short_context(self.own)
-        with self._probing("a cached prefix"):
-            if longest < STORY_TOKENS:
-                raise Unsuitable("it takes too few tokens")
-            cold, cached = (self.asker.complete([texts.STORY], baseline.TOKENS)[0] for __ in range(2))
-            self._against_itself("a cached prefix", list(samples.gaps(cold, cached)), ("cold, it", "cached, it"))
-        with self._probing("sampling"):
-            self.found.problems += sampler.problems(self.asker)
-        with self._probing("a long context"):
-            self._long_context(longest, RECALLED if has_gpu else 0)
+    @property
+    def _longest(self) -> int:
+        """In tokens."""
+        longest = LONGEST if self.subject.has_gpu else LONGEST_ON_CPU
+        return int(min(longest, self.subject.card.get("max_model_len") or longest))
 
-    @contextmanager
-    def _probing(self, name: str) -> Iterator[None]:
+    @property
+    def _is_free_to_change(self) -> bool:
+        return self.wanted.expect_change or "model" in self.changes
+
+    def _fixed(self) -> None:
+        old, task = self.old, self.subject.task
+        had_a_use = old and (old.offers.get(ODDS) or old.vectors)
+        is_meant = self._is_free_to_change or any(map(self.asker.flags.get, _TASK_FLAGS))
+        if old and had_a_use and old.task is not task and not is_meant:
+            self.found.problems.append(
+                f"The server does not {old.task.value}, as the last good release did with this model: it can "
+                f"{task.value}.\n{IF_MEANT}"
+            )
+        twice = baseline.take(self.asker, self.own)
+        if twice:
+            sides = ("first, it", "then, it") if self.asker.is_serial else ("alone, it", "in a batch, it")
+            self._against_itself(baseline.repetition(self.asker), twice, sides)
+        self._greedy(list(self.own.fixed.values()))
+        self._judge_refusals()
+
+    def _probe(self, name: str, run: Callable[[], None]) -> None:
         try:
-            with self.asker.probing(name):
-                yield
+            if self.own.offers.get(FIXED):
+                with self.asker.probing(name):
+                    run()
         except Unsuitable as error:
             self.found.notes.append(f"Not compared: {name}, since {error}")
+        self._judge_refusals()
+
+    def _conclude(self) -> None:
+        if self.found.problems:  # the features would only repeat them
+            return self._against_old()
+        trial, before = Features(self.asker, self.subject), self.old.features if self.old else {}
+        findings = trial.attempt(before)
+        self.own.features = {feature.name: finding.state for feature, finding in findings.items()}
+        self.own.adapters = trial.adapters
+        self._against_old()
+        for feature, finding in findings.items():
+            self._judge_feature(feature, finding, before.get(feature.name))
+
+    def _judge_feature(self, feature: Feature, finding: Finding, was: str | None) -> None:
+        failed, (state, said, may_be_meant, is_news) = f"Check {feature.check} failed, on {feature.name}", finding
+        is_base_model = "weights" in self.changes and not (self.known.has_template or self.own.offers.get(CHAT))
+        is_excused = self._is_free_to_change or is_base_model or may_be_meant
+        is_due = was == features.RIGHT and self.compares and not is_excused
+        if state == features.WRONG and (was == features.WRONG or (may_be_meant and self.wanted.expect_change)):
+            self.found.notes.append(f"Wrong, {'as before' if was == state else 'as expected'}: {feature.name}")
+        elif state == features.WRONG:
+            way_on = IF_MEANT if may_be_meant else f"To serve it as it is, add -{feature.check} to vllm_checks."
+            self.found.problems.append(f"{failed}: {said}.\n{way_on}")
+        elif state == features.NOT_SHOWN and is_due:
+            self.found.problems.append(f"{failed}, which {LAST_GOOD} got right: {said}.\n{IF_MEANT}")
+        elif state == features.NOT_SHOWN and not feature.is_detail:
+            self.found.not_shown.append(f"{feature.name} ({said})" if is_news else feature.name)
+        elif not feature.is_detail:
+            self.found.works.append(feature.name)
+
+    def _judge_refusals(self) -> None:
+        while self.asker.refusals:
+            name = next(iter(self.asker.refusals))
+            self._judge_refusal(name, self.asker.refusals.pop(name))
 
     def _judge_refusal(self, name: str, refusal: Declined) -> None:
         """What the last good release could do, this one must do."""
         could = self.old.offers.get(name) if self.old else None
-        is_new_model = "model" in self.changes
+        is_new_model = "model" in self.changes or "weights" in self.changes
         may_be_meant = name != CHAT and not isinstance(refusal, Broken)
         if name == CHAT and is_new_model:
             is_due = self.known.has_template
         elif name == CHAT_ODDS and is_new_model:
             is_due = False
-        elif could is None and not self.wanted.is_gentle:
+        elif could is None and not self.is_gentle:
             is_due = self.known.has_template if name == CHAT else name not in (ODDS, CHAT_ODDS) or not may_be_meant
         else:
             is_due = bool(could)
@@ -142,22 +261,32 @@ class Probes:
                     )
                     return
 
-    def _short_context(self, own: Baseline) -> None:
+    def _cached_prefix(self) -> None:
+        if self._longest < STORY_TOKENS:
+            raise Unsuitable("it takes too few tokens")
+        cold, cached = (self.asker.complete([texts.STORY], baseline.TOKENS)[0] for __ in range(2))
+        self._against_itself("a cached prefix", list(samples.gaps(cold, cached)), ("cold, it", "cached, it"))
+
+    def _short_context(self) -> None:
         gaps: list[Gap] = []
         for window in texts.ENGLISH[:: baseline.GOING_ON]:
-            decoded = own.fixed[key(window.prompt)]
+            decoded = self.own.fixed[key(window.prompt)]
             gaps += self._as_prefill(window.prompt, decoded, _rereadable(decoded)[-1:])
         if not gaps:
             raise Unsuitable("its answers cannot be sent back as the same tokens")
         self._against_itself("decoding and prefill at a short context", gaps, ("prefill", "decoding"))
 
-    def _long_context(self, longest: int, recalled: int) -> None:
-        lines = texts.ledger_lines(self.asker.count, longest - LONG_TOKENS)
+    def _long_context(self) -> None:
+        recalled = RECALLED if self.subject.has_gpu else 0
+        lines = texts.ledger_lines(self.asker.count, self._longest - LONG_TOKENS)
         if lines is None:
             raise Unsuitable("it does not count tokens, or takes too few")
-        prompt = texts.ledger(lines)
+        prompt, self.own.ledger_lines = texts.ledger(lines), lines
         (decoded,) = self.asker.complete([prompt], LONG_TOKENS, PATIENCE)
         length, self.own.long[key(prompt)] = self.asker.prompt_tokens, decoded
+        if 0 < self.wanted.ledger_lines < lines:
+            shorter = texts.ledger(self.wanted.ledger_lines)
+            (self.own.long[key(shorter)],) = self.asker.complete([shorter], LONG_TOKENS, PATIENCE)
         if len(decoded.tokens) < LONG_TOKENS:
             raise Unsuitable("it ends its answer early")
         # Decoding that has lost the middle may be sure of a wrong name, and agree with prefill on all that follows.
@@ -180,49 +309,61 @@ class Probes:
                 if not length or self.asker.prompt_tokens == length + at:
                     yield from samples.gaps(again, Sample("", decoded.tokens[at:], decoded.tops[at:]))
 
-    def _exceeds(self, name: str, gaps: Sequence[Gap], factor: float) -> str | None:
-        self.found.sizes[name] = size = float(f"{samples.size(gaps):.2g}")
-        limit = self.limit * factor
-        return f"{size:g} over {len(gaps)} tokens, and the limit is {limit:.2g}" if size > limit else None
-
     def _against_itself(self, name: str, gaps: Sequence[Gap], sides: tuple[str, str], factor: float = FEW) -> None:
-        by = self._exceeds(name, gaps, factor)
-        if by:
+        found = _difference(name, gaps, self.limit * factor)
+        self.found.sizes[name] = found.size
+        if found.is_too_large:
             self.found.problems.append(
-                f"The probe '{name}' failed: the server disagrees with itself by {by}.\n"
-                f"{samples.parting(gaps, sides)}\n"
+                f"The probe '{name}' failed: the server disagrees with itself by {found}.\n{found.where(sides)}\n"
                 "If it is meant to approximate, raise vllm_agreement_limit, or set vllm_agreement to false."
             )
 
-    def _against_old(self, old: Baseline, own: Baseline) -> None:
-        excuse, differing = self._excuse(old, own), []
-        is_partial = len(old.fixed) < len(own.fixed) / 2  # its server was too busy for all of them
-        for name, before, now, factor in (
-            ("fixed prompts", old.fixed, own.fixed, FEW if is_partial else 1),
-            ("a chat", old.chat, own.chat, FEW),
-            ("a long prompt", old.long, own.long, FEW),
-        ):
-            gaps = [gap for prompt in before if prompt in now for gap in samples.gaps(before[prompt], now[prompt])]
-            if not gaps and before and not (self.wanted.is_gentle and before is old.long):
+    def _against_old(self) -> None:
+        old, own = self.old, self.own
+        if not (self.compares and old and old.has_numbers and own.has_numbers and old.task is own.task):
+            return
+        found, differing = list(differences(old, own, self.limit)), []
+        self.found.sizes.update((each.probe, each.size) for each in found)
+        for name, before in ((FIXED, old.fixed), (CHAT, old.chat), (LONG, {} if self.is_gentle else old.long)):
+            if before and name not in self.found.sizes:
                 self.found.notes.append(f"Not compared with {self.against}: {name}")
-            by = self._exceeds(name, gaps, factor) if gaps else None
-            is_new_template = before is old.chat and own.numerics.prompts_otherwise(old.numerics)
-            if by and (excuse or is_new_template):
-                differing.append(f"{self.found.sizes[name]:g} on {name}")
-            elif by:
+        excuse, damage = self._excuse(old, own), self._damage(old, own)
+        for each in (each for each in found if each.is_too_large):
+            where = each.where((self.against, "this one"))
+            if damage:
+                self.found.problems.append(f"The probe '{each.probe}' failed: {damage}.\n{where}\n{IF_MEANT}")
+                return
+            if excuse or (each.probe == CHAT and own.numerics.prompts_otherwise(old.numerics)):
+                differing.append(f"{each.size:g} on {each.probe}")
+            else:
                 self.found.problems.append(
-                    f"The probe '{name}' failed: the answers differ from {self.against}'s by {by}.\n"
-                    f"{samples.parting(gaps, (self.against, 'this one'))}\n"
+                    f"The probe '{each.probe}' failed: the answers differ from {self.against}'s by {each}.\n{where}\n"
                     "If they are meant to change, deploy with vllm_expect_change=true."
                 )
         if differing:
             self.found.notes.append(f"The answers differ by {', '.join(differing)} ({excuse or 'new chat template'})")
-        elif "fixed prompts" in self.found.sizes:
-            self.found.agrees_with = "its baseline" if self.wanted.is_gentle else self.against
+        elif found:
+            self.found.matches.append("its deploy" if self.is_gentle else self.against)
+
+    def _damage(self, old: Baseline, own: Baseline) -> str | None:
+        """New weights may answer otherwise, but not much worse."""
+        if "weights" not in self.changes or self._is_free_to_change:
+            return None
+        if own.vectors:
+            before, now = (pooled.matched(each.vectors, own.task) or 0 for each in (old, own))
+            pairs = f"{now} of {len(texts.PAIRS)} pairs of texts that mean the same, and the old ones {before}"
+            return f"the new weights find {pairs}" if 2 * now < before else None
+        sequels = {key(window.prompt): window.sequel for window in texts.WINDOWS}
+        common = sequels.keys() & old.fixed.keys() & own.fixed.keys()
+        lost = samples.loss((old.fixed[name], own.fixed[name], sequels[name]) for name in common)
+        limit = samples.WEIGHTS_LOSS
+        worse = f"the new weights predict real text worse by {lost:.2g} nats a token, and the limit is {limit:g}"
+        return worse if lost > limit else None
 
     def _excuse(self, old: Baseline, own: Baseline) -> str | None:
-        if "model" in self.changes:
-            return "new model"
+        for change in ("model", "weights"):
+            if change in self.changes:
+                return f"new {change}"
         if self.wanted.expect_change:
             return "vllm_expect_change"
         sequels = {key(window.prompt): window.sequel for window in texts.WINDOWS}
@@ -242,31 +383,3 @@ def _rereadable(sample: Sample) -> list[int]:
         places.append(at)
         before = token
     return places
-
-
-def reach(
-    slot: Slot, release: Release, asker: Asker, card: Mapping[str, Any], task: Task, wanted: Wanted
-) -> Agreement | None:
-    """None for a release that only starts again. One that is in service is asked gently."""
-    service, server, is_new = slot.service, given(release.server), checks.is_on_trial(slot, release)
-    if service.attempt and not is_new:
-        return None
-    source, old = baseline.reference(slot, baseline.predecessors(slot) if is_new else [release.id])
-    known = baseline.numerics_of(slot.store, release)
-    if task is not Task.GENERATE:
-        is_meant = wanted.expect_change or any(map(server.args.get, _TASK_FLAGS))
-        if old and old.offers.get(baseline.ODDS) and not (is_meant or "model" in known.changes_since(old.numerics)):
-            lost = f"The server does not generate, as the last good release did with this model: it can {task.value}."
-            return Agreement(problems=[f"{lost}\nIf that is meant, deploy with vllm_expect_change=true."])
-        return Agreement(notes=["Not compared: any answers, since it does not generate"])
-    against = LAST_GOOD if source in (None, service.last_good) else f"the earlier release {source}"
-    probes = Probes(asker, known, old, replace(wanted, is_gentle=not is_new), against)
-    has_gpu = release.platform != "cpu"
-    longest = LONGEST if has_gpu else LONGEST_ON_CPU
-    found = probes.run(min(longest, card.get("max_model_len") or longest), has_gpu)
-    if is_new and not found.problems:
-        last_good = slot.kept_release(service.last_good)
-        if probes.own.fixed and source is None and last_good and last_good.server:
-            found.notes.append("Not compared with the last good release, whose answers are not known")
-        baseline.save(slot.store, release.id, probes.own)
-    return found

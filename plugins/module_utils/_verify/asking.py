@@ -6,16 +6,23 @@ Never for those of a prompt: that can run any vLLM out of memory, and over a cac
 from __future__ import annotations
 
 import math
+import re
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
 
 from .._base.errors import FleetError
+from .._engine import tasks
 from .._engine.client import Client
 from . import texts
 from .samples import Sample, Top
 
 TOP, GROUP, SHOWN = 20, 8, 120
+AT_ONCE = 16  # requests
+_T = TypeVar("_T")
+_U = TypeVar("_U")
 # Newer vLLMs take what a request leaves out from the model's generation_config.json.
 NEUTRAL = {
     "temperature": 0,
@@ -38,6 +45,10 @@ class Broken(Declined):
     """The server met an error of its own, which no release is meant to."""
 
 
+class Busy(FleetError):
+    """The server says "not now"."""
+
+
 class Unsuitable(FleetError):
     """The server has answered, but the probe can make nothing of this model's words."""
 
@@ -53,6 +64,10 @@ class Asker:
     ) -> None:
         """`timeout` is for one request, and the monotonic `deadline` for all."""
         self.client, self.timeout, self.deadline, self.is_serial = client, timeout, deadline, is_serial
+        self.flags = flags
+        seats = str(flags.get("max-num-seqs"))  # a request in the server's queue would use up its timeout there
+        self.at_once = max(min(int(seats), AT_ONCE), 1) if seats.isdecimal() else AT_ONCE
+        self._seats = threading.Semaphore(self.at_once)
         self.offers: dict[str, bool] = {}  # by probe
         self.refusals: dict[str, Declined] = {}
         allowed = str(flags.get("max-logprobs", TOP))
@@ -79,6 +94,13 @@ class Asker:
         else:
             self.offers[name] = True
 
+    def together(self, ask: Callable[[_T], _U], items: Sequence[_T]) -> list[_U]:
+        """One after the other, if it is to be serial."""
+        if self.is_serial or len(items) < 2:
+            return list(map(ask, items))
+        with ThreadPoolExecutor(self.at_once) as pool:
+            return list(pool.map(ask, items))
+
     def begin(self, patience: float = 1) -> None:
         """The least request for log-probabilities."""
         (sample,) = self.complete(["Hello"], 2, patience)
@@ -87,19 +109,20 @@ class Asker:
         if any(max(top.values()) > 0.01 or sum(map(math.exp, top.values())) > 1.05 for top in sample.tops):
             raise Declined("it gives logits in place of log-probabilities")
 
-    def complete(self, prompts: Sequence[str], tokens: int, patience: float = 1, **sampling: float) -> list[Sample]:
-        """A few prompts at a time, which the server runs as one batch. One at a time, if it is to be serial."""
-        found, step = [], 1 if self.is_serial else GROUP
-        for at in range(0, len(prompts), step):
-            group = list(prompts[at : at + step])
-            try:
-                found += self._complete(group, {**sampling, "max_tokens": tokens}, patience)
-            except FleetError as error:
-                error.details["is_batch"] = len(group) > 1
-                raise
-        return found
+    def complete(self, prompts: Sequence[str], tokens: int, patience: float = 1, **options: object) -> list[Sample]:
+        """In groups, each of which the server runs as one batch. One at a time, if it is to be serial."""
+        step = 1 if self.is_serial else GROUP
+        groups = [list(prompts[at : at + step]) for at in range(0, len(prompts), step)]
+        try:
+            done = self.together(
+                lambda group: self._complete(group, {**options, "max_tokens": tokens}, patience), groups
+            )
+        except FleetError as error:
+            error.details["is_batch"] = len(prompts) > 1 and not self.is_serial
+            raise
+        return [sample for group in done for sample in group]
 
-    def _complete(self, group: list[str], options: Mapping[str, float], patience: float) -> list[Sample]:
+    def _complete(self, group: list[str], options: Mapping[str, object], patience: float) -> list[Sample]:
         body = {**NEUTRAL, "prompt": group if len(group) > 1 else group[0], "logprobs": self.top, **options}
         answer = self.post("/v1/completions", body, patience)
         try:
@@ -125,21 +148,42 @@ class Asker:
         self.post("/v1/completions", {"prompt": prompt, "max_tokens": 1})
         return self.prompt_tokens
 
+    def version(self) -> tuple[int, ...] | None:
+        """vLLM's, if it says so."""
+        with suppress(Declined):
+            said = re.search(r"(\d+)\.(\d+)\.(\d+)", str(self.send({"path": "/version"})["body"]))
+            return tuple(map(int, said.groups())) if said else None
+        return None
+
     def has_dated_template(self) -> bool:
-        """Some chat templates put today's date into every prompt."""
         with suppress(Declined):  # not every server has these routes
-            tokens = self.post("/tokenize", {"messages": texts.CHAT}).get("tokens")
-            return time.strftime("%Y") in str(self.post("/detokenize", {"tokens": tokens}).get("prompt"))
+            return texts.has_date(self.rendered(texts.CHAT))
         return False
 
+    def rendered(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The prompt that the template makes of a chat."""
+        tokens = self.post("/tokenize", {"messages": messages}).get("tokens")
+        return str(self.post("/detokenize", {"tokens": tokens}).get("prompt"))
+
     def post(self, path: str, body: Mapping[str, Any], patience: float = 1) -> dict[str, Any]:
-        timeout = min(self.timeout * patience, max(self.deadline - time.monotonic(), 0.001))
-        answer = self.client.send({"path": path, "body": body}, timeout)
-        if answer["status"] != 200 or not isinstance(answer["body"], dict):
-            kind = {429: FleetError, 500: Broken, 503: FleetError}.get(answer["status"], Declined)  # two say "not now"
-            raise kind(f"{path} answered {answer['status']}: {str(answer['body'])[:200]}")
-        self.prompt_tokens = (answer["body"].get("usage") or {}).get("prompt_tokens") or 0
-        return answer["body"]
+        answer = self.send({"path": path, "body": body}, patience)["body"]
+        if not isinstance(answer, dict):
+            raise Declined(f"{path} answered {str(answer)[:200]}")
+        self.prompt_tokens = (answer.get("usage") or {}).get("prompt_tokens") or 0
+        return answer
+
+    def send(self, request: Mapping[str, Any], patience: float = 1) -> Mapping[str, Any]:
+        with self._seats:
+            timeout = min(self.timeout * patience, max(self.deadline - time.monotonic(), 0.001))
+            answer = (
+                tasks.send_singly(self.client, request, timeout)
+                if self.is_serial
+                else self.client.send(request, timeout)
+            )
+        if answer["status"] != 200:
+            kind = {429: Busy, 500: Broken, 503: Busy}.get(answer["status"], Declined)
+            raise kind(f"{request['path']} answered {answer['status']}: {str(answer['body'])[:200]}")
+        return answer
 
 
 def _sample(prompt: str, tokens: Sequence[str], tops: Sequence[Top]) -> Sample:

@@ -4,33 +4,33 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Dict, Iterable, Mapping
+from typing import Dict, Iterable, List
 
-from .._base import digests, durable, paths, ports, processes
-from .._base.blanking import Blanker
-from .._base.errors import FleetError, given
-from .._engine.client import Client
-from .._engine.traits import API_KEY
+from .._base import digests, durable, paths
+from .._base.errors import given
+from .._engine.tasks import Task
 from .._model import contents
 from .._records.release import Release, Server
 from .._slot import secrets
 from .._slot.slot import Slot
-from .._store.records import view_of
+from .._store.records import RootRecord, view_of
 from .._store.store import Store
-from . import numerics, samples, texts
+from . import numerics, pooled, samples, texts
 from .asking import GROUP, Asker
 from .numerics import Numerics
+from .outcomes import Outcome
 from .samples import Sample
 
 FOLDER = "baselines"
 _DECIDING = re.compile(r"config\.json|tokenizer\.\w+|.*\.(safetensors|bin|pt|gguf)")
+_PLACES = ("host", "port", "device-ids", "master-addr", "master-port", "data-parallel-address", "kv-transfer-config")
 TOKENS, CHAT_TOKENS = 6, 12
 GOING_ON = 4  # one window in so many is continued. Of the others, only the next token counts.
 # The probes that every server gets. Baselines hold these names.
 ODDS, FIXED, CHAT, CHAT_ODDS = "log-probabilities", "fixed prompts", "a chat", "a chat's log-probabilities"
+VECTORS = "fixed texts"
 
 
 @dataclass
@@ -43,6 +43,36 @@ class Baseline:
     chat: Dict[str, Sample] = field(default_factory=dict)
     long: Dict[str, Sample] = field(default_factory=dict)
     offers: Dict[str, bool] = field(default_factory=dict)  # whether it took each probe that it was sent
+    ledger_lines: int = 0  # of its long prompt
+    task: Task = Task.GENERATE
+    vectors: Dict[str, List[float]] = field(default_factory=dict)
+    features: Dict[str, str] = field(default_factory=dict)  # each one's state
+    adapters: Dict[str, Dict[str, Sample]] = field(default_factory=dict)
+    load: Dict[str, Outcome] = field(default_factory=dict)  # by the digest of the request
+
+    @property
+    def has_numbers(self) -> bool:
+        return bool(self.fixed or self.vectors)
+
+    @property
+    def is_whole(self) -> bool:
+        """Of one that a user may have edited. NaN would exceed no limit."""
+        found = [*self.fixed.values(), *self.chat.values(), *self.long.values()]
+        tops = [top.values() for sample in found for top in sample.tops]
+        return (
+            self.has_numbers
+            and all(0 < len(sample.tokens) == len(sample.tops) for sample in found)
+            and all(top and all(-100 < each < 1 for each in top) for top in tops)
+            and all(abs(each) < 1e30 for vector in self.vectors.values() for each in vector)
+        )
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A node's baseline, as the controller compares it with others."""
+
+    setup: str  # equal on nodes that should answer alike
+    baseline: Baseline
 
 
 def key(prompt: object) -> str:
@@ -63,27 +93,31 @@ def predecessors(slot: Slot) -> list[str]:
     return list(dict.fromkeys(filter(None, [slot.service.last_good, *earlier])))
 
 
-def reference(slot: Slot, release_ids: Iterable[str]) -> tuple[str | None, Baseline | None]:
+def latest(slot: Slot, release_ids: Iterable[str]) -> tuple[str | None, Baseline | None]:
     """The first numbers that any of these has given, and whose they are, with what the first known one offered."""
     first = None
     for release_id in release_ids:
         found = load(slot.store, release_id)
-        if found and not found.offers:
+        if found and not (found.offers and found.numerics.architecture):
             found = _completed(slot, release_id, found)
         first = first or found
-        if first and found and found.fixed:
-            return release_id, replace(found, offers=first.offers)
+        if first and found and found.has_numbers:
+            return release_id, replace(found, offers=first.offers, features=first.features, task=first.task)
     return None, first
 
 
 def _completed(slot: Slot, release_id: str, stored: Baseline) -> Baseline:
     """An earlier collection noted less. The samples and the release's record tell the rest."""
     shown = {ODDS: stored.fixed, CHAT: stored.chat, CHAT_ODDS: stored.chat}
-    stored = replace(stored, offers={name: True for name, found in shown.items() if found})
+    is_earliest = not stored.offers
+    stored = replace(stored, offers=stored.offers or {name: True for name, found in shown.items() if found})
     release = slot.kept_release(release_id)
     if not (release and release.server and release.server.argv):
         return stored
     now = numerics_of(slot.store, release)
+    stored = replace(stored, numerics=replace(stored.numerics, architecture=now.architecture))
+    if not is_earliest:
+        return stored
     known = replace(stored.numerics, dtype=now.dtype, quantisation=now.quantisation, cache=now.cache)
     model = known.model if os.path.isabs(str(now.model)) else now.model  # a link may lead elsewhere by now
     numbers, successor = now.numbers, slot.release(given(slot.service.release))
@@ -108,18 +142,42 @@ def collect(store: Store, keep: Iterable[str]) -> None:
     names = os.listdir(store.path(FOLDER)) if os.path.isdir(store.path(FOLDER)) else []
     unused = set(names).difference(f"{release_id}.json" for release_id in keep)
     if unused:
-        known = (each for each in predecessors(Slot(store)) if (found := load(store, each)) and found.fixed)
+        known = (each for each in predecessors(Slot(store)) if (found := load(store, each)) and found.has_numbers)
         for name in unused - {f"{next(known, None)}.json"}:
             durable.remove(store.path(FOLDER, name))
 
 
-def numerics_of(store: Store, release: Release) -> Numerics:
+def setup_of(release: Release) -> str:
+    """Its environment is left out, which says more of the node than of the answers."""
     server = given(release.server)
-    edited = [root for root in release.roots.values() if root["top"] == paths.MODEL and root["files"]]
-    edits = [root["files"] for root in edited]
+    flags = {name: it for name, it in server.args.items() if name not in _PLACES and not os.path.isabs(str(it))}
+    version = release.roots[release.root]["base_version"] if release.root else None
+    model = release.contents.get(contents.MODEL) or server.model
+    return key([model, release.contents, flags, [pack.digest for pack in release.packs], version, release.locked])
+
+
+def in_service(slot: Slot) -> Answers | None:
+    release = slot.kept_release(slot.service.last_good) if slot.service.last_good == slot.service.release else None
+    found = load(slot.store, release.id) if release and release.server else None
+    return Answers(setup_of(release), found) if release and found else None
+
+
+def _edited(release: Release) -> list[RootRecord]:
+    return [root for root in release.roots.values() if root["top"] == paths.MODEL and root["files"]]
+
+
+def model_folder(store: Store, release: Release) -> str | None:
+    """Where its server reads the model's files."""
+    server, env = given(release.server), {"HOME": store.path("home"), **release.env, **secrets.load(store)}
+    return next(filter(None, map(view_of, _edited(release))), None) or numerics.model_folder(
+        server.model, server.args, env
+    )
+
+
+def numerics_of(store: Store, release: Release) -> Numerics:
+    server, served = given(release.server), model_folder(store, release)
+    edits = [root["files"] for root in _edited(release)]
     parts = [release.contents.get(part) for part in (contents.MODEL, "tokenizer", "hf-config-path")]
-    env = {"HOME": store.path("home"), **release.env, **secrets.load(store)}
-    served = next(filter(None, map(view_of, edited)), None) or numerics.model_folder(server.model, server.args, env)
     known = numerics.of(server.model, parts[0] and key([parts, edits]), server.args, release.platform, served)
     template = release.contents.get("chat-template", known.template)
     # What a pack does to the model is a patch like any other, and makes no new model.
@@ -129,7 +187,10 @@ def numerics_of(store: Store, release: Release) -> Numerics:
         not os.path.isabs(tokenizer) and tokenizer,
     ]
     numbers = key([each for each in deciding if each]) if release.numbers else None
-    return replace(known, template=template, numbers=numbers)
+    weights = key([deciding[0], *deciding[2:]]) if release.numbers else None
+    return replace(
+        known, template=template, numbers=numbers, weights=weights, adapters=release.contents.get("lora-modules")
+    )
 
 
 def repetition(asker: Asker) -> str:
@@ -137,11 +198,22 @@ def repetition(asker: Asker) -> str:
     return "the same request twice" if asker.is_serial else "alone and in a batch"
 
 
+def prompts() -> dict[str, int]:
+    """The fixed ones, each with the number of tokens that it gets."""
+    windows = [window.prompt for window in texts.WINDOWS]
+    return {**dict.fromkeys(windows, 1), **dict.fromkeys([*texts.SHORT, *windows[::GOING_ON]], TOKENS)}
+
+
 def take(asker: Asker, own: Baseline, patience: float = 1) -> list[samples.Gap]:
     """Fills `own` as the answers come. The prompts are short, and none begins like another.
 
     Returns how each short prompt differs from itself the second time.
     """
+    if own.task is not Task.GENERATE:
+        if own.task is not Task.TRANSCRIBE:
+            with asker.probing(VECTORS):
+                own.vectors = pooled.take(asker, own.task)
+        return []
     with asker.probing(ODDS, is_optional=True):
         asker.begin(patience)
     _chat(asker, own)
@@ -154,15 +226,17 @@ def take(asker: Asker, own: Baseline, patience: float = 1) -> list[samples.Gap]:
                 again = asker.complete(texts.SHORT, TOKENS)
                 gaps = [gap for pair in zip(alone, again) for gap in samples.gaps(*pair)]
                 own.noise = samples.size(gaps)
-            prompts = [window.prompt for window in texts.WINDOWS]
-            _answer(asker, own, prompts[::GOING_ON], TOKENS)
-            _answer(asker, own, [prompt for prompt in prompts if key(prompt) not in own.fixed], 1)
+            for count in (TOKENS, 1):
+                left = [each for each, tokens in prompts().items() if tokens == count and key(each) not in own.fixed]
+                _answer(asker, own, left, count)
     return gaps
 
 
 def _answer(asker: Asker, own: Baseline, prompts: list[str], tokens: int) -> None:
-    for at in range(0, len(prompts), GROUP):
-        group = prompts[at : at + GROUP]
+    """A server in service may be too busy for all of them."""
+    step = GROUP if asker.is_serial else len(prompts)
+    for at in range(0, len(prompts), step):
+        group = prompts[at : at + step]
         own.fixed.update(zip(map(key, group), asker.complete(group, tokens)))
 
 
@@ -176,45 +250,3 @@ def _chat(asker: Asker, own: Baseline) -> None:
             asker.plain_chat()
     if not asker.offers[CHAT]:  # which says it all
         asker.refusals.pop(CHAT_ODDS, None)
-
-
-def ask_old_server(store: Store, release: Release, server: Server, api_key: str | None, timeout: float) -> list[str]:
-    """For a release that has no baseline, before its server stops. Keeps what comes in time. Returns warnings."""
-    client, own, warnings = Client(server, api_key), None, []
-    try:
-        card = client.model_card(timeout / 4)
-        client.model = card["id"]
-        flags, env = (server.args, {}) if server.argv else _in_use(server)
-        known = numerics_of(store, release) if server.argv else _numerics_by_hand(card, flags, env, release.platform)
-        asker = Asker(client, flags or {}, timeout, time.monotonic() + timeout, is_serial=True)
-        own = Baseline(known, offers=asker.offers)
-        take(asker, own, patience=0.25)  # a hung server should not keep its successor waiting
-    except FleetError as error:
-        why = Blanker(*secrets.known(store), {API_KEY: api_key or ""})(str(error).rpartition("\n")[2])[:300]
-        warnings = [f"The old server's answers were not recorded, so the new release is not compared with them: {why}."]
-    if own and (own.fixed or not warnings):
-        save(store, release.id, own)
-        return []
-    return warnings
-
-
-def _in_use(server: Server) -> tuple[dict[str, Any] | None, dict[str, str]]:
-    """A hand-started server's flags that have a value, and its environment, if they can be read."""
-    for process in ports.holders(server.host, server.port):
-        line, block = (processes.read(process.pid, name).decode(errors="replace") for name in ("cmdline", "environ"))
-        words = [part for word in line.split("\0") for part in (word.split("=", 1) if word[:1] == "-" else [word])]
-        if "vllm" in line and "--config" not in words:
-            pairs = ((name.replace("_", "-"), value) for name, value in zip(words, words[1:]) if name[:1] == "-")
-            flags = {"quantization" if name == "-q" else name.lstrip("-"): value for name, value in pairs}
-            return flags, dict(entry.partition("=")[::2] for entry in block.split("\0"))
-    return None, {}
-
-
-def _numerics_by_hand(
-    card: dict[str, Any], flags: dict[str, Any] | None, env: Mapping[str, str], platform: str
-) -> Numerics:
-    model = (flags or {}).get("model") or card.get("root")
-    if model and not os.path.isabs(model) and model.count("/") != 1:  # a relative path, and no name on a hub
-        model = None
-    known = numerics.of(model, None, flags or {}, platform, numerics.model_folder(model, flags or {}, env))
-    return known if flags is not None else Numerics(known.model, None, None, None, None)

@@ -7,14 +7,20 @@ import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Iterable, List, Mapping, Optional
+from functools import partial
+from typing import Any, Callable, Iterable, List, Mapping, Optional
 
+from .._base import digests
 from .._base.errors import FleetError
 from .._engine import tasks
 from .._engine.client import Client, NoAnswer
 from .._engine.tasks import Task
-from . import texts
+from .._records.calls import Line
+from . import outcomes, texts
+from .asking import Asker, Declined
+from .outcomes import Outcome, Pair
 from .speed import STREAM, Timing, timing
 
 MOST_AT_ONCE, USUAL_AT_ONCE = 256, 4
@@ -30,15 +36,6 @@ _LEFT_OUT = (
     "echo",
     "prompt_logprobs",
 )
-
-
-@dataclass(frozen=True)
-class Line:
-    """Of the user's file."""
-
-    number: int
-    path: str
-    body: Dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -65,6 +62,7 @@ class Trial:
         self.has_failed = threading.Event()
         self.problems: list[str] = []
         self.prompt_tokens = 0
+        self.outcomes: dict[str, Outcome] = {}  # of the file's requests
 
     def run(self, gpu_memory: Callable[[], int | None]) -> dict[str, float]:
         """Leaves what went wrong in `problems`. After the first failure, no further request is sent."""
@@ -97,6 +95,21 @@ class Trial:
         }
         return {name: round(value, 5) for name, value in figures.items() if value is not None}
 
+    def paired_with(self, old: Mapping[str, Outcome]) -> list[Pair]:
+        lines = {_key(line): line for line in self.load.lines if _key(line) in old and _key(line) in self.outcomes}
+        return [
+            Pair(
+                line.number, line.body.get("temperature") == 0, old[key], self.outcomes[key], partial(self._again, line)
+            )
+            for key, line in lines.items()
+        ]
+
+    def _again(self, line: Line) -> Outcome:
+        drawn = {"temperature": 0.6} if line.body.get("temperature") == 0 else {}
+        return outcomes.of(
+            line.body, self.client.send(_request(line, self.client.model, seed=None, **drawn), self._left())
+        )
+
     def obstacles(self) -> list[str]:
         """Gentle enough for a server in service. Of a file, it gets the shortest request for each route and model."""
         try:
@@ -121,11 +134,11 @@ class Trial:
 
     def _from_file(self, number: int) -> tuple[str, dict[str, Any]]:
         line = self.load.lines[number % len(self.load.lines)]
-        streams = line.path.endswith("/completions") and not {"stream", "best_of"} & set(line.body)
-        body = {"model": self.client.model, **(STREAM if streams else {}), **line.body}
-        return f"Line {line.number} of {self.load.file}", {"path": line.path, "raw": json.dumps(body)}
+        return f"Line {line.number} of {self.load.file}", _request(line, self.client.model)
 
     def _made_up(self, task: Task) -> Callable[[int], tuple[str, dict[str, Any]]]:
+        if task is Task.TRANSCRIBE:
+            raise FleetError("No load can be made for a server that only transcribes. Take out vllm_load")
         generated = self.load.max_tokens if task is Task.GENERATE else 0
         limit = self.card.get("max_model_len")
         if not (self.load.prompt_tokens or limit):
@@ -169,7 +182,41 @@ class Trial:
             self.problems.append(f"{name} failed: {fault}.")
             return None
         self.prompt_tokens = max(self.prompt_tokens, _prompt_tokens(answer))
+        for line in self.load.lines[number : number + 1]:
+            self.outcomes[_key(line)] = outcomes.of(line.body, answer)
         return timing(answer), time.monotonic()
+
+
+def _key(line: Line) -> str:
+    return digests.of_value([line.path, line.body])[:16]
+
+
+def _request(line: Line, model: str | None, **more: Any) -> dict[str, Any]:
+    streams = line.path.endswith("/completions") and not {"stream", "best_of"} & set(line.body)
+    body = {"model": model, **(STREAM if streams else {}), **line.body, **more}
+    return {"path": line.path, "raw": json.dumps(body)}
+
+
+def unknown(lines: Iterable[Line], known: Mapping[str, Outcome]) -> list[Line]:
+    """Those of the file's requests that a server in service can be asked as they are."""
+    return [
+        line
+        for line in lines
+        if _key(line) not in known
+        and not tasks.is_batch({"body": line.body})
+        and not line.body.get("echo")
+        and line.body.get("prompt_logprobs") is None
+        and all(line.body.get(name) in (None, 1) for name in ("n", "best_of"))
+    ]
+
+
+def ask_gently(asker: Asker, lines: Iterable[Line], known: dict[str, Outcome]) -> None:
+    """Fills `known` as the answers come."""
+    for line in lines:
+        with suppress(Declined):
+            answer = asker.send(_request(line, asker.client.model))
+            if not _fault(answer):
+                known[_key(line)] = outcomes.of(line.body, answer)
 
 
 def _prompt_tokens(answer: Mapping[str, Any]) -> int:

@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping, NamedTuple, Optional
+from typing import Any, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from .._base import digests
 
@@ -23,6 +23,9 @@ _TEMPLATE_FLAGS = ("default-chat-template-kwargs", "chat-template-content-format
 _EXPERTS = re.compile(r"(moe_)?(num|n)_(local_|routed_|moe_|primary_)?experts?")
 _QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _QUANTISATION_FILES = ("hf_quant_config", "quant_config", "quantize_config", "quantization_config")
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
+_WIDTHS = ("hidden_size", "n_embd", "dim", "d_model")
+_SENSES = {"image": ("vision_config", "vision_encoder", "visual"), "audio": ("audio_config", "audio_processor")}
 _GGUF = re.compile(r"(?i).*(\.gguf|-gguf(:\w+)?)")
 
 
@@ -40,15 +43,19 @@ class Numerics:
     cache: Optional[str] = None  # the KV cache's type, if that is another float of 16 bits or more
     prompting: Optional[str] = None  # a digest of the model's own chat template, and of the flags that steer it
     has_template: bool = False
+    architecture: Optional[str] = None
+    weights: Optional[str] = None  # a digest of those and the tokenizer, without the configuration
+    adapters: Optional[str] = None  # of their content
 
     def changes_since(self, old: Numerics) -> list[str]:
-        """Those that are meant to change every answer."""
+        """Those that are meant to change every answer. New `weights` are for the same architecture."""
         known = {name for name in vars(self) if None not in (getattr(old, name), getattr(self, name))}
-        # The narrowest that both know. Content counts, wherever it lies.
-        of_model = next(([name] for name in ("numbers", "content") if name in known), ["model"])
-        kinds = {"model": of_model, "dtype": ["dtype"], "quantisation": ["quantisation"]}
         changed = {name for name in known if getattr(old, name) != getattr(self, name)}
-        return [kind for kind, names in kinds.items() if changed.intersection(names)]
+        # The narrowest that both know. Content counts, wherever it lies.
+        files = next((name for name in ("weights", "numbers", "content") if name in known), "model")
+        kind = "architecture" if "architecture" in known else "model"
+        of_model = ["model" if kind in changed else "weights"] if files in changed else []
+        return of_model + [name for name in ("dtype", "quantisation") if name in changed]
 
     def prompts_otherwise(self, old: Numerics) -> bool:
         """Whether a chat is meant to become another prompt."""
@@ -90,6 +97,7 @@ def of(
         cache=cache if cache in LIMITS and cache != dtype else None,
         prompting=digests.of_value([stored.templates, *map(flags.get, _TEMPLATE_FLAGS)])[:16],
         has_template=bool(stored.templates or flags.get("chat-template")),
+        architecture=stored.architecture,
     )
 
 
@@ -110,6 +118,10 @@ class Checkpoint(NamedTuple):
     quantisation: str | None  # of the weights
     cache: str | None  # the quantisation of the KV cache that it asks for
     templates: list[object]
+    architecture: str | None = None
+    eos: str | None = None  # the tokenizer's token that ends an answer
+    eos_ids: Sequence[int] = ()  # those that the model's sampling defaults add
+    senses: Sequence[str] = ()  # what it takes beside text, unless a flag turns that off
 
 
 def model_folder(model: str | None, flags: Mapping[str, Any], env: Mapping[str, str]) -> str | None:
@@ -144,13 +156,34 @@ def read_checkpoint(path: str | None, flags: Mapping[str, Any]) -> Checkpoint:
     templates = [
         _json(tokenizer / f"{name}.json").get("chat_template") for name in ("tokenizer_config", "chat_template")
     ]
+    depth, width = (next(filter(None, map(text.get, names)), None) for names in (_DEPTHS, _WIDTHS))
+    eos = _json(tokenizer / "tokenizer_config.json").get("eos_token")
+    defaults = {} if flags.get("generation-config") else _json(top / "generation_config.json")
+    ends = defaults.get("eos_token_id")
     return Checkpoint(
         text.get("dtype") or text.get("torch_dtype"),
         any(isinstance(count, int) and count > 1 for count in counts),
         "gguf" if _GGUF.fullmatch(path or "") else method,
         "fp8" if said.get("kv_cache_quant_algo") or said.get("kv_cache_scheme") else None,
         list(filter(None, [*templates, _text(tokenizer / "chat_template.jinja")])),
+        f"{config.get('model_type')}, {depth} layers of {width}" if depth and width else None,
+        eos.get("content") if isinstance(eos, dict) else eos,
+        [each for each in (ends if isinstance(ends, list) else [ends]) if isinstance(each, int)],
+        [sense for sense, names in _SENSES.items() if _has_sense(sense, names, entries, flags)],
     )
+
+
+def _has_sense(sense: str, names: Sequence[str], entries: list[tuple[str, Any]], flags: Mapping[str, Any]) -> bool:
+    limits = str(flags.get("limit-mm-per-prompt")) + f" {sense}={flags.get(f'limit-mm-per-prompt.{sense}')}"
+    is_off = flags.get("language-model-only") or re.search(rf"{sense}\W+(count\W+)?0\b", limits)
+    return not is_off and any(value for name, value in entries if name in names)
+
+
+def vocabulary(path: str | None, flags: Mapping[str, Any]) -> list[str]:
+    """The tokenizer's own tokens, in the order of their ids."""
+    top = _local(flags.get("tokenizer") or path) or Path(os.devnull)
+    tokens = (_json(top / "tokenizer.json").get("model") or {}).get("vocab") or _json(top / "vocab.json")
+    return sorted(tokens, key=tokens.__getitem__) if isinstance(tokens, dict) else [token for token, __ in tokens]
 
 
 def _local(path: object) -> Path | None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Dict, Iterator, List, NamedTuple, Sequence
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Sequence
 
 Top = Dict[str, float]  # the log-probabilities of the likeliest tokens
+# In nats a token. docs/figures.md has the measurements.
+WEIGHTS_LOSS, ADAPTERS_LOSS, UNFORESEEN = 0.5, 1.5, -12
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,17 @@ def gain(old: Sample, new: Sample, sequel: str) -> float:
             break
         sequel = sequel[len(token) :]
     return total
+
+
+def loss(answers: Iterable[tuple[Sample, Sample, str]]) -> float:
+    """How much less likely the real next token is in the second of each pair, in nats a token."""
+
+    def score(sample: Sample, sequel: str) -> float:
+        found = foresight(sample.tops[0], sequel)
+        return max(min(sample.tops[0].values()) - 1 if found is None else found, UNFORESEEN)
+
+    losses = [score(old, sequel) - score(new, sequel) for old, new, sequel in answers]
+    return sum(losses) / len(losses) if losses else 0
 
 
 def parting(found: Sequence[Gap], names: tuple[str, str]) -> str:

@@ -69,7 +69,7 @@ class Snapshot:
 def take(slot: Slot, patience: Patience, supervisor: Supervisor | None = None) -> Snapshot:
     supervisor = supervisor or slot.supervisor
     if supervisor is None or not supervisor.serves_here:
-        return Snapshot(slot.service.release, slot.phase, Health.NO_SERVER)
+        return Snapshot(slot.service.release, slot.phase, Health.NO_SERVER, stop=slot.service.stop)
     main = supervisor.main()
     health = _health(supervisor, main, patience)
     pid, start = (main.pid, main.start) if main else (None, None)

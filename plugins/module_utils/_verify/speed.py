@@ -159,4 +159,4 @@ class Pace:
         if not (old and old.server and (old.server.args == server.args or old.server.argv == server.argv)):
             return False
         now, before = (baseline.numerics_of(self.slot.store, each) for each in (self.release, old))
-        return "model" not in now.changes_since(before)
+        return not {"model", "weights"}.intersection(now.changes_since(before))

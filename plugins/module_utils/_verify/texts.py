@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import re
+import time
 from typing import Callable, NamedTuple
 
 PROSE = (
@@ -62,6 +63,15 @@ OPEN_ENDED = (
     "I need to",
     "Once",
 )
+# Each pair means about the same.
+PAIRS = (
+    ("A cat is sleeping on the sofa.", "A kitten takes a nap on the couch."),
+    ("The bank has raised its interest rates.", "Borrowing money is now more expensive."),
+    ("How do I bake bread?", "Mix flour, water and yeast, and put the dough in a hot oven."),
+    ("The film was dull, and far too long.", "I was bored by this endless movie."),
+    ("Anna took the train from Paris to Rome.", "She travelled to Italy by rail."),
+    ("My computer does not start.", "The laptop is broken, and its screen stays dark."),
+)
 
 
 class Window(NamedTuple):
@@ -79,6 +89,7 @@ def _windows(text: str, unit: str, width: int, step: int) -> list[Window]:
 
 
 ENGLISH = _windows(PROSE, r"\s*\S+", 16, 3)
+FOR_ADAPTERS = ENGLISH[::3]
 WINDOWS = [
     *ENGLISH,
     *_windows(CHINESE, ".", 10, 11),
@@ -93,6 +104,11 @@ _WHAT = ("salt", "wool", "rope", "tea", "nails", "paper", "honey", "coal", "glas
 _GUESTS = ("Odrun Velmaquist of Tarnwick", "Ysolde Brakkenhurst of Quillmere", "Fenwald Okonkwe of Zarrowby")
 FILLED = 0.97  # of the tokens that are asked for
 LEDGER_SEQUEL = " Brakkenhurst of Quillmere"
+
+
+def has_date(prompt: str) -> bool:
+    """Some chat templates put today's date into every prompt."""
+    return time.strftime("%Y") in prompt
 
 
 def ledger(lines: int, title: str = "Ledger of the harbour") -> str:

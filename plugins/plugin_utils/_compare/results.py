@@ -79,7 +79,7 @@ def _answers(variant: Variant, found: str) -> str:
         return f"failed: {wording.headline(variant.failure)}"
     if variant.release == found:
         return "it is the release that was found"
-    if agreement and agreement.agrees_with == "the last good release":
+    if agreement and "the last good release" in agreement.matches:
         return "agree"
     return ". ".join(agreement.notes) if agreement and agreement.notes else "not compared"
 

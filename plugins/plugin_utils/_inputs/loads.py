@@ -10,8 +10,9 @@ from typing import Any, Callable, Mapping
 from ansible.module_utils.common import validation
 
 from ...module_utils._base.errors import FleetError
+from ...module_utils._records.calls import Line
 from ...module_utils._verify import texts
-from ...module_utils._verify.load import MOST_AT_ONCE, Line, Load
+from ...module_utils._verify.load import MOST_AT_ONCE, Load
 from . import text
 
 MOST = {

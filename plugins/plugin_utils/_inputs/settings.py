@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Callable, Dict, Optional
 
+from ...module_utils._records.calls import Inquiry
 from ...module_utils._verify.agreement import Wanted
 from ...module_utils._verify.load import Load
 from ...module_utils._verify.snapshot import Patience
@@ -64,6 +65,7 @@ class Starting(Stopping):
     agreement: Probing = Probing.OFF
     agreement_limit: Optional[float] = None
     expect_change: bool = False
+    reference: Optional[str] = None
     load: Optional[Load] = None
     soak_seconds: float = 0
     # For the whole run. The first host's count.
@@ -106,7 +108,7 @@ class Settings(Starting):
         return {
             "drain_timeout": self.drain_timeout,
             "self_test_timeout": self.rehearsal_timeout,
-            "baseline_timeout": self.request_timeout if self.agreement.value else 0,
+            "inquiry": Inquiry(self.request_timeout, self.expect_change) if self.agreement.value else None,
             "token": uuid.uuid4().hex,
         }
 

@@ -19,6 +19,7 @@ from .._inputs import expressions, limits
 from .sources import Blobs, Sources
 
 CATALOGUE = Path(__file__).resolve().parents[3] / "files" / "checks.yml"
+SPEECH = CATALOGUE.with_name("speech.wav")
 LONGEST = 86400  # seconds
 
 # The keys that the validator allows, each with its JSON Schema.
@@ -166,14 +167,19 @@ def validate(check: object, where: str) -> list[str]:
 
 
 def resolve(chosen: Sequence[object]) -> list[dict[str, Any]]:
-    """The user's list of names and inline checks, as checks."""
+    """The user's list of names and inline checks, as checks. `-NAME` takes a shipped one out."""
     shipped = {check["name"]: check for check in catalogue()["checks"]}
     resolved: dict[str, Any] = {}
-    problems = []
+    problems, left_out = [], set()
     entries = chosen.replace(",", " ").split() if isinstance(chosen, str) else chosen  # a survey gives a string
+    if entries and all(isinstance(entry, str) and entry.startswith("-") for entry in entries):
+        entries = [*entries, "default"]
     for number, entry in enumerate(entries, 1):
         where = f"vllm_checks, item {number}"
-        if isinstance(entry, str):
+        if isinstance(entry, str) and entry.startswith("-"):
+            problems += [f"{where}: {problem}" for problem in _unknown([entry[1:]], shipped, "check")]
+            left_out.add(entry[1:])
+        elif isinstance(entry, str):
             problems += [f"{where}: {problem}" for problem in _unknown([entry], ["default", *shipped], "check")]
             names = catalogue()["default"] if entry == "default" else [entry]
             resolved.update((name, shipped[name]) for name in names if name in shipped)
@@ -186,7 +192,7 @@ def resolve(chosen: Sequence[object]) -> list[dict[str, Any]]:
             except FleetError as error:
                 problems.append(f"{where}: {error}")
     refuse("The checks cannot be used.", problems)
-    return list(map(ordered, resolved.values()))
+    return [ordered(check) for name, check in resolved.items() if name not in left_out]
 
 
 def ordered(check: Mapping[str, Any]) -> dict[str, Any]:

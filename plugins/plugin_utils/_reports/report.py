@@ -18,6 +18,8 @@ from .._rollout.outcome import Measured, Outcome, Progress, Verdict
 from .._rollout.plan import Plan
 from . import tables
 
+AGREEMENT = ("works", "not_shown", "matches", "sizes", "limit", "notes", "seconds")
+
 
 def note(node: Outcome, result: Mapping[str, Any]) -> dict[str, Any]:
     """Take the result of a task that a playbook has run itself."""
@@ -101,7 +103,7 @@ def entry(node: Outcome, plan: Plan) -> dict[str, Any]:
         "model": seen.api.model if seen and seen.api else None,
         "slowdown": measured.slowdown,
         "load": measured.load,
-        "agreement": agreement and {name: getattr(agreement, name) for name in ("sizes", "limit", "notes")},
+        "agreement": agreement and {name: getattr(agreement, name) for name in AGREEMENT},
     }
     return {
         "result": found.result,

@@ -97,12 +97,12 @@ class Link:
     ) -> Findings:
         """The findings of a server once it is ready. A switch that `began` then has brought the `first` ones."""
 
-        def again(pid: int | None, timeout: float) -> Findings:
-            return self.ask(examine, replace(questions, pid=pid, ready_timeout=timeout))
+        def ask(asked: Questions) -> Findings:
+            return self.ask(examine, asked)
 
-        now, limit = time.monotonic(), questions.ready_timeout
+        now = time.monotonic()
         loading_since = max(began or now, now - SIGN_OF_LIFE)  # the drain and the stop do not count
-        return verification.wait(first or again(questions.pid, limit), again, self.say, loading_since, limit)
+        return verification.wait(first or ask(questions), questions, ask, self.say, loading_since)
 
     def endure(self, load: Load, questions: Questions) -> dict[str, float]:
         self.say(f"under load, for at most {load.timeout:g} s")

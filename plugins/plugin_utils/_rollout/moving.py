@@ -15,6 +15,7 @@ from ...module_utils._records.calls import Cause, Revert, Switch, Watch
 from ...module_utils._records.phases import Phase
 from ...module_utils._records.service import Intent
 from ...module_utils._verify.examination import SIGN_OF_LIFE, Findings, Questions
+from .._inputs import loads
 from .._inputs.settings import Hook
 from .._judge import verification
 from . import replicas, sentry
@@ -77,7 +78,7 @@ class Moving:
             return self._end()
         if len(self.members) == 1 or START not in self._target.todo:
             return None
-        self._noting().ask(switch.switch, replace(self._switch(), only_stops=True), None)
+        self._noting().ask(switch.switch, replace(self._head_switch(), only_stops=True), None)
         self.replica.is_midway = True  # not after a refusal, which has stopped nothing
         return CHANGED
 
@@ -101,7 +102,9 @@ class Moving:
             return None
         self.say(self._headline())
         questions, began = self._questions(), time.monotonic()
-        switched = self._noting().ask(switch.switch, self._switch(), None if questions.checks is None else questions)
+        switched = self._noting().ask(
+            switch.switch, self._head_switch(), None if questions.checks is None else questions
+        )
         self.node.measured.seconds = self.node.measured.seconds or switched.seconds
         self._judge(questions, switched.findings, began)
         return CHANGED
@@ -242,6 +245,13 @@ class Moving:
         restarts = START in target.todo
         return Switch(str(target.release), given(self.plan.act), intent, restarts, **self.settings.switching)
 
+    def _head_switch(self) -> Switch:
+        """The old server is asked the requests of the load's file too."""
+        asked, load = self._switch(), self.settings.load
+        if not (self._tries and load and asked.inquiry):
+            return asked
+        return replace(asked, inquiry=replace(asked.inquiry, lines=loads.with_lines(load, self.link.line.find).lines))
+
     def _headline(self) -> str:
         release = f"release {self._target.release}"
         if self._target.only_keys:
@@ -261,7 +271,7 @@ class Moving:
         checks = verification.choose(target.brief) if asks and target.brief else None
         questions = Questions(target.release, None, checks, settings.ready_timeout, settings.request_timeout)
         # An earlier release may be slower, and answer otherwise.
-        return replace(questions, **settings.demands) if self._tries else questions
+        return self.verb.trusted.added_to(replace(questions, **settings.demands)) if self._tries else questions
 
     def _judge(self, questions: Questions, first: Findings | None, began: float) -> None:
         target = self._target
@@ -277,7 +287,9 @@ class Moving:
         if not self._is_reverting:
             measured.agreement, measured.slowdown = findings.agreement, findings.slowdown
         limits = verification.Limits(settings.ready_timeout, questions.min_tokens_per_second, questions.max_slowdown)
-        passed = verification.conclude(findings, questions.checks or [], limits)
+        passed = verification.conclude(
+            findings, questions.checks or [], limits, self.verb.trusted if self._tries else None
+        )
         self.say(f"verified: {', '.join(passed) or 'it answers'}")
         if self._tries and settings.load and not findings.rank:
             measured.load = self.link.endure(settings.load, replace(questions, pid=findings.pid))

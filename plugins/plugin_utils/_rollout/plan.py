@@ -20,6 +20,8 @@ from ...module_utils._records.service import Act, Intent
 from .._inputs.settings import Settings, count
 from .outcome import Failure, Outcome, Progress
 
+EXAMPLES = 3  # of each configuration
+
 
 @dataclass
 class Plan:
@@ -42,6 +44,7 @@ class Plan:
     silent_peers: int = 0
     shared: List[str] = field(default_factory=list)  # kernels that several nodes need
     donors: Dict[str, List[str]] = field(default_factory=dict)
+    examples: List[str] = field(default_factory=list)  # idle nodes whose answers new servers must match
     testers: List[str] = field(default_factory=list)  # whose GPU may meet an untried kernel
 
 
@@ -53,6 +56,7 @@ def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, check_mode: b
     plan.min_available = count(settings.min_available, total + len(plan.peers) + plan.silent_peers, 0, math.ceil)
     plan.prepares, plan.rolls = not check_mode, not (check_mode or settings.rehearse_only)
     _share_kernels(plan, nodes)
+    _choose_examples(plan, nodes, settings)
     if not _has_halted(plan, nodes):
         _batch(plan, nodes, _with(Progress.WAITING, _leads(nodes)))  # what can be refused now is not built first
 
@@ -69,6 +73,17 @@ def _whole(leads: Sequence[Outcome], nodes: Sequence[Outcome]) -> list[Outcome]:
 
 def _with(progress: Progress, nodes: Sequence[Outcome]) -> list[Outcome]:
     return [node for node in nodes if node.progress is progress]
+
+
+def _choose_examples(plan: Plan, nodes: Sequence[Outcome], settings: Settings) -> None:
+    is_deploy = plan.act is not None and plan.act.intent is Intent.DEPLOY
+    if not (is_deploy and plan.rolls and settings.agreement.value and _with(Progress.WAITING, nodes)):
+        return
+    chosen: Counter[str] = Counter()
+    for node in _with(Progress.IDLE, _leads(nodes)):
+        if node.prepared and node.is_available and chosen[node.prepared.configuration] < EXAMPLES:
+            chosen[node.prepared.configuration] += 1
+            plan.examples.append(node.host)
 
 
 def _share_kernels(plan: Plan, nodes: Sequence[Outcome]) -> None:

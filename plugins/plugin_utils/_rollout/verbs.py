@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, Dict, Optional, Sequence
 
 from ansible.errors import AnsibleError
 
 from ...module_utils._base import digests
-from ...module_utils._base.errors import FleetError, given
+from ...module_utils._base.errors import FleetError, given, refuse
 from ...module_utils._operations import acceptance, calls, kept, removal, status, stopping, todo
 from ...module_utils._operations.todo import Prepared
 from ...module_utils._records import calls as records
@@ -23,7 +24,7 @@ from ...module_utils._store import codec
 from ...module_utils._verify.examination import Questions
 from .._inputs import libraries, loads, requests
 from .._inputs.settings import Looking, Settings, Starting, Stopping
-from .._judge import verification
+from .._judge import references, verification
 from . import deploys, runs, wording
 from .ledger import Ledger
 from .link import Link
@@ -128,6 +129,20 @@ class Verb:
             return None
         return self.link.build(release=prepared.release, kernels=keys, share=keys)
 
+    def offer_answers(self) -> Result:
+        """Of a server that has nothing to do, for the new ones of its configuration."""
+        if self.node.host not in self.plan.examples or self.plan.halted:
+            return None
+        if known := self.link.ask(acceptance.known_answers):
+            references.Peers(self.node.host).add(known)
+        return {}
+
+    @cached_property
+    def trusted(self) -> verification.Trusted:
+        settings = self.settings
+        file = references.chosen(settings.reference, bool(settings.agreement.value), self.link.line.find)
+        return verification.Trusted(file, references.Peers(self.node.host), settings.agreement_limit)
+
     def build(self) -> Result:
         prepared = self._due_for(todo.BUILD)
         if prepared is None:
@@ -226,6 +241,10 @@ class Deploy(Verb):
     def _conclude(self) -> None:
         prepared = given(self.node.prepared)
         self._announce()
+        file = self.trusted.file if self.settings.reference else None
+        if file and todo.START in prepared.todo and not self.link.check_mode:
+            unlike = self.link.ask(acceptance.unlike_reference, str(prepared.release), file.expected)
+            refuse("vllm_reference is not for this model, so nothing was stopped. Record one that is:", unlike)
         if prepared.only_checks:
             self.node.progress = Progress.IDLE
             if not (self.link.check_mode or self.settings.rehearse_only):

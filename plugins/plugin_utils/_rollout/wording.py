@@ -78,10 +78,7 @@ def _speed(figures: dict[str, float] | None, slowdown: float | None) -> str:
 
 
 def _agreement(found: Agreement | None) -> str:
-    if found is None:
-        return ""
-    agrees = f". It agrees with {found.agrees_with}" if found.agrees_with else ""
-    return agrees + "".join(f". {note}" for note in found.notes)
+    return "".join(f". {each}" for each in found.sentences) if found else ""
 
 
 def _load(figures: dict[str, float] | None) -> str:

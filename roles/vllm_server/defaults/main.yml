@@ -81,6 +81,8 @@ vllm_ready_timeout: 1800
 vllm_request_timeout: 120
 vllm_agreement: true
 vllm_agreement_limit: null
+vllm_reference: null
+vllm_record_from: null
 vllm_expect_change: false
 vllm_min_tokens_per_second: 0
 vllm_max_slowdown: null

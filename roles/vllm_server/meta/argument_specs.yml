@@ -329,8 +329,8 @@ argument_specs:
         type: raw
       vllm_checks:
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
-          model. The packs' checks always run too. New checks verify the running server again, and restart nothing.
-          It is a list.
+          model. C(-NAME) takes one out. The packs' checks always run too. New checks verify the running server
+          again, and restart nothing. It is a list.
         type: raw
         default:
           - default
@@ -368,6 +368,14 @@ argument_specs:
       vllm_agreement_limit:
         description: The largest difference that passes. The default follows the dtype and the last good release's
           noise. It is a number of 0 or more.
+        type: raw
+      vllm_reference:
+        description: A file of trusted answers on the controller, which every new release must match. The C(record)
+          playbook writes it. It is a text.
+        type: raw
+      vllm_record_from:
+        description: For C(record), an OpenAI-compatible address to ask in place of a node, or a mapping with its
+          C(url), C(model) and C(key).
         type: raw
       vllm_expect_change:
         description: This deploy is meant to change the answers. Report the difference, and do not fail on it. It

@@ -3,6 +3,10 @@
   fleetops.vllm.rollout:
     step: offer_kernels
 
+- name: Fetch the answers that new servers must match
+  fleetops.vllm.rollout:
+    step: offer_answers
+
 - name: Build the kernels, or receive them from another node
   fleetops.vllm.rollout:
     step: build

@@ -16,7 +16,7 @@ def baselines(fleet):
 
 def test_a_release_that_answers_otherwise_reverts_unless_that_is_expected(fleet):
     first = fleet.deploy(1, "thinks")
-    assert first.summary("node1").endswith("It agrees with itself")
+    assert first.summary("node1").endswith("It repeats its own answers, and had no others to be compared with")
 
     run = fleet.deploy(2, "thinks drift=0.2")
     failure = run.data["nodes"]["node1"]["failure"]
@@ -27,7 +27,11 @@ def test_a_release_that_answers_otherwise_reverts_unless_that_is_expected(fleet)
 
     run = fleet.deploy(2, "thinks drift=0.2", vllm_expect_change="true")
     assert run.results == {"node1": "deployed"} and "on fixed prompts" in run.summary("node1")
-    assert fleet.deploy(3, "thinks drift=0.21").summary("node1").endswith("It agrees with the last good release")
+    assert (
+        fleet.deploy(3, "thinks drift=0.21")
+        .summary("node1")
+        .endswith("Its answers match those of the last good release")
+    )
     assert fleet.play("rollback", vllm_rollback_to=first.data["label"]).results == {"node1": "restored"}
     assert fleet.play("remove").results == {"node1": "removed"} and not fleet.node.state.exists()
 
@@ -59,19 +63,19 @@ def test_a_hand_started_server_is_asked_too_and_its_dtype_is_read_from_its_comma
         fleet.play("remove")
 
 
-def test_a_fine_tune_of_the_same_size_behind_the_same_path_is_another_model(fleet):
+def test_a_fine_tune_of_the_same_size_behind_the_same_path_is_new_weights(fleet):
     fleet.deploy(1, "thinks")
     (fleet.node.model / "pytorch_model.bin").write_text("trained" * 1000)
-    assert "(new model)" in fleet.deploy(2, "thinks drift=1").summary("node1")
+    assert "(new weights)" in fleet.deploy(2, "thinks drift=1").summary("node1")
 
 
 def test_a_server_without_log_probabilities_deploys_and_the_summary_says_so(fleet):
     assert "Not compared: any answers, since it gives no log-probabilities" in fleet.deploy(1).summary("node1")
-    assert "since it does not generate" in fleet.deploy(2, "embeds").summary("node1")
+    assert "Its answers match" not in fleet.deploy(2, "embeds").summary("node1")
 
 
 def test_a_server_in_service_is_compared_with_its_own_baseline(node):
     node.deploy(node.pack("thinks"))
     found = node.play("verify")
-    assert "It agrees with its baseline" in found["summary"]
+    assert "Its answers match those of its deploy" in found["summary"]
     assert set(found["agreement"]["sizes"]) == {"the same request twice", "fixed prompts", "a chat"}

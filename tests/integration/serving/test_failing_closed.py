@@ -49,7 +49,7 @@ def test_a_baseline_and_a_record_of_the_earlier_collection_are_used(fleet, writt
             record.get("numerics", {}).pop(name, None), record.pop(name, None)
         file.write_text(json.dumps(record))
     (fleet.node.model / written).write_text("trained" * 1000 if written.endswith(".bin") else "{}")
-    said = "(new model)" if written.endswith(".bin") else "The probe 'fixed prompts' failed"
+    said = "(new weights)" if written.endswith(".bin") else "The probe 'fixed prompts' failed"
     assert said in fleet.deploy(2, WRONG).summary("node1")
 
 
@@ -70,13 +70,16 @@ def test_a_server_that_stops_generating_reverts(fleet):
 def test_a_server_that_dies_of_two_prefills_is_told_the_way_on_and_survives_in_service(fleet):
     fleet.deploy(1, "thinks one_prefill", vllm_agreement=False)
     pid = fleet.node.debug()["pid"]
-    assert "It agrees with itself" in fleet.play("verify").summary("node1") and fleet.node.debug()["pid"] == pid
+    assert (
+        "It repeats its own answers, and had no others to be compared with" in fleet.play("verify").summary("node1")
+        and fleet.node.debug()["pid"] == pid
+    )
 
     run = fleet.deploy(2, "thinks one_prefill")
     assert "'alone and in a batch'" in reverted(run) and "vllm_agreement: serial" in run.summary("node1")
     summary = deployed(fleet.deploy(2, "thinks one_prefill", vllm_agreement="serial", vllm_load=True))
-    assert "It agrees with the last good release. It answered 2 requests, 1 at a time" in summary
-    assert "true, false or serial" in fleet.deploy(2, vllm_agreement="seriel").summary("node1")
+    assert "Its answers match those of the last good release. It answered 2 requests, 1 at a time" in summary
+    assert "true, false, serial" in fleet.deploy(2, vllm_agreement="seriel").summary("node1")
 
 
 @pytest.mark.parametrize(("task", "check"), [("embeds", "embedding"), ("reranks", "reranking")])

@@ -9,19 +9,20 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify import numerics, sampler, samples, texts
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify import baseline, numerics, sampler, samples, texts
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.agreement import Probes, Wanted
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.asking import Asker
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify.features import Subject
 
 from tests.support.fleet import FAKE_VLLM
 
 FLOAT32 = numerics.of("/m", "one", {"dtype": "float32"}, "cpu")
-USUAL = Wanted()
+USUAL, NO_FILES = Wanted(), numerics.read_checkpoint(None, {})
 
 
 @pytest.fixture
 def probe(monkeypatch):
-    def run(old=None, known=FLOAT32, wanted=USUAL, flags=None, has_gpu=False, spoil=None, **faults):
+    def run(old=None, known=FLOAT32, wanted=USUAL, flags=None, has_gpu=False, spoil=None, is_gentle=False, **faults):
         monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(FAULTS=faults))
         spec = importlib.util.spec_from_file_location("toy", FAKE_VLLM / "vllm/toy.py")
         toy, sent = importlib.util.module_from_spec(spec), []
@@ -35,8 +36,10 @@ def probe(monkeypatch):
             return (spoil and spoil(request["body"], answer["body"])) or answer
 
         random.seed(0)
-        probes = Probes(Asker(SimpleNamespace(send=send), flags or {}, 1), known, old and old.own, wanted)
-        probes.run(800, has_gpu)
+        subject = Subject(known, NO_FILES, {"max_model_len": 800}, has_gpu=has_gpu, is_in_service=is_gentle)
+        asker = Asker(SimpleNamespace(send=send), {"max-num-seqs": 1, **(flags or {})}, 1)
+        probes = Probes(asker, subject, old and old.own, wanted)
+        probes.run()
         probes.sent, probes.failed = sent, [problem.split("'")[1] for problem in probes.found.problems]
         return probes
 
@@ -73,7 +76,7 @@ def test_on_a_gpu_prefill_also_rereads_the_first_tokens_after_the_long_prompt(pr
 
 
 def test_a_gentle_probe_meets_no_cached_prefix_and_no_long_prompt(probe):
-    gentle = probe(wanted=Wanted(is_gentle=True), no_prefixes=1)
+    gentle = probe(is_gentle=True, no_prefixes=1)
     assert max(len(json.dumps(body.get("prompt"))) for body in gentle.sent) < 1500
     assert not any(isinstance(body.get("prompt"), list) for body in gentle.sent)
 
@@ -126,7 +129,7 @@ def test_limits_follow_the_dtype_and_the_old_releases_noise(probe):
 
 
 def test_another_model_is_reported(probe):
-    new = probe(probe(), numerics.of("/m", "two", {"dtype": "float"}, "nvidia"), drift=1)
+    new = probe(probe(), numerics.of("/other", "two", {"dtype": "float"}, "nvidia"), drift=1)
     assert new.failed == [] and new.found.notes[0].endswith("(new model)")
 
 
@@ -193,3 +196,17 @@ def test_tokens_that_are_given_as_their_ids_are_not_sent_back_as_text(probe):
 
     found = probe(spoil=as_ids)
     assert found.failed == [] and "token_id:" not in json.dumps(found.sent)
+
+
+def test_new_weights_may_answer_otherwise_but_not_predict_real_text_much_worse(probe):
+    old, tuned = probe(known=replace(FLOAT32, architecture="toy")), replace(FLOAT32, content="two", architecture="toy")
+    assert probe(old, tuned, drift=0.5).found.notes[0].endswith("(new weights)")
+    for window in texts.WINDOWS:
+        old.own.fixed[baseline.key(window.prompt)].tops[0][window.sequel[:3]] = -1
+    assert "the new weights predict real text worse" in probe(old, tuned, drift=0.5).found.problems[0]
+    assert probe(old, replace(tuned, architecture="other"), drift=0.5).failed == []
+
+
+def test_a_new_configuration_of_the_same_weights_excuses_nothing(probe):
+    old, new = (replace(FLOAT32, weights="same", numbers=name) for name in ("one", "two"))
+    assert "fixed prompts" in probe(probe(known=old), new, drift=0.5).failed

@@ -26,7 +26,8 @@ def cached(details):
 
 
 def test_the_shipped_checks_are_valid():
-    assert [problem for check in SHIPPED.values() for problem in checks.validate(check, check["name"])] == []
+    written = [check for check in SHIPPED.values() if "feature" not in check]
+    assert [problem for check in written for problem in checks.validate(check, check["name"])] == []
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,34 @@ def tokens(request):
     return [" " + word for word in words[:count]]
 
 
+def as_tokens(prompt):
+    return isinstance(prompt, list) and isinstance(prompt[0], int)
+
+
+def shaped(request, pieces):
+    """The pieces of an answer, and why it ends."""
+    if request.get("tools") and "loses_calls" not in FAULTS:
+        return ['{"city": "Paris"}'], "tool_calls"
+    if request.get("response_format") and "ignores_schema" not in FAULTS:
+        return ['{"city": "Paris"}'], "stop"
+    for stop in [] if "ignores_stop" in FAULTS else request.get("stop") or []:
+        if stop in "".join(pieces):
+            return ["".join(pieces).partition(stop)[0]], "stop"
+    if "messages" in request and len(pieces) > 8 and not request.get("ignore_eos") and "rambles" not in FAULTS:
+        return pieces[:8], "stop"
+    return pieces, "length"
+
+
+def message(pieces, ending, key):
+    call = {"index": 0, "function": {"name": "get_weather", "arguments": "".join(pieces)}}
+    return {key: {"tool_calls": [call]} if ending == "tool_calls" else {"content": "".join(pieces)}}
+
+
 def embed(text):
-    return [1, *(int("nonsense" not in FAULTS and bool(re.search(topic, text))) for topic in ("cat|kitten", "France"))]
+    return [
+        1 + FAULTS.get("drift", 0),
+        *(int("nonsense" not in FAULTS and bool(re.search(topic, text))) for topic in ("cat|kitten", "France")),
+    ]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -101,12 +127,12 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, "")
             return
         texts = request.get("prompt") or request.get("input") or request.get("documents")
-        if "one_prefill" in FAULTS and isinstance(texts, list) and len(texts) > 1:
+        if "one_prefill" in FAULTS and isinstance(texts, list) and len(texts) > 1 and not as_tokens(texts):
             os._exit(0)
         if self.path == "/v1/embeddings" and "embeds" in FAULTS:
             time.sleep(FAULTS.get("slow", 0))
             texts = request["input"] if isinstance(request.get("input"), list) else [request.get("input", "")]
-            data = [{"embedding": embed(str(text))} for text in texts]
+            data = [{"index": at, "embedding": embed(str(text))} for at, text in enumerate(texts)]
             self.reply(200, {"data": data, "usage": {"prompt_tokens": len(self.prompt)}})
             return
         if self.path == "/v1/rerank" and "reranks" in FAULTS:
@@ -150,11 +176,16 @@ class Handler(BaseHTTPRequestHandler):
             running.discard(self)
 
     def complete(self, request, pieces):
-        usage = {"prompt_tokens": len(self.prompt), "completion_tokens": len(pieces)}
-        pause = request.get("seconds_per_token", FAULTS.get("slow", 0.001))
+        pause, is_chat = request.get("seconds_per_token", FAULTS.get("slow", 0.001)), "messages" in request
+        pieces, ending = shaped(request, pieces)
+        read = len(request["prompt"]) if as_tokens(request.get("prompt")) else len(self.prompt)
+        read += len(toy.split(str(request.get("messages", ""))))
+        usage = {"prompt_tokens": read, "completion_tokens": len(pieces) + ("miscounts" in FAULTS)}
+        usage["total_tokens"] = sum(usage.values())
         if not request.get("stream"):
             time.sleep(pause * len(pieces))
-            choices = [{"index": index, "text": "".join(pieces)} for index in range(request.get("n", 1))]
+            said = message(pieces, ending, "message") if is_chat else {"text": "".join(pieces)}
+            choices = [{"index": index, **said, "finish_reason": ending} for index in range(request.get("n", 1))]
             self.reply(200, {"choices": choices, "usage": usage})
             return
         self.send_response(200)
@@ -164,7 +195,9 @@ class Handler(BaseHTTPRequestHandler):
         for number, piece in enumerate(pieces, 1):
             time.sleep(pause)
             busy["tokens"] += 1
-            choice = {"index": 0, "text": piece, "finish_reason": "length" if number == len(pieces) else None}
+            piece = piece.strip() if is_chat and "stream_loses_spaces" in FAULTS else piece
+            said = message([piece], ending, "delta") if is_chat else {"text": piece}
+            choice = {"index": 0, **said, "finish_reason": ending if number == len(pieces) else None}
             self.event(json.dumps({"choices": [choice]}))
         self.event(json.dumps({"choices": [], "usage": usage}))
         if "no_done" not in FAULTS:
@@ -217,6 +250,7 @@ if __name__ == "__main__":
     parser.add_argument("--headless", action="store_true")
     parser.add_argument("--lora-modules", nargs="+")
     parser.add_argument("--enforce-eager", action="store_true")
+    parser.add_argument("--enable-auto-tool-choice", action="store_true")
     args = parser.parse_args()
     print("INFO loading the model", f"with the key {KEY}" if "log_key" in FAULTS else "")
     for name, value in os.environ.items():
@@ -235,6 +269,7 @@ if __name__ == "__main__":
     if args.headless:
         sys.exit(ranks.work(args))
     door = args.nnodes and ranks.gather(args)
+    ThreadingHTTPServer.request_queue_size = 64
     server = ThreadingHTTPServer(("127.0.0.2" if "ignore_host" in FAULTS else args.host, args.port), Handler)
     if args.ssl_certfile:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -1,0 +1,135 @@
+"""What clients see, on the stand-in. tests/long/test_current_releases.py has real vLLM."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
+from ansible_collections.fleetops.vllm.plugins.module_utils._engine.client import Client
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify import examination
+
+from tests.support.fleet import FAKE_VLLM, free_port, wait_for
+from tests.support.probed import probe
+
+TOOLS = {"enable-auto-tool-choice": True}
+
+
+@pytest.fixture
+def tried(tmp_path):
+    def run(faults="", old=None, spoil=None, **flags):
+        port = free_port()
+        argv = [sys.executable, "-B", "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1", f"--port={port}"]
+        with subprocess.Popen(argv, env={"PYTHONPATH": FAKE_VLLM, "FAKE_FAULTS": faults}) as server:
+            client = Client(SimpleNamespace(host="127.0.0.1", port=port, args={}))
+            wait_for(lambda: client.is_healthy(5))
+            worker, send = client.send({"path": "/debug"}, 5)["body"]["worker"], client.send
+            client.send = lambda request, timeout: (spoil or (lambda _, it: it))(request, send(request, timeout))
+            try:
+                return probe(client, tmp_path, {**TOOLS, **flags}, old and old.own)
+            finally:
+                subprocess.run(["kill", str(worker), str(server.pid)], check=True)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("ignores_stop", "Check stop_strings failed, on stop strings: with the stop string"),
+        ("ignores_schema", "asked for JSON with one key, city, a client gets ' it carries"),
+        ("miscounts", "with prompt, completion and total tokens of [7, 6, 13]"),
+        ("stream_loses_spaces", "Streamed: 'Parisitcarries"),
+        ("no_done", "ends without [DONE]"),
+    ],
+)
+def test_what_is_wrong_whatever_the_model_fails_a_first_deploy(tried, fault, said):
+    assert said in "\n".join(tried(fault).found.problems)
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"), [("loses_calls", "tool calls of the model's"), ("rambles", "chats that end")]
+)
+def test_what_a_model_may_be_unable_to_do_fails_only_after_a_release_that_did_it(tried, fault, name):
+    unable = tried(fault)
+    assert unable.found.problems == tried(fault, old=unable).found.problems == []
+    lost = "\n".join(tried(fault, old=tried()).found.problems)
+    assert f"on {name}" in lost and "which the last good release got right" in lost
+
+
+def test_a_stream_that_tips_over_by_a_rounding_now_and_then_is_no_fault(tried):
+    seen = {}
+
+    def tip(request, answer):
+        key = json.dumps(request.get("body"))
+        seen[key] = seen.get(key, 0) + 1
+        if "France" in key and answer["events"] and seen[key] < 3:
+            answer["events"][0]["choices"][0]["delta"]["content"] = " Well,"
+        return answer
+
+    assert tried(spoil=tip).found.problems == []
+
+
+def test_vllm_0_6_3_is_said_to_ignore_a_schema(tried):
+    def early(request, answer):
+        return {**answer, "status": 200, "body": {"version": "0.6.3"}} if request["path"] == "/version" else answer
+
+    found = tried("ignores_schema", spoil=early).found
+    assert found.problems == [] and "JSON schemas (this vLLM takes a json_schema and ignores it)" in found.not_shown
+
+
+@pytest.mark.parametrize(("sense", "config"), [("image", "vision_config"), ("audio", "audio_config")])
+def test_a_model_with_a_sense_must_go_on_taking_it_unless_a_flag_turns_it_off(tried, tmp_path, sense, config):
+    def refuse(request, answer):
+        return {**answer, "status": 400, "body": "no"} if sense in json.dumps(request.get("body")) else answer
+
+    (tmp_path / "config.json").write_text(json.dumps({config: {"depth": 2}}))
+    old = tried()
+    assert f"Check {sense}" in tried(old=old, spoil=refuse).found.problems[0]
+    assert tried(old=old, spoil=refuse, **{"limit-mm-per-prompt": {sense: 0}}).found.problems == []
+
+
+@pytest.mark.slow
+def test_a_wrong_release_reverts_with_the_way_on_and_each_step_is_told(node, monkeypatch):
+    monkeypatch.setattr(examination, "SIGN_OF_PROGRESS", 0)
+    first = node.deploy(node.pack("thinks"))
+    assert "Works for clients: chats, stop strings, token counts, JSON schemas" in first["summary"]
+    assert "[node1] verifying sampling (6 of 8)" in first["lines"] and len(first["agreement"]["sizes"]) == 4
+
+    wrong = node.pack("thinks ignores_stop")
+    with pytest.raises(FleetError, match="add -stop_strings to vllm_checks"):
+        node.deploy(wrong, vllm_expect_change=True)
+    assert node.last["result"] == "rolled back"
+    assert "stop strings" not in node.deploy(wrong, vllm_checks=["-stop_strings"])["summary"]
+
+
+@pytest.mark.slow
+def test_the_loads_file_is_compared_by_outcome_and_none_of_its_text_is_kept(node, tmp_path):
+    file = tmp_path / "requests.jsonl"
+    tools = [{"type": "function", "function": {"name": "get_weather"}}]
+    file.write_text(
+        json.dumps({"messages": [{"role": "user", "content": "Zarquon"}], "tools": tools, "temperature": 0})
+    )
+    node.deploy(node.pack())  # so the old server has to be asked
+    with pytest.raises(FleetError, match=r"1 of 1 requests no longer call a tool\. Line 1 had"):
+        node.deploy(node.pack("loses_calls"), vllm_load={"file": str(file)})
+    assert node.deploy(node.pack(), vllm_load={"file": str(file)})["result"] == "deployed"
+    assert not [each for each in node.state.rglob("*") if each.is_file() and b"Zarquon" in each.read_bytes()]
+
+
+@pytest.mark.slow
+def test_an_old_server_that_works_and_cannot_be_asked_is_not_replaced_unseen(node):
+    node.deploy(node.pack("thinks no_logprobs=503"), vllm_agreement=False)
+    pid, new = node.debug()["pid"], node.pack("thinks")
+    with pytest.raises(FleetError, match="could not be recorded, so nothing was stopped"):
+        node.deploy(new)
+    assert node.debug()["pid"] == pid
+    assert "whose answers are not known" in node.deploy(new, vllm_expect_change=True)["summary"]
+
+
+@pytest.mark.slow
+def test_an_embedding_model_whose_vectors_have_changed_reverts(node):
+    node.deploy(node.pack("embeds"))
+    with pytest.raises(FleetError, match="The probe 'fixed texts' failed"):
+        node.deploy(node.pack("embeds drift=0.2"))
