@@ -1,5 +1,6 @@
 """stop, start and restart. molecule/systemd/tests/test_maintenance.py has a reboot."""
 
+import itertools
 import threading
 
 import pytest
@@ -8,7 +9,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node
 
 from tests.integration.serving.test_replicas import BOTH, both, hooks, is_whole, join
 from tests.support.played_fleet import PlayedFleet
-from tests.support.simulated_fleet import Killed
+from tests.support.simulated_fleet import Killed, SimulatedFleet
 
 ALL = ["node1", "node2", "node3"]
 
@@ -193,3 +194,18 @@ def test_a_replica_stops_and_starts_as_one(fleet_of):
     assert pair.play("start", **pair.hooks).results == both("started") and is_whole(pair)
     assert pair.play("restart", **pair.hooks).results == both("restarted") and is_whole(pair)
     assert {host for host, __ in hooks(pair)} == {"node1"}
+
+
+@pytest.mark.slow
+def test_a_stop_and_a_start_that_are_killed_at_any_write_are_finished_by_the_next(fleet_of):
+    fleet = fleet_of(1, SimulatedFleet)
+    fleet.deploy(1)
+    for after in itertools.count():
+        were_killed = []
+        for playbook, version, out in (("stop", None, {"node1"}), ("start", "1", set())):
+            were_killed.append(fleet.killed(after, fleet.play, playbook, **fleet.hooks))
+            assert not fleet.play(playbook, **fleet.hooks).failed, (playbook, after)
+            assert (fleet.versions(), fleet.out, fleet.play("status").failed) == ([version], out, []), (playbook, after)
+        if not any(were_killed):
+            break
+    assert after > 10
