@@ -101,7 +101,7 @@ class SimulatedFleet(PlayedFleet):
             (durable, "write", fused_write),
             (durable, "sync", lambda path: None),
             (detached, "run", lambda work, meanwhile=None: work()),
-            (node, "observe", lambda python, env: json.loads(facts.replace(probed, env["PYTHONPATH"]))),
+            (node, "observe", lambda python, env, *rest: json.loads(facts.replace(probed, env["PYTHONPATH"]))),
             (installs.Installs, "_ask", remembered),
             (rehearsal.Rehearsal, "try_python", lambda trial: None),
             (launcher_files, "install", lambda store, python: None),
