@@ -15,6 +15,7 @@ from . import libraries
 
 _RULE = re.compile(r"^[-=_*~+|: \t\u2500-\u257f]*$", re.MULTILINE)  # under a heading, or in a table
 _LOOP = re.compile(r"(.{1,24}?)\1{4,}")
+_SPACE_MARKS = re.compile("[\u0120\u010a\u2581]")  # of a tokenizer
 SHORTEST_LOOP = 20  # characters, where good text stands beside it
 
 
@@ -22,7 +23,7 @@ def is_garbage(text: str) -> bool:
     """Whether text is what a broken kernel gives: nothing, a loop anywhere, no words, or invalid characters."""
     prose = _RULE.sub("", text)
     visible = "".join((prose if prose == text else prose.replace("|", "")).split())
-    if not visible or visible.count("\ufffd") > 2:
+    if not visible or visible.count("\ufffd") > 2 or _SPACE_MARKS.search(visible):
         return True
     if sum(map(str.isalnum, visible)) < len(visible) / 3:
         return True
