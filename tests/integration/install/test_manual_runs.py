@@ -42,6 +42,8 @@ class Reader:
         self.keeps_lock = "lock: vllm.lock" in inventory
         for host in InventoryManager(DataLoader(), [str(self.folder / "inventory.yml")]).get_hosts():
             self.hosts[host.name] = Host(self.folder.parent / host.name)
+        for host in self.hosts.values() if "vllm_replica" in inventory else ():
+            write_files(host.site, {"vllm/engine/arg_utils.py": 'FLAGS = ["--nnodes"]\n'})
         self.meeting_port = free_port()
         self.describe_nodes()
 
