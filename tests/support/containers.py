@@ -74,12 +74,13 @@ def _installed_files(packages):
 
 
 @functools.cache
-def _system_layer(with_compiler):
+def layer_with(*packages):
+    """Debian packages of this machine. Without any, those that every image has."""
     files = _installed_files(_SYSTEM)
-    if with_compiler:
-        files = _installed_files(_COMPILER) - files | {Path("/usr/bin/g++")}
+    if packages:
+        files = _installed_files(packages) - files
     files |= {each for file in files if file.suffix == ".py" for each in file.parent.glob(f"__py*/{file.stem}.*")}
-    path = Path(_scratch().name, f"system-{with_compiler}.tar")
+    path = Path(_scratch().name, "+".join(("system", *packages)) + ".tar")
     with tarfile.open(path, "w") as layer:
         for top in (Path("/", name) for name in ("bin", "sbin", "lib", "lib64")):
             if top.is_symlink():
@@ -127,7 +128,7 @@ def _top_layer(layout, files):
 def write_image(path, tag, layout="official", files=None, layers=(), env=(), architecture=None):
     """An archive for `load`. `layout` is official, bi100 (with a compiler) or bare (without vLLM)."""
     is_bi100 = layout == "bi100"
-    parts = [_system_layer(False), *[_system_layer(True) for _ in range(is_bi100)], *layers]
+    parts = [layer_with(), *([layer_with(*_COMPILER)] if is_bi100 else []), *layers]
     parts.append(_top_layer(layout, files or {}))
     usual = [f"PATH={'/usr/local/corex/bin:' * is_bi100}{SYSTEM_PATH}"]
     usual += ["PYTHONPATH=/usr/local/corex/lib/python3/dist-packages"] * is_bi100

@@ -33,7 +33,7 @@ def mounts(release: Release) -> list[Mount]:
     """The model and what the flags name, at their own paths. The packs' results, over the image's packages."""
     server = given(release.server)
     read = [server.model] if server.model and os.path.isabs(server.model) else []
-    written = [value for name, value in release.env.items() if _CACHES.fullmatch(name) and os.path.isabs(value)]
+    written = caches(release)
     for flag, path, role in named.by(server.args):
         if role is not named.Role.OTHER:
             read.append(path)
@@ -45,6 +45,11 @@ def mounts(release: Release) -> list[Mount]:
     for path in filter(os.path.exists, read):
         found += _with_links(os.path.normpath(path), found)
     return [*found, *_packages(release, given(server.image))]
+
+
+def caches(release: Release) -> list[str]:
+    folders = (value for name, value in release.env.items() if _CACHES.fullmatch(name) and os.path.isabs(value))
+    return [folder for folder in folders if not _SYSTEMS.fullmatch(os.path.normpath(folder))]
 
 
 def search_path(release: Release) -> list[str]:

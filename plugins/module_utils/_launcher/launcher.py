@@ -9,6 +9,7 @@ import os
 import resource
 import shutil
 import sys
+from contextlib import suppress
 from typing import Sequence
 
 from .._base import ports
@@ -124,6 +125,9 @@ def serve(store: Store, extra: Sequence[str]) -> None:
     os.chdir(store.path("run"))  # `python -m` imports from the working folder first, and this one has no package
     print(f"launcher: starting release {release.id}", flush=True)
     if server.image:
+        for folder in contained.caches(release):
+            with suppress(OSError):  # as the server itself would try
+                os.makedirs(folder, exist_ok=True)
         os.seteuid(os.getuid())
         contained.start(supervisor, release, [*server.argv, *extra], env, account)
     os.execve(server.argv[0], [*server.argv, *extra], env)

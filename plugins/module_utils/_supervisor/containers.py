@@ -122,8 +122,15 @@ class Engine:
         return {**found, "Id": "sha256:" + found["Id"].rpartition(":")[2]}
 
     def remove(self, container: str) -> None:
-        """If it is there, and the engine answers."""
-        self.run("rm", "--force", "--volumes", container)
+        """If it is there, and the engine answers. The engine may be removing it already, and its name must be free."""
+
+        def is_gone() -> bool:
+            return (
+                self.run("rm", "--force", "--volumes", container).ok
+                or not self.run("container", "inspect", container).ok
+            )
+
+        processes.wait_until(is_gone, TIMEOUT, 0.2)
 
     def is_rootless(self) -> bool:
         if os.geteuid() == 0:
@@ -205,7 +212,8 @@ class Container:
             raise FleetError(
                 f"{engine.name} cannot run {self.python} in {self.image.ref}, and nothing was stopped. Check "
                 "vllm_python, which names the image's own Python, `options` in vllm_runtime, and for a GPU the "
-                f"vendor's container toolkit. It {Finished(status, said).explain()}"
+                "vendor's container toolkit. If only root may run that Python, set vllm_user to root. "
+                f"It {Finished(status, said).explain()}"
             )
         was_signalled = status is not None and 128 < status <= 128 + signal.SIGSYS
         return Finished(128 - given(status) if was_signalled else status, text)

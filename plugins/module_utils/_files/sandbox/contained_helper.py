@@ -12,9 +12,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
-from typing import Any, Iterator
+from typing import IO, Any, Iterator
 
 
 def give(order: dict[str, Any]) -> None:
@@ -34,20 +35,29 @@ def give(order: dict[str, Any]) -> None:
 def run(order: dict[str, Any]) -> int:
     with suppress(PermissionError), open("/proc/self/oom_score_adj", "w", encoding="ascii") as score:
         score.write("1000")
-    head = subprocess.Popen(["head", "-c", str(order["max_output"])], stdin=subprocess.PIPE)
     try:
         script = subprocess.Popen(
-            order["argv"], cwd=order["folder"], stdout=head.stdin, stderr=head.stdin, start_new_session=True
+            order["argv"], cwd=order["folder"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
         )
     except OSError as error:
         os.write(2, f"Cannot run {order['argv'][0]}: {error}\n".encode())
         return 126
+    copier = threading.Thread(target=pass_on, args=(script.stdout, order["max_output"]), daemon=True)
+    copier.start()
     status = script.wait()
     with suppress(ProcessLookupError):
         os.killpg(script.pid, signal.SIGKILL)
-    with suppress(subprocess.TimeoutExpired):  # a daemon of the script's may hold the pipe
-        head.communicate(timeout=2)
+    copier.join(5)  # a daemon of the script's may hold the pipe
     return status
+
+
+def pass_on(output: IO[bytes], room: int) -> None:
+    """Through a pipe, since `>/dev/stderr` would empty a file."""
+    with output:
+        while room and (piece := os.read(output.fileno(), min(room, 1 << 16))):
+            room -= len(piece)
+            sys.stdout.buffer.write(piece)
+            sys.stdout.flush()
 
 
 def below(folder: str, mounts: set[str]) -> Iterator[tuple[str, os.stat_result]]:

@@ -1,0 +1,88 @@
+"""What an image costs, under each engine: the stand-in server, in a package of the size of vLLM's."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from tests.support import containers
+from tests.support.fleet import Fleet, release_pack
+
+from . import fleet_lab as lab
+
+TAG = "localhost/vllm:bench"
+SMALL_FILES, BINARY_MIB = 4000, 400
+
+
+def _ballast(site: Path) -> Path:
+    folder = site / "vllm" / "ballast"
+    folder.mkdir(parents=True)
+    for number in range(SMALL_FILES):
+        (folder / f"{number}.py").write_text(f"# {number}\n" * 1500)
+    (folder / "kernels.bin").write_bytes(os.urandom(1 << 20) * BINARY_MIB)
+    return site
+
+
+def _measure(folder: Path, engine: containers.Engine, ballast: Path, rounds: int) -> None:
+    fleets = {name: Fleet(folder / name, 1) for name in ("host", "image")}
+    shutil.copytree(ballast, fleets["host"].hosts["node1"].site, dirs_exist_ok=True)
+    engine.load(TAG, layers=[containers.layer_of(ballast, containers.SITE)])
+    runtime = {"image": TAG, "engine": engine.name}
+    fleets["image"].hosts["node1"].variables = {"vllm_runtime": runtime, "vllm_python": None, "vllm_env": {}}
+    (folder / "ping.yml").write_text("- {hosts: all, gather_facts: false, tasks: [ping: {}]}\n")
+
+    def play(name: str, playbook: str, expected: str, version: int = 0, *words: str) -> lab.Run:
+        fleet, pack = fleets[name], folder / "packs" / str(version) / "release"
+        packs = [str(pack) if pack.exists() else release_pack(pack, version=str(version))]
+        env = {**fleet.options()["env"], **engine.env}
+        return lab.expect(lab.timed(fleet.command(playbook, *words, vllm_packs=packs), env), expected, 1)
+
+    try:
+        for name in fleets:
+            play(name, "deploy", " deployed  release")
+        before = len(engine.calls())
+        idle = [
+            (
+                play("image", str(folder / "ping"), "ok=1").seconds,
+                play("image", "deploy", " unchanged  release").seconds,
+            )
+            for _ in range(rounds)
+        ]
+        calls = play("image", "deploy", " unchanged  release", 0, "-vvv").output.count("Using module file")
+        started = sum(call.startswith("run ") for call in engine.calls()[before:])
+        changed = [
+            [play(name, "deploy", " deployed  release", version).seconds for name in fleets]
+            for version in range(1, rounds + 1)
+        ]
+    finally:
+        for fleet in fleets.values():
+            fleet.stop()
+    (ping, deploy), (on_host, in_image) = (map(median, zip(*runs)) for runs in (idle, changed))
+    lab.show("one ping, deploy.yml with nothing to do", f"{ping:.2f} s, {deploy:.2f} s")
+    lab.judge("deploy.yml / one ping", deploy / ping, "x", 2)
+    lab.judge("calls to the node", calls, "", 1)
+    lab.judge("containers started", started, "", 0)
+    lab.show("a changed pack: in place on the node, in the image", f"{on_host:.1f} s, {in_image:.1f} s")
+    lab.judge("what the image adds", in_image - on_host, " s", 10)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        ballast = _ballast(Path(scratch, "ballast"))
+        for name in containers.ENGINES:
+            print(
+                f"An image under {name}, over a local connection: {SMALL_FILES} files and {BINARY_MIB} MiB in its vLLM"
+            )
+            engine = containers.Engine(name)
+            try:
+                _measure(Path(scratch, name), engine, ballast, int(sys.argv[1]))
+            finally:
+                engine.destroy()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""What a container is given. No GPU is at hand, so the engines' words for one are only compared."""
+
+from dataclasses import replace
+
+import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._base.children import Account
+from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import contained
+from ansible_collections.fleetops.vllm.plugins.module_utils._records.image import Image
+from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import images
+from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import containers
+from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor.containers import Container, Engine
+
+from tests.support.nodes import program
+from tests.support.pack_files import refusal, write_files
+from tests.support.records import release, server
+
+IMAGE = Image("docker", "sha256:" + "a" * 64, "localhost/vllm:1")
+
+
+@pytest.fixture
+def words(tmp_path, monkeypatch):
+    devices = write_files(tmp_path / "dev", dict.fromkeys(("kfd", "dri", "iluvatar0", "iluvatar1", "itrctl"), ""))
+    moved = {name: [f"{tmp_path}{path}" for path in paths] for name, paths in containers.DEVICES.items()}
+    monkeypatch.setattr(containers, "DEVICES", moved)
+
+    def words(engine, platform, *options):
+        Engine(engine, "/bin/false", {}).note_in(str(tmp_path))
+        image = replace(IMAGE, engine=engine, options=images.read_options(options), folder=str(tmp_path / "a"))
+        command = Container(image, "python3", platform).command("name", "host", Account(990, 990, [44, 990]))
+        return [word.replace(str(devices), "/dev") for word in command]
+
+    return words
+
+
+@pytest.mark.parametrize(
+    ("engine", "platform", "options", "expected"),
+    [
+        ("docker", "cpu", [], []),
+        ("docker", "nvidia", [], ["--ipc=host", "--gpus=all"]),
+        ("podman", "nvidia", [], ["--ipc=host", "--device=nvidia.com/gpu=all"]),
+        ("docker", "amd", [], ["--ipc=host", "--device=/dev/kfd", "--device=/dev/dri"]),
+        ("podman", "corex", [], [f"--device=/dev/{name}" for name in ("iluvatar0", "iluvatar1", "itrctl")]),
+        ("docker", "corex", ["--runtime", "iluvatar"], ["--runtime=iluvatar"]),
+        ("docker", "nvidia", ["--gpus", "device=1", "--shm-size=8g"], ["--gpus=device=1"]),
+        ("docker", "cpu", ["--device /dev/davinci0"], ["--device=/dev/davinci0"]),
+    ],
+)
+def test_a_server_gets_its_gpus_by_platform_or_by_its_options(words, engine, platform, options, expected):
+    command = words(engine, platform, *options)
+    assert [word for word in command if word.startswith(("--gpus", "--device", "--runtime", "--ipc"))] == expected
+    assert {"--user=990:990", "--group-add=44", "--cap-drop=ALL", "--pull=never"} <= set(command)
+
+
+def test_options_are_read_in_each_spelling_and_again():
+    given = ["-v", "/a:/b:ro", "-v/c:/d", "-eA=1", "--privileged", "--ulimit", "stack=-1", "--net", "host", "--rm"]
+    read = ["--volume=/a:/b:ro", "--volume=/c:/d", "--env=A=1", "--privileged", "--ulimit=stack=-1"]
+    assert images.read_options(given) == images.read_options(read) == read
+    assert containers.mounted_by([*read, "--mount=type=bind,src=/x,dst=/y/", "--tmpfs=/t:rw"]) == [
+        "/b",
+        "/d",
+        "/y",
+        "/t",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (["-p", "8000:8000"], "--publish"),
+        (["--network=bridge"], "--network"),
+        (["--pid", "host"], "--pid"),
+        (["-d"], "--detach"),
+        (["-it"], "-it"),
+        (["--restart=always"], "--restart"),
+        (["--device"], "--device has no value"),
+        (["--privileged", "s3cret/image"], "belongs to no flag"),
+        (["-e", "HF_TOKEN=s3cret"], "vllm_secret_env"),
+        (["-e", "INHERITED"], "--env INHERITED"),
+        (["-e", "PYTHONPATH=/x"], "vllm_env"),
+    ],
+)
+def test_an_option_that_would_undo_a_promise_is_refused_by_name(options, named):
+    message = refusal(images.read_options, options)
+    assert named in message and "s3cret" not in message
+
+
+def test_gpus_that_options_leave_out_are_not_the_servers():
+    cards = [{"index": number, "uuid": f"GPU-{number}"} for number in range(4)]
+
+    def chosen(option, **env):
+        return [card["index"] for card in images._chosen(cards, replace(IMAGE, options=[option]), env)]
+
+    assert chosen('--gpus="device=1,GPU-3"') == [1, 3]
+    assert chosen("--device=nvidia.com/gpu=2") == chosen("--env=IX_VISIBLE_DEVICES=2") == [2]
+    assert chosen("--gpus=2") == [0, 1]
+    assert chosen("--device=nvidia.com/gpu=all", CUDA_VISIBLE_DEVICES="1") == [0, 1, 2, 3]
+    assert "Choose in one place" in refusal(lambda: chosen("--gpus=device=1", CUDA_VISIBLE_DEVICES="0"))
+
+
+def test_of_two_engines_docker_is_taken_only_if_it_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("DOCKER_HOST", raising=False)
+    program(tmp_path / "podman", "exit 0")
+    for script, expected in (("echo Docker", "docker"), ("exit 1", "podman"), ("echo Podman Engine", "podman")):
+        program(tmp_path / "docker", script)
+        assert Engine.find(None).name == expected
+    monkeypatch.setenv("DOCKER_HOST", "tcp://127.0.0.1:1")
+    assert "no local socket" in refusal(Engine.find, "docker")
+
+
+def test_a_container_sees_what_links_and_flags_name_and_writes_only_to_caches(tmp_path):
+    names = ("hub/blobs/1", "hub/snapshots/a/config.json", "else/w.bin", "t.jinja", "hf/x", "dumps/x", "media/x")
+    write_files(tmp_path, dict.fromkeys(names, ""))
+    for link, leads in (("one", "../../blobs/1"), ("two", tmp_path / "else/w.bin"), ("up", ".."), ("gone", "/absent")):
+        (tmp_path / "hub/snapshots/a" / link).symlink_to(leads)
+    flags = {"chat-template": "t.jinja", "download-dir": "dumps", "allowed-local-media-path": "media"}
+    args = {**{flag: str(tmp_path / name) for flag, name in flags.items()}, "root-path": "/usr"}
+    described = server(model=str(tmp_path / "hub/snapshots/a"), args=args, image=IMAGE)
+    env = {"HF_HOME": str(tmp_path / "hf"), "CUDA_HOME": str(tmp_path / "else"), "XDG_CACHE_HOME": "/tmp"}
+    mounts = contained.mounts(release(server=described, env=env, roots={}))
+    assert all(source == target for source, target, _ in mounts)
+    assert {source.replace(f"{tmp_path}/", ""): is_writable for source, _, is_writable in mounts} == {
+        **dict.fromkeys(("hub/snapshots/a", "hub/blobs", "else/w.bin", "t.jinja", "media"), False),
+        **dict.fromkeys(("hf", "dumps"), True),
+    }
