@@ -70,6 +70,6 @@ def test_under_ansible_a_sentry_outlives_its_task_and_ends_with_the_run(fleet_of
         standing = sentries(fleet)
         os.kill(first.debug()["pid"], signal.SIGKILL)
         run = Run(subprocess.CompletedProcess(command, 0, playbook.communicate()[0]))
-    assert len(standing) == 1, run.output
+    assert len(standing) == 2, run.output  # the third has too few turns after it
     assert (run.results["node1"], run.results["node6"]) == ("stopped", "held"), run.output
     wait_for(lambda: not any(map(processes.get, standing)), timeout=10)
