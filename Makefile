@@ -10,7 +10,7 @@ NODES ?= 3
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo demo-stop lab lab-down lab-reset check test test-long test-gpu bench format install lock clean
+.PHONY: help demo demo-stop lab lab-down lab-reset check test test-long test-gpu coverage bench format install lock clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r target text; do printf 'make %-10s %s\n' "$$target" "$$text"; done
@@ -37,10 +37,13 @@ test: ## Every linter and test, or those in STAGES
 	@$(PYTHON) -m tools.suite $(STAGES)
 
 test-long: ## Long acceptance runs, which are no part of make test
-	@$(PYTHON) -m tools.suite integration-long long molecule-systemd-long molecule-current molecule-fleet
+	@$(PYTHON) -m tools.suite --serial integration-long long molecule-default-long molecule-systemd-long molecule-current molecule-fleet
 
 test-gpu: ## The tests that need a GPU (GPU_PYTHON: an interpreter whose torch sees one)
 	@$(PYTHON) -m tools.suite gpu
+
+coverage: ## Which lines of plugins/ the unit and integration tests, or STAGES, reach
+	@$(PYTHON) -m tools.suite --coverage $(or $(STAGES),integration unit)
 
 bench: ## Speed and scale on a fresh lab (root; BENCH="--help")
 	@$(PYTHON) -m benchmarks.fleet $(BENCH)

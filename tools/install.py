@@ -50,19 +50,29 @@ def _read_stamp(folder: Path) -> dict[str, str]:
         return {}
 
 
+def _entries(folder: Path, lock: Path) -> dict[str, str]:
+    return {lock.name: sha256(lock), "folder": str(folder.resolve())}
+
+
+def has(folder: Path, lock: Path) -> bool:
+    return _entries(folder, lock).items() <= _read_stamp(folder).items() and (folder / "bin" / "python").exists()
+
+
+def stamp(folder: Path, lock: Path) -> None:
+    (folder / STAMP).write_text(json.dumps({**_read_stamp(folder), **_entries(folder, lock)}))
+
+
 def environment(folder: Path, lock: Path, title: str, base: str = sys.executable, *options: str) -> None:
     """Install a lock into the virtual environment `folder`, beside the locks that are there. `options` are pip's."""
     folder = folder.resolve()  # through a link it has not moved, and must not be emptied
     python = folder / "bin" / "python"
-    found, wanted = _read_stamp(folder), {lock.name: sha256(lock), "folder": str(folder)}
-    if wanted.items() <= found.items() and python.exists():
+    if has(folder, lock):
         return
-    moved = found.get("folder", str(folder)) != str(folder)  # its scripts name their interpreter by path
+    moved = _read_stamp(folder).get("folder", str(folder)) != str(folder)  # its scripts name their Python by path
     if moved or not succeeds(python, "-m", "pip", "--version"):
         output(base, "-m", "venv", "--clear", folder)
-        found = {}
     long_step(title, f"install-{lock.stem}", [python, "-m", "pip", "install", *options, "--requirement", lock])
-    (folder / STAMP).write_text(json.dumps({**found, **wanted}))
+    stamp(folder, lock)
 
 
 def vllm_sources(site: Path, version: str, python: Path, platform: str, *options: str) -> None:
@@ -101,38 +111,45 @@ def _model(python: Path) -> None:
     (MODEL / STAMP).write_text(json.dumps(wanted))
 
 
-def _turn() -> ContextManager[None]:
+def _turn(name: str) -> ContextManager[None]:
+    """Different environments are installed side by side."""
     prerequisites.require()
-    return exclusive(LOCAL / "install.lock", "another install")
+    return exclusive(LOCAL / f"install-{name}.lock", f"another install of the {name}")
 
 
 def ansible() -> None:
-    with _turn():
+    with _turn("controller"):
         environment(CONTROLLER, LOCKS / "ansible.txt", "Installing Ansible")
 
 
 def controller() -> None:
     ansible()
-    with _turn():
+    with _turn("controller"):
         environment(CONTROLLER, LOCKS / "controller.txt", "Installing the development tools")
 
 
+def coverage() -> None:
+    controller()
+    with _turn("controller"):
+        environment(CONTROLLER, LOCKS / "coverage.txt", "Installing coverage.py")
+
+
 def vendor() -> None:
-    with _turn():
+    with _turn("vendor"):
         environment(VENDOR_VENV, LOCKS / "vendor.txt", "Installing torch and vLLM's dependencies")
         vllm_sources(VENDOR_SITE, VLLM_VERSION, VENDOR_PYTHON, "manylinux1_x86_64")
-        _model(VENDOR_PYTHON)
+    model(VENDOR_PYTHON)
 
 
 def model(python: Path) -> None:
     """`python` has the hub's client."""
-    with _turn():
+    with _turn("model"):
         _model(python)
 
 
 def vendor_tests() -> None:
     vendor()
-    with _turn():
+    with _turn("vendor"):
         environment(VENDOR_VENV, LOCKS / "vendor-tests.txt", "Installing the tools that test packs")
 
 

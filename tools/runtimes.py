@@ -6,6 +6,7 @@ import argparse
 import os
 import platform
 import sys
+import tempfile
 from pathlib import Path
 
 from . import environments, install
@@ -17,6 +18,13 @@ SERIES = sorted(source.stem.split("-")[1] for source in RUNTIME_LOCKS.glob("*.in
 
 SOURCES = RUNTIMES / "sources"
 OPTIONS = ("--no-deps", "--require-hashes", "--no-compile")
+# What a server's processes import. A module that a series lacks, or that needs a GPU, is passed over.
+_IMPORT = """
+import contextlib, importlib, vllm.entrypoints.cli.serve
+for name in ("v1.engine.core", "v1.worker.cpu_worker", "model_executor.models.llama"):
+    with contextlib.suppress(ImportError):
+        importlib.import_module(f"vllm.{name}")
+"""
 
 
 def lock(series: str) -> Path:
@@ -33,9 +41,24 @@ def _write_bytecode(series: str, interpreter: Path) -> None:
     if done.exists() and done.read_text() == install.sha256(lock(series)):
         return
     env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    importing: list[str | Path] = [interpreter, "-c", "import vllm.entrypoints.cli.serve"]
+    importing: list[str | Path] = [interpreter, "-c", _IMPORT]
     long_step(f"Importing vLLM {series} once", f"import-vllm-{series}", importing, env)
     done.write_text(install.sha256(lock(series)))
+
+
+def _install(series: str, base: str, title: str) -> None:
+    """PyPI has no CPU build of torch. Without its label, the pin takes one if pip has it, else the CUDA build."""
+    folder, pins = RUNTIMES / series, lock(series).read_text().splitlines()
+    if install.has(folder, lock(series)):
+        return
+    builds = [pin for pin in pins if "+cpu " in pin]
+    with tempfile.TemporaryDirectory() as scratch:
+        hashed, unlabelled = Path(scratch, f"vllm-{series}.txt"), Path(scratch, f"torch-for-{series}.txt")
+        hashed.write_text("\n".join(pin for pin in pins if pin not in builds))
+        unlabelled.write_text("\n".join(pin.partition("+cpu ")[0] for pin in builds))
+        install.environment(folder, hashed, f"Installing {title}", base, *OPTIONS)
+        install.environment(folder, unlabelled, f"Installing torch for {title}", base, "--no-compile")
+    install.stamp(folder, lock(series))
 
 
 def python(series: str) -> Path:
@@ -46,12 +69,7 @@ def python(series: str) -> Path:
     is_suitable = platform.python_version().startswith(f"{RUNTIME_PYTHON}.")
     base = sys.executable if is_suitable else environments.python_of(RUNTIME_PYTHON, title)
     with exclusive(folder.with_name(f"{series}.lock"), f"another install of {title}"):
-        try:
-            install.environment(folder, lock(series), f"Installing {title}", base, *OPTIONS)
-        except ToolError as error:
-            raise ToolError(
-                f"{error}\nIf pip found no CPU build of torch, set PIP_EXTRA_INDEX_URL to PyTorch's CPU index."
-            ) from error
+        _install(series, base, title)
         _write_bytecode(series, folder / "bin" / "python")
     return folder / "bin" / "python"
 

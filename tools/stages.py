@@ -10,7 +10,7 @@ from typing import Callable, Iterator, Sequence, Union
 
 from . import install, prerequisites, runtimes
 from .commands import ToolError, succeeds
-from .lab import control, host
+from .lab import host
 from .layout import CHECKOUT, CONTROLLER, LOCAL, VENDOR_PYTHON, VENDOR_SITE
 
 Commands = Iterator[Sequence[Union[str, Path]]]
@@ -35,8 +35,8 @@ def _mypy() -> Commands:
 
 def _mypy_packs() -> Commands:
     """Against the real torch, and a pack at a time: two packs may each have a module of the same name."""
-    install.controller()
     install.vendor()
+    install.controller()
     for pack in sorted((CHECKOUT / "files" / "packs").iterdir()):
         if any(pack.rglob("*.py")):
             mypy = [BIN / "mypy", "--config-file", "tools/mypy-packs.ini", "--python-executable", VENDOR_PYTHON]
@@ -59,7 +59,7 @@ def _pytest(python: Path, *arguments: str) -> Callable[[], Commands]:
         prerequisites.require(compiler=True, headers=True)
         install.controller()
         install.vendor_tests()
-        yield [python, "-m", "pytest", "-q", "--durations=5", *arguments]
+        yield [python, "-m", "pytest", "-q", *arguments]
 
     return stage
 
@@ -83,13 +83,11 @@ def _molecule(scenario: str, chosen: str = "not long") -> Callable[[], Commands]
             host.prepare()
         except ToolError as error:
             raise Skipped(str(error)) from error
-        install.controller()
-        if scenario == "current":
+        if scenario in ("default", "current"):
             runtimes.python(runtimes.CURRENT)
-        try:
-            yield ["env", f"FLEETOPS_MARKERS={chosen}", BIN / "molecule", "test", "--scenario-name", scenario]
-        finally:  # Molecule leaves the lab up when it is interrupted
-            control.down()
+        install.controller()
+        settings = [f"FLEETOPS_MARKERS={chosen}", "FLEETOPS_KEEP_LAB=1"]
+        yield ["env", *settings, BIN / "molecule", "test", "--scenario-name", scenario]
 
     return stage
 
@@ -109,29 +107,30 @@ def _gpu() -> Commands:
     yield [python, "-m", "pytest", "-o", f"cache_dir={LOCAL / 'cache' / 'pytest-gpu'}", "tests/gpu"]
 
 
-SCENARIOS = sorted(path.parent.name for path in CHECKOUT.glob("molecule/*/molecule.yml"))
-LONG_SCENARIOS = ["current", "fleet"]
+# The story on real vLLM begins, so that its install runs beside the others. The last test of `systemd` removes the lab.
+SCENARIOS = ("default", "bi100", "systemd")
+LONG_SCENARIOS = ("current", "fleet")
 
+# They start in this order. Of those that take minutes, the longest come first, so that the cores end together.
 EVERYTHING: dict[str, Callable[[], Commands]] = {
+    **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS},
     "ruff": _ruff,
     "mypy": _mypy,
+    "integration": _integration,
+    "packs": _pytest(VENDOR_PYTHON, "tests/packs"),
+    "unit": _pytest(BIN / "python", *PARALLEL, "tests/unit"),
     "mypy-packs": _mypy_packs,
     "ansible-lint": _ansible_lint,
-    "unit": _pytest(BIN / "python", *PARALLEL, "tests/unit"),
-    "integration": _integration,
     "sanity": _pytest(BIN / "python", "tests/sanity"),
-    "packs": _pytest(VENDOR_PYTHON, "tests/packs"),
-    **{f"molecule-{scenario}": _molecule(scenario) for scenario in SCENARIOS if scenario not in LONG_SCENARIOS},
 }
 ON_REQUEST: dict[str, Callable[[], Commands]] = {
     "quick": _quick,
     "integration-long": lambda: _integration("long"),
     "long": _pytest(BIN / "python", "tests/long"),
     **{f"molecule-{scenario}": _molecule(scenario) for scenario in LONG_SCENARIOS},
-    "molecule-systemd-long": _molecule("systemd", "long"),
+    **{f"molecule-{scenario}-long": _molecule(scenario, "long") for scenario in ("default", "systemd")},
     "gpu": _gpu,
     "sanity-full": _sanity_full,
 }
-MOSTLY_WAIT = {"molecule-bi100", "molecule-systemd"}
-ONE_CORE = {"ruff", "mypy", "mypy-packs", "ansible-lint", "sanity", "packs"}
+FILLERS = {"mypy-packs", "ansible-lint", "sanity"}  # they have no deadlines, so they can wait for an idle core
 NEED_PYTHON38 = {"unit", "integration", "sanity", "sanity-full"}

@@ -3,11 +3,8 @@
   hosts: localhost
   gather_facts: false
   tasks:
-    - name: Replace any lab of this checkout with a new one, of as many nodes as the inventory has
+    - name: Boot as many as the inventory has, in the lab that is up or in a new one
       ansible.builtin.command:
-        argv: "{{ [ansible_playbook_python, '-m', 'tools.lab'] + item }}"
+        cmd: "{{ ansible_playbook_python | quote }} -m tools.lab up --pristine --nodes {{ groups['gpu-nodes'] | length }}"
         chdir: "{{ playbook_dir }}/../.."
-      loop:
-        - [down]
-        - [up, --nodes, "{{ groups['gpu-nodes'] | length | string }}"]
       changed_when: true

@@ -14,6 +14,8 @@ from tests.support.pack_files import write_files, write_pack
 
 ROOT = Path(__file__).resolve().parents[2]
 FAKE_VLLM = Path(__file__).with_name("fake_vllm")
+# coverage.py is only in this environment.
+MODULES_PYTHON = ("COVERAGE_PROCESS_START" not in os.environ and os.environ.get("FLEETOPS_PYTHON38")) or sys.executable
 
 
 def free_port():
@@ -65,7 +67,7 @@ class Host:
     def inventory(self):
         return {
             "ansible_connection": "local",
-            "ansible_python_interpreter": os.environ.get("FLEETOPS_PYTHON38") or sys.executable,
+            "ansible_python_interpreter": MODULES_PYTHON,
             "vllm_python": self.python,
             "vllm_env": self.env,
             "vllm_state_dir": str(self.state),
@@ -138,6 +140,8 @@ class Fleet:
         env = {**os.environ, "ANSIBLE_SHOW_CUSTOM_STATS": "true", "ANSIBLE_CALLBACK_RESULT_FORMAT": "json"}
         env["ANSIBLE_CONFIG"] = str(self.checkout / "ansible.cfg")
         env["ANSIBLE_LOCAL_TEMP"] = env["ANSIBLE_REMOTE_TMP"] = str(self.folder / "tmp")
+        if self.checkout != ROOT:  # its modules have today's names, and other lines
+            env.pop("COVERAGE_PROCESS_START", None)
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return {"cwd": self.checkout, "env": env, "text": True, **streams}
 

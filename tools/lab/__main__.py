@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     up = commands.add_parser("up", help="boot the nodes that are not running")
     up.add_argument("--nodes", type=_count, default=DEFAULT_NODES, help="how many (default: %(default)s)")
+    up.add_argument("--pristine", action="store_true", help="boot every node, from a pristine disk")
     commands.add_parser("down", help="remove every process, cgroup, link and namespace of this checkout's lab")
     commands.add_parser("status", help="list the nodes")
     for name, text in (
@@ -37,8 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _up(count: int) -> None:
-    control.up(count)
+def _up(count: int, pristine: bool) -> None:
+    control.up(count, pristine)
     more = f" -i {access.INVENTORY.relative_to(CHECKOUT)}" if count > DEFAULT_NODES else ""
     limit = "gpu-nodes" if count >= DEFAULT_NODES else ",".join(access.addresses())
     say(f"  Deploy:  .local/venv/bin/ansible-playbook -i inventories/lab{more} deploy.yml -l {limit}")
@@ -59,7 +60,7 @@ def main() -> None:
     os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
     with exclusive(FOLDER / "lock", "another command on this lab"):
         if arguments.command == "up":
-            _up(arguments.nodes)
+            _up(arguments.nodes, arguments.pristine)
         elif arguments.command == "down":
             control.down()
             say("The lab is down.")

@@ -116,15 +116,16 @@ def _create() -> None:
     READY.touch()
 
 
-def up(count: int) -> None:
-    """Leave exactly `count` nodes running. Those that run already are not disturbed, and disks are kept."""
+def up(count: int, pristine: bool = False) -> None:
+    """Leave exactly `count` nodes running. Unless `pristine`, those that run are not disturbed, and disks are kept."""
     host.prepare()
     install.vendor()
     if not READY.exists() or network.subnet() is None:
         _create()
+        pristine = False  # it is
     subnet, python = _subnet(), interpreter.of_vendor()
     wanted = [Node(number) for number in range(1, count + 1)]
-    for node in nodes()[count:]:
+    for node in nodes()[0 if pristine else count :]:
         power_off(node)
         if node.folder.exists():
             shutil.rmtree(node.folder)

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from ..commands import ToolError, long_step, output
+from ..commands import ToolError, exclusive, long_step, output
 from ..layout import LOCAL
 from . import cgroups
 
@@ -35,9 +35,10 @@ def install_programs(programs: dict[str, str]) -> None:
     if not shutil.which("apt-get"):
         raise ToolError(f"The lab needs what Debian packages as {', '.join(packages)}. Install them, then try again.")
     environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-    long_step("Updating apt's package lists", "apt", ["apt-get", "update"], environment)
     install = ["apt-get", "install", "--yes", "--no-install-recommends", *packages]
-    long_step(f"Installing {', '.join(packages)}", "apt", install, environment)
+    with exclusive(LOCAL / "apt.lock", "another run of apt"):
+        long_step("Updating apt's package lists", "apt", ["apt-get", "update"], environment)
+        long_step(f"Installing {', '.join(packages)}", "apt", install, environment)
 
 
 def _try(ability: str, *argv: str | Path) -> None:

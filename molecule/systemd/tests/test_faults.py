@@ -124,7 +124,6 @@ def parts(node):
     return node.host.check_output("cat %s/part_?.py", ROOT).replace("# ", "").split()
 
 
-@pytest.mark.long
 def test_after_a_power_cut_in_mid_commit_the_node_comes_up_on_a_whole_tree(node, tmp_path):
     old, new = ([write_parts(tmp_path / text, text)] for text in ("old", "new"))
     deploy([node.name], vllm_packs=old).expect(succeeded=True, node1="deployed")
@@ -217,7 +216,6 @@ def test_another_port_beyond_loopback_reverts_a_server_of_one_machine(node):
     assert "The server also listens on 0.0.0.0 port" in run.expect(succeeded=False, node1="rolled back").output
 
 
-@pytest.mark.long
 def test_a_release_that_fills_the_state_disk_is_reverted():
     node, small = Node("node2"), {"vllm_state_dir": "/srv/small", "vllm_service_manager": "process"}
     lab.run_playbook("remove.yml", [node.name], [SCENARIO / "inventory"]).expect(succeeded=True, node2="removed")

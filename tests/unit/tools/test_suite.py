@@ -7,54 +7,71 @@ from tools import python38, stages, suite
 from tools.commands import ToolError
 
 
+@pytest.fixture
+def runner(tmp_path):
+    return suite.Runner({**os.environ, "PYTEST_ADDOPTS": ""}, tmp_path / "logs")
+
+
 def exits(status):
     return [sys.executable, "-c", f"raise SystemExit({status})"]
 
 
-def test_a_failed_command_fails_its_stage_and_the_next_still_runs(tmp_path):
+def test_a_failed_command_fails_its_stage_and_the_next_still_runs(runner, tmp_path):
     def stage():
         yield exits(3)
         yield ["touch", tmp_path / "ran"]
 
-    outcome = suite.run_stage("example", stage, os.environ)
+    outcome = runner.stage("example", stage)
     assert (outcome.verdict, "exited with 3" in outcome.reason) == ("FAILED", True)
     assert (tmp_path / "ran").exists()
-    assert suite.summarize([outcome], ci=False, seconds=1) == 1
+    assert suite.summarize([outcome], ci=False) == 1
 
 
-def test_a_busy_stage_runs_beside_a_waiting_one_and_its_failure_and_output_are_kept(tmp_path, capfd):
+def test_the_labs_stages_take_turns_in_one_lab_beside_the_others(runner, tmp_path, capfd, monkeypatch):
     os.mkfifo(tmp_path / "pipe")  # neither end opens without the other
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(suite.control, "down", lambda: print("the lab is removed"))
 
     def shell(line):
         return lambda: iter([["timeout", "60", "sh", "-c", line, tmp_path / "pipe"]])
 
     chosen = {
-        "unit": shell("echo last"),
+        "molecule-default": shell('cat "$0" && echo waited'),
+        "molecule-systemd": shell("echo second"),
         "mypy": shell('echo busy >&2; : > "$0"; exit 3'),
-        "molecule-systemd": shell('cat "$0" && echo waited'),
+        "sanity": shell("echo priority $(nice)"),
     }
-    outcomes = suite.run_stages(chosen, os.environ)
-    assert [outcome[:2] for outcome in outcomes] == [
-        ("molecule-systemd", "passed"),
-        ("mypy", "FAILED"),
-        ("unit", "passed"),
-    ]
-    printed = capfd.readouterr().out.replace("====", "").split()
-    assert printed == ["molecule-systemd", "waited", "mypy", "busy", "unit", "last"]
+    outcomes = runner.run(chosen, lanes=2)
+    assert [each.verdict for each in outcomes] == ["passed", "passed", "FAILED", "passed"]
+    assert outcomes[0].ended <= outcomes[1].began
+    printed = capfd.readouterr().out
+    assert "mypy: FAILED ====\nbusy\n" in printed and "priority 19" in printed
+    assert printed.index("waited") < printed.index("second") < printed.index("the lab is removed")
 
 
-def test_a_failed_install_is_a_failure_and_not_a_skip():
+def test_the_summary_names_the_slowest_tests_first(runner, tmp_path, capfd):
+    (tmp_path / "test_it.py").write_text("import time\ndef test_quick(): pass\ndef test_sleepy(): time.sleep(0.2)\n")
+    outcome = runner.stage(
+        "example",
+        lambda: iter([[sys.executable, "-m", "pytest", "-c", os.devnull, "-p", "no:cacheprovider", tmp_path]]),
+    )
+    assert suite.summarize([outcome], ci=True) == 0
+    table = capfd.readouterr().out.partition("slowest tests")[2]
+    assert table.index("test_sleepy") < table.index("test_quick")
+
+
+def test_a_failed_install_is_a_failure_and_not_a_skip(runner):
     def stage():
         raise ToolError("pip failed")
 
-    assert suite.run_stage("example", stage, os.environ).verdict == "FAILED"
+    assert runner.stage("example", stage).verdict == "FAILED"
 
 
 @pytest.mark.parametrize(("ci", "status"), [(False, 0), (True, 1)])
-def test_without_root_the_lab_is_skipped_with_the_reason(monkeypatch, capsys, ci, status):
+def test_without_root_the_lab_is_skipped_with_the_reason(runner, monkeypatch, capsys, ci, status):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
-    outcome = suite.run_stage("molecule-default", stages.EVERYTHING["molecule-default"], os.environ)
-    assert suite.summarize([outcome], ci, 1) == status
+    outcome = runner.stage("molecule-default", stages.EVERYTHING["molecule-default"])
+    assert suite.summarize([outcome], ci) == status
     line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("molecule-default"))
     assert "SKIPPED" in line
     assert "needs root" in line
