@@ -1,5 +1,5 @@
 ---
-# The stock wheel of the current vLLM under systemd. Each start takes over a minute, so make test-long runs it.
+# More of the current vLLM than `default` has: a rollback, and a replica. make test-long runs it.
 prerun: false
 ansible:
   executor:
@@ -19,7 +19,7 @@ ansible:
       pipelining: true
   playbooks:
     create: ../shared/create.yml
-    prepare: prepare.yml
+    prepare: ../shared/current_vllm.yml
     converge: ../../deploy.yml
     destroy: ../shared/destroy.yml
 verifier:

@@ -1,12 +1,14 @@
 ---
-# Real vLLM on three nodes.
+# The story on real vLLM: two versions of it behind one endpoint, deployed and then upgraded under traffic.
 prerun: false
 ansible:
   executor:
     args:
       ansible_playbook:
         - --inventory=${MOLECULE_PROJECT_DIRECTORY}/inventories/lab
-        - --extra-vars=vllm_agreement=false  # the demo's test covers it, and it takes most of a minute on each node
+        - --inventory=${MOLECULE_SCENARIO_DIRECTORY}/inventory
+        - --limit=localhost,servers
+        - --extra-vars=vllm_batch_size=2
   cfg:
     defaults:
       collections_path: ${MOLECULE_PROJECT_DIRECTORY}/collections
@@ -18,17 +20,20 @@ ansible:
       pipelining: true
   playbooks:
     create: ../shared/create.yml
+    prepare: ../shared/current_vllm.yml
     converge: ../../deploy.yml
     destroy: ../shared/destroy.yml
 verifier:
   name: testinfra
   options:
     durations: "5"
+    m: ${FLEETOPS_MARKERS:-not long}
     v: true
 scenario:
   test_sequence:
     - destroy  # Molecule would trust the lab of an interrupted run
     - create
+    - prepare
     - converge
     - idempotence
     - verify

@@ -64,6 +64,7 @@ class Demo:
             "vllm_env": {
                 "PYTHONPATH": str(self.folder / "site"),
                 "VLLM_CPU_KVCACHE_SPACE": "1",
+                "OMP_NUM_THREADS": "1",
                 "ALTERATION": alteration,
             },
             "vllm_args": {**given["args"], **(flags or {})},

@@ -17,7 +17,9 @@ vllm_toolchain: host
 vllm_roots: active
 
 vllm_python: "{{ demo_chosen.python }}"
-vllm_env: "{{ demo_chosen.env }}"
+# A server gets nothing of the shell's environment by itself. On a busy machine, torch's threads mostly spin.
+demo_threads: "{{ lookup('ansible.builtin.env', 'OMP_NUM_THREADS') }}"
+vllm_env: "{{ demo_chosen.env | combine({'OMP_NUM_THREADS': demo_threads | string} if demo_threads else {}) }}"
 vllm_packs: "{{ demo_chosen.packs }}"
 vllm_args: "{{ demo_chosen.args }}"
 

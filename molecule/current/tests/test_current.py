@@ -1,4 +1,4 @@
-"""The node as the first deploy left it, then a mistake, a patch and a rollback."""
+"""A mistake, a patch and a rollback."""
 
 from pathlib import Path
 
@@ -9,7 +9,6 @@ from tests.support.lab import Node
 
 SCENARIO = Path(__file__).parents[1]
 ROOT = "/opt/vllm/lib/python3.11/site-packages/vllm"
-REQUEST = {"model": "smollm2", "prompt": "The capital of Italy is Rome. The capital of France is", "max_tokens": 2}
 
 
 @pytest.fixture
@@ -23,13 +22,6 @@ def run(playbook, **variables):
 
 def owner(node):
     return node.client().models.list().data[0].owned_by
-
-
-def test_it_serves_under_systemd_and_only_with_the_key(node):
-    assert node.host.process.get(pid=node.pid()).user == "vllm"
-    assert "Paris" in node.client().completions.create(**REQUEST, temperature=0).choices[0].text
-    assert [node.status(path, REQUEST) for path in ("/v1/completions", "/invocations", "/tokenize")] == [401] * 3
-    assert [node.status(path) for path in ("/health", "/metrics", "/health_generate")] == [200, 200, 401]
 
 
 def test_a_mistyped_tool_parser_stops_nothing(node):

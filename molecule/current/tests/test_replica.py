@@ -56,7 +56,7 @@ def both(result):
 @pytest.fixture(scope="module")
 def replica(tmp_path_factory):
     replica = Replica(tmp_path_factory.mktemp("replica"))
-    prepared = replica.run(SCENARIO / "prepare.yml")
+    prepared = replica.run(SCENARIO.parent / "shared" / "current_vllm.yml")
     assert prepared.status == 0, prepared.output
     replica.run("deploy.yml").expect(True, **both("deployed"))
     return replica

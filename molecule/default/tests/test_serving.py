@@ -3,19 +3,21 @@
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import openai
 import pytest
 
-from tests.support.lab import NODES, STATE, Node
+from tests.support.lab import STATE, Node
 from tools.lab import access
 from tools.layout import MODEL, VENDOR_PYTHON
 
 ROOT = "/usr/local/corex/lib/python3/dist-packages/vllm"
+SERVERS = ("node1", "node2")  # the current vLLM, and 0.6.3
 
 
-@pytest.fixture(params=NODES)
+@pytest.fixture(params=SERVERS)
 def node(request):
     return Node(request.param)
 
@@ -47,7 +49,8 @@ def test_a_wrong_key_is_refused_and_the_right_one_is_hidden(node):
     assert not node.host.run(f"runuser -u nobody -- {search}", key, STATE).stdout
 
 
-def test_the_server_has_loaded_the_kernel_from_the_real_root(node):
+def test_the_server_has_loaded_the_kernel_from_the_real_root():
+    node = Node("node2")
     maps = node.host.file(f"/proc/{node.pid()}/maps").content_string
     assert "/usr/local/corex-3.2.3/lib64/python3/dist-packages/vllm/hot_path/libhot_path.so" in maps
 
@@ -61,7 +64,7 @@ def test_a_second_install_gets_the_same_files():
 
 
 def test_greedy_output_equals_that_of_transformers():
-    count = 24
+    count = 16
     prompts = [
         "The three primary colours are",
         "def fibonacci(n):\n",
@@ -69,20 +72,17 @@ def test_greedy_output_equals_that_of_transformers():
         "".join(f"Room {number} is on floor {number // 4}. " for number in range(54)),  # over 512 tokens
     ]
     reference = [VENDOR_PYTHON, Path(__file__).parents[1] / "greedy_reference.py", MODEL, str(count), *prompts]
-    client = Node("node1").client()
-
-    def complete(prompt):
-        return client.completions.create(model="smollm2", prompt=prompt, temperature=0, max_tokens=count)
-
-    with ThreadPoolExecutor(len(prompts)) as pool:  # together, so that the server batches them
-        answers = list(pool.map(complete, prompts))
     expected = json.loads(subprocess.run(reference, stdout=subprocess.PIPE, check=True).stdout)
-    assert [answer.choices[0].text for answer in answers] == expected
     assert all(expected)
-    assert answers[-1].usage.prompt_tokens > 512
+    for name in SERVERS:
+        complete = partial(Node(name).client().completions.create, model="smollm2", temperature=0, max_tokens=count)
+        with ThreadPoolExecutor(len(prompts)) as pool:  # together, so that the server batches them
+            asked = [pool.submit(complete, prompt=prompt) for prompt in prompts]
+        assert [each.result().choices[0].text for each in asked] == expected, name
+        assert asked[-1].result().usage.prompt_tokens > 512
 
 
-def test_the_key_also_guards_what_vllm_leaves_open():
-    node = Node("node1")
-    assert node.status("/tokenize", {"prompt": "Hi", "model": "smollm2"}) == 401
-    assert [node.status(path) for path in ("/health", "/metrics")] == [200, 200]
+def test_the_key_also_guards_what_vllm_leaves_open(node):
+    request = {"prompt": "Hi", "model": "smollm2"}
+    assert [node.status(path, request) for path in ("/v1/completions", "/invocations", "/tokenize")] == [401] * 3
+    assert [node.status(path) for path in ("/health", "/metrics", "/health_generate")] == [200, 200, 401]

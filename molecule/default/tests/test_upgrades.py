@@ -1,6 +1,10 @@
-"""Later releases of real vLLM. Two nodes take part in a rollout, since every start costs half a minute."""
+"""Later releases of real vLLM."""
 
+import itertools
+import json
 from pathlib import Path
+
+import pytest
 
 from tests.support import lab
 from tests.support.lab import Node
@@ -10,44 +14,55 @@ from tools.layout import CHECKOUT
 SCENARIO = Path(__file__).parents[1]
 PACKS = ["cpu_backend", "honor_host", "hot_path"]
 ROOT = "/usr/local/corex/lib64/python3/dist-packages/vllm"
-PAIR = ("node1", "node2")
+SERVERS = ("node1", "node2")  # the current vLLM, and 0.6.3
 
 
+def play(playbook, nodes, *inventories, **variables):
+    return lab.run_playbook(playbook, nodes, [SCENARIO / "inventory", *inventories], **variables)
+
+
+@pytest.mark.long
 def test_a_kernel_that_makes_the_model_talk_nonsense_is_rolled_back():
-    canary, other = map(Node, PAIR)
-    release, files, other_pid = canary.release(), canary.checksums(ROOT), other.pid()
+    node = Node("node2")
+    release, files = node.release(), node.checksums(ROOT)
 
     packs = [*PACKS, SCENARIO / "packs" / "wrapping_silu"]
-    run = lab.run_playbook("deploy.yml", PAIR, vllm_packs=packs, vllm_agreement=False)
+    run = play("deploy.yml", [node.name], vllm_packs=packs, vllm_router_host=None)
 
-    run.expect(succeeded=False, node1="rolled back", node2="held")
-    assert "known_answer" in run.nodes["node1"]["failure"]
-    assert (canary.release(), canary.checksums(ROOT)) == (release, files)
-    assert "Paris" in ask(canary.client())
-    assert other.pid() == other_pid
+    run.expect(succeeded=False, node2="rolled back")
+    assert "known_answer" in run.nodes["node2"]["failure"]
+    assert (node.release(), node.checksums(ROOT)) == (release, files)
+    assert "Paris" in ask(node.client())
 
 
-def test_a_rolling_upgrade_behind_haproxy_loses_no_request():
-    balancer, hooks = Node("node3"), CHECKOUT / "examples" / "haproxy"
-    lab.run_playbook(SCENARIO / "haproxy.yml", [balancer.name]).expect(succeeded=True)
-    upgrade = {"vllm_packs": [*PACKS, SCENARIO / "packs" / "greeting"], "haproxy_host": balancer.name}
-    upgrade.update(vllm_before_drain_tasks=hooks / "take_out.yml", vllm_after_verify_tasks=hooks / "put_back.yml")
-    upgrade.update(vllm_agreement=False)
-    client = balancer.client(port=8080)
+def test_a_rolling_upgrade_loses_no_request_behind_the_router_or_the_examples_hooks(tmp_path):
+    play("router.yml", ["node3"]).expect(succeeded=True)
+    play(SCENARIO / "haproxy.yml", ["node2"]).expect(succeeded=True)
+    balancers = [Node(name).client(port=8080) for name in ("node3", "node2")]
+    packs = {
+        "node1": ["cpu_current", SCENARIO.parent / "current" / "packs" / "greeting"],
+        "node2": [*PACKS, SCENARIO / "packs" / "greeting"],
+    }
+    (tmp_path / "hosts.json").write_text(json.dumps({"all": {"hosts": dict.fromkeys(SERVERS)}}))
+    (tmp_path / "host_vars").mkdir()
+    for name in SERVERS:
+        (tmp_path / "host_vars" / f"{name}.json").write_text(json.dumps({"vllm_packs": packs[name]}, default=str))
+    example = CHECKOUT / "examples" / "haproxy"
+    hooks = {"vllm_before_drain_tasks": example / "take_out.yml", "vllm_after_verify_tasks": example / "put_back.yml"}
+    turns = itertools.cycle(balancers)
 
-    with traffic(lambda: ask(client), clients=1, most=1500, pause=1) as outcomes:
-        lab.run_playbook("deploy.yml", PAIR, **upgrade).expect(succeeded=True, node1="deployed", node2="deployed")
+    with traffic(lambda: ask(next(turns)), clients=1, most=1500, pause=2) as outcomes:
+        run = play("deploy.yml", SERVERS, tmp_path / "hosts.json", haproxy_host="node2", vllm_agreement=False, **hooks)
+        run.expect(succeeded=True, node1="deployed", node2="deployed")
 
     assert [outcome for outcome in outcomes if not (isinstance(outcome, str) and "Paris" in outcome)] == []
     assert len(outcomes) >= 10
-    # One turn of the round robin: both upgraded nodes are back in it.
-    owners = sorted(client.models.list().data[0].owned_by for _ in lab.NODES)
-    assert owners == ["the upgrade", "the upgrade", "vllm"]
+    for balancer in balancers:  # both are back in each, and their lengths tell them apart
+        cards = [balancer.models.list().data[0] for __ in range(6)]
+        assert {(card.owned_by, card.max_model_len) for card in cards} == {("the upgrade", 640), ("the upgrade", 2048)}
 
 
 def test_without_hot_path_verification_fails_although_health_is_200():
-    """Last, because it leaves the node stopped."""
-    lab.control("reset", "node3")
     node = Node("node3")
     vendor_files = node.checksums(ROOT)
 

@@ -7,6 +7,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +50,8 @@ def test_the_demo_answers_changes_nothing_twice_and_tells_a_wrong_release_from_a
     answer = json.loads(subprocess.run([*curl, "--noproxy", "*"], capture_output=True, check=True).stdout)
     assert "Paris" in answer["choices"][0]["message"]["content"]
     running = status()
-    assert re.search(r"running, pid \d+", running)
+    pid = re.search(r"running, pid (\d+)", running)[1]
+    assert b"OMP_NUM_THREADS=1" in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
 
     assert re.search(r"^demo +: ok=\d+ +changed=0 ", make("demo"), re.MULTILINE)
     assert status() == running

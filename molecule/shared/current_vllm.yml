@@ -1,6 +1,6 @@
 ---
 - name: Install the current vLLM
-  hosts: gpu-nodes
+  hosts: "{{ groups['current'] | default('gpu-nodes') }}"
   gather_facts: false
   vars:
     shared: /opt/runtimes/0.36/lib/python3.11/site-packages
