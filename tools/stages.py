@@ -65,8 +65,8 @@ def _pytest(python: Path, *arguments: str) -> Callable[[], Commands]:
 
 
 def _integration(chosen: str = "not long") -> Commands:
-    if os.geteuid() == 0 and shutil.which("apt-get"):  # elsewhere, its tests are skipped if it is missing
-        host.install_programs({"rsync": "rsync"})
+    if os.geteuid() == 0 and shutil.which("apt-get"):  # elsewhere, a test that lacks one says so
+        host.install_programs({"rsync": "rsync", "haproxy": "haproxy"})
     in_order = "--no-loadscope-reorder"  # else the demo's one long test would start last, and run alone
     yield from _pytest(BIN / "python", *PARALLEL, in_order, "-m", chosen, "tests/integration")()
 
