@@ -8,7 +8,6 @@ ansible:
         - --inventory=${MOLECULE_PROJECT_DIRECTORY}/inventories/lab
         - --inventory=${MOLECULE_SCENARIO_DIRECTORY}/inventory
         - --limit=localhost,servers
-        - --extra-vars=vllm_batch_size=2
   cfg:
     defaults:
       collections_path: ${MOLECULE_PROJECT_DIRECTORY}/collections
