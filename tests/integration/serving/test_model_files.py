@@ -15,7 +15,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._operations import m
 
 from tests.integration.serving.test_model_source import failure, fleet_for, hub, origin, server  # noqa: F401
 from tests.integration.serving.test_runtimes import house, stripped  # noqa: F401
-from tests.integration.serving.test_upgrade import pids
+from tests.integration.serving.test_stored_state import pids
 from tests.support import certificates, released
 from tests.support.fleet import ROOT, release_pack
 from tests.support.pack_files import write_files
