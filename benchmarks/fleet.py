@@ -10,6 +10,7 @@ shell    a shell step over vLLM and transformers, against its script by hand
 runtimes staging beside against in place; making an environment against pip alone; what is sent; memory
 model    a model to eight nodes against one; what the origin sends; hashing against sha256sum; memory
 endpoint what the router adds to a small request; its memory with 1,000 streams
+images   with Docker and Podman: deploy.yml with nothing to do; a changed pack against the node's own install
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from tools.layout import CHECKOUT, CONTROLLER
 
 from . import fleet_files, fleet_model, fleet_serving, shell
 
-PARTS = ("files", "idle", "local", "restart", "scale", "calls", "shell", "runtimes", "model", "endpoint")
+PARTS = ("files", "idle", "local", "restart", "scale", "calls", "shell", "runtimes", "model", "endpoint", "images")
 
 
 def _positive(text: str) -> int:
@@ -65,6 +66,7 @@ def main() -> None:
         "calls": lambda folder, rounds: _on_controller("calls"),
         "runtimes": partial(_on_controller, "runtimes"),
         "model": fleet_model.measure,
+        "images": lambda folder, rounds: _on_controller("images", rounds),
         "endpoint": lambda folder, rounds: _on_controller("endpoint", rounds),
     }
     host.prepare()
