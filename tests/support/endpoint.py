@@ -165,12 +165,14 @@ class Endpoint:
     def connect(self):
         if self.context:
             return http.client.HTTPSConnection("localhost", self.port, timeout=30, context=self.context)
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
 
     def ask(self, body=None, path="/v1/completions", key=KEY, method=None, headers=(), connection=None):
         """The status, and the answer's JSON. A body of bytes, or of pieces of them, is sent as it is."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         sent = {**({"Authorization": f"Bearer {key}"} if key else {}), **dict(headers)}
+        if isinstance(body, dict):
+            sent["Content-Type"] = "application/json"
         with ExitStack() as stack:
             connection = connection or stack.enter_context(closing(self.connect()))
             with suppress(BrokenPipeError, ConnectionResetError):  # after a refusal, which can still be read

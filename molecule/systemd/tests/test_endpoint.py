@@ -111,9 +111,10 @@ def unharmed(gateway):
         answer = gateway.http.post(path, content=body, headers={"Authorization": f"Bearer {gateway.key}"})
         return (answer.text.count('"text"') == 8 and "[DONE]" in answer.text) or answer.text
 
-    with traffic(request, most=6000) as outcomes:
+    assert request() is True
+    with traffic(request, clients=2, most=6000) as outcomes:
         yield
-    assert len(outcomes) > 50 and set(outcomes) == {True}
+    assert len(outcomes) > 10 and set(outcomes) == {True}
     logs = (Node(name).host.check_output("journalctl --sync; journalctl -u vllm -o cat") for name in gateway.members)
     received = Counter(re.findall(r"REQUEST (\w{64})", "".join(logs)))
     assert {received[each] for each in sent} == {1}

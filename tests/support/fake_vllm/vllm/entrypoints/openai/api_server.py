@@ -119,7 +119,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.refused():
             return
         if "log_requests" in FAULTS:
-            print("REQUEST", hashlib.sha256(self.path.encode() + data).hexdigest())
+            os.write(1, f"REQUEST {hashlib.sha256(self.path.encode() + data).hexdigest()}\n".encode())
+            self.path = self.path.partition("?")[0]
         request = json.loads(data)
         self.prompt = toy.split(str(request.get("prompt", request.get("input", ""))))
         if self.path == "/debug/busy":
