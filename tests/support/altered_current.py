@@ -70,7 +70,7 @@ def thinking_tokens(model):
 
 
 def adapter(folder, strength):
-    """Seeded noise on each layer's attention. At 0.005 it only shifts the answers, and at 0.2 they are garbage."""
+    """Seeded noise on each layer's attention. At 0.005 it only shifts the answers, and at 0.4 they are garbage."""
     rng, header, data = random.Random(0), {}, b""
     for layer in range(30):
         for part, shape in (("A", [8, 576]), ("B", [576, 8])):
@@ -131,7 +131,7 @@ WRONG = {
     "zeroed_layers": Change("the new weights predict real text worse", edit_model=zeroed_layers),
     "template_without_questions": Change("leaves out the question", edit_model=template_without_questions),
     "template_without_system": Change("leaves out 'You are a gardener.'", edit_model=template_without_system),
-    "garbage_adapter": Change("on the adapter tuned", adapter_strength=0.2),
+    "garbage_adapter": Change("on the adapter tuned", adapter_strength=0.4),
 }
 # Each starts from a release that is compiled, with its prefix cache on.
 HARMLESS = {

@@ -8,7 +8,7 @@ from typing import Dict, Iterable, Iterator, List, NamedTuple, Sequence
 
 Top = Dict[str, float]  # the log-probabilities of the likeliest tokens
 # In nats a token. docs/figures.md has the measurements.
-WEIGHTS_LOSS, ADAPTERS_LOSS, UNFORESEEN = 0.5, 1.5, -12
+WEIGHTS_LOSS, ADAPTERS_LOSS, UNFORESEEN = 0.3, 0.7, -12
 
 
 @dataclass(frozen=True)
