@@ -364,6 +364,15 @@ def test_a_rotation_is_followed_server_by_server_and_a_stopped_one_keeps_no_key_
     assert (gate.answering(), gate.answering(key="new")) == ({401}, {"a", "b"})
 
 
+def test_a_server_that_has_missed_two_rotations_is_still_known(gate):
+    first, stale = gate.server("a"), gate.server("b")
+    for key in (KEY, "second", "third"):
+        first.keys = [key]
+        gate.install([key])
+    assert "refuses every key" in gate.about(stale, ["third"]).put_back().warnings[0]
+    assert (gate.answering(), gate.answering(key="third")) == ({401}, {"a"})
+
+
 def test_the_router_follows_its_only_server_back_to_the_key_before(gate):
     server = gate.server("a")
     gate.install()

@@ -48,13 +48,13 @@ def ask(url: str, certificate: str, path: str, key: str = "", body: object = Non
 
 
 def learn(member: Member, keys: Iterable[str]) -> Member:
-    """With the models that it serves now, and those of these keys that it accepts."""
+    """With the models that it serves now, and those of these keys and its earlier ones that it accepts."""
     url, certificate = given(member.url), member.trust.certificate if member.trust else ""
     if member.is_secured and not certificate:
         raise Silent("its node has shown no certificate")
     answers = {"": ask(url, certificate, "/v1/models")}
     if answers[""][0] in (401, 403):
-        answers = {key: ask(url, certificate, "/v1/models", key) for key in sorted(set(keys))}
+        answers = {key: ask(url, certificate, "/v1/models", key) for key in sorted({*keys, *(member.keys or [])})}
     accepted = {key: answer for key, answer in answers.items() if answer[0] not in (401, 403)}
     if not accepted:
         raise Silent("it refuses every key that this run and the router have")
