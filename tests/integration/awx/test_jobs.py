@@ -88,6 +88,24 @@ def test_deploy_status_verify_and_rollback(awx_of, payload):
     assert [file["path"] for file in shown.nodes["node1"]["status"]["drift"]] == [str(host.site / "vllm" / "ours.py")]
 
 
+@pytest.mark.long
+def test_stop_start_restart_and_their_history(awx_of, project):
+    awx, reason = awx_of(1), "driver: {{ 7 * 7 }}"
+    awx.launch("vLLM deploy")
+    stop = awx.launch("vLLM stop", reason=reason)
+    assert (stop.status, stop.results) == ("successful", {"node1": "stopped"}), stop.output
+    assert awx.launch("vLLM start").results == {"node1": "started"}
+    assert awx.launch("vLLM restart").results == {"node1": "restarted"}
+    runs = awx.launch("vLLM history").artifacts["vllm"]["history"]
+    assert [(run["verb"], run["reason"]) for run in runs] == [
+        ("deploy", ""),
+        ("stop", reason),
+        ("start", ""),
+        ("restart", ""),
+    ]
+    assert {run["commit"] for run in runs} == {clones.head(project)[:12]}
+
+
 def test_the_workflow_deploys_the_commit_that_was_checked(awx_of, payload, project):
     awx = awx_of(2)
     check, approval, deploy = awx.workflow(WORKFLOW)
