@@ -90,3 +90,12 @@ def test_a_history_that_cannot_be_written_fails_no_deploy(trio):
     file.unlink()
     file.mkdir()
     assert trio.deploy(2).results["node1"] == "deployed"
+
+
+@pytest.mark.slow
+def test_a_change_of_keys_is_in_it_and_no_key(fleet):
+    for keys in (["s3cret-one"], ["s3cret-one", "s3cret-two"]):
+        fleet.deploy(1, vllm_api_key=keys)
+    own = runs(fleet)[-1]["nodes"]["node1"]
+    assert (own["result"], own["changes"]) == ("deployed", "1 key added")
+    assert b"s3cret" not in (fleet.node.state / events.FILE).read_bytes()

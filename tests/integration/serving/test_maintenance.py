@@ -209,3 +209,12 @@ def test_a_stop_and_a_start_that_are_killed_at_any_write_are_finished_by_the_nex
         if not any(were_killed):
             break
     assert after > 10
+
+
+@pytest.mark.slow
+def test_a_start_finds_numbers_that_have_changed_under_the_same_release(fleet):
+    """A secret is no part of a release, so here one stands for the driver."""
+    fleet.deploy(1, "thinks"), fleet.play("stop")
+    run = fleet.play("start", vllm_secret_env={"FAKE_FAULTS": "drift=0.2"})
+    assert "The probe 'fixed prompts' failed" in run.summary("node1") and not fleet.node.listens(), run.report
+    assert fleet.play("start").results == {"node1": "started"}
