@@ -32,6 +32,7 @@ build_ignore:
   - export.yml
   - logs.yml
   - pin.yml
+  - record.yml
   - remove.yml
   - restart.yml
   - start.yml

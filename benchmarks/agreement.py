@@ -17,21 +17,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         demo = Demo(Path(folder), free_port())
 
-        def deploy(number: int, agreement: bool) -> float:
+        def deploy(number: int, agreement: bool) -> tuple[float, float]:
+            """Its seconds, and those of the features."""
             began = time.monotonic()
             node = demo.play("deploy", vllm_stop_timeout=30 + number, vllm_agreement=agreement)
             if node["result"] != "deployed":
                 raise SystemExit(node["summary"])
-            return time.monotonic() - began
+            return time.monotonic() - began, node["agreement"]["seconds"]["what clients see"]
 
         try:
             deploy(0, True)  # builds the kernels, and leaves a baseline
-            probed, plain = deploy(1, True), deploy(2, False)
+            (probed, features), (plain, __) = deploy(1, True), deploy(2, False)
         finally:
             demo.play("remove")
     print(
         f"With agreement {probed:.0f} s, without {plain:.0f} s: {probed - plain:.0f} s more, {probed / plain:.2f} times"
     )
+    print(f"What clients see takes {features:.0f} s, {features / probed:.0%} of that deploy")
 
 
 if __name__ == "__main__":

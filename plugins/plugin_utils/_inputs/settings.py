@@ -123,10 +123,6 @@ class Settings(Starting):
         }
 
 
-def value_of(name: str, given: object) -> Any:
-    return Probing(Variables({f"vllm_{name}": given})[f"vllm_{name}"])
-
-
 def read(variables: Variables, needs: type[Looking] = Settings) -> Settings:
     values = dict(vars(variables.record(needs)))
     if issubclass(needs, Stopping) and values["drain_timeout"] is None:
