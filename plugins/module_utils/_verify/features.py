@@ -29,6 +29,7 @@ CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 RIGHT, PARTLY, NOT_SHOWN, WRONG = "right", "partly right", "not shown", "wrong"  # as baselines hold them
 TRIES = 3
 EARLY = (0, 6, 3)  # vLLM up to this knows no JSON schemas
+TODAYS_PARSERS = (0, 26)
 SPOKEN = "Please open the window."  # in files/speech.wav
 COLOURS = {"red": b"\xff\0\0", "green": b"\0\xc0\0", "blue": b"\0\0\xff"}
 BRIEF, CALL, THOUGHT = 24, 64, 768  # tokens
@@ -130,6 +131,11 @@ class Features:
     def is_early_vllm(self) -> bool:
         return self.version is not None and self.version <= EARLY
 
+    @property
+    def _has_todays_parsers(self) -> bool:
+        """Earlier ones expect the tokens that a model would choose, and not those that it is made to write."""
+        return (self.version or ()) >= TODAYS_PARSERS
+
     def _offered(self) -> Iterator[Feature]:
         """By the flags and the model's files."""
         if self.task is Task.TRANSCRIBE:
@@ -149,7 +155,7 @@ class Features:
             yield Feature("tools", "tool calls of the model's own choice", self._chosen_calls)
             yield Feature("tools", "calls of a named tool", self._named_call, is_risky=True)
             yield Feature("tools", "tools' results", self._tool_result, is_detail=True)
-        if calls and self.flags.get("tool-call-parser") == "hermes":
+        if calls and self.flags.get("tool-call-parser") == "hermes" and self._has_todays_parsers:
             yield Feature("tools", "the tool parser", self._dictated_call, is_risky=True)
         if thinks:
             yield Feature("thinking", "reasoning", self._reasoning)
@@ -170,8 +176,8 @@ class Features:
 
         `before` has the states of the last good release, which for a server in service is its own.
         """
+        self.version = self.asker.version() if self.subject.checks else None
         chosen = [each for each in self._offered() if each.check in self.subject.checks]
-        self.version = self.asker.version() if chosen else None
         if self.subject.is_in_service:
             may_die_of_repeats = self.is_early_vllm and "enable-prefix-caching" in self.flags
             chosen = [each for each in chosen if each.name in before or not (each.is_risky or may_die_of_repeats)]
@@ -316,6 +322,7 @@ class Features:
         return True
 
     def _stop_strings(self) -> bool:
+        is_firm = True
         for body in self._each_route(_COUNTING, BRIEF // 2, ignore_eos=True):
             whole = self._ask(body)
             text = max(whole.content, whole.reasoning, key=len).strip()
@@ -325,9 +332,11 @@ class Features:
             for reply in self._both({**body, "stop": [stop]}):
                 if stop in reply.text or (not reply.has_ended and whole.text.startswith(reply.text + stop)):
                     raise Wrong(f"with the stop string {stop!r}, a client gets {reply}")
-                if not (reply.has_ended and reply.text.strip().endswith(text.partition(stop)[0].strip())):
+                if not whole.text.strip().startswith(reply.text.strip()):  # a rounding has led it elsewhere
+                    is_firm = False
+                elif not (reply.has_ended and reply.text.strip().endswith(text.partition(stop)[0].strip())):
                     raise Unsuitable(f"with the stop string {stop!r}, a client gets {reply}, and without it {whole}")
-        return True
+        return is_firm
 
     def _token_counts(self) -> bool:
         prompt, wanted = list(range(100, 107)), 5
@@ -348,9 +357,10 @@ class Features:
     def _json_schema(self) -> bool:
         shape = {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}
         for reply in self._both(self._each_route("Name a city.", BRIEF, response_format=shape)[-1]):
-            is_undecided = not reply.content.strip() or (reply.content.lstrip()[0] == "{" and not reply.has_ended)
-            if is_undecided:
-                raise Unsuitable(f"its answer is not complete: {reply}")
+            if not reply.content.strip():
+                raise Unsuitable(f"asked for JSON, a client gets {reply}")
+            if reply.content.lstrip()[0] == "{" and not reply.has_ended:  # a small model may go on with blanks
+                return False
             if not replies.fits(replies.parsed(reply.content), _SCHEMA):
                 if self.is_early_vllm:
                     raise Unsuitable("this vLLM takes a json_schema and ignores it", is_news=True)
@@ -395,17 +405,17 @@ class Features:
             raise Unsuitable("this vLLM needs a further library for that")
         named = {"type": "function", "function": {"name": _TOOL["name"]}}
         strict = [{"type": "function", "function": {**_TOOL, "strict": True}}]
-        for reply in self._both(self._with_tools(_WEATHER[0], tool_choice=named, tools=strict)):
-            if not replies.calls_fit(reply, _TOOLS):
-                raise Unsuitable(f"told to call {_TOOL['name']}, it answers {reply}")
-        return True
+        first, second = (self._with_tools(each, tool_choice=named, tools=strict) for each in _WEATHER)
+        answers = [self._both(first)[-1], self._ask(second)]
+        shown = [replies.calls_fit(each, _TOOLS) for each in answers]
+        return _firmly(shown, f"told to call {_TOOL['name']}, it answers {answers[0]}")
 
     def _dictated_call(self) -> bool:
         """The model is made to write a call. This parser goes by text alone, so any model will do."""
         arguments = {"city": "Paris"}
         text = f"<tool_call>\n{json.dumps({'name': _TOOL['name'], 'arguments': arguments})}\n</tool_call>"
-        for reply in self._both(self._with_tools(_WEATHER[0], structured_outputs={"choice": [text]})):
-            if not (reply.calls or "<tool_call>" in reply.content or not reply.text):
+        for reply in self._both(self._with_tools(_WEATHER[0], len(text) + 1, structured_outputs={"choice": [text]})):
+            if not (reply.has_ended and (reply.calls or "<tool_call>" in reply.content or not reply.text)):
                 raise Unsuitable(f"it cannot be made to write a call: {reply}")
             is_right = replies.calls_fit(reply, _TOOLS) and len(reply.calls) == 1 and "tool_call" not in reply.content
             if not (is_right and reply.endings == ["tool_calls"]):
@@ -438,7 +448,7 @@ class Features:
         if token is None:
             raise Unsuitable("it has no token </think>")
         parser = self.flags["reasoning-parser"]
-        takes_it_alone = parser == "deepseek_r1" or (parser == "qwen3" and (self.version or ()) >= (0, 26))
+        takes_it_alone = parser == "deepseek_r1" or (parser == "qwen3" and self._has_todays_parsers)
         body = self._chat("Hello", 1, thinks=True, logit_bias={str(token): FORCED})
         for reply in self._pair(body):
             if _THINKING.search(reply.text):
