@@ -151,7 +151,10 @@ class Asker:
     def version(self) -> tuple[int, ...] | None:
         """vLLM's, if it says so."""
         with suppress(Declined):
-            said = re.search(r"(\d+)\.(\d+)\.(\d+)", str(self.send({"path": "/version"})["body"]))
+            body = self.send({"path": "/version"})["body"]
+            if body == {"version": "dev"}:  # the wheel of 0.6.3 lacks the file with its number
+                return (0, 6, 3)
+            said = re.search(r"(\d+)\.(\d+)\.(\d+)", str(body))
             return tuple(map(int, said.groups())) if said else None
         return None
 
