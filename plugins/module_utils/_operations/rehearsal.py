@@ -229,7 +229,7 @@ def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float
         assembly.store_contents()
         refuse("The release failed its rehearsal, and nothing was changed:", patched.problems(release))
         if request.image and release.server and registry.serves(release.server):  # whose GPUs were only remembered
-            fresh = images.observe(request.image, request.python, request.env, afresh=True)
+            fresh = images.observe(request.image, request.interpreter, request.env, afresh=True)
             request = replace(request, node={**request.node, **{name: fresh[name] for name in ("gpus", "gpu_error")}})
             refuse(
                 "This node is not ready. Nothing was changed.",

@@ -62,8 +62,9 @@ def opened(store: Store, engine: Engine, ref: str, image_id: str, options: Seque
         folder = os.path.realpath(_scratch[-1].name)
     image = Image(engine.name, image_id, ref, kept, os.path.join(folder, name))
     durable.make_folder(image.copy)
-    with locks.locked(folder, TIMEOUT):
-        engine.note_in(folder)
+    if not read_only or folder != store.path(FOLDER):
+        with locks.locked(folder, TIMEOUT):
+            engine.note_in(folder)
     return image
 
 
@@ -124,6 +125,7 @@ def ask(image: Image, python: str, verb: str, request: Mapping[str, Any], platfo
 
 
 def remembered(image: Image, python: str, verb: str, request: Mapping[str, Any]) -> dict[str, Any]:
+    durable.make_folder(image.copy)  # which may have been deleted by hand
     with locks.locked(image.folder, 2 * TIMEOUT):
         file = _memo(image, [python, verb, request])
         answer = _recall(file)
@@ -140,6 +142,7 @@ def observe(image: Image, python: str | None, env: Mapping[str, Any], afresh: bo
     vendor, tool = node.gpu_tool(own)
     by_devices = next((platform for platform in containers.DEVICES if containers.devices(platform)), "cpu")
     file = _memo(image, [python, wanted, not tool and by_devices != "cpu" and processes.boot_id()])
+    durable.make_folder(image.copy)
     facts = _recall(file)
     if facts is None or (not tool and facts["platform"] != "cpu" and (afresh or _is_ailing(facts))):
         facts = ask(

@@ -12,7 +12,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor.containe
 
 from tests.support import containers
 from tests.support.containers import SITE
-from tests.support.fleet import FAKE_VLLM, is_alive, wait_for
+from tests.support.fleet import FAKE_VLLM, free_port, is_alive, wait_for
 from tests.support.pack_files import sha, write_files, write_pack
 from tests.support.played_fleet import PlayedFleet
 
@@ -154,3 +154,40 @@ def test_pins_and_an_upgrade_are_read_from_the_image(fleet_of, engine, image, tm
     assert pinned.status == 0, pinned.output
     assert sha((FAKE_VLLM / "vllm/toy.py").read_bytes()) in (pack / "pins.sha256").read_text()
     assert not (node.state / "images").exists() and engine.containers() == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["docker"], indirect=True)
+def test_two_containers_on_a_machine_form_a_replica_that_restarts_as_one(fleet_of, engine):
+    engine.load("localhost/vllm:nodes", files={f"{SITE}/vllm/engine/arg_utils.py": 'FLAGS = ["--nnodes"]\n'})
+    fleet, port = fleet_of(2, PlayedFleet), free_port()
+    head, rank = fleet.hosts.values()
+    for host in (head, rank):
+        host.variables = {"vllm_runtime": {"image": "localhost/vllm:nodes"}, "vllm_python": None, "vllm_env": {}}
+        host.variables |= {"vllm_replica": "a", "vllm_replica_port": port, "vllm_address": "127.0.0.1"}
+        host.variables["vllm_args"] = {"pipeline_parallel_size": 2}
+    deployed(fleet.deploy(1))
+
+    before = engine.containers()
+    engine("kill", server_name(Store(str(rank.state))))
+    wait_for(lambda: len(set(engine.containers()).difference(before)) == 2 and head.listens())
+    assert "Paris" in head.http("/v1/completions", {"prompt": "France"})
+    assert set(fleet.play("remove").results.values()) == {"removed"} and engine.containers() == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["podman"], indirect=True)
+def test_check_mode_compare_stop_and_start_work_with_an_image(fleet, engine, tmp_path):
+    node, packs = fleet.node, {"vllm_packs": [fleet.pack(1)]}
+    assert results(fleet.play("deploy", check_mode=True, **packs))[0] == "would change" and not node.state.exists()
+    deployed(fleet.play("deploy", **packs))
+
+    quick = {"vllm_compare_rounds": 2, "vllm_load": {"requests": 4}, "vllm_compare_dir": str(tmp_path)}
+    result, report = results(
+        fleet.play("compare", vllm_variants={"next": {"packs": [fleet.pack(2)]}}, **quick, **packs)
+    )
+    assert result == "compared", report
+    assert "RELEASE = '1'" in served(engine)
+
+    assert results(fleet.play("stop"))[0] == "stopped" and engine.containers() == []
+    assert results(fleet.play("start"))[0] == "started" and "RELEASE = '1'" in served(engine)
