@@ -21,7 +21,7 @@ from .numerics import Numerics
 
 FORMAT = 1
 _BEGINNING = b'{"format":1,"source":'
-TENSORS, TENSOR_BYTES = 16, 4096
+TENSORS, TENSOR_BYTES = 128, 4096
 MOST_HEADER_BYTES = 100 << 20  # the format's own limit
 UNKNOWN_WORDS = 0.01  # of those in the answers
 
