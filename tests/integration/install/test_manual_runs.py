@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 NEEDS_MORE = re.compile(r"fleetops\.vllm\.(router|bake)\b|-i inventories/")  # systemd, an image, or hardware
 HARMLESS = re.compile(r"mkdir |export VLLM_API_KEY=|git -C ~/vllm ")  # the other commands that a page may rely on
 PLAIN = "all:\n  hosts: {gpu1.example.com: }\n"
-FIX = "--- a/vllm/toy.py\n+++ b/vllm/toy.py\n@@ -1,0 +2 @@\n+# fixed\n"
+FIX = "--- /dev/null\n+++ b/vllm/fixed.py\n@@ -0,0 +1 @@\n+# fixed\n"
 
 
 class Reader:
@@ -187,4 +187,4 @@ def test_each_pack_is_pinned_and_staged(reader, example):
     reader.add_pack("example")
     assert re.search(r"gpu1\.example\.com +(pinned|unchanged)", reader.play("pin"))
     if "kernels" not in example.value:  # whose compilers this machine may lack
-        assert re.search(r"gpu1\.example\.com +would change.*pack \w+", reader.play("deploy", "--check"))
+        assert re.search(r"gpu1\.example\.com +would change.* [1-9]\d* files?", reader.play("deploy", "--check"))
