@@ -423,6 +423,7 @@ vllm_health:
         For C(record), an OpenAI-compatible address to ask in place of a node, or a mapping with its C(url), C(model) and
         C(key).
       type: raw
+      secret: true
     vllm_expect_change:
       description: This deploy is meant to change the answers. Report the difference, and do not fail on it.
       type: bool

@@ -8,7 +8,7 @@ import socket
 import ssl
 import time
 from contextlib import closing
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, List, Mapping, TypedDict
 
 from .._base import ports
 from .._base.errors import FleetError
@@ -30,6 +30,18 @@ class NoModel(FleetError):
     """The message holds all that the server said."""
 
 
+class Answer(TypedDict):
+    """As checks see it."""
+
+    status: int
+    seconds: float
+    body: Any  # None for a stream
+    text: str  # the first choice's
+    events: List[Any]
+    times: List[float]  # of each event
+    done: bool
+
+
 class Client:
     def __init__(self, server: Server, key: str | None = None, query: str = "") -> None:
         """`query` is added to every path."""
@@ -43,8 +55,7 @@ class Client:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"http{'s' * self.tls}://{host}:{self.port}"
 
-    def send(self, request: Mapping[str, Any], timeout: float) -> dict[str, Any]:
-        """The answer as checks see it: status, body, text, events, done, seconds, and each event's time."""
+    def send(self, request: Mapping[str, Any], timeout: float) -> Answer:
         began = time.monotonic()
         payload = self._form(request) if "sound" in request else self._payload(request)
         kind = f"multipart/form-data; boundary={_BOUNDARY}" if "sound" in request else "application/json"
@@ -63,7 +74,7 @@ class Client:
         except (OSError, http.client.HTTPException) as error:
             raise NoAnswer(f"{method} {request['path']} failed: {error!r}") from error
         is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
-        return {"status": response.status, "seconds": time.monotonic() - began, **_decode(pieces, is_stream)}
+        return _decode(response.status, time.monotonic() - began, pieces, is_stream)
 
     def model_card(self, timeout: float) -> dict[str, Any]:
         """What /v1/models says of the first model, with the names of its `adapters`."""
@@ -80,7 +91,7 @@ class Client:
 
     def is_healthy(self, timeout: float) -> bool:
         try:
-            return bool(self.send({"path": "/health"}, timeout)["status"] == 200)
+            return self.send({"path": "/health"}, timeout)["status"] == 200
         except NoAnswer:
             return False
 
@@ -150,10 +161,10 @@ def _generated(value: Any) -> str:
     return str(choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or "")
 
 
-def _decode(pieces: list[tuple[float, bytes]], is_stream: bool) -> dict[str, Any]:
+def _decode(status: int, seconds: float, pieces: list[tuple[float, bytes]], is_stream: bool) -> Answer:
     if not is_stream:
         body = _json(b"".join(piece for __, piece in pieces).decode(errors="replace"))
-        return {"body": body, "text": _generated(body), "events": [], "times": [], "done": False}
+        return Answer(status=status, seconds=seconds, body=body, text=_generated(body), events=[], times=[], done=False)
     timed, rest = [], b""
     for when, piece in pieces:
         *lines, rest = (rest + piece).split(b"\n")
@@ -162,4 +173,5 @@ def _decode(pieces: list[tuple[float, bytes]], is_stream: bool) -> dict[str, Any
         ]
     done = bool(timed) and timed[-1][1] == "[DONE]"
     times, events = ([pair[side] for pair in timed[: len(timed) - done]] for side in (0, 1))
-    return {"body": None, "text": "".join(map(_generated, events)), "events": events, "times": times, "done": done}
+    text = "".join(map(_generated, events))
+    return Answer(status=status, seconds=seconds, body=None, text=text, events=events, times=times, done=done)

@@ -7,7 +7,7 @@ from collections import Counter
 from enum import Enum
 from typing import Any, Mapping
 
-from .client import Client
+from .client import Answer, Client
 
 
 class Task(Enum):
@@ -83,12 +83,12 @@ def _only_transcribes(client: Client, timeout: float) -> bool:
         return False
     completed = client.send(SMALLEST[Task.GENERATE], timeout)
     if completed["status"] == 404 or (isinstance(completed["body"], dict) and completed["body"].get("choices")):
-        return bool(completed["status"] == 404)
+        return completed["status"] == 404
     heard = client.send(SMALLEST[Task.TRANSCRIBE], timeout)["body"]
     return isinstance(heard, dict) and "text" in heard
 
 
-def send_singly(client: Client, request: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+def send_singly(client: Client, request: Mapping[str, Any], timeout: float) -> Answer:
     """A request with several texts, as one request for each. The answers are joined as the server would have."""
     body = request.get("body") or {}
     name = next((name for name in ("prompt", "documents", "input") if _are_several(body.get(name))), None)

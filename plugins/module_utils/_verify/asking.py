@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
 
 from .._base.errors import FleetError
 from .._engine import tasks
-from .._engine.client import Client
+from .._engine.client import Answer, Client
 from . import texts
 from .samples import Sample, Top
 
@@ -175,7 +175,7 @@ class Asker:
         self.prompt_tokens = (answer.get("usage") or {}).get("prompt_tokens") or 0
         return answer
 
-    def send(self, request: Mapping[str, Any], patience: float = 1) -> Mapping[str, Any]:
+    def send(self, request: Mapping[str, Any], patience: float = 1) -> Answer:
         with self._seats:
             timeout = min(self.timeout * patience, max(self.deadline - time.monotonic(), 0.001))
             answer = (

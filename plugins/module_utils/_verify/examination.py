@@ -12,7 +12,7 @@ from .._base import ports, processes
 from .._base.blanking import Blanker
 from .._base.errors import FleetError, given, refuse, tail
 from .._engine import tasks
-from .._engine.client import Client, NoAnswer, NoModel
+from .._engine.client import Answer, Client, NoAnswer, NoModel
 from .._engine.tasks import Task
 from .._engine.traits import API_KEY
 from .._launcher import launcher, tether
@@ -256,10 +256,10 @@ class Examination:
         if "inspect" in check:
             return {"processes": self._witnessed()}
         if "request" in check:
-            return self._send(check["request"], timeout)
+            return dict(self._send(check["request"], timeout))
         return {name: self._send(request, timeout) for name, request in check["requests"]}
 
-    def _send(self, request: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+    def _send(self, request: Mapping[str, Any], timeout: float) -> Answer:
         if self.is_serial:
             return tasks.send_singly(self.client, request, timeout)
         try:

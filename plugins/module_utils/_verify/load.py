@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterable, List, Mapping, Optional
 from .._base import digests
 from .._base.errors import FleetError
 from .._engine import tasks
-from .._engine.client import Client, NoAnswer
+from .._engine.client import Answer, Client, NoAnswer
 from .._engine.tasks import Task
 from .._records.calls import Line
 from . import outcomes, texts
@@ -219,12 +219,12 @@ def ask_gently(asker: Asker, lines: Iterable[Line], known: dict[str, Outcome]) -
                 known[_key(line)] = outcomes.of(line.body, answer)
 
 
-def _prompt_tokens(answer: Mapping[str, Any]) -> int:
+def _prompt_tokens(answer: Answer) -> int:
     usages = [part.get("usage") or {} for part in (answer["body"], *answer["events"][-1:]) if isinstance(part, dict)]
     return max((usage.get("prompt_tokens") or usage.get("total_tokens") or 0 for usage in usages), default=0)
 
 
-def _fault(answer: Mapping[str, Any]) -> str | None:
+def _fault(answer: Answer) -> str | None:
     if answer["status"] != 200:
         return f"status {answer['status']}, {str(answer['body'])[:2000]}"
     for event in answer["events"]:

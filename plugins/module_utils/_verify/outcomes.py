@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional
 
+from .._engine.client import Answer
 from . import replies
 
 CHANCE = 1e-3  # that two equal releases differ so one-sidedly
@@ -64,7 +65,7 @@ ASPECTS = (
 )
 
 
-def of(body: Mapping[str, Any], answer: Mapping[str, Any]) -> Outcome:
+def of(body: Mapping[str, Any], answer: Answer) -> Outcome:
     try:
         reply = replies.read(answer)
     except ValueError:  # as from a route that does not generate

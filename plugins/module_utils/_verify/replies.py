@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Mapping, NamedTuple
+from typing import NamedTuple
+
+from .._engine.client import Answer
 
 SHOWN = 200
 _TYPES: dict[str, type | tuple[type, ...]] = {
@@ -51,7 +53,7 @@ class Reply:
         return f"{', '.join(parts)} (finish_reason: {', '.join(self.endings) or 'none'})"
 
 
-def read(answer: Mapping[str, Any]) -> Reply:
+def read(answer: Answer) -> Reply:
     """Raises ValueError for what no client of OpenAI's API could read."""
     reply = Reply()
     calls: dict[int, Call] = {}

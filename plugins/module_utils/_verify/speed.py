@@ -7,12 +7,12 @@ import math
 import os
 import statistics
 import time
-from typing import Any, Iterable, Mapping, NamedTuple
+from typing import Iterable, Mapping, NamedTuple
 
 from .._base import processes
 from .._base.errors import FleetError, given
 from .._engine import progress, tasks
-from .._engine.client import Client
+from .._engine.client import Answer, Client
 from .._engine.tasks import Task
 from .._records.release import Release
 from .._slot.slot import Slot
@@ -33,7 +33,7 @@ class Timing(NamedTuple):
     per_token: float | None
 
 
-def timing(answer: Mapping[str, Any]) -> Timing:
+def timing(answer: Answer) -> Timing:
     events = [(when, event) for when, event in zip(answer["times"], answer["events"]) if isinstance(event, dict)]
     times = [when for when, event in events if event.get("choices")]
     parts = [answer["body"], *(event for __, event in events)]

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 from urllib.parse import urlsplit
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._engine.client import Client, Refused
+from ...module_utils._engine.client import Answer, Client, Refused
 from ...module_utils._verify import reference
 from ...module_utils._verify.asking import Asker
 from ...module_utils._verify.numerics import Numerics
@@ -31,7 +31,7 @@ class _Remote(Client):
             raise FleetError("The key in vllm_record_from has a character that no request can carry. Correct it.")
         self.prefix, self.key, self.query, self.model = parts.path.rstrip("/").removesuffix("/v1"), key, "", None
 
-    def send(self, request: Mapping[str, Any], timeout: float) -> Any:
+    def send(self, request: Mapping[str, Any], timeout: float) -> Answer:
         return super().send({**request, "path": self.prefix + request["path"]}, timeout)
 
     def _connect(self, timeout: float) -> http.client.HTTPConnection:
