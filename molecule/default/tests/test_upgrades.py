@@ -49,10 +49,11 @@ def test_a_rolling_upgrade_loses_no_request_behind_the_router_or_the_examples_ho
         (tmp_path / "host_vars" / f"{name}.json").write_text(json.dumps({"vllm_packs": packs[name]}, default=str))
     example = CHECKOUT / "examples" / "haproxy"
     hooks = {"vllm_before_drain_tasks": example / "take_out.yml", "vllm_after_verify_tasks": example / "put_back.yml"}
+    brief = {"vllm_agreement": False, "vllm_checks": ["models", "known_answer"]}  # the first deploy had all probes
     turns = itertools.cycle(balancers)
 
     with traffic(lambda: ask(next(turns)), clients=1, most=1500, pause=2) as outcomes:
-        run = play("deploy.yml", SERVERS, tmp_path / "hosts.json", haproxy_host="node2", vllm_agreement=False, **hooks)
+        run = play("deploy.yml", SERVERS, tmp_path / "hosts.json", haproxy_host="node2", **brief, **hooks)
         run.expect(succeeded=True, node1="deployed", node2="deployed")
 
     assert [outcome for outcome in outcomes if not (isinstance(outcome, str) and "Paris" in outcome)] == []
