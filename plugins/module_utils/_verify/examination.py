@@ -107,6 +107,9 @@ class Examination:
             (self._inspect if self.server.is_headless else self._ask)(questions.checks, found)
             found.problems += [] if found.next_step else self._afterwards()
             found.answers, found.problems = self.blank(found.answers), self.blank(found.problems)
+            if found.agreement:
+                found.agreement.notes = self.blank(found.agreement.notes)
+                found.agreement.problems = self.blank(found.agreement.problems)
         else:
             found.brief = brief(self.release, bool(self.held_key))
         return replace(found, log=self._log_tail())
@@ -165,7 +168,7 @@ class Examination:
             found.problems.append(f"{error}." if "probe" in error.details else f"{doing}: {error}.")
         if found.agreement:
             found.problems += found.agreement.problems
-            found.agreement = replace(found.agreement, notes=self.blank(found.agreement.notes), problems=[])
+            found.agreement.problems = []
 
     def _check(self, checks: list[dict[str, Any]], found: Findings) -> None:
         for check in checks:

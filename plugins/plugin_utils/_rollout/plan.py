@@ -77,7 +77,8 @@ def _with(progress: Progress, nodes: Sequence[Outcome]) -> list[Outcome]:
 
 def _choose_examples(plan: Plan, nodes: Sequence[Outcome], settings: Settings) -> None:
     is_deploy = plan.act is not None and plan.act.intent is Intent.DEPLOY
-    if not (is_deploy and plan.rolls and settings.agreement.value and _with(Progress.WAITING, nodes)):
+    compares = settings.agreement.value and not settings.expect_change  # which may be meant for one node alone
+    if not (is_deploy and plan.rolls and compares and _with(Progress.WAITING, nodes)):
         return
     chosen: Counter[str] = Counter()
     for node in _with(Progress.IDLE, _leads(nodes)):
