@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,11 @@ SERVERS = ("node1", "node2")  # the current vLLM, and 0.6.3
 
 def play(playbook, nodes, *inventories, **variables):
     return lab.run_playbook(playbook, nodes, [SCENARIO / "inventory", *inventories], **variables)
+
+
+def completions(node):
+    log = node.host.check_output("journalctl --sync; journalctl --unit vllm --output cat --no-pager")
+    return log.count('"POST /v1/completions ')
 
 
 @pytest.mark.long
@@ -58,9 +64,13 @@ def test_a_rolling_upgrade_loses_no_request_behind_the_router_or_the_examples_ho
 
     assert [outcome for outcome in outcomes if not (isinstance(outcome, str) and "Paris" in outcome)] == []
     assert len(outcomes) >= 10
-    for balancer in balancers:  # both are back in each, and their lengths tell them apart
-        cards = [balancer.models.list().data[0] for __ in range(6)]
-        assert {(card.owned_by, card.max_model_len) for card in cards} == {("the upgrade", 640), ("the upgrade", 2048)}
+    servers = [Node(name) for name in SERVERS]
+    assert [server.client().models.list().data[0].owned_by for server in servers] == ["the upgrade"] * 2
+    for balancer in balancers:  # both are back in each
+        before = [completions(server) for server in servers]
+        with ThreadPoolExecutor(4) as pool:
+            assert all("Paris" in answer for answer in pool.map(ask, [balancer] * 8))
+        assert [completions(server) > count for server, count in zip(servers, before)] == [True, True]
 
 
 def test_without_hot_path_verification_fails_although_health_is_200():
