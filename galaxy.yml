@@ -30,6 +30,7 @@ build_ignore:
   - compare.yml
   - deploy.yml
   - export.yml
+  - image.yml
   - logs.yml
   - pin.yml
   - record.yml

@@ -321,7 +321,7 @@ vllm_server:
       description: The label or id of the release to export. The default is the node's last good one.
       type: str
     vllm_export_image:
-      description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
+      description: The base image in the exported Dockerfile, unless that of C(vllm_runtime). Without one, a build needs C(BASE).
       type: str
     vllm_upgrade_to:
       description: >-

@@ -34,7 +34,7 @@ class ActionModule(NodeAction):
         fetched = run_folder() / "exported"
         contents.fetch(export.files, fetched, lambda pieces: self.call({**args, "pieces": pieces})["content"])
         export = contents.with_guard(export, fetched)
-        beside = texts.all_of(export, str(args.get("image", "")))
+        beside = texts.all_of(export, str(args.get("image", export.base)))
         changed = folder.write(path, export, beside, fetched, bool(self._task.check_mode))
         result = "unchanged" if not changed else "would change" if self._task.check_mode else "exported"
         summary = f"release {export.release}, {len(export.files)} files and {len(export.deleted)} deletions: {path}"

@@ -20,7 +20,7 @@ from .._files.survey import SERVICE, InterpreterSurvey
 from .._probe import distributions
 from .._records.release import PackUsed, Release
 from .._records.service import Deploy
-from .._runtime import runtime
+from .._runtime import pulling, runtime
 from .._runtime.environments import Environment
 from .._runtime.wheel_cache import WheelCache
 from .._slot import secrets
@@ -70,6 +70,7 @@ class Export:
     needs_key: bool
     witness: str  # the folder
     runtime: Optional[Runtime]
+    base: str = ""  # the image that the release runs from
 
 
 def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple[Export, list[str]]:
@@ -95,7 +96,7 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
     foreign = _foreign(list(dict.fromkeys(used)))
     with slot.store.blobs() as blobs:
         files = [
-            File(path, entry["sha"], entry["mode"], os.path.getsize(blobs.path(entry["sha"])))
+            File(installs.inside(path), entry["sha"], entry["mode"], os.path.getsize(blobs.path(entry["sha"])))
             for path, file in sorted(written.items())
             if (entry := file["current"])
         ]
@@ -105,6 +106,12 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
             _leaks(server.argv, files, blobs, known + [(name, release.env[name]) for name in hidden]),
         )
     needs_key = not (server.allow_unauthenticated or ports.resolve(server.host).is_loopback)
+    originals = {
+        **foreign,
+        **({} if release.locked else _versions(survey, release, used)),
+        **_landmarks(survey, release),
+        **{path: file["original"]["sha"] for path, file in managed.items() if file["original"]},
+    }
     export = Export(
         release=release.id,
         label=deploy.label,
@@ -113,13 +120,8 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
         left_out=release.left_out,
         files=files,
         links={path: to for record in others for path, to in _links(record["view"])},
-        deleted=sorted(path for path, file in managed.items() if not file["current"]),
-        originals={
-            **foreign,
-            **({} if release.locked else _versions(survey, release, used)),
-            **_landmarks(survey, release),
-            **{path: file["original"]["sha"] for path, file in managed.items() if file["original"]},
-        },
+        deleted=sorted(installs.inside(path) for path, file in managed.items() if not file["current"]),
+        originals={installs.inside(path): sha for path, sha in originals.items()},
         command=server.argv,
         env={name: value for name, value in release.env.items() if name not in hidden and name not in supplied},
         secrets=sorted({*supplied, *hidden, *[API_KEY] * needs_key}),
@@ -127,9 +129,14 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
         needs_key=needs_key,
         witness=slot.store.path("witness"),
         runtime=_runtime(slot.store, release, server.argv[0]) if release.locked else None,
+        base=(pulling.source_of(slot.store, release.image.id) or release.image.ref) if release.image else "",
     )
     return export, list(
-        _warnings(hidden, sorted(foreign), survey.drift() if release.id == slot.service.release else [])
+        _warnings(
+            hidden,
+            [] if release.image else sorted(foreign),
+            survey.drift() if release.id == slot.service.release else [],
+        )
     )
 
 

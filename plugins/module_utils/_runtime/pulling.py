@@ -115,6 +115,7 @@ class _Kept:
     engine: str
     id: str
     tag: str
+    source: str = ""  # as a Variant's
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ class Depot:
         if details["Architecture"] != self.architecture:
             raise self._foreign(details["Architecture"])
         if not read_only and (variant or not meant):
-            tag = self._keep(details, variant.id if variant else details["Id"])
+            tag = self._keep(details, source)
             if variant and variant.blobs:
                 self._note(_Meant(tag, source, ""), self._meant_file)
         return Found(details["Id"], self.architecture, source)
@@ -206,9 +207,11 @@ class Depot:
     def _tag(self, image_id: str) -> str:
         return f"{OURS}{digests.of_value(self.store.folder)[:12]}:{image_id[7:19]}"
 
-    def _keep(self, details: dict[str, Any], known_as: str) -> str:
-        tag = self._tag(known_as)
-        self._note(_Kept(self.engine.name, details["Id"], tag), f"{digests.of_value([self.engine.name, tag])}.json")
+    def _keep(self, details: dict[str, Any], source: str) -> str:
+        tag = self._tag(self.variant.id if self.variant else details["Id"])
+        name = f"{digests.of_value([self.engine.name, tag])}.json"
+        if source or not self.store.read_disposable(_Kept, FOLDER, name):
+            self._note(_Kept(self.engine.name, details["Id"], tag, source), name)
         if tag not in _tags(details):
             self.engine.output("tag", details["Id"], tag)
         return tag
@@ -235,15 +238,27 @@ class Depot:
         before = self._all_ids()
         with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as folder:
             self._check("pull", self.engine.run("pull", "--quiet", source, timeout=TIMEOUT, env=self._log_in(folder)))
-        details = given(self.engine.inspect(source))
-        tag = self._arrived(details, is_new=details["Id"] not in before)
+        details = self._details(source)
+        is_new = details["Id"] not in before
+        if "@" in source:
+            tag = self._arrived(details, source, is_new)
+        else:
+            repository = source.rpartition(":")[0]
+            known = (each.partition("@") for each in details.get("RepoDigests") or [])
+            by_tag, source = (
+                source,
+                next((f"{repository}@{sha}" for name, __, sha in known if repository.endswith(name)), ""),
+            )
+            tag = self._arrived(details, source, is_new)
+            self.engine.output("rmi", by_tag)  # only that tag goes, since the image has ours
         if not variant:
-            repository = re.sub(r"(:[^/@]+)?(@.*)?$", "", source, count=1)
-            own = (each for each in details.get("RepoDigests") or [] if repository.endswith(each.partition("@")[0]))
-            digest = next(own, "").partition("@")[2]
-            if "@" not in source:
-                self.engine.output("rmi", source)  # only the tag goes, since the image has ours
-            self._note(_Meant(tag, digest and f"{repository}@{digest}", wanted.ticket), self._meant_file)
+            self._note(_Meant(tag, source, wanted.ticket), self._meant_file)
+
+    def _details(self, name: str) -> dict[str, Any]:
+        details = self.engine.inspect(name)
+        if details is None:
+            raise FleetError(f"{self.engine.name} has taken {name}, and does not list it. Check its storage, and run again.")
+        return details
 
     def _log_in(self, folder: str) -> dict[str, str]:
         """Returns the variables for the engine's client. Without a login of ours, it uses the node's own."""
@@ -254,8 +269,8 @@ class Depot:
         durable.write_json(f"{folder}/config.json", {"auths": auths}, 0o600)
         return {"DOCKER_CONFIG": folder, "REGISTRY_AUTH_FILE": f"{folder}/config.json"}
 
-    def _arrived(self, details: dict[str, Any], is_new: bool) -> str:
-        tag = self._keep(details, self.variant.id if self.variant else details["Id"])
+    def _arrived(self, details: dict[str, Any], source: str, is_new: bool) -> str:
+        tag = self._keep(details, source)
         if is_new:
             self.engine.output("tag", details["Id"], _PULLED + details["Id"][7:19])
         return tag
@@ -305,8 +320,8 @@ class Depot:
             self._check("load", self.engine.run("load", "--quiet", "--input", path, timeout=TIMEOUT))
         finally:
             durable.remove(path)
-        details = given(self.engine.inspect(self._tag(variant.id)))
-        self._arrived(details, is_new=details["Id"] not in before)
+        details = self._details(self._tag(variant.id))
+        self._arrived(details, variant.source, is_new=details["Id"] not in before)
 
     def _all_ids(self) -> set[str]:
         listed = self.engine.output("images", "--all", "--quiet", "--no-trunc")
@@ -362,7 +377,13 @@ def collect(store: Store, used: Collection[str]) -> None:
 
 
 def _names(folder: str, *endings: str) -> list[str]:
-    return [name for name in os.listdir(folder) if name.endswith(endings)]
+    return [name for name in sorted(os.listdir(folder)) if name.endswith(endings)] if os.path.isdir(folder) else []
+
+
+def source_of(store: Store, image_id: str) -> str | None:
+    """A name with a digest, if the image has come from a registry."""
+    records = (store.read_disposable(_Kept, FOLDER, name) for name in _names(store.path(FOLDER), ".json"))
+    return next((kept.source for kept in records if kept and kept.id == image_id and kept.source), None)
 
 
 def _let_go(engine: Engine, kept: _Kept) -> None:
