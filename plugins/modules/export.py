@@ -19,15 +19,8 @@ extends_documentation_fragment:
   - fleetops.vllm.options.secrets
   - fleetops.vllm.options.read_only
 options:
-  dest:
-    description: The folder on the controller in which the folder C(HOST-RELEASE) is made.
-    type: str
-    default: exports
   release:
     description: The label or id of a release that the node keeps. The default is its last good one.
-    type: str
-  image:
-    description: The vendor's image, for the Dockerfile's C(FROM). Without it, a build needs the argument C(BASE).
     type: str
   pieces:
     description: Set by the action plugin, to the content that it fetches. Leave it unset.
@@ -38,19 +31,6 @@ options:
 EXAMPLES = r"""
 - name: Export what this node serves
   fleetops.vllm.export:
-    dest: /srv/exports
-    image: registry.example.com/vendor/vllm:3.2.3
-"""
-
-RETURN = r"""
-release:
-  description: The release's id.
-  returned: success
-  type: str
-path:
-  description: The folder on the controller.
-  returned: success
-  type: str
 """
 
 from typing import Any
@@ -77,9 +57,7 @@ def main() -> None:
     spec = {
         **STATE_DIR,
         **SECRETS,
-        "dest": {"type": "str", "default": "exports"},
         "release": {"type": "str"},
-        "image": {"type": "str"},
         "pieces": {"type": "list", "elements": "list"},
     }
     module = AnsibleModule(spec, supports_check_mode=True)

@@ -113,7 +113,7 @@ class Player:
 
     def __init__(self, inventory, execute, hook, check_mode=False, everyone=None):
         self.execute, self.hook, self.check_mode = execute, hook, check_mode
-        hosts, role = list(inventory), ({**load(ROLE / "defaults/main.yml"), **load(ROLE / "vars/main.yml")})
+        hosts, role = list(inventory), load(ROLE / "defaults/main.yml")
         play = dict.fromkeys(("ansible_play_hosts_all", "ansible_play_hosts", "ansible_play_batch"), hosts)
         play["hostvars"], play["omit"] = everyone or inventory, None
         play["groups"] = {"all": list(play["hostvars"])}

@@ -93,6 +93,12 @@ def stage(
         slot, release, changes, survey = assembly.slot, assembly.release, assembly.changes, assembly.session.survey
         if run and not check_mode:
             holder.refuse_if_held(slot.store, run)
+        committed = slot.kept_release(slot.service.release) if request.packs_are_unset else None
+        if lost := ", ".join(pack.name for pack in (committed.packs if committed else ())):
+            raise FleetError(
+                f"vllm_packs is not set, and the node's release has packs ({lost}), so nothing was stopped. "
+                "List them, or write `vllm_packs: []` for the vendor's files."
+            )
         changes.refuse_edits(request.overwrite_edits)
         by_hand = servers.hand_started(request, release.server) if as_found.is_as_found(slot) else None
         _refuse_secrets_in(by_hand, secret_env)

@@ -257,7 +257,9 @@ class Depot:
     def _details(self, name: str) -> dict[str, Any]:
         details = self.engine.inspect(name)
         if details is None:
-            raise FleetError(f"{self.engine.name} has taken {name}, and does not list it. Check its storage, and run again.")
+            raise FleetError(
+                f"{self.engine.name} has taken {name}, and does not list it. Check its storage, and run again."
+            )
         return details
 
     def _log_in(self, folder: str) -> dict[str, str]:

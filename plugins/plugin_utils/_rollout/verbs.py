@@ -229,11 +229,6 @@ class Deploy(Verb):
         prepared = codec.decode(Prepared, result)
         if prepared.snapshot.stop and not request.start_stopped:
             return self._take(Prepared(prepared.previous, prepared.previous, [], [], [], prepared.snapshot))
-        if request.packs_are_unset and (lost := [each for each in result["differences"] if each.startswith("pack ")]):
-            raise FleetError(
-                f"vllm_packs is not set, and the node's release has packs ({', '.join(lost)}), so nothing was stopped. "
-                "List them, or write `vllm_packs: []` for the vendor's files."
-            )
         self.node.kernels = records.Rehearsed(result["left_out"], [])
         self._take(prepared)
         return {name: result[name] for name in ("changed", "diff", "node") if name in result}
