@@ -23,7 +23,14 @@ KEY = "k3y-of-the-container"
 
 
 def build(engine, folder, tag):
-    engine("build", "--network=none", "--tag", tag, folder, env={**os.environ, "DOCKER_BUILDKIT": "1"})
+    program, env = engine.program, os.environ
+    if engine.name == "docker":  # the daemon's own client has BuildKit, and one that was added to the machine may not
+        program = Path(shutil.which("dockerd")).parents[1] / "bin/docker"
+        own = {"DOCKER_HOST": f"unix://{engine.folder}/socket", "DOCKER_CONFIG": f"{engine.folder}/client"}
+        env = {**env, **own, "DOCKER_BUILDKIT": "1"}
+    command = [program, "build", "--network=none", "--tag", tag, folder]
+    built = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert built.returncode == 0, built.stdout + built.stderr
 
 
 @contextmanager
