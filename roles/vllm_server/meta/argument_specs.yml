@@ -201,8 +201,8 @@ argument_specs:
           text.
         type: raw
       vllm_export_image:
-        description: The vendor's image, for the exported Dockerfile. Without it, a build needs the argument C(BASE).
-          It is a text.
+        description: The base image in the exported Dockerfile, unless that of C(vllm_runtime). Without one, a build
+          needs C(BASE). It is a text.
         type: raw
       vllm_upgrade_to:
         description: 'For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
