@@ -81,8 +81,8 @@ def rollback(nodes: Mapping[str, Reading], label: str | None) -> Act:
     when = _next_time(list(nodes.values()))
     if label:
         return Act(Intent.ROLLBACK, _new_id(), when, to=_time_of(label, nodes))
-    standing = spreads({host: _standing(node) for host, node in nodes.items()})
-    unfinished = _unfinished_rollback(nodes)
+    running = {host: node for host, node in nodes.items() if not node.snapshot.stop}
+    standing, unfinished = _standing_in_fleet(nodes, running), _unfinished_rollback(running)
     if unfinished and not (standing and standing[-1].deploy.time > unfinished.time):
         return unfinished
     if not standing:
@@ -95,7 +95,12 @@ def rollback(nodes: Mapping[str, Reading], label: str | None) -> Act:
         and not any(standing[-1].hosts.keys() & each.hosts for each in undone)
     ):
         undone.append(standing.pop())
-    if max(node.changed_secrets for node in nodes.values()) > undone[0].deploy.time:
+    if not any(running.keys() & each.hosts for each in undone):
+        raise FleetError(
+            f"The latest deploy, {undone[0].deploy.label}, is only on {', '.join(undone[0].hosts)}, which is stopped, "
+            "so nothing was changed. Start that and roll back, or name an earlier deploy in vllm_rollback_to."
+        )
+    if max(node.changed_secrets for node in running.values()) > undone[0].deploy.time:
         before = standing[-1].deploy.label if standing else AS_FOUND
         raise FleetError(
             "The latest deploy changed only keys or secrets, which a rollback never brings back, so nothing was "
@@ -139,6 +144,13 @@ def _standing(node: Reading) -> list[Deploy]:
     """A deploy that died before it was verified is still the one to undo."""
     deploys = [*history.standing(node.status.history), node.status.attempt]
     return [deploy for deploy in deploys if deploy and deploy.time]
+
+
+def _standing_in_fleet(nodes: Mapping[str, Reading], running: Mapping[str, Reading]) -> list[Spread]:
+    """A stopped node keeps a deploy that the others have undone, and that must not hold up the next rollback."""
+    undone = {deploy.id for node in running.values() for deploy in node.status.history if deploy.undone}
+    found = spreads({host: _standing(node) for host, node in nodes.items()})
+    return [each for each in found if running.keys() & each.hosts or each.deploy.id not in undone]
 
 
 def _unfinished_rollback(nodes: Mapping[str, Reading]) -> Act | None:

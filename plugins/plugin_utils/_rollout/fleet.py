@@ -36,9 +36,9 @@ class Fleet:
 
     def choose_rollback(self) -> dict[str, Any]:
         self.plan = Plan()
-        readings = {node.host: node.reading for node in self._sound if node.reading and not node.stop}
+        readings = {node.host: node.reading for node in self._sound if node.reading}
         with self._deciding():
-            if readings:
+            if any(not each.snapshot.stop for each in readings.values()):
                 self.plan.act = act = deploys.rollback(readings, given(self._sound[0].settings).rollback_to)
                 self.plan.is_resumed = any(each.rollback and each.rollback.id == act.id for each in readings.values())
         return {}
