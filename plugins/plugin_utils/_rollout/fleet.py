@@ -44,11 +44,11 @@ class Fleet:
         return {}
 
     def choose_peers(self) -> dict[str, Any]:
-        """The inventory's other servers in the groups of this run's, where the verb has to know of them."""
+        """The inventory's other servers in the groups of this batch's, where the verb has to know of them."""
         first, variables = self.nodes[0], Variables(self.task_vars)
         wanted = verbs.of(first).peers_wanted(self._sound, first.settings) if first.settings else 0
         self.ledger.save(Plan(peers_wanted=min(wanted, len(self.inventory))))
-        own = set(self.task_vars["ansible_play_hosts_all"])
+        own = set(self.task_vars["ansible_play_batch"])
         groups = [hosts for name, hosts in self.task_vars["groups"].items() if name != "all" and own & set(hosts)]
         near = {host for hosts in groups or [self.inventory] for host in hosts} - own if wanted else set()
         servers = [host for host in near if any(name in variables.of(host).task_vars for name in NAME_A_MODEL)]

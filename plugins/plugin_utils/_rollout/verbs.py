@@ -109,13 +109,14 @@ class Verb:
 
     def look_at_peer(self) -> Result:
         """In a task that is delegated to it. One that cannot be asked does not serve."""
-        host, plan = self.link.line.task_vars["vllm_server_peer"], self.plan
+        variables, plan = self.link.line.task_vars, self.plan
+        host = variables["vllm_server_peer"]
         if sum(each.snapshot.is_available for each in plan.peers.values()) >= plan.peers_wanted:
             return None
         try:
             peer = self.link.look_at(host)
-            ours = (self.ledger.outcome(each) for each in self.link.line.task_vars["ansible_play_hosts_all"])
-            if any(each and each.prepared and deploys.is_alike(each.prepared, peer) for each in ours):
+            ours = (each and each.prepared for each in map(self.ledger.outcome, variables["ansible_play_batch"]))
+            if any(each and each.todo and deploys.is_alike(each, peer) for each in ours):
                 plan.peers[host] = peer
         except (FleetError, AnsibleError) as error:
             self.say(f"{host} counts as not serving: {wording.headline(str(error))}")
