@@ -138,10 +138,13 @@ def look(visit: Visit) -> Snapshot:
 def standing(visit: Visit) -> Prepared:
     """With nothing to do, and what tells its place in the fleet."""
     slot = Slot(visit.store)
-    release = slot.kept_release(slot.service.release)
-    model = release.contents.get(contents.MODEL, "") if release else ""
-    nothing = todo.nothing(slot, snapshot.take(slot, visit.patience))
-    return replace(nothing, model=model, latest=slot.latest, newest_time=slot.newest_time)
+    models = {}
+    for name in releases.stored(slot.store):
+        with suppress(FleetError):  # the patch module's, or one that is damaged
+            models[name] = slot.release(name).contents.get(contents.MODEL, "")
+    model, nothing = models.pop(slot.service.release or "", ""), todo.nothing(slot, snapshot.take(slot, visit.patience))
+    place = replace(nothing, latest=slot.latest, newest_time=slot.newest_time)
+    return replace(place, model=model, earlier_models=[*models.values()])
 
 
 def read_events(visit: Visit, expected: Expected) -> List[Event]:

@@ -45,6 +45,7 @@ class Prepared:
     kind: str = ""
     configuration: str = ""
     model: str = ""  # a digest of its content, where that is known
+    earlier_models: List[str] = field(default_factory=list)  # the same, of the releases that it keeps
     marks: List[str] = field(default_factory=list)
     brief: Optional[Brief] = None
     latest: Optional[Deploy] = None

@@ -122,9 +122,10 @@ def moved_on(node: Prepared, others: Mapping[str, Prepared]) -> str | None:
 
 
 def is_alike(one: Prepared, other: Prepared) -> bool:
-    """Whether both serve one model, by its name or by its content."""
+    """Whether both serve one model, by its name or by its content. `one` may have missed its change in a stop."""
     ours, theirs = one.snapshot.api, other.snapshot.api
-    return bool(ours and theirs and (ours.model == theirs.model or "" != one.model == other.model))
+    models = {other.model, *(other.earlier_models if one.snapshot.stop else ())} - {""}
+    return bool(ours and theirs and (ours.model == theirs.model or one.model in models))
 
 
 def as_of(act: Act, node: Reading) -> float | None:
