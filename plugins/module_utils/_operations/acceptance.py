@@ -116,9 +116,10 @@ def _examining(visit: Visit, questions: Questions) -> Iterator[Examination]:
 
 def _verify(visit: Visit, slot: Slot, watch: Watch) -> None:
     _refuse_unwell(visit, slot, watch)
+    was_stopped = slot.service.stop is not None  # and has missed every change of its secrets
     attempt = slot.verify(watch.release, watch.speed)
     secrets.confirm(slot.store)
-    if attempt.intent is Intent.REVERT:
+    if attempt.intent is Intent.REVERT or was_stopped:
         secrets.forget_previous(slot.store)
 
 

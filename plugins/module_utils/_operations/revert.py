@@ -30,8 +30,8 @@ def stage_revert(visit: Visit, asked: Revert) -> Prepared:
     with Slot.locked(store) as slot, store.blobs() as blobs:
         if not (_is_ours(slot, asked, run) and _has_last_good(slot, asked, blobs)):
             return replace(todo.nothing(slot, status.look(visit)), release=slot.service.last_good)
-        if slot.service.stop:  # a start that has failed. The next one commits the last good release.
-            slot.keep_down(slot.service.stop)
+        if stop := slot.service.stop or asked.stop:  # a start has failed. The next commits the last good release.
+            slot.keep_down(stop)
             return todo.nothing(slot, status.look(visit))
         seen = snapshot.take(slot, visit.patience)
         service = slot.service

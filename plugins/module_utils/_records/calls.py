@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Dict, List, Optional
 
-from .service import Act, Intent
+from .service import Act, Intent, Stop
 
 
 @dataclass
@@ -87,6 +87,7 @@ class Revert:
     act: str
     cause: Cause = Cause.STEP
     was_in_service: bool = False  # with this act, before this run
+    stop: Optional[Stop] = None  # that a start has ended, and that stands again
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ...module_utils._operations import acceptance, kept, revert, status, switch
 from ...module_utils._operations.todo import START, VERIFY, Prepared
 from ...module_utils._records.calls import Cause, Revert, Switch, Watch
 from ...module_utils._records.phases import Phase
-from ...module_utils._records.service import Intent
+from ...module_utils._records.service import Intent, Stop
 from ...module_utils._verify.examination import SIGN_OF_LIFE, Findings, Questions
 from .._inputs import loads
 from .._inputs.settings import Hook
@@ -47,7 +47,8 @@ class Moving:
         if node.way_back.cause is not Cause.STEP:
             replicas.refuse_without_all(self.members)
         had_it = prepared.latest is not None and prepared.latest.id == act.id and not prepared.is_unfinished
-        target = self.link.ask(revert.stage_revert, Revert(prepared.release, act.id, node.way_back.cause, had_it))
+        asked = Revert(prepared.release, act.id, node.way_back.cause, had_it, self._stop_to_return_to)
+        target = self.link.ask(revert.stage_revert, asked)
         node.way_back.target, node.snapshot = target, target.snapshot
         if target.todo:
             self.turn.watch = None
@@ -61,6 +62,8 @@ class Moving:
             replicas.refuse_mixed(self.node, self.members, self._is_reverting)
             self._rejoin()
         if self._is_reverting and not self._target.todo:
+            may_be_in = self._stop_to_return_to and self.node.stop and not self.node.runs_headless
+            self.turn.hook = Hook.TAKE_OUT if may_be_in and self.settings.has(Hook.TAKE_OUT) else None
             self._end_turn()
             return None
         has_hook = self._needs_taking_out()
@@ -197,6 +200,12 @@ class Moving:
     @property
     def _target(self) -> Prepared:
         return given(self.node.way_back.target if self._is_reverting else self.node.prepared)
+
+    @property
+    def _stop_to_return_to(self) -> Stop | None:
+        """If the server of a start has failed, also once it was verified and put back."""
+        has_failed = self.verb.intent is Intent.RESTART and self.node.way_back.cause is Cause.SERVER
+        return given(self.node.prepared).snapshot.stop if has_failed else None
 
     @property
     def _ends(self) -> bool:
