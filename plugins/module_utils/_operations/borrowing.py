@@ -28,6 +28,8 @@ LOG = ("logs", "guard.log")
 def hold(visit: Visit, asked: Optional[Guard]) -> None:
     """Take the node. Until the run lets go, staging deletes nothing that another of its releases has built."""
     with Slot.locked(visit.store) as slot:
+        if slot.service.stop:
+            raise FleetError(f"{slot.service.stop.who} has stopped this server. Run the start playbook first.")
         if asked is None and not (slot.supervisor and slot.phase is Phase.IN_SERVICE and not slot.service.attempt):
             raise FleetError("This node has no release in service to return to afterwards. Deploy first.")
         visit.take()

@@ -49,6 +49,8 @@ def _went_wrong(node: Outcome) -> Verdict:
     second = wording.headline(failure.then) if failure and failure.then else ""
     then = second and f" Then: {second}"
     if node.progress is Progress.UNREACHABLE:
+        if seen is None and not then:  # only the node itself knows of a stop
+            why = f"{why.rstrip('.')}. If it is off on purpose, leave it out with -l '!{node.host}'."
         return Verdict("unreachable", why + then)
     now = f" {wording.serving(seen)}" if seen and not node.verdict else ""
     if node.progress is Progress.BROKEN:
