@@ -57,7 +57,7 @@ def known_answers(visit: Visit) -> Optional[Answers]:
 
 def unlike_reference(visit: Visit, release: str, expected: Fingerprint) -> List[str]:
     """Why a reference is not for the model of a staged release."""
-    found = staged.load(Slot(visit.store), release, Intent.DEPLOY).release
+    found = staged.load(Slot(visit.store), release).release
     flags = found.server.args if found.server else None
     return (
         [] if flags is None else list(reference.mismatches(expected, baseline.model_folder(visit.store, found), flags))

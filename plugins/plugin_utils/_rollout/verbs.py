@@ -170,6 +170,17 @@ class Verb:
         self.node.progress = Progress.WAITING if prepared.todo else Progress.IDLE
         return {"changed": bool(prepared.todo)}
 
+    def _refuse_unfit_trials(self) -> None:
+        """The inventory's load and reference, before anything stops."""
+        prepared, load = given(self.node.prepared), self.settings.load
+        if load:
+            loads.with_lines(load, self.link.line.find)
+            loads.refuse_unfit(load, prepared.brief.server["args"] if prepared.brief else {})
+        file = self.trusted.file if self.settings.reference else None
+        if file and todo.START in prepared.todo and not self.link.check_mode:
+            unlike = self.link.ask(acceptance.unlike_reference, str(prepared.release), file.expected)
+            refuse("vllm_reference is not for this model, so nothing was stopped. Record one that is:", unlike)
+
     def _announce(self) -> None:
         prepared = given(self.node.prepared)
         if prepared.todo:
@@ -196,13 +207,8 @@ class Deploy(Verb):
     intent, done, tries = Intent.DEPLOY, "deployed", True
 
     def begin(self) -> Result:
-        load = self.settings.load
-        if load:  # a file that cannot be sent is refused before anything stops
-            loads.with_lines(load, self.link.line.find)
-        result, prepared = self._stage(self._request), given(self.node.prepared)
-        if load and prepared.brief:
-            loads.refuse_unfit(load, prepared.brief.server["args"])
-        if prepared.rank:
+        result = self._stage(self._request)
+        if given(self.node.prepared).rank:
             return {**result, "is_rank": True}
         self._conclude()
         return result
@@ -237,10 +243,7 @@ class Deploy(Verb):
     def _conclude(self) -> None:
         prepared = given(self.node.prepared)
         self._announce()
-        file = self.trusted.file if self.settings.reference else None
-        if file and todo.START in prepared.todo and not self.link.check_mode:
-            unlike = self.link.ask(acceptance.unlike_reference, str(prepared.release), file.expected)
-            refuse("vllm_reference is not for this model, so nothing was stopped. Record one that is:", unlike)
+        self._refuse_unfit_trials()
         if prepared.only_checks:
             self.node.progress = Progress.IDLE
             if not (self.link.check_mode or self.settings.rehearse_only):
@@ -285,7 +288,9 @@ class Restart(Verb):
 
     def begin(self) -> Result:
         libraries.require("jmespath")
-        return self._take(self.link.ask(kept.stage_restart, self.link.expected, self.is_start, self._allowed))
+        result = self._take(self.link.ask(kept.stage_restart, self.link.expected, self.is_start, self._allowed))
+        self._refuse_unfit_trials()
+        return result
 
     @staticmethod
     def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
