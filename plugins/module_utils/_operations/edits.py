@@ -15,7 +15,7 @@ from .._slot.slot import Slot
 
 # A vendor may change its files after their installation, so this kind is shown, and fails nothing.
 AS_FOUND = "found modified"
-_CODE = (".py", ".so")
+_LOADED = (".py", ".so", ".json", ".jinja")  # the last two are tuned kernels' settings and chat templates
 
 
 def find(slot: Slot, survey: Survey, release: Release) -> list[Drift]:
@@ -41,8 +41,8 @@ def _differing(base: Base, served: str, hashes: Hashes) -> Iterator[tuple[str, s
     paths = {name: os.path.join(served, name) for name, sha in base.installed.items() if sha and name in present}
     known = hashes.of(filter(os.path.isfile, paths.values()))
     yield from ((name, "edited") for name, path in paths.items() if known.get(path) != base.installed[name])
-    yield from ((name, "added") for name in present - base.installed.keys() if name.endswith(_CODE))
-    yield from ((name, "deleted") for name in base.installed.keys() - present if name.endswith(_CODE))
+    yield from ((name, "added") for name in present - base.installed.keys() if name.endswith(_LOADED))
+    yield from ((name, "deleted") for name in base.installed.keys() - present if name.endswith(_LOADED))
 
 
 def _is_since_we_came(slot: Slot, path: str) -> bool:

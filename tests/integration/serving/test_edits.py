@@ -37,8 +37,10 @@ def test_an_edit_an_addition_and_a_deletion_fail_status(one):
     assert drift(one) == ({}, False)
     time.sleep(0.01)
     write_files(one.site, {"vllm/unpatched.py": "A = 2\n", "vllm/entrypoints/mine.py": "", "vllm/notes.txt": ""})
+    write_files(one.site, {"vllm/configs/tuned.json": "{}"})
     (one.site / "vllm/spare.py").unlink()
-    assert drift(one) == ({"unpatched.py": "edited", "mine.py": "added", "spare.py": "deleted"}, True)
+    added = dict.fromkeys(("mine.py", "tuned.json"), "added")
+    assert drift(one) == ({"unpatched.py": "edited", "spare.py": "deleted", **added}, True)
 
 
 @pytest.mark.parametrize(
