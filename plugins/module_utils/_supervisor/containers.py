@@ -37,6 +37,8 @@ _NAMES_GPUS = ("--gpus=", "--runtime=", *(f"--device={each}" for each in ("/dev/
 _SETTINGS = ("PATH", "HOME", "DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "CONTAINERS_", "XDG_", "DBUS_SESSION")
 _BOOT = "import json; order = json.loads(input()); exec(order['source']); main(order)"
 _ENGINES_FAILURE = 125
+# A container gets what we have. An engine's own defaults are too low for NCCL, or more than the node allows.
+_LIMITS = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,7 @@ class Container:
         words = ["run", "--rm", "--interactive", f"--name={name}", f"--network={network}", "--pull=never"]
         words += ["--log-driver=none", "--no-healthcheck", "--pids-limit=-1", "--security-opt=no-new-privileges"]
         words += ["--security-opt=label=disable"] * os.path.exists("/sys/fs/selinux/enforce")  # or no mount is read
-        for limit, number in (("memlock", resource.RLIMIT_MEMLOCK), ("nofile", resource.RLIMIT_NOFILE)):
+        for limit, number in _LIMITS.items():
             words.append("--ulimit={0}={1}:{1}".format(limit, resource.getrlimit(number)[1]))
         words += _identity(account, engine.is_rootless())
         if not any(each.startswith(("--ipc=", "--shm-size=")) for each in options):
