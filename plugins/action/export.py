@@ -18,7 +18,6 @@ from ..plugin_utils._packs.loader import run_folder
 
 class ActionModule(NodeAction):
     module = "export"
-    takes_inputs = False
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         variables = self.variables

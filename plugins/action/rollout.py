@@ -35,7 +35,7 @@ class ActionModule(NodeAction):
     """
 
     module = "rollout"
-    takes_inputs = False  # a secret or a variable that is refused is a failure like any other
+    checks_variables = False  # a variable that is refused is a failure like any other
 
     def act(self, args: dict[str, Any]) -> dict[str, Any]:
         self.ledger, step = Ledger(), args.get("step", "begin")

@@ -187,8 +187,6 @@ class Player:
         action._connection = SimpleNamespace(transport="local")
         action.say = lambda text, color=None: self.lines.append(f"[{host}] {text}")
         try:
-            if action.takes_inputs and "secrets" in args:
-                args = {**args, "secrets": action.sealed(args["secrets"])}
             return json.loads(json.dumps(action.act(args)))
         except FleetError as error:
             return {**error.details, "failed": True, "msg": str(error)}

@@ -106,7 +106,7 @@ def test_each_command_is_one_that_a_shell_make_and_ansible_take(page):
         options = cli.parser.parse_args(manual.words(command.partition("ansible-playbook")[2]))
         (playbook,) = options.args
         assert (CHECKOUT / re.sub(r"^fleetops\.vllm\.(\w+)$", r"playbooks/\1.yml", playbook)).is_file()
-        assert all(each == "inventory.yml" or (CHECKOUT / each).exists() for each in options.inventory)
+        assert all(each == "inventory.yml" or (CHECKOUT / each).exists() for each in options.inventory or [])
         for extra in options.extra_vars:
             read({} if extra.startswith("@") else DataLoader().load(extra) if extra[0] == "{" else parse_kv(extra))
 

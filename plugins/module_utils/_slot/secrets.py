@@ -26,8 +26,8 @@ _KEYS = (API_KEY, FURTHER_KEYS)
 GUARDS_KEYS, GUARD_FOLLOWS = ("witness", "keys"), ("run", "follows-keys")
 
 
-def seal(given: object, plain_env: Mapping[str, Any] | None = None) -> dict[str, str]:
-    """On the controller: the `secrets` option as one opaque value, with the secrets that stand in `plain_env`.
+def seal(given: object) -> dict[str, str]:
+    """On the controller: the `secrets` option as one opaque value.
 
     Ansible blanks every occurrence of a no_log value in a result, so a secret "1" would ruin each hash in it.
     """
@@ -42,7 +42,6 @@ def seal(given: object, plain_env: Mapping[str, Any] | None = None) -> dict[str,
                 f"Entry {number} of vllm_secret_env cannot be a variable: its name is empty or has `=`, or it holds a "
                 "NUL character. Write `NAME: value`."
             )
-    env = {**among(plain_env or {}), **env}
     first, *further = _keys(env.get(API_KEY) if given.get("api_key") in (None, "", []) else given["api_key"]) or [""]
     env.update((name, value) for name, value in ((API_KEY, first), (FURTHER_KEYS, "\n".join(further))) if value)
     return {"sealed": "sealed:" + base64.b64encode(json.dumps(env).encode()).decode()}

@@ -15,7 +15,6 @@ from ansible.plugins.action import ActionBase
 from ansible.utils.display import Display
 
 from ...module_utils._base.errors import FleetError
-from ...module_utils._slot import secrets
 from .._inputs.variables import Variables
 from .._supply.board import Board
 
@@ -27,7 +26,7 @@ class ModuleFailed(FleetError):
 
 
 class NodeAction(ActionBase):
-    """Calls the module of the same name, with secrets sealed.
+    """Calls the module of the same name.
 
     An unreachable host skips `rescue` and drops out of later plays, so a rollout could neither count nor report it.
     A lost connection is therefore an ordinary failure, marked `node_unreachable`.
@@ -35,7 +34,7 @@ class NodeAction(ActionBase):
 
     module = ""
     rescues_unreachable = True
-    takes_inputs = True  # seals the secrets, and checks the variables
+    checks_variables = True  # before it acts in one of our roles
     _supports_check_mode = True
 
     def run(self, tmp: str | None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -47,11 +46,9 @@ class NodeAction(ActionBase):
         self._facts: dict[str, Any] = {}
         result: dict[str, Any] = super().run(tmp, task_vars)
         try:
-            args = dict(self._task.args)
-            if self.takes_inputs:
-                self.check_variables()
-                args.update({"secrets": self.sealed(args["secrets"])} if "secrets" in args else {})
-            result.update(self.act(args))
+            if self.checks_variables and self._is_in_our_role:
+                self.variables.check()
+            result.update(self.act(dict(self._task.args)))
             self._remove_tmp_path(self._connection._shell.tmpdir)
         except FleetError as error:
             result.update(error.details, failed=True, msg=str(error))
@@ -95,14 +92,6 @@ class NodeAction(ActionBase):
     def _is_in_our_role(self) -> bool:
         """A module in the user's own task reads no variable, and takes its options as they are."""
         return bool(self._task._role and self._task._role.get_name().startswith("fleetops.vllm."))
-
-    def check_variables(self) -> None:
-        if self._is_in_our_role:
-            self.variables.check()
-
-    @staticmethod
-    def sealed(given: object) -> dict[str, str] | None:
-        return None if given is None else secrets.seal(given)
 
     def say(self, text: str, color: str | None = None) -> None:
         """A line of progress."""

@@ -21,7 +21,7 @@ _VARIABLES = ("state_dir", "checks", "ready_timeout", "request_timeout", "min_to
 
 class HealthAction(NodeAction):
     module = "health"
-    takes_inputs = False
+    checks_variables = False
 
     def options_of_the_inventory(self) -> dict[str, Any]:
         self.variables.check()

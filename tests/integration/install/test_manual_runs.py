@@ -21,7 +21,8 @@ from tests.support.wheelhouse import Wheelhouse
 
 pytestmark = pytest.mark.slow
 
-NEEDS_MORE = re.compile(r"fleetops\.vllm\.(router|bake)\b|-i inventories/")  # systemd, an image, or hardware
+# systemd, hardware, an image, or another machine
+NEEDS_MORE = re.compile(r"fleetops\.vllm\.(router|bake|image)\b|-i inventories/|://|\bimage\b|vllm_runtime|_source")
 HARMLESS = re.compile(r"mkdir |export VLLM_API_KEY=|git -C ~/vllm ")  # the other commands that a page may rely on
 PLAIN = "all:\n  hosts: {gpu1.example.com: }\n"
 FIX = "--- /dev/null\n+++ b/vllm/fixed.py\n@@ -0,0 +1 @@\n+# fixed\n"
@@ -96,7 +97,7 @@ def each(items, page=lambda item: item.page):
 
 
 def runs_here(command):
-    return manual.plays(command) and not NEEDS_MORE.search(command)
+    return manual.plays(command) and "-i inventory.yml" in command and not NEEDS_MORE.search(command)
 
 
 def pages_that(test):
