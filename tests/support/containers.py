@@ -177,7 +177,7 @@ class Engine:
         settings = {
             **dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False),
             **{name: str(self.folder / name) for name in ("data-root", "exec-root", "pidfile")},
-            "containerd-namespace": self.folder.name,
+            "containerd-namespace": self.folder.name.replace("_", "x"),
             "cgroup-parent": self.cgroup,
             "exec-opts": ["native.cgroupdriver=cgroupfs"],
             "bridge": "none",
