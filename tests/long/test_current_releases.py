@@ -1,0 +1,95 @@
+"""Whole deploys of wrong and harmless releases of the current vLLM, and its references. `-s` prints the sizes."""
+
+import subprocess
+
+import pytest
+
+from tests.support import altered_current
+from tests.support.altered_current import HARMLESS, NEED_A_GPU, WRONG, Change
+from tests.support.current_vllm import FLAGS
+from tests.support.fleet import Fleet
+from tools import install, runtimes
+from tools.layout import CHECKOUT, MODEL
+
+
+class Nodes(Fleet):
+    def __init__(self, folder, count):
+        super().__init__(folder, count)
+        site = runtimes.site(runtimes.CURRENT)
+        self.packs = ["cpu_current", altered_current.pack(folder, site)]
+        for host in self.hosts.values():
+            install.copy_vllm(host.folder / "real", site)
+            host.python = str(runtimes.python(runtimes.CURRENT))
+            host.env = {"PYTHONPATH": str(host.folder / "real"), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+            self.change(host, "good", Change())
+
+    def change(self, host, name, change):
+        given = change.applied(self.folder / name, MODEL, FLAGS, host.env)
+        host.variables = {**given, "vllm_roots": "active", "vllm_packs": self.packs, "vllm_request_timeout": 600}
+
+    def play(self, playbook, *words, **variables):
+        run = self.run(playbook, *words, **variables)
+        assert run.data, run.output
+        print(playbook, *words, run.data["nodes"])
+        return run.data["nodes"]
+
+    def deploy(self, name, change, **variables):
+        self.change(self.hosts["node1"], name, change)
+        return self.play("deploy", **variables)["node1"]
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    file = tmp_path_factory.mktemp("reference") / "answers.json"
+    script = CHECKOUT / "files" / "record_transformers.py"
+    subprocess.run([runtimes.python(runtimes.CURRENT), script, MODEL, file, "--tokens=400"], check=True)
+    return str(file)
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    nodes = Nodes(tmp_path_factory.mktemp("served"), 1)
+    try:
+        assert nodes.deploy("good", Change())["result"] == "deployed"
+        yield nodes
+    finally:
+        nodes.stop()
+
+
+@pytest.mark.parametrize("name", [each for each in WRONG if each not in NEED_A_GPU])
+def test_a_wrong_release_reverts(served, name):
+    node = served.deploy(name, WRONG[name])
+    assert node["result"] == "rolled back" and WRONG[name].says in node["failure"], node
+
+
+@pytest.mark.parametrize("name", [each for each in HARMLESS if each not in NEED_A_GPU])
+def test_a_harmless_change_is_deployed(served, name):
+    node = served.deploy(name, HARMLESS[name])
+    assert node["result"] == "deployed" and node["agreement"]["matches"] == ["the last good release"], node
+
+
+def test_a_wrong_rotary_base_fails_a_first_deploy_against_transformers(tmp_path, reference):
+    nodes = Nodes(tmp_path, 1)
+    try:
+        other = nodes.deploy("other", WRONG["zeroed_layers"], vllm_reference=reference, vllm_checks=["models"])
+        assert "It is for other weights" in other["failure"]
+        node = nodes.deploy("rotary", WRONG["rotary_base"], vllm_reference=reference, vllm_checks=["models"])
+        assert node["result"] == "stopped" and "differ from those in vllm_reference" in node["failure"], node
+    finally:
+        nodes.stop()
+
+
+def test_one_wrong_node_among_four_is_named(tmp_path, reference):
+    """The fourth is deployed alone, so that it has nothing to be compared with."""
+    nodes = Nodes(tmp_path, 4)
+    nodes.change(nodes.hosts["node4"], "odd", WRONG["logit_scale"])
+    try:
+        given = {"vllm_checks": ["models"], "vllm_batch_size": 2}
+        right = nodes.play("deploy", "-l", "node1,node2,node3", vllm_reference=reference, **given)
+        assert all("vllm_reference" in each["agreement"]["matches"] for each in right.values())
+        assert nodes.play("deploy", "-l", "node4", **given)["node4"]["result"] == "deployed"
+        found = nodes.play("verify", **given)
+        assert [each["result"] for each in found.values()] == ["verified"] * 3 + ["failed"]
+        assert "node4 answers otherwise than node1, node2 and node3" in found["node4"]["summary"]
+    finally:
+        nodes.stop()

@@ -1,0 +1,70 @@
+"""The current vLLM with models that do not generate: the default checks suit them, and their numbers are compared."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.current_vllm import CurrentVllm
+from tools.layout import LOCAL
+
+DOWNLOAD = """
+import sys
+from huggingface_hub import snapshot_download
+snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=["*.json", "*.txt", "model.safetensors"])
+"""
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+# No small classifier that vLLM loads is at hand, so the reranker gets a second class.
+TWO_CLASSES = """
+import sys, torch, transformers
+model = transformers.AutoModelForSequenceClassification.from_pretrained(sys.argv[1])
+head = model.classifier
+head.weight, head.bias = (torch.nn.Parameter(torch.cat([each, -each]) / 8) for each in (head.weight, head.bias))
+model.config.num_labels = 2
+model.save_pretrained(sys.argv[2])
+transformers.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
+"""
+SOUND = ["soundfile==0.14.0", "av==18.1.1", "cffi==2.1.1", "pycparser==3.12"]  # which the runtimes' locks leave out
+
+
+@pytest.fixture
+def node(tmp_path):
+    node = CurrentVllm(tmp_path)
+    yield node
+    node.close()
+
+
+def downloaded(node, name):
+    subprocess.run([node.python, "-c", DOWNLOAD, name, LOCAL / "models" / name], check=True)
+    return LOCAL / "models" / name
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        pytest.param(EMBEDDER, {}, id="embeds"),
+        pytest.param(EMBEDDER, {"pooler_config": {"task": "token_embed"}}, id="tokens"),
+        pytest.param(RERANKER, {}, id="reranks"),
+    ],
+)
+def test_the_numbers_of_a_server_that_pools_are_kept_and_compared(node, name, flags):
+    node.started(downloaded(node, name), max_model_len=256, **flags)
+    found = node.play("verify")["agreement"]
+    print(name, flags, found)
+    assert found["matches"] == ["its deploy"] and "fixed texts" in found["sizes"]
+
+
+def test_a_classifier_is_compared_by_its_scores(node, tmp_path):
+    subprocess.run([node.python, "-c", TWO_CLASSES, downloaded(node, RERANKER), tmp_path / "classifier"], check=True)
+    node.started(tmp_path / "classifier", max_model_len=256)
+    assert node.post("/classify", {"input": "Hello"})[1]["data"][0]["num_classes"] == 2
+    assert node.play("verify")["agreement"]["matches"] == ["its deploy"]
+
+
+def test_a_server_that_only_transcribes_is_deployed(node, tmp_path):
+    pip = [sys.executable, "-m", "pip", "--python", node.python, "install", "--quiet", "--no-deps"]
+    subprocess.run([*pip, "--target", tmp_path / "sound", *SOUND], check=True)
+    node.env["PYTHONPATH"] += f":{tmp_path / 'sound'}"
+    node.started(downloaded(node, "openai/whisper-tiny"), max_model_len=448)
+    assert node.last["agreement"]["works"] == ["transcripts"]
