@@ -126,6 +126,8 @@ def prepare(reader, page, commands):
     (clone / "vllm/toy.py").write_text((clone / "vllm/toy.py").read_text() + "# fixed\n")
     commit_all(clone)
     git(clone, "tag", "COMMIT")
+    for host in reader.hosts.values() if "vllm_reference" in str(commands) else ():
+        write_files(host.site, {"vllm/faults.txt": "thinks"})  # gives log-probabilities
     if not manual.inventories(page):
         reader.play("deploy", "-e vllm_label=LABEL")
     if any("rollback" in command for command in commands):
