@@ -265,7 +265,8 @@ class Probes:
         if self._longest < STORY_TOKENS:
             raise Unsuitable("it takes too few tokens")
         cold, cached = (self.asker.complete([texts.STORY], baseline.TOKENS)[0] for __ in range(2))
-        self._against_itself("a cached prefix", list(samples.gaps(cold, cached)), ("cold, it", "cached, it"))
+        factor = 2 * FEW if self.known.quantisation else FEW  # activations may be scaled by what is computed together
+        self._against_itself("a cached prefix", list(samples.gaps(cold, cached)), ("cold, it", "cached, it"), factor)
 
     def _short_context(self) -> None:
         gaps: list[Gap] = []
@@ -342,7 +343,7 @@ class Probes:
                 )
         if differing:
             self.found.notes.append(f"The answers differ by {', '.join(differing)} ({excuse or 'new chat template'})")
-        elif found:
+        elif found and not any(each.is_too_large for each in found):
             self.found.matches.append("its deploy" if self.is_gentle else self.against)
 
     def _damage(self, old: Baseline, own: Baseline) -> str | None:

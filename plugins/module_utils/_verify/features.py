@@ -364,7 +364,9 @@ class Features:
             if not replies.fits(replies.parsed(reply.content), _SCHEMA):
                 if self.is_early_vllm:
                     raise Unsuitable("this vLLM takes a json_schema and ignores it", is_news=True)
-                raise Wrong(f"asked for JSON with one key, city, a client gets {reply}")
+                # vLLM enforces a schema from the end of the reasoning, which a model that does not think never writes.
+                kind = Unsuitable if self.flags.get("reasoning-parser") and not reply.reasoning else Wrong
+                raise kind(f"asked for JSON with one key, city, a client gets {reply}")
         return True
 
     # Tools and reasoning

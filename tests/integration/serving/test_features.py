@@ -71,6 +71,11 @@ def test_a_stream_that_tips_over_by_a_rounding_now_and_then_is_no_fault(tried):
     assert tried(spoil=tip).found.problems == []
 
 
+def test_a_schema_that_waits_for_the_end_of_reasoning_is_not_shown_by_a_model_that_does_not_think(tried):
+    found = tried("ignores_schema", **{"reasoning-parser": "qwen3"}).found
+    assert found.problems == [] and "JSON schemas" in found.not_shown
+
+
 def test_vllm_0_6_3_is_said_to_ignore_a_schema(tried):
     def early(request, answer):
         return {**answer, "status": 200, "body": {"version": "0.6.3"}} if request["path"] == "/version" else answer

@@ -209,4 +209,5 @@ def test_new_weights_may_answer_otherwise_but_not_predict_real_text_much_worse(p
 
 def test_a_new_configuration_of_the_same_weights_excuses_nothing(probe):
     old, new = (replace(FLOAT32, weights="same", numbers=name) for name in ("one", "two"))
-    assert "fixed prompts" in probe(probe(known=old), new, drift=0.5).failed
+    wrong = probe(probe(known=old), new, drift=0.5)
+    assert "fixed prompts" in wrong.failed and wrong.found.matches == []
