@@ -37,7 +37,7 @@ test: ## Every linter and test, or those in STAGES
 	@$(PYTHON) -m tools.suite $(STAGES)
 
 test-long: ## Long acceptance runs, which are no part of make test
-	@$(PYTHON) -m tools.suite --serial integration-long long molecule-default-long molecule-systemd-long molecule-current molecule-fleet
+	@$(PYTHON) -m tools.suite --serial integration-long long molecule-default-long molecule-systemd-long molecule-current molecule-fleet molecule-image
 
 test-gpu: ## The tests that need a GPU (GPU_PYTHON: an interpreter whose torch sees one)
 	@$(PYTHON) -m tools.suite gpu

@@ -109,7 +109,7 @@ def _gpu() -> Commands:
 
 # The story on real vLLM begins, so that its install runs beside the others. The last test of `systemd` removes the lab.
 SCENARIOS = ("default", "bi100", "systemd")
-LONG_SCENARIOS = ("current", "fleet")
+LONG_SCENARIOS = ("current", "fleet", "image")
 
 # They start in this order. Of those that take minutes, the longest come first, so that the cores end together.
 EVERYTHING: dict[str, Callable[[], Commands]] = {

@@ -1,0 +1,4 @@
+---
+gpu-nodes:
+  hosts:
+    node1:
