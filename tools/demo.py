@@ -17,9 +17,10 @@ import urllib.request
 from pathlib import Path
 
 from . import install, prerequisites, runtimes
-from .commands import ToolError, controller_environment, output, relay, run_tool, say
+from .commands import ToolError, controller_environment, relay, run_tool, say
 from .layout import CONTROLLER, LOCAL, VENDOR_SITE
 
+NO_RELEASE = 78  # the launcher's exit status
 QUESTION = "What is the capital of France?"
 VERSIONS = {install.VLLM_VERSION: "", "current": "current"}  # each with its folder within the demo's
 REQUEST = {"model": "smollm2", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 40}
@@ -68,6 +69,14 @@ def _launchers(but: str | None = None) -> list[Path]:
     return [launcher for launcher in launchers if launcher.exists()]
 
 
+def _stop(launcher: Path) -> int:
+    """After a failed first deploy the launcher has no release, and so nothing to stop."""
+    status = subprocess.run([sys.executable, launcher, "status"], capture_output=True, check=False).returncode
+    if status == NO_RELEASE:
+        return 0
+    return subprocess.run([sys.executable, launcher, "stop"], check=False).returncode
+
+
 def start() -> int:
     folder, port, version = _folder(), _port(), _version()
     prerequisites.require(compiler=version != "current")
@@ -80,7 +89,7 @@ def start() -> int:
         source = VENDOR_SITE
     _install_vllm(folder / VERSIONS[version] / "site", source)
     for launcher in _launchers(but=version):  # it holds the port
-        output(sys.executable, launcher, "stop")
+        _stop(launcher)
 
     arguments = ["-i", "inventories/demo", "deploy.yml", "-l", "gpu-nodes"]
     say(f"\n$ ansible-playbook {shlex.join(arguments)}")
@@ -103,7 +112,7 @@ def stop() -> int:
     if not _launchers():
         say(f"No demo is deployed in {_folder()}.")
         return 0
-    return max(subprocess.run([sys.executable, each, "stop"], check=False).returncode for each in _launchers())
+    return max(map(_stop, _launchers()))
 
 
 def main() -> int:
