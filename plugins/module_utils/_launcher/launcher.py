@@ -10,6 +10,7 @@ import resource
 import shutil
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Sequence
 
 from .._base import ports
@@ -50,7 +51,8 @@ def _current(store: Store) -> tuple[State, Release, Server]:
     release = releases.load(store, Release, release_id) if release_id else None
     if not (release and release.server and release.server.argv):
         raise FleetError(f"{store.folder} has no release to serve. Run the deploy playbook.")
-    return state, release, release.server
+    # This is its first record, and a kernel that was built again since lies in another view.
+    return state, replace(release, roots={**release.roots, **views.committed(state)}), release.server
 
 
 def _refuse_stopped(store: Store) -> None:
