@@ -15,7 +15,7 @@ def hashes(file):
     ("pack", "differing"),
     [
         ("honor_host", 1),
-        ("engine_fixes", 3),
+        ("engine_fixes", 4),
         ("extra_fields", 0),
         ("hot_path", 1),
         ("paged_attention_v2", 1),

@@ -28,5 +28,18 @@ steps:
       find: "ipex.distributed.all_reduce("
       replace: "torch.distributed.all_reduce("
     why: PyTorch's own sum takes its place. It can go with the previous step.
+  - edit:
+      path: vllm/engine/async_llm_engine.py
+      find: "            params = await build_guided_decoding_logits_processor_async(\n"
+      replace: |2
+                    guide = params.guided_decoding
+                    if guide.json_object or any(form is not None for form in (guide.json, guide.regex, guide.choice, guide.grammar)):
+                        raise ValueError(
+                            "On a CPU, this server cannot hold an answer to a form. Add the pack qwen3_parsers, "
+                            "or start it without --disable-frontend-multiprocessing.")
+                    params = await build_guided_decoding_logits_processor_async(
+    why: >-
+      This engine sends each step to another process, and a guide that cannot be pickled ends it.
+      It can go when vLLM's guides stay in one process.
 imports:
   - vllm.executor.cpu_executor

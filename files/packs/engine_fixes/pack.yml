@@ -6,8 +6,8 @@ requires:
   packages: {vllm: "==0.6.3"}
 conflicts: [bi100_qwen36]
 
-# CoreX has its own xformers.py, paged_attn.py and model_runner.py. They get appended bindings, and one import as an
-# anchor. The other files are the same there as upstream.
+# CoreX has its own xformers.py, paged_attn.py, model_runner.py and async_llm_engine.py. They get appended bindings, and
+# one import as an anchor. The other files are the same there as upstream.
 steps:
   - copy: {src: engine_fixes, dest: vllm/engine_fixes/}
     why: The code that the other steps call. It can go with the last of them.
@@ -321,6 +321,40 @@ steps:
 
                 refuse_schema(self)
     why: The same for a completion. It can go with the previous step.
+
+  # Requests that harm others
+  - append:
+      path: vllm/engine/llm_engine.py
+      content: |
+
+
+        from vllm.engine_fixes import admission
+
+        admission.bind_engine(LLMEngine)
+    why: >-
+      A token id outside the vocabulary ends the engine, and more choices than --max-num-seqs hold up all later requests
+      for good. It can go when vLLM refuses both.
+  - append:
+      path: vllm/engine/async_llm_engine.py
+      content: |
+
+
+        from vllm.engine_fixes.admission import bind_async_engine
+
+        bind_async_engine(_AsyncLLMEngine)
+    why: >-
+      With --disable-frontend-multiprocessing, a bad pattern or schema ends the engine.
+      It can go when vLLM fails that request alone.
+  - append:
+      path: vllm/entrypoints/openai/protocol.py
+      content: |
+
+
+        from vllm.engine_fixes.admission import bind_beam_search
+
+        bind_beam_search(ChatCompletionRequest)
+        bind_beam_search(CompletionRequest)
+    why: Beam search ignores stops, penalties and schemas. It can go when vLLM honours or refuses them.
 
 imports:
   - vllm.engine_fixes.prefill

@@ -59,6 +59,12 @@ def test_media_get_400_and_the_server_lives_on(server, path, kind):
     assert answer["usage"]["prompt_tokens"] == 8
 
 
+def test_the_parts_of_a_message_are_joined_as_by_the_template(server):
+    contents = [{"type": "text", "text": " one"}, {"type": "text", "text": " cache"}], " one cache"
+    parts, whole = (server.post("/tokenize", messages=[{"role": "user", "content": each}]) for each in contents)
+    assert parts == whole
+
+
 def encode(folder):
     from vllm.transformers_utils.tokenizer import get_tokenizer
 

@@ -85,6 +85,7 @@ BAD = {
     "too many bytes": ([FILE + bytes(32 * 2**20)], "larger than 32 MiB"),
     "a sliver": ([picture(402, 2)], "over 200 times"),
     "bad base64": ([image_part("data:image/png;base64,A")], "not valid base64"),
+    "another alphabet": ([image_part(data_url(JPEG)[:-400] + "-_-_" + data_url(JPEG)[-396:])], "not valid base64"),
     "no base64": ([image_part("data:image/png,abc")], "without base64"),
     "no URL": ([{"type": "image_url"}], "has no URL|image_url"),
     "unknown detail": ([image_part(data_url(FILE), detail="finest")], "detail"),

@@ -159,6 +159,10 @@ def test_a_prompt_that_cannot_be_made_is_refused(server, ask, fields, reason):
         ({"response_format": {"type": "json_schema"}}, "but no schema"),
         ({"response_format": SCHEMA, "guided_regex": "a"}, "each set the form"),
         ({"response_format": SCHEMA, "min_tokens": 5}, "min_tokens cannot go with"),
+        (
+            {"tools": [{"function": {"name": "wait", "strict": True}}], "parallel_tool_calls": False, "min_tokens": 5},
+            "min_tokens cannot go with",
+        ),
         ({"response_format": SCHEMA, "use_beam_search": True}, "use_beam_search cannot go with"),
         ({"response_format": SCHEMA, "continue_final_message": True, "add_generation_prompt": False}, "cannot go with"),
         ({"guided_json": "{"}, "guided_json is not JSON"),

@@ -29,11 +29,12 @@ class Media:
     def __init__(self, request: Any, model_config: Any, tokenizer: Any) -> None:
         self._request, self._model_config, self._tokenizer = request, model_config, tokenizer
         config = model_config.hf_config
-        self._vision: Vision | None = config.vision if isinstance(config, Qwen35Config) else None
+        self._is_qwen = isinstance(config, Qwen35Config)  # for others, vLLM puts a newline between parts
+        self._vision: Vision | None = config.vision if self._is_qwen else None
         self.pictures: list[Picture] = []
 
     async def take(self) -> None:
-        """Makes one text of each message that has images, as Qwen's template would, with a mark for each."""
+        """Makes one text of each message's parts, as Qwen's template would, with a mark for each image."""
         if self._model_config.is_multimodal_model:
             return
         for index, message in enumerate(self._request.messages):
@@ -41,7 +42,7 @@ class Media:
             if content is None or isinstance(content, str):
                 continue
             parts = message["content"] = list(content)  # pydantic gives an iterator, and vLLM reads it next
-            if any(part.get("type") not in ("text", "refusal") for part in parts):
+            if self._is_qwen or any(part.get("type") not in ("text", "refusal") for part in parts):
                 message["content"] = "".join([await self._text(part, index, n) for n, part in enumerate(parts)])
 
     def place(self, prompt: list[int]) -> tuple[list[int], dict[str, Any]]:

@@ -67,7 +67,7 @@ def _embedded(address: str) -> bytes:
     if not header.lower().endswith(";base64"):
         raise BadImage(f"is a data URL without base64. {_SEND_DATA}")
     try:
-        data = base64.b64decode(payload)
+        data = base64.b64decode("".join(payload.split()), validate=True)  # else it drops what it does not know
     except ValueError:
         raise BadImage("is not valid base64. Encode the file again.") from None
     if len(data) > MAX_BYTES:

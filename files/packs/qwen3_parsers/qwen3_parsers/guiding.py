@@ -113,7 +113,8 @@ def _attach(request: Any, params: Any, form: Form, thinking: Thinking | None) ->
             raise ValueError("guided_grammar needs the package outlines on the server. Use a JSON schema or a pattern.")
     if not guided:
         return
-    for name in ("use_beam_search", "allowed_token_ids", *["min_tokens"] * form.is_fixed):
+    may_have_to_end = form.is_fixed or not form.several_calls
+    for name in ("use_beam_search", "allowed_token_ids", *["min_tokens"] * may_have_to_end):
         if getattr(request, name, None):
             raise ValueError(f"{name} cannot go with a schema, a pattern or this use of tools. Leave it out.")
     params.logits_processors = [Guide(form, thinking)]
