@@ -280,30 +280,36 @@ class KernelSuite:
         (*_, weights, pool, slots), (*_, other_pool, _) = (make(kernels, "delta_rule_decode", dtype) for _ in range(2))
         widths, linear = [160, 96, 4, 4, 3], kernels.projection.linear
         project_in, project_out = samples.random(sum(widths), 40, std=0.2), samples.random(40, 96, std=0.1)
-        layer = kernels.decoding.DeltaRule(project_in, project_out, weights, pool, slots)
         for tokens in 3, 1, 3:
             x, out = samples.random(tokens, 40), samples.blank(tokens, 96)
             inputs = linear(x, project_in).split(widths, 1)[:4]
             kernels.delta_rule.decode(out, *inputs, weights, other_pool, slots[:tokens])
-            torch.testing.assert_close([layer(x), *pool], [linear(out, project_out), *other_pool], rtol=0, atol=0)
+            program = kernels.decoding.Program(x)
+            program.delta_rule(project_in, project_out, weights, pool, slots)
+            program()
+            torch.testing.assert_close([x, *pool], [linear(out, project_out), *other_pool], rtol=0, atol=0)
 
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
     @pytest.mark.parametrize("shared", [True, False])
     def test_a_mixture_decodes_as_its_ops_do(self, kernels, dtype, shared):
         samples = kernels.samples.Samples(kernels.device, dtype)
         router, (_, _, gate_up, down, *_) = samples.random(32, 136, std=0.1), samples.routed_experts(experts=30)
-        layer = kernels.decoding.Mixture(router, gate_up, down, 3, shared)
-        for tokens in 4, 1, 4:
-            x = samples.random(tokens, 136)
-            chosen = kernels.experts.route(kernels.projection.linear(x, router)[:, :30], 3, shared)
-            expected = kernels.experts.apply(x, gate_up, down, *chosen)
-            assert torch.equal(layer(x), expected)
+        for tokens in 4, 1:
+            (x, residual), scale = samples.random(2, tokens, 136), samples.random(136)
+            program, rows, sums = kernels.decoding.Program(x), x.clone(), residual.clone()
+            program.add_and_normalise(residual, scale, 1e-6)
+            program.mixture(router, gate_up, down, 3, shared)
+            for _ in range(2):
+                kernels.ops.fused_add_rms_norm(rows, sums, scale, 1e-6)
+                chosen = kernels.experts.route(kernels.projection.linear(rows, router)[:, :30], 3, shared)
+                rows = kernels.experts.apply(rows, gate_up, down, *chosen)
+                program()
+                torch.testing.assert_close([x, residual], [rows, sums], rtol=0, atol=0)
 
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
     def test_the_inputs_of_attention_are_those_of_the_ops(self, kernels, dtype):
         samples, ops = kernels.samples.Samples(kernels.device, dtype), kernels.ops
         weight, (query_norm, key_norm), widths = samples.random(384, 40), samples.random(2, 32), [128, 128, 64, 64]
-        layer = kernels.decoding.AttentionInputs(weight, widths, query_norm, key_norm, 1e-6)
         for tokens in 3, 1, 3:
             x, (positions, *_, table, _) = samples.random(tokens, 40), samples.rotary_embedding((tokens,), rotary_dim=8)
             query, gate, key, value = kernels.projection.linear(x, weight).split(widths, 1)
@@ -312,7 +318,10 @@ class KernelSuite:
                 ops.rms_norm(out, rows.view(out.shape), scale, 1e-6)
             ops.rotary_embedding(positions, *normed, 32, table, True)
             expected = normed[0].flatten(1), gate, normed[1].flatten(1), value
-            torch.testing.assert_close(layer(x, positions, table), expected, rtol=0, atol=0)
+            program = kernels.decoding.Program(x)
+            found = program.attention_inputs(weight, widths, (query_norm, key_norm), 1e-6, positions, table)
+            program()
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
     def test_swap_refuses_a_block_outside_the_cache(self, kernels):
         src, dst, _ = make(kernels, "swap_blocks")

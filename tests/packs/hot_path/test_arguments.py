@@ -133,25 +133,24 @@ def test_spans_that_cannot_run_side_by_side(kernels, spans, message):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda x: x[:, 8:], r"expected the shape \[any, 128\]"),
+        (lambda x: x[:, 8:].contiguous(), r"expected the shape \[any, 128, any\]"),
         (lambda x: x.repeat(3, 1), "at most 4 tokens"),
         (lambda x: x.repeat(1, 2)[:, :136], "expected contiguous"),
         (torch.Tensor.half, "expected torch.float16"),
     ],
 )
-def test_a_part_of_a_layer_checks_each_new_layout(kernels, spoil, message):
+def test_a_part_of_a_layer_checks_its_layout(kernels, spoil, message):
     _, x, gate_up, down, *_ = make(kernels, "routed_experts", tokens=2, margin=0)
-    mixture = kernels.decoding.Mixture(gate_up[0], gate_up, down, 3, shared=True)
-    mixture(x)
+    kernels.decoding.Program(x).mixture(gate_up[0], gate_up, down, 3, shared=True)
     with pytest.raises(ValueError, match=message):
-        mixture(spoil(x))
+        kernels.decoding.Program(spoil(x)).mixture(gate_up[0], gate_up, down, 3, shared=True)
 
 
 def test_a_delta_rule_layer_needs_a_slot_for_each_row(kernels):
     *_, weights, pool, slots = make(kernels, "delta_rule_decode")
-    layer = kernels.decoding.DeltaRule(torch.ones(264, 8), torch.ones(8, 96), weights, pool, slots)
+    program = kernels.decoding.Program(torch.ones(4, 8))
     with pytest.raises(ValueError, match=r"slots is .* expected the shape \[4\]"):
-        layer(torch.ones(4, 8))
+        program.delta_rule(torch.ones(264, 8), torch.ones(8, 96), weights, pool, slots)
 
 
 def test_the_error_survives_the_trip_from_a_worker(kernels):

@@ -136,7 +136,7 @@ def test_a_model_takes_no_short_cut_through_an_op_that_is_left_out(kernels, monk
     monkeypatch.setenv("FLEETOPS_HOT_PATH_OPS", setting)
     kernels.binding.bind({})
     _, x, weight = make(kernels, "project")
-    assert (kernels.projection.takes(x), kernels.decoding.AttentionInputs.takes(x)) == (projects, fuses)
+    assert (kernels.projection.takes(x), kernels.decoding.Program.takes(len(x))) == (projects, fuses)
     torch.testing.assert_close(kernels.projection.linear(x, weight), x @ weight.T)
 
 

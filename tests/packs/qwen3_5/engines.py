@@ -103,6 +103,13 @@ class Driver:
         tower.register_forward_hook(self._counter)
         return last and last.call_count
 
+    def count_inputs(self):
+        """How many inputs vLLM's model runner has made since the last call."""
+        runner = self._engine.model_executor.driver_worker.model_runner
+        last = runner._builder_cls
+        runner._builder_cls = mock.Mock(wraps=type(runner)._builder_cls)
+        return getattr(last, "call_count", None)
+
     def step(self, count=1):
         for _ in range(count):
             self._results.update({result.request_id: result for result in self._engine.step() if result.finished})

@@ -102,6 +102,15 @@ def test_choices_part_ways_from_one_state(patched, model, matching, mode):
     assert len({tuple(answer.ids) for answer in answers}) == 3
 
 
+def test_decoding_advances_its_input_and_follows_blocks_that_the_cache_replaces(patched, model, matching):
+    """The second answer repeats the first, so each block that it fills gives way to a cached one."""
+    engine = Engine(patched, model, **CACHING)
+    for _ in range(2):
+        engine.count_inputs()
+        matching(engine.generate(tokens(5), tokens(5 * BLOCK + 3, seed=1), tokens=3 * BLOCK))
+        assert engine.count_inputs() < 8
+
+
 def crowded(patched, model, mode, **options):
     tight = {"num_gpu_blocks_override": 16, "max_model_len": 192, "swap_space": 0.02}
     return Engine(patched, model, {"FLEETOPS_QWEN3_5_SNAPSHOTS": "5"}, **MODES[mode], **tight, **options)

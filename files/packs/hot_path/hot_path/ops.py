@@ -17,7 +17,7 @@ from .layouts import UnsupportedArgument, layout
 from .library import entry, executor, failure
 
 norm_kernel = entry("rms_norm", 5)
-_fused_add_rms_norm = entry("fused_add_rms_norm", 5)
+added_norm_kernel = entry("fused_add_rms_norm", 5)
 _silu_and_mul = entry("silu_and_mul", 4)
 rotary_kernel = entry("rotary_embedding", 6)
 _reshape_and_cache = entry("reshape_and_cache", 7)
@@ -47,7 +47,7 @@ def fused_add_rms_norm(
     if residual_alpha != 1.0:  # the fork ignores it, so there is no result that could be trusted
         raise UnsupportedArgument("fused_add_rms_norm", f"residual_alpha is {residual_alpha}", "1.0")
     plan, device = plans.norm("fused_add_rms_norm", layout(input), layout(residual), layout(weight), epsilon)
-    if error := _fused_add_rms_norm(plan, input.data_ptr(), residual.data_ptr(), weight.data_ptr(), executor(device)):
+    if error := added_norm_kernel(plan, input.data_ptr(), residual.data_ptr(), weight.data_ptr(), executor(device)):
         raise failure("fused_add_rms_norm", error)
 
 

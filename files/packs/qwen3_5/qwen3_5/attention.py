@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import _custom_ops as ops
 from vllm.attention import Attention
-from vllm.hot_path.decoding import AttentionInputs
+from vllm.attention.ops.paged_attn import PagedAttention
+from vllm.hot_path import record
 from vllm.hot_path.projection import linear
 
 from .config import Qwen35Config
+from .few import Few
 from .norm import Norm
 from .weights import Place, parameter, per_rank, share, split, whole
+
+_ATTENTION_OPS = ("reshape_and_cache", "paged_attention_v1", "paged_attention_v2")
 
 
 class GatedAttention(torch.nn.Module):
     def __init__(self, config: Qwen35Config, cache_config: Any) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.cache_dtype = config, cache_config.cache_dtype if cache_config else "auto"
         heads, kv_heads = per_rank(config.num_attention_heads), max(1, per_rank(config.num_key_value_heads))
         size = self.head_size = config.head_dim
         self.widths = [heads * size, heads * size, kv_heads * size, kv_heads * size]  # query, gate, key, value
@@ -29,7 +33,6 @@ class GatedAttention(torch.nn.Module):
         self.bias_out = parameter(config.hidden_size) if config.attention_bias else None
         self.query_norm, self.key_norm = Norm(size, config.rms_norm_eps), Norm(size, config.rms_norm_eps)
         self.attend = Attention(heads, size, size**-0.5, num_kv_heads=kv_heads, cache_config=cache_config)
-        self.for_few: AttentionInputs | None = None  # made once the weights are there
 
     def places(self) -> dict[str, Place]:
         places = {
@@ -61,20 +64,40 @@ class GatedAttention(torch.nn.Module):
             f"v_proj.{kind}": Place(value, own_heads),
         }
 
-    def _inputs(self, hidden: Tensor, positions: Tensor, angles: Tensor) -> Sequence[Tensor]:
-        if self.bias_in is None and AttentionInputs.takes(hidden):
-            if self.for_few is None:
-                norms = self.query_norm.scale, self.key_norm.scale, self.config.rms_norm_eps
-                self.for_few = AttentionInputs(self.project_in, self.widths, *norms)
-            return self.for_few(hidden, positions, angles)  # type: ignore[no-any-return]
+    def forward(self, hidden: Tensor, positions: Tensor, angles: Tensor, kv_cache: Tensor, metadata: Any) -> Tensor:
+        """`angles` has a row of cosines and sines for each position."""
         query, gate, key, value = linear(hidden, self.project_in, self.bias_in).split(self.widths, dim=-1)
         query = self.query_norm(query.reshape(-1, self.head_size)).view(query.shape)
         key = self.key_norm(key.reshape(-1, self.head_size)).view(key.shape)
         ops.rotary_embedding(positions, query, key, self.head_size, angles, True)
-        return query, gate, key, value
-
-    def forward(self, hidden: Tensor, positions: Tensor, angles: Tensor, kv_cache: Tensor, metadata: Any) -> Tensor:
-        """`angles` has a row of cosines and sines for each position."""
-        query, gate, key, value = self._inputs(hidden, positions, angles)
         attended = self.attend.forward(query, key, value, kv_cache, metadata)
         return linear(gate.sigmoid().mul_(attended), self.project_out, self.bias_out)  # type: ignore[no-any-return]
+
+    def add_to(self, few: Few, angles: Tensor, kv_cache: Tensor) -> None:
+        if not self._suits_kernels():
+            few.call(lambda: few.x.copy_(self.forward(few.x, few.positions, angles, kv_cache, few.metadata)))
+            return
+        scales, size = (self.query_norm.scale, self.key_norm.scale), self.head_size
+        inputs = few.attention_inputs(
+            self.project_in, self.widths, scales, self.key_norm.epsilon, few.positions, angles
+        )
+        query, gate, key, value = (tensor.unflatten(1, (-1, size)) for tensor in inputs)
+        out, kv_heads = query.new_empty(query.shape), key.shape[1]
+        keys, values = PagedAttention.split_kv_cache(kv_cache, kv_heads, size)
+        block_size, plain = values.shape[3], (self.cache_dtype, 1.0, 1.0)
+
+        def attend() -> None:
+            """As the backend does, which takes three times as long to get there. hot_path's V1 splits long contexts."""
+            ops.reshape_and_cache(key, value, keys, values, few.metadata.slot_mapping, *plain)
+            step = few.metadata.decode_metadata
+            contexts = step.block_tables, step.seq_lens_tensor, block_size, step.max_decode_seq_len
+            ops.paged_attention_v1(out, query, keys, values, kv_heads, size**-0.5, *contexts, None, *plain)
+            out.mul_(gate.sigmoid_())
+
+        few.call(attend)
+        few.project(few.x, out.flatten(1), self.project_out)
+
+    def _suits_kernels(self) -> bool:
+        """Other backends lay the cache out otherwise, and the fork's own ops take other arguments."""
+        is_paged = type(self.attend.impl).__name__ == "XFormersImpl"
+        return is_paged and self.bias_in is None and all(map(record.has, _ATTENTION_OPS))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
-from vllm.hot_path import decoding, delta_rule, projection
+from vllm.hot_path import delta_rule
 
 from .config import Qwen35Config
+from .few import Few
 from .states import States
 from .weights import Place, aligned, parameter, per_rank, share, split, whole
 
@@ -27,7 +28,6 @@ class DeltaRule(torch.nn.Module):
         self.conv = parameter(channels, config.linear_conv_kernel_dim)
         self.a_log, self.dt_bias = parameter(heads, dtype=torch.float32), parameter(heads, dtype=torch.float32)
         self.norm = parameter(value_size)
-        self.for_few: decoding.DeltaRule | None = None  # made once the weights and the states are there
 
     @staticmethod
     def state_shapes(config: Qwen35Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -59,17 +59,8 @@ class DeltaRule(torch.nn.Module):
         return delta_rule.Weights(self.conv, self.a_log, self.dt_bias, self.norm, self.epsilon)
 
     def forward(self, hidden: Tensor, prompt_tokens: int, states: States, number: int) -> Tensor:
-        """May overwrite `hidden`, whose rows after the prompts' are one token of a sequence each.
-
-        `number` counts the delta-rule layers.
-        """
+        """The rows after the prompts' are one token of a sequence each. `number` counts the delta-rule layers."""
         pool = states.pools[number]
-        if not prompt_tokens and projection.takes(hidden):
-            states.rounds(0)  # checks that the scheduler planned no prompt either
-            if self.for_few is None:
-                projections = self.project_in, self.project_out
-                self.for_few = decoding.DeltaRule(*projections, self._weights(), pool, states.decoding)
-            return self.for_few(hidden)  # type: ignore[no-any-return]
         qkv, z, b, a, __ = linear(hidden, self.project_in).split(self.widths, dim=-1)
         out, weights = z.new_empty(z.shape), self._weights()
         for spans, saves in states.rounds(prompt_tokens):
@@ -79,3 +70,6 @@ class DeltaRule(torch.nn.Module):
             rows = (tensor[prompt_tokens:] if prompt_tokens else tensor for tensor in (out, qkv, z, b, a))
             delta_rule.decode(*rows, weights, pool, states.decoding[:decodes])
         return linear(out, self.project_out)
+
+    def add_to(self, few: Few, states: States, number: int) -> None:
+        few.delta_rule(self.project_in, self.project_out, self._weights(), states.pools[number], states.decoding)

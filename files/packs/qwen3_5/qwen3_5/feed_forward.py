@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from vllm import _custom_ops as ops
-from vllm.hot_path import decoding, experts, projection
+from vllm.hot_path import experts, projection
 
 from .config import Qwen35Config
+from .few import Few
 from .weights import Place, aligned, parameter, per_rank, split, under, whole
 
 
@@ -30,6 +31,12 @@ class Dense(torch.nn.Module):
         ops.silu_and_mul(active, projection.linear(hidden, self.gate_up))
         return projection.linear(active, self.down)  # type: ignore[no-any-return]
 
+    def add_to(self, few: Few) -> None:
+        active, both = (few.x.new_empty((len(few.x), width)) for width in (self.down.shape[1], len(self.gate_up)))
+        few.project(both, few.x, self.gate_up)
+        few.call(lambda: ops.silu_and_mul(active, both))
+        few.project(few.x, active, self.down)
+
 
 class Mixture(torch.nn.Module):
     """A shared expert of the routed ones' size is stored after them, and runs in the same kernels."""
@@ -43,7 +50,6 @@ class Mixture(torch.nn.Module):
         self.gate_up = parameter(stored, 2 * per_rank(size), config.hidden_size)
         self.down = parameter(stored, config.hidden_size, per_rank(size))
         self.router = parameter(aligned(self.count + 1), config.hidden_size)  # then the shared expert's gate
-        self.for_few: decoding.Mixture | None = None  # made once the weights are there
 
     def places(self) -> dict[str, Place]:
         shared = _network_places(self.gate_up[-1], self.down[-1]) if self.shared is None else self.shared.places()
@@ -57,14 +63,15 @@ class Mixture(torch.nn.Module):
         return places
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """May overwrite `hidden`."""
-        if self.shared is None and projection.takes(hidden):
-            if self.for_few is None:
-                self.for_few = decoding.Mixture(self.router, self.gate_up, self.down, self.chosen, shared=True)
-            return self.for_few(hidden)  # type: ignore[no-any-return]
         logits = projection.linear(hidden, self.router)
         weights, ids = experts.route(logits[:, : len(self.down)], self.chosen, shared=self.shared is None)
         out: Tensor = experts.apply(hidden, self.gate_up, self.down, weights, ids)
         if self.shared is not None:
             out.addcmul_(self.shared(hidden), logits[:, self.count, None].sigmoid())
         return out
+
+    def add_to(self, few: Few) -> None:
+        if self.shared is None:
+            few.mixture(self.router, self.gate_up, self.down, self.chosen, shared=True)
+        else:
+            few.call(lambda: few.x.copy_(self.forward(few.x)))

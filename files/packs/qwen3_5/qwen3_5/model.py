@@ -18,6 +18,7 @@ from .checkpoint import HEAD, TOWER, Checklist
 from .config import FULL, LINEAR, Qwen35Config
 from .delta import DeltaRule
 from .feed_forward import Dense, Mixture
+from .few import Few
 from .norm import Norm
 from .sight import Sight
 from .states import States
@@ -63,6 +64,7 @@ class Qwen35ForCausalLM(torch.nn.Module):
         self.angles = rope.cos_sin_cache.to(self.norm.scale)
         self.tower = Tower(config.vision, config.hidden_size) if config.vision else None
         self.sight = Sight(self.tower, config.rotary_axes()) if self.tower else None
+        self._few: dict[int, Few] = {}  # by tokens; made once the weights, the states and the KV cache are there
 
     def allocate_states(self, slots: Slots) -> None:
         layers = self.config.layer_types.count(LINEAR)
@@ -77,6 +79,11 @@ class Qwen35ForCausalLM(torch.nn.Module):
         intermediate_tensors: None = None,
     ) -> Tensor:
         residual, angles = self.embedding(input_ids), self.angles
+        if not attn_metadata.num_prefill_tokens and Few.takes(len(residual)):
+            self.states.rounds(0)  # checks that the scheduler planned no prompt either
+            if len(residual) not in self._few:
+                self._few[len(residual)] = self._program(residual, positions, kv_caches)
+            return self._few[len(residual)].decode(residual, positions, attn_metadata)
         if self.sight and self.sight.views:
             self.sight.embed(residual)
             positions, angles = self.sight.angles(positions, angles)
@@ -90,6 +97,22 @@ class Qwen35ForCausalLM(torch.nn.Module):
                 update = mixer.forward(hidden, attn_metadata.num_prefill_tokens, self.states, layer.number)
             update = all_reduce(layer.network.forward(layer.network_norm.add(all_reduce(update), residual)))
         return self.norm.add(update, residual)
+
+    def _program(self, embeddings: Tensor, positions: Tensor, kv_caches: list[Tensor]) -> Few:
+        few = Few(embeddings, positions)
+        layer: Any
+        for layer in self.layers:
+            layer.mixer_norm.add_to(few)
+            if isinstance(layer.mixer, GatedAttention):
+                layer.mixer.add_to(few, self.angles, kv_caches[layer.number])
+            else:
+                layer.mixer.add_to(few, self.states, layer.number)
+            few.sum_ranks()
+            layer.network_norm.add_to(few)
+            layer.network.add_to(few)
+            few.sum_ranks()
+        self.norm.add_to(few)
+        return few
 
     def compute_logits(self, hidden_states: Tensor, sampling_metadata: Any) -> Any:
         return self.logits_processor(self.lm_head, hidden_states, sampling_metadata)

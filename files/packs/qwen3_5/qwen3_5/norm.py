@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm import _custom_ops as ops
 
+from .few import Few
 from .weights import Place, parameter
 
 
@@ -29,3 +30,6 @@ class Norm(torch.nn.Module):
         """Adds `update` to `residual` in place, and returns the sum's norm in the memory of `update`."""
         ops.fused_add_rms_norm(update, residual, self.scale, self.epsilon)
         return update
+
+    def add_to(self, few: Few) -> None:
+        few.add_and_normalise(few.residual, self.scale, self.epsilon)

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.worker.model_runner import ModelRunner
 
 from .config import LINEAR, Qwen35Config
+from .continuing import Continuing
 from .decoding import most_tokens
 from .steps import slots_for
 
 
 def bind_worker(worker: Any) -> None:
-    """For `Worker` and `CPUWorker`. The model runner is left alone, since forks have their own."""
+    """For `Worker` and `CPUWorker`. The model runner's file is left alone, since forks have their own."""
     load_model, prepare, execute = worker.load_model, worker.prepare_worker_input, worker.execute_worker
     prepare_input = worker.prepare_input
 
@@ -26,6 +28,8 @@ def bind_worker(worker: Any) -> None:
         load_model(self)
         if isinstance(self.model_config.hf_config, Qwen35Config):  # before vLLM gives what is left to the KV cache
             self.model_runner.model.allocate_states(slots_for(self.scheduler_config, self.cache_config))
+            if isinstance(self.model_runner, ModelRunner):
+                self.model_runner.prepare_model_input = Continuing(self.model_runner)
             if self.model_config.hf_config.vision and self.device_config.device_type != "cpu":
                 _measure_with_tower(self.model_runner, self.model_config)
             _publish(self.model_config.hf_config)
