@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.packs.qwen3_5.engines import PACKS, Engine
+from tests.packs.qwen3_5.test_ahead import CROWDED, require_the_same_tokens
 from tests.support.gpu_node import ROOT
 from tests.support.gpu_node import seeded_prompt as tokens
 from tests.support.qwen3_5_deploy import deployed_distance
@@ -116,6 +117,18 @@ def test_preempted_sequences_keep_their_states(patched, reference, models):
         engine.submit(tokens(60, seed=seed), tokens=90, n=1 + seed % 2, temperature=1.0, seed=seed)
     assert distances(reference, models["dense"], engine.finish())[-1] < ROUNDING
     assert engine.census()["preemptions"] > 1
+
+
+def test_the_tower_of_the_published_size(patched, reference, tmp_path):
+    model = write_seeing(reference, tmp_path, {**RANK, **KINDS["dense"]}, {**TOWER, "depth": 27}, SCALING)
+    engine = Engine(patched, model, **ENGINE, **MODES["all"])
+    answers = engine.generate([chat("Read ", picture(1920, 1080), "and", picture(333, 97))], tokens=8)
+    assert distances(reference, model, answers)[-1] < ROUNDING
+
+
+def test_graphs_that_run_ahead_give_the_tokens_of_those_that_wait(patched, models):
+    options = {**CROWDED, **MODES["all"], "swap_space": 0.1}
+    require_the_same_tokens(lambda: Engine(patched, models["dense"], **options))
 
 
 def test_the_longest_context(patched, reference, models):

@@ -322,6 +322,22 @@ steps:
                 refuse_schema(self)
     why: The same for a completion. It can go with the previous step.
 
+  # Time that grows with the context
+  - append:
+      path: vllm/core/evictor_v2.py
+      content: |
+
+
+        from vllm.engine_fixes.eviction import with_heap
+
+        LRUEvictor = with_heap(LRUEvictor)
+    why: Once the prefix cache is full, a prompt of 128K tokens holds up the engine for 3 s. It can go when vLLM has a heap.
+  - edit:
+      path: vllm/transformers_utils/detokenizer.py
+      find: "previous_tokens = all_input_ids[:-1]"
+      replace: "previous_tokens = []"
+    why: For each token, vLLM copies all earlier ones for a function that reads none. It can go when vLLM does not.
+
   # Requests that harm others
   - append:
       path: vllm/engine/llm_engine.py

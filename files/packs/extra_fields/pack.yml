@@ -19,7 +19,7 @@ steps:
             def refuse_meaningful_extras(cls, data, handler):
                 return extra_fields.validate(cls, data, handler)
     why: >-
-      vllm-router adds fields such as no_stop_trim to each completion, and the server answers 400.
+      Some gateways add fields such as no_stop_trim to each completion, and the server answers 400.
       It can go with a vLLM that accepts unknown fields itself.
   - edit:
       path: vllm/entrypoints/openai/protocol.py

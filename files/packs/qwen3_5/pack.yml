@@ -65,6 +65,15 @@ steps:
     why: >-
       vLLM's scheduler knows only the KV cache, so a state would be wrong after a cache hit, a fork or a swap.
       It can go when vLLM schedules hybrid models.
+  - append:
+      path: vllm/engine/llm_engine.py
+      content: |
+
+
+        from vllm.qwen3_5 import ahead
+
+        ahead.bind_engine(LLMEngine)
+    why: The GPU would wait while each step is scheduled. It can go when vLLM schedules ahead.
   - edit:
       path: vllm/sequence.py
       find: "    num_speculative_tokens: Optional[int] = None\n"

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import importlib
 import itertools
 import os
 import tempfile
@@ -110,6 +111,13 @@ class Driver:
         runner._builder_cls = mock.Mock(wraps=type(runner)._builder_cls)
         return getattr(last, "call_count", None)
 
+    def count_steps_ahead(self):
+        """Since the last call."""
+        from vllm.qwen3_5 import model
+
+        last, model.Unread = model.Unread, mock.Mock(wraps=importlib.import_module("vllm.qwen3_5.ahead").Unread)
+        return getattr(last, "call_count", None)
+
     def step(self, count=1):
         for _ in range(count):
             self._results.update({result.request_id: result for result in self._engine.step() if result.finished})
@@ -130,7 +138,7 @@ class Driver:
             prompt, cached = list(result.prompt_token_ids), result.metrics.num_cached_tokens
             for out in result.outputs:
                 images = self._images.get(request, ())
-                answers.append(Answer(prompt, list(out.token_ids), _plain(out.logprobs), cached, images))
+                answers.append(Answer(prompt, list(out.token_ids), _plain(out.logprobs or ()), cached, images))
             if result.prompt_logprobs:
                 answers.append(Answer(prompt[:1], prompt[1:], _plain(result.prompt_logprobs[1:]), cached))
         return answers

@@ -10,7 +10,7 @@ from tests.support.vllm_process import VllmProcess
 
 pytestmark = pytest.mark.slow
 
-# All that vllm-router 0.1.17 adds to a chat and vLLM 0.6.3 does not know, then what other clients do.
+# All that one gateway adds to a chat and vLLM 0.6.3 does not know, then what other clients do.
 ADDED = {
     "no_stop_trim": False,
     "separate_reasoning": True,

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from vllm.utils import is_pin_memory_available
 
 
 class Continuing:
@@ -28,6 +29,8 @@ class Continuing:
         if seq_ids and seq_ids == self._seq_ids and not finished_requests_ids and self._has_room(sequences):
             self._advance(sequences, tables)
         else:
+            if self._runner.model.unread:
+                self._runner.model.unread.read()
             self._input = self._prepare(batch, virtual_engine, finished_requests_ids)
             self._seq_ids, self._tables = seq_ids, list(map(list, tables))
         return self._input
@@ -44,7 +47,10 @@ class Continuing:
         lengths = [data.get_len() for data in sequences]
         positions = [length - 1 for length in lengths]
         slots = [table[at // block_size] * block_size + at % block_size for table, at in zip(tables, positions)]
-        _write(model_input.input_tokens, [data.get_last_token_id() for data in sequences])
+        if unread := self._runner.model.unread:
+            model_input.input_tokens[: len(sequences)].copy_(unread.tokens)
+        else:
+            _write(model_input.input_tokens, [data.get_last_token_id() for data in sequences])
         _write(model_input.input_positions, positions)
         _write(attention.slot_mapping, slots)
         _write(attention.seq_lens_tensor, lengths)
@@ -55,9 +61,9 @@ class Continuing:
                 held[kept:] = table[kept:]
         attention.seq_lens[: len(lengths)] = lengths
         attention.max_decode_seq_len = attention.decode_metadata.max_decode_seq_len = max(lengths)
-        model_input.sampling_metadata.reuse_sampling_tensors = True
 
 
 def _write(target: torch.Tensor, values: list[int]) -> None:
     """What follows the values stays, as a graph's padding must."""
-    target[: len(values)].copy_(torch.tensor(values, dtype=target.dtype), non_blocking=True)
+    source = torch.tensor(values, dtype=target.dtype, pin_memory=is_pin_memory_available())  # else it may wait
+    target[: len(values)].copy_(source, non_blocking=True)

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.sampler import Sampler
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from . import weights
+from .ahead import Unread, sample
 from .attention import GatedAttention
 from .checkpoint import HEAD, TOWER, Checklist
 from .config import FULL, LINEAR, Qwen35Config
@@ -48,6 +49,8 @@ class Layer(torch.nn.Module):
 
 class Qwen35ForCausalLM(torch.nn.Module):
     states: States
+    runs_ahead = False  # in the current step
+    unread: Unread | None = None  # the last step's tokens, if that ran ahead
 
     def __init__(self, config: Qwen35Config, cache_config: Any = None, quant_config: Any = None) -> None:
         """vLLM always passes `quant_config`. engine.py has refused any but None."""
@@ -118,7 +121,8 @@ class Qwen35ForCausalLM(torch.nn.Module):
         return self.logits_processor(self.lm_head, hidden_states, sampling_metadata)
 
     def sample(self, logits: Tensor, sampling_metadata: Any) -> Any:
-        return self.sampler(logits, sampling_metadata)
+        self.unread = Unread(self.sampler, logits, sampling_metadata) if self.runs_ahead else None
+        return self.unread.output() if self.unread else sample(self.sampler, logits, sampling_metadata)
 
     def load_weights(self, checkpoint: Iterable[tuple[str, Tensor]]) -> None:
         places = {

@@ -8,6 +8,7 @@ from vllm.core.scheduler import Scheduler
 from vllm.engine_fixes import prompt_logprobs
 from vllm.sequence import SequenceStatus
 
+from .ahead import may_run_ahead, mend_block
 from .layout import KEY, CachedAs, Planner, Run, pictures_of
 from .prefixes import Prefixes
 from .steps import Clear, Copy, Move, Park, Segment, Sights, Step, Unpark, slots_for
@@ -37,7 +38,8 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
         batch, outputs, allow_async = super().schedule()
         if batch:
             sights = self._plan_pictures(batch, outputs)
-            batch[0].state_step = self._plan(batch, sights)
+            runs_ahead = allow_async and all(may_run_ahead(entry, self.cache_config.block_size) for entry in batch)
+            batch[0].state_step = self._plan(batch, sights)._replace(runs_ahead=runs_ahead)
         return batch, outputs, allow_async
 
     def fork_seq(self, parent_seq: Any, child_seq: Any) -> None:
@@ -64,6 +66,12 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
         for group in self._async_stopped:  # at the length limit: no longer counted, and not yet freed
             self._release(group.seqs[0])
         return outputs
+
+    def _append_slots(self, seq_group: Any, *args: Any, **kwargs: Any) -> None:
+        if self._prefixes and len(seq_group.seqs) == 1:
+            (seq,) = seq_group.seqs
+            mend_block(self.block_manager.block_tables[seq.seq_id], seq, self.cache_config.block_size)
+        super()._append_slots(seq_group, *args, **kwargs)
 
     def _swap_out(self, seq_group: Any, blocks_to_swap_out: Any) -> None:
         super()._swap_out(seq_group, blocks_to_swap_out)

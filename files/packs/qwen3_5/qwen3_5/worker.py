@@ -45,6 +45,7 @@ def bind_worker(worker: Any) -> None:
         if (step := worker_input.state_step) is not None:
             model = self.model_runner.model
             model.states.begin(step)
+            model.runs_ahead = step.runs_ahead
             if model.sight:
                 model.sight.views = step.sights.views if step.sights else []
 

@@ -1,0 +1,62 @@
+"""Steps that start before the last one's tokens are read give the tokens of steps that wait."""
+
+import random
+
+import pytest
+
+from tests.packs.engine_fixes.gpu_engine_on_cpu import BLOCK, CACHING
+from tests.packs.qwen3_5.engines import Engine
+from tests.support.gpu_node import seeded_prompt as tokens
+
+pytestmark = pytest.mark.slow
+
+KINDS = [
+    {},
+    {},
+    {"temperature": 1.0, "top_k": 20, "top_p": 0.9, "seed": 1},
+    {"presence_penalty": 1.5, "repetition_penalty": 1.2},
+    {"stop_token_ids": list(range(1, 30))},
+    {"stop_token_ids": list(range(1, 200)), "min_tokens": 9},
+    {"logit_bias": {7: 3.0}},
+    {"n": 2, "temperature": 1.0, "seed": 2},
+]
+CROWDED = {"num_gpu_blocks_override": 14, "max_model_len": 128, "swap_space": 0.02, "overlap_output": True}
+
+
+def traffic(engine, logprobs):
+    """With log-probabilities, every step waits. Returns the tokens of each choice."""
+    rng = random.Random(0)
+    for number in range(24):
+        prompt = tokens(rng.choice([1, 9, 40, 100]), seed=number % 5)
+        engine.submit(prompt, tokens=rng.randrange(1, 50), logprobs=logprobs, **KINDS[number % len(KINDS)])
+        engine.step(rng.randrange(30))
+        if number % 7 == 1:
+            request = engine.submit(tokens(5, seed=number), tokens=99, logprobs=logprobs)
+            engine.step(6)
+            engine.cancel(request)
+    return sorted((answer.prompt, answer.ids) for answer in engine.finish())  # vLLM orders choices by probability
+
+
+def require_the_same_tokens(start):
+    waiting = start()
+    waiting.count_steps_ahead()
+    expected = traffic(waiting, logprobs=1)
+    assert waiting.count_steps_ahead() == 0
+    ahead = start()
+    assert traffic(ahead, logprobs=None) == expected
+    assert ahead.count_steps_ahead() > 150
+    assert ahead.census()["preemptions"] > 0
+
+
+@pytest.mark.parametrize("mode", [{}, CACHING], ids=["plain", "chunks and caching"])
+def test_mixed_traffic_in_a_small_cache(patched, model, mode):
+    require_the_same_tokens(lambda: Engine(patched, model, **CROWDED, **mode))
+
+
+def test_the_next_turn_finds_the_blocks_of_such_an_answer(patched, model, matching):
+    engine, prompt = Engine(patched, model, **CACHING, overlap_output=True), tokens(5)
+    engine.count_steps_ahead()
+    (first,) = engine.generate(prompt, tokens=3 * BLOCK, logprobs=None)
+    assert engine.count_steps_ahead() > 2 * BLOCK
+    (second,) = matching(engine.generate(prompt + first.ids))
+    assert second.cached == 3 * BLOCK
