@@ -1,6 +1,7 @@
 """Qwen3.6-35B-A3B's shape, deployed by deploy.yml on this GPU and measured over HTTP: `python -m benchmarks.qwen3_5`.
 
-The weights are generated in place, by vLLM's `--load-format dummy`. It needs 80 GB of GPU memory.
+The weights are generated in place, by vLLM's `--load-format dummy`. It needs 80 GB of GPU memory. The peer is the
+stock vLLM of $STOCK_PYTHON.
 """
 
 from __future__ import annotations
@@ -16,8 +17,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable
 
+import torch._dynamo  # noqa: F401 - before Ansible, beside whose sys.intern it does not load
 import yaml
 
+from tests.support import stock_node
 from tests.support.gpu_node import PACKS, ROOT, Node, Server, seeded_prompt, write_tokenizer
 from tests.support.qwen3_5_reference import Reference
 
@@ -43,9 +46,8 @@ STOCK_FLAGS = {
     "served_model_name": "seeded",
     "dtype": "bfloat16",
     "language_model_only": True,
-    "gdn_prefill_backend": "triton",  # with the variable below, it needs no FlashInfer
+    "gdn_prefill_backend": "triton",  # so that it needs no FlashInfer
 }
-STOCK_ENV = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
 SERVERS = ("graphs", "eager", "portable-eager", "stock")
 
 
@@ -74,11 +76,11 @@ def portable_pack(folder: Path) -> str:
     return str(pack)
 
 
-def deploy(node: Node, name: str, stock_python: str, **variables: Any) -> Server:
+def deploy(node: Node, name: str, **variables: Any) -> Server:
     variables["vllm_agreement"] = False  # such weights give all tokens nearly the same probability
     if name == "stock":
-        env = {key: os.environ[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in os.environ} | STOCK_ENV
-        stock = {"vllm_python": stock_python, "vllm_install": "beside", "vllm_args": STOCK_FLAGS, "vllm_env": env}
+        stock: dict[str, Any] = {"vllm_python": os.environ[stock_node.OPTION], "vllm_install": "beside"}
+        stock.update(vllm_args=STOCK_FLAGS, vllm_env=stock_node.ENV)
         return node.deploy(packs=(), **stock, **variables)
     packs = [portable_pack(node.folder) if (name, pack) == ("portable-eager", "hot_path") else pack for pack in PACKS]
     flags, env = {**OUR_FLAGS, "enforce_eager": name != "graphs"}, {"FLEETOPS_PAGED_ATTENTION_V2_THRESHOLD": "512"}
@@ -113,11 +115,10 @@ def measure(server: Server) -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stock-python", help="an interpreter with stock vLLM 0.26, the peer")
     parser.add_argument("--only", choices=SERVERS, nargs="+", default=SERVERS)
     options = parser.parse_args()
-    if "stock" in options.only and not options.stock_python:
-        parser.error("the peer needs --stock-python. Give that, or choose the other servers with --only")
+    if "stock" in options.only and stock_node.OPTION not in os.environ:
+        parser.error(f"{stock_node.MISSING} Or choose the other servers with --only.")
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as work:
         model = Path(work, "model")
@@ -125,10 +126,10 @@ def main() -> None:
             reference.run(write_model, model)
         nodes = {name: Node(Path(work, name), model) for name in options.only}
         with ThreadPoolExecutor() as pool:  # builds the kernels side by side
-            list(pool.map(lambda name: deploy(nodes[name], name, "", vllm_rehearse_only=True), set(nodes) - {"stock"}))
+            list(pool.map(lambda name: deploy(nodes[name], name, vllm_rehearse_only=True), set(nodes) - {"stock"}))
         for name, node in nodes.items():
             try:
-                server = deploy(node, name, options.stock_python)
+                server = deploy(node, name)
                 print(
                     f"{name} runs hot_path's", {record["variant"] for record in node.records("hot_path")} or "nothing"
                 )

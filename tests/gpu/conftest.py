@@ -1,5 +1,5 @@
 import pytest
-import torch
+import torch._dynamo  # before Ansible, beside whose sys.intern it does not load
 
 from tests.support.gpu_node import Node, write_seeded_model
 

@@ -164,5 +164,7 @@ class Node:
         return [json.loads(path.read_text()) for path in self.state.rglob(f"*.{name}.json")]
 
     def stop(self):
-        if (self.state / "launcher").exists():
+        """For good: a server that is only stopped keeps its share of the GPU."""
+        if (self.state / "process.json").exists():
             subprocess.run([sys.executable, self.state / "launcher", "stop"], check=True)
+        shutil.rmtree(self.state, ignore_errors=True)
