@@ -21,9 +21,11 @@ LOGIN = {"username": USER, "password": PASSWORD}
 @pytest.fixture(scope="module")
 def registry(engine, tmp_path_factory):
     made = Registry(tmp_path_factory.mktemp("registry"), login=True)
-    made.ref, made.id = made.publish(engine, "team/vllm:fixed")
-    yield made
-    made.stop()
+    try:
+        made.ref, made.id = made.publish(engine, "team/vllm:fixed")
+        yield made
+    finally:
+        made.stop()
 
 
 @pytest.fixture
