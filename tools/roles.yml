@@ -239,7 +239,7 @@ vllm_server:
       min: 0
       default: 600
     vllm_rehearse_only:
-      description: Stop after the rehearsal.
+      description: End after the rehearsal, and stop no server.
       type: bool
       default: false
     vllm_force_restart:

@@ -11,7 +11,11 @@ bugfixes:
     field that it would ignore.
   - >-
     cpu_backend - With ``disable-frontend-multiprocessing`` and without ``qwen3_parsers``, a guided request gets status
-    400. It ended the engine. As with any changed pack, the next deploy restarts the servers that list it.
+    400. It ended the engine.
   - >-
     qwen3_5 - The text parts of a message are joined as Qwen's template joins them, with no newline. Image data with
     characters outside base64 is refused.
+breaking_changes:
+  - >-
+    ``cpu_backend``, ``engine_fixes``, ``hot_path`` and the ``qwen3_*`` packs have changed, so the next deploy restarts
+    the servers that list them.

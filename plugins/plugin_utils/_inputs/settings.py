@@ -48,6 +48,7 @@ class Looking:
 
 @dataclass(frozen=True)
 class Stopping(Looking):
+    rehearse_only: bool = False  # for the whole run
     overwrite_edits: bool = False
     drain_timeout: float = 0
     before_drain_tasks: Optional[str] = None
@@ -71,7 +72,6 @@ class Starting(Stopping):
     # For the whole run. The first host's count.
     label: Optional[str] = None
     rollback_to: Optional[str] = None
-    rehearse_only: bool = False
     batch_size: str = "1"
     failure_budget: str = "0"
     min_available: str = "0"

@@ -81,3 +81,10 @@ def test_a_node_that_is_off_halts_a_deploy_which_says_how_to_go_on(trio):
 def test_a_load_that_the_release_cannot_take_is_refused_before_a_restart(trio):
     run = trio.play("restart", vllm_load={"prompt_tokens": 1}, **trio.hooks)
     assert "cannot be made" in run.summary("node1") and (trio.starts, trio.versions()) == ([], ["1"] * 3)
+
+
+@pytest.mark.parametrize("playbook", ["stop", "restart", "remove"])
+def test_a_rehearsal_stops_no_server(trio, playbook):
+    run = trio.play(playbook, vllm_rehearse_only=True)
+    assert (run.failed, trio.versions(), trio.starts) == ([], ["1"] * 3, [])
+    assert set(run.results.values()) <= {"would change", "rehearsed"}
