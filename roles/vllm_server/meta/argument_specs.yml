@@ -114,7 +114,7 @@ argument_specs:
         type: raw
         default: 600
       vllm_rehearse_only:
-        description: Stop after the rehearsal. It is true or false.
+        description: End after the rehearsal, and stop no server. It is true or false.
         type: raw
         default: false
       vllm_force_restart:
