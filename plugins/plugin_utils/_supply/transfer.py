@@ -48,17 +48,22 @@ def amount(size: float) -> str:
 
 def along(line: Line, sources: Mapping[str, Source], name: str, pieces: list[Piece] | None = None) -> str:
     """Puts one parcel where the next call finds it, and returns its path there."""
-    with tempfile.NamedTemporaryFile(dir=run_folder()) as parcel:
-        parcels.pack(parcel, sources, pieces)
-        try:
+    try:
+        with tempfile.NamedTemporaryFile(dir=run_folder()) as parcel:
+            parcels.pack(parcel, sources, pieces)
             return line.upload(parcel.name, name)
-        except AnsibleConnectionFailure:
-            raise
-        except AnsibleError as error:
-            raise FleetError(
-                "Files could not be sent, and nothing was stopped. Check the free space of Ansible's temporary folder "
-                f"on the node, which ansible_remote_tmp moves. The next run goes on where this one ended.\n{error}"
-            ) from error
+    except AnsibleConnectionFailure:
+        raise
+    except AnsibleError as error:
+        raise FleetError(
+            "Files could not be sent, and nothing was stopped. Check the free space of Ansible's temporary folder "
+            f"on the node, which ansible_remote_tmp moves. The next run goes on where this one ended.\n{error}"
+        ) from error
+    except OSError as error:
+        raise FleetError(
+            f"The controller cannot pack files in {run_folder()}, and nothing was stopped: {error}. Check those "
+            "files, and the free space of that folder, which ANSIBLE_LOCAL_TEMP moves."
+        ) from error
 
 
 class Transfer:
