@@ -6,13 +6,11 @@ import os
 from dataclasses import replace
 from typing import Any, Mapping
 
-from .._base.blanking import Blanker
 from .._base.errors import FleetError
 from .._files import report
 from .._model.shelf import Shelf
 from .._records import needs
 from .._records.needs import Lacking, Need, Needs
-from .._records.release import Server
 from .._records.request import Request
 from .._records.service import Intent
 from .._runtime import environments, images, runtime
@@ -23,7 +21,6 @@ from .._slot.slot import Slot
 from .._slot.staged import Staged
 from .._store import codec, releases
 from .._store.store import Store
-from .._supervisor.hand_started import KEY
 from .._supervisor.registry import BY_NAME, serves, supervisor_of
 from .._verify import snapshot
 from .._verify.snapshot import Patience
@@ -101,7 +98,6 @@ def stage(
             )
         changes.refuse_edits(request.overwrite_edits)
         by_hand = servers.hand_started(request, release.server) if as_found.is_as_found(slot) else None
-        _refuse_secrets_in(by_hand, secret_env)
         obstacles.refuse_server(slot, release.server, secret_env, by_hand or slot.service.installed)
 
         if release.server:
@@ -167,14 +163,6 @@ def _without_runtime(store: Store, patience: Patience) -> dict[str, Any]:
         todo.nothing(slot, snapshot.take(slot, patience)), release="unknown", todo=steps, reasons=[reason]
     )
     return prepared.result(changes=[], drift=[], kernels=[], cached=[], left_out=[], not_taken=[])
-
-
-def _refuse_secrets_in(by_hand: Server | None, secret_env: Mapping[str, str]) -> None:
-    if by_hand and Blanker(secret_env)(by_hand.commands) != by_hand.commands:
-        raise FleetError(
-            "vllm_legacy_start or vllm_legacy_stop holds a secret, and they are stored where the node's users can "
-            f'read them. Write "${KEY}" for the key in the start command.'
-        )
 
 
 def _kernels(assembly: Assembly) -> dict[str, Any]:

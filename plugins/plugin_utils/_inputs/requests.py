@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...module_utils._base.blanking import Blanker
 from ...module_utils._base.errors import FleetError, given
 from ...module_utils._engine import argv, parallelism
 from ...module_utils._model.patched import SERVED_NAME
 from ...module_utils._records.request import HandStartedRequest, RankRequest, Request, ServerRequest
+from ...module_utils._slot import secrets
+from ...module_utils._supervisor.hand_started import KEY
 from .inventory import Inventory
 from .variables import Variables
 
@@ -17,7 +20,7 @@ def read(variables: Variables) -> Request:
         of_files(variables),
         model=None,
         server=_server(variables),
-        legacy=variables.record(HandStartedRequest, "legacy_"),
+        legacy=_hand_started(variables),
         checks=variables["vllm_checks"],
         forbid_log=variables["vllm_forbid_log"],
         require_log=variables["vllm_require_log"],
@@ -58,6 +61,17 @@ def serving_copy(request: Request, path: str, name: str) -> Request:
 def with_parts(request: Request, parts: list[str]) -> Request:
     server = given(request.server)
     return replace(request, server=replace(server, rank=replace(given(server.rank), parts=parts)))
+
+
+def _hand_started(variables: Variables) -> HandStartedRequest:
+    request = variables.record(HandStartedRequest, "legacy_")
+    commands = [request.stop, request.start]
+    if any(commands) and Blanker(secrets.unseal(variables.sealed()))(commands) != commands:
+        raise FleetError(
+            "vllm_legacy_start or vllm_legacy_stop holds a secret, and the node logs and stores them where its users "
+            f'can read them. Write "${KEY}" for the key in the start command.'
+        )
+    return request
 
 
 def _server(variables: Variables) -> ServerRequest:
