@@ -36,6 +36,11 @@ def shown(path: str) -> str:
     return MODEL + path[len(MODEL) + 1 :] if is_within(path, MODEL) else path
 
 
+def existing(path: str) -> str:
+    """Itself, or else the nearest folder above it that is there."""
+    return path if os.path.exists(path) else existing(os.path.dirname(path) or "/")
+
+
 def is_within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies below it. Both must be normalised."""
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)

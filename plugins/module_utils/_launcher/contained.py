@@ -48,8 +48,33 @@ def mounts(release: Release) -> list[Mount]:
 
 
 def caches(release: Release) -> list[str]:
-    folders = (value for name, value in release.env.items() if _CACHES.fullmatch(name) and os.path.isabs(value))
-    return [folder for folder in folders if not _SYSTEMS.fullmatch(os.path.normpath(folder))]
+    """The node's folders, which the launcher makes. One that it lacks may be meant to lie in a volume of the user's."""
+    server = given(release.server)
+    volumes = containers.mounted_by(given(server.image).options)
+    values = [
+        *(it for name, it in release.env.items() if _CACHES.fullmatch(name)),
+        str(server.args.get("download-dir")),
+    ]
+    return [
+        folder
+        for folder in map(os.path.normpath, filter(os.path.isabs, values))
+        if not _SYSTEMS.fullmatch(folder)
+        and (os.path.isdir(folder) or not any(paths.is_within(folder, target) for target in volumes))
+    ]
+
+
+def hidden(release: Release) -> Iterator[str]:
+    """Where the user's options would show the server other files than those by which the release is known."""
+    server = given(release.server)
+    parts = [server.model or "", *(each.path for each in named.by(server.args) if each.role is named.Role.INPUT)]
+    on_node = [os.path.normpath(path) for path in parts if os.path.isabs(path) and os.path.exists(path)]
+    for target, source in containers.mounted_by(given(server.image).options).items():
+        is_itself = os.path.isabs(source) and os.path.realpath(source) == os.path.realpath(target)
+        if not is_itself and any(paths.is_within(target, path) for path in on_node):
+            yield (
+                f"`options` in vllm_runtime mounts something over {target}, where no rollback would cover it. "
+                "Take that out: the model and the flags' files are mounted for you, and a pack can change them."
+            )
 
 
 def search_path(release: Release) -> list[str]:

@@ -6,6 +6,7 @@ import os
 import shutil
 from typing import Any, Iterator, Mapping
 
+from .._base import paths
 from .._base.errors import FleetError, refuse
 from .._engine import parallelism, reading
 from .._engine.dialect import Dialect
@@ -95,10 +96,7 @@ def _tritons_compiler(facts: Mapping[str, Any], args: Mapping[str, Any], env: Ma
 
 
 def _disk(path: str, needed_mib: int) -> Iterator[str]:
-    existing = os.path.abspath(path)
-    while not os.path.exists(existing):
-        existing = os.path.dirname(existing)
-    free_mib = shutil.disk_usage(existing).free >> 20
+    free_mib = shutil.disk_usage(paths.existing(os.path.abspath(path))).free >> 20
     if free_mib < needed_mib:
         yield f"The disk of {path} has {free_mib} MiB free, and a deploy needs {needed_mib} MiB there. Free some space."
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ from . import preflight, rehearsal_helper
 from .assembly import assemble, kernel_cache
 
 SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
+_ON_THE_HUB = re.compile(r"[\w.-]+(/[\w.-]+)?")
+_COMPILED = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 class Preview(NamedTuple):
@@ -98,6 +101,33 @@ def _as_mounted(release: Release, image: Image) -> Iterator[Preview]:
         yield Preview(env, "", changed, [])
 
 
+def closed_caches(store: Store, release: Release, account: Account | None) -> Iterator[str]:
+    """The server opens them only after the stop. Those of a container that was started by hand belong to root."""
+    server, env = given(release.server), release.env
+    needs = {env[name]: "write" for name in _COMPILED if name in env}
+    homes = [f"{env['HF_HOME']}/hub"] if "HF_HOME" in env else []
+    hubs = [server.args.get("download-dir"), env.get("HF_HUB_CACHE"), env.get("HUGGINGFACE_HUB_CACHE"), *homes]
+    hub = next(filter(None, hubs), None)
+    if hub and server.model and _ON_THE_HUB.fullmatch(server.model) and "VLLM_USE_MODELSCOPE" not in env:
+        held = f"{hub}/models--{server.model.replace('/', '--')}"
+        needs.update({held: "read"} if os.path.isdir(held) else {str(hub): "write"})
+    on_node = [cache for cache in contained.caches(release) if not paths.is_within(cache, store.folder)]
+    for folder, access in needs.items():
+        around = [cache for cache in on_node if paths.is_within(os.path.normpath(folder), cache)]
+        if not (account and around):
+            continue
+        # The engine mounts a folder whoever may enter those above it, but an image has a closed /root of its own.
+        mounted = (cache for cache in around if os.path.isdir(cache) and not paths.is_within(cache, "/root"))
+        start = max(mounted, default="/")
+        test = f'test -x "$0" && test -{access[0]} "$0"'
+        way = os.path.join(".", os.path.relpath(paths.existing(folder), start))
+        if not children.run(["/bin/sh", "-c", test, way], 60, {}, start, account).ok:
+            yield (
+                f"The server's account cannot {access} the cache {folder}. Give it that folder, outside of /root, "
+                "or set vllm_user to its owner."
+            )
+
+
 def _sources(changes: Changes, imported: dict[str, str]) -> dict[str, tuple[str, Files]]:
     """By top-level name: a folder, and how the commit will change it. A view that is in use may await a repair."""
     sources: dict[str, tuple[str, Files]] = {}
@@ -143,6 +173,8 @@ class Rehearsal:
         problems = list(answer["problems"]) if answer else []
         if not answer or answer["doing"]:
             problems.append(f"{answer['doing'] if answer else 'starting'}: {self.runtime.python} {finished.explain()}")
+        if server and server.image:
+            problems += [*contained.hidden(self.release), *closed_caches(self.store, self.release, self.account)]
         who = f" as the account {server.user}" if server and server.user else ""
         refuse(
             f"The release failed its rehearsal{who}, and nothing was changed:",
@@ -181,7 +213,8 @@ def rehearsing(changes: Changes, python: str, release: Release, timeout: float) 
     if release.image:
         with _as_mounted(release, release.image) as preview:
             home = preview.env["HOME"]
-            mounts = [each._replace(is_writable=False) for each in contained.mounts(release)]
+            caches = contained.caches(release)  # importing vLLM may write there
+            mounts = [each._replace(is_writable=each.target in caches) for each in contained.mounts(release)]
             mounts += [Mount(home, home, is_writable=True)] * ("HOME" not in release.env)
             yield Rehearsal(changes.survey.store, runtime.sharing(*mounts), release, preview, timeout)
         return

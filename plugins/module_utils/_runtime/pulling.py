@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Callable, Collection, Dict, List, Optional
 
-from .._base import digests, durable, jobs, locks
+from .._base import digests, durable, jobs, locks, paths
 from .._base.children import Finished
 from .._base.errors import FleetError, given
 from .._records.needs import Lacking, Need, Needs
@@ -158,7 +158,7 @@ class Depot:
             self._refuse_unobtainable()
             self._require_room(0)
         return Standing(
-            self.engine.name, self.architecture, free=shutil.disk_usage(_existing(self._engines_folder())).free
+            self.engine.name, self.architecture, free=shutil.disk_usage(paths.existing(self._engines_folder())).free
         )
 
     def find(self, read_only: bool) -> Found | None:
@@ -344,7 +344,7 @@ class Depot:
         shared = max(
             (count for stack in stacks for count in range(len(stack) + 1) if stack[:count] == ours[:count]), default=0
         )
-        engines, own = _existing(self._engines_folder()), _existing(self.store.folder)
+        engines, own = paths.existing(self._engines_folder()), paths.existing(self.store.folder)
         unpacked = GROWTH * sum(layer.size for layer in layers[shared:])
         is_one_disk = os.stat(engines).st_dev == os.stat(own).st_dev
         for folder, size in [(engines, unpacked + sent)] if is_one_disk else [(engines, unpacked), (own, sent)]:
@@ -403,10 +403,6 @@ def _let_go(engine: Engine, kept: _Kept) -> None:
 
 def _tags(details: dict[str, Any]) -> set[str]:
     return {tag for tag in details.get("RepoTags") or [] if "@" not in tag}
-
-
-def _existing(path: str) -> str:
-    return path if os.path.exists(path) else _existing(os.path.dirname(path) or "/")
 
 
 def answer(store: Store, step: Step, login: str | None, read_only: bool) -> dict[str, Any]:

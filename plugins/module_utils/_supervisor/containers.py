@@ -6,6 +6,7 @@ import glob
 import inspect
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -34,7 +35,7 @@ DEVICES = {"amd": ("/dev/kfd", "/dev/dri"), "corex": ("/dev/iluvatar[0-9]*", "/d
 _NVIDIA = {"docker": "--gpus=all", "podman": "--device=nvidia.com/gpu=all"}
 _NAMES_GPUS = ("--gpus=", "--runtime=", *(f"--device={each}" for each in ("/dev/kfd", "/dev/iluvatar", "/dev/nvidia")))
 # What tells a client where its engine is. The launcher has no other environment, and at boot no login.
-_SETTINGS = ("PATH", "HOME", "DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "CONTAINERS_", "XDG_", "DBUS_SESSION")
+_SETTINGS = re.compile(r"PATH|HOME|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINERS_\w+|XDG_\w+_(HOME|DIRS?)|DBUS_SESSION\w+")
 _BOOT = "import json; order = json.loads(input()); exec(order['source']); main(order)"
 _ENGINES_FAILURE = 125
 # A container gets what we have. An engine's own defaults are too low for NCCL, or more than the node allows.
@@ -52,7 +53,7 @@ class Engine:
         """Without a name: the one that the state folder has used, or else the node's. Of two, a running Docker."""
         if name not in (None, *NAMES):
             raise FleetError(f"`engine` in vllm_runtime is {name!r}. Give docker or podman.")
-        env = {variable: value for variable, value in os.environ.items() if variable.startswith(_SETTINGS)}
+        env = {variable: value for variable, value in os.environ.items() if _SETTINGS.fullmatch(variable)}
         path = env["PATH"] = os.pathsep.join([*filter(None, [env.get("PATH")]), SYSTEM_PATH])
         programs = {each: shutil.which(each, path=path) for each in ([name] if name else NAMES)}
         found = [cls(each, program, env) for each, program in programs.items() if program]
@@ -180,7 +181,7 @@ class Container:
         if not any(each.startswith(_NAMES_GPUS) or ".com/gpu=" in each for each in options):
             words += [_NVIDIA[engine.name]] if self.platform == "nvidia" else []
             words += [f"--device={path}" for path in devices(self.platform)]
-        taken = set(mounted_by(options))
+        taken = mounted_by(options)
         words += [
             each.word() for each in {each.target: each for each in self.mounts}.values() if each.target not in taken
         ]
@@ -233,16 +234,18 @@ def devices(platform: str) -> list[str]:
     return [path for each in found for path in each] if found and found[0] else []
 
 
-def mounted_by(options: Iterable[str]) -> list[str]:
-    """The places in the container at which the user's options mount something."""
-    targets = []
+def mounted_by(options: Iterable[str]) -> dict[str, str]:
+    """The places in the container at which the user's options mount something, each with its source if it has one."""
+    found = {}
     for flag, __, value in (each.partition("=") for each in options):
         if flag in ("--volume", "--tmpfs"):
-            targets.append(value.split(":")[flag == "--volume" and ":" in value])
+            source, target = (value if flag == "--volume" and ":" in value else f":{value}").split(":")[:2]
+            found[target] = source
         elif flag == "--mount":
-            fields = (field.partition("=") for field in value.split(","))
-            targets += [place for key, __, place in fields if key in ("target", "dst", "destination")]
-    return list(map(os.path.normpath, targets))
+            fields = dict(field.partition("=")[::2] for field in value.split(","))
+            source = fields.get("source") or fields.get("src") or ""
+            found.update((fields[key], source) for key in ("target", "dst", "destination") if key in fields)
+    return {os.path.normpath(target): source for target, source in found.items()}
 
 
 def server_name(store: Store) -> str:

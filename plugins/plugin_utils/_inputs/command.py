@@ -146,7 +146,7 @@ def _move_to_node(command: Command, container: run_line.RunLine) -> None:
     model, mounted = command.own.pop("model", None), []
     command.own = container.address(command.own)
     if model and posixpath.isabs(model):
-        on_node = container.on_node(model, "the model")
+        on_node = container.input_on_node(model, "the model")
         if on_node is None:
             raise refusal(f"has the model {model} in no volume. Put it on the node, and mount it with -v.")
         model, command.served_as, mounted = on_node, None if on_node == model else model, [on_node]
@@ -155,7 +155,8 @@ def _move_to_node(command: Command, container: run_line.RunLine) -> None:
         command.args[flag], files = container.flag_on_node(flag_name(flag), value)
         mounted += files
     command.env = container.env_on_node(command.env)
-    command.runtime = container.runtime([*mounted, *map(command.env.get, run_line.CACHES)])
+    mounted += filter(None, map(command.env.get, run_line.CACHES))
+    command.runtime = container.runtime(mounted, [command.args, command.env])
 
 
 def flag_name(flag: str) -> str:

@@ -60,6 +60,7 @@ class Volume(NamedTuple):
     source: str
     target: str
     words: list[str]
+    is_read_only: bool
 
 
 @dataclass
@@ -74,12 +75,15 @@ class RunLine:
     has_entrypoint: bool = False
     reached: set[str] = field(default_factory=set)  # the targets of volumes that a path of the node now stands for
 
-    def runtime(self, mounted: Collection[str | None]) -> dict[str, Any]:
-        """The value of vllm_runtime. The collection has `mounted` those paths itself."""
-        options = list(self.options)
+    def runtime(self, mounted: Collection[str], settings: object) -> dict[str, Any]:
+        """The value of vllm_runtime. The collection has `mounted` those paths itself, and `settings` may name more."""
+        options, named_too = list(self.options), str(_replaced(settings, dict.fromkeys(mounted, "")))
         for volume in self.volumes:
+            # The engine would have to make a folder in it for our mount.
+            is_in_the_way = volume.source != volume.target and any(paths.is_within(it, volume.target) for it in mounted)
+            is_spent = volume.target in self.reached and volume.target not in named_too
             if not paths.is_within(volume.target, "/root"):
-                options += [] if volume.target in mounted else volume.words
+                options += [] if volume.target in mounted or (is_in_the_way and is_spent) else volume.words
             elif volume.target not in self.reached:
                 raise refusal(
                     f"has a volume at {volume.target}, and /root is not the server's home. Mount it elsewhere, and "
@@ -101,21 +105,35 @@ class RunLine:
 
     def on_node(self, path: str, what: str) -> str | None:
         """Where the node has a path of the container. None for one of the image itself."""
-        path = posixpath.normpath(path)
-        around = [volume for volume in self.volumes if paths.is_within(path, volume.target)]
-        if not around:
+        volume = self._around(path)
+        if volume is None:
             return None
-        volume = max(around, key=lambda each: len(each.target))
         if not posixpath.isabs(volume.source):
             raise refusal(f"has {what} in the engine's own volume {volume.source}. Mount a folder of the node there.")
         self.reached.add(volume.target)
         return posixpath.normpath(posixpath.join(volume.source, posixpath.relpath(path, volume.target)))
 
+    def input_on_node(self, path: str, what: str) -> str | None:
+        """The same, for a part of the release. The server will read only what the node has there."""
+        path = posixpath.normpath(path)
+        found = self.on_node(path, what)
+        for volume in self.volumes if found else ():
+            if volume.target != path and paths.is_within(volume.target, path):
+                raise refusal(
+                    f"has a volume at {volume.target}, within {what}, which the server would no longer see. "
+                    f"Put its content into {found}, or change the model's files with a pack."
+                )
+        return found
+
+    def _around(self, path: str) -> Volume | None:
+        around = (volume for volume in self.volumes if paths.is_within(posixpath.normpath(path), volume.target))
+        return max(around, key=lambda each: len(each.target), default=None)
+
     def flag_on_node(self, name: str, value: Any) -> tuple[Any, list[str]]:
         """With the files that it reads where the node has them, since they are part of the release. Then those."""
         read = [each.path for each in named.by({name: value}) if each.role is not named.Role.OTHER]
-        moved = {path: found for path in read if (found := self.on_node(path, path))}
-        return _replaced(value, moved) if moved else value, list(moved.values())
+        moved = {path: found for path in read if (found := self.input_on_node(path, path))}
+        return _replaced(value, moved), list(moved.values())
 
     def env_on_node(self, given: dict[str, str]) -> dict[str, str]:
         env = dict(given)
@@ -124,6 +142,8 @@ class RunLine:
             follows_home = name == "HF_HUB_CACHE" and path not in (given.get(name), *(v.target for v in self.volumes))
             if path.startswith("/") and not follows_home and (found := self.on_node(path, path)):
                 env[name] = found
+                if (volume := self._around(path)) and volume.is_read_only and f"{found}:{found}:ro" not in self.options:
+                    self.options += ["--volume", f"{found}:{found}:ro"]
         if self.gpus:  # a container numbers its GPUs from 0, in the order of the bus
             seen = {str(number): gpu for number, gpu in enumerate(sorted(self.gpus, key=lambda gpu: gpu.zfill(3)))}
             chosen = given.get("CUDA_VISIBLE_DEVICES", ",".join(seen)).split(",")
@@ -140,7 +160,7 @@ def _replaced(value: Any, moved: dict[str, str]) -> Any:
     if isinstance(value, list):
         return [_replaced(item, moved) for item in value]
     whole = rf"(?<![\w.-])({'|'.join(map(re.escape, moved))})(?![\w./-])"
-    return re.sub(whole, lambda found: moved[found[0]], value) if isinstance(value, str) else value
+    return re.sub(whole, lambda found: moved[found[0]], value) if moved and isinstance(value, str) else value
 
 
 def take(words: Deque[Word]) -> RunLine | None:
@@ -235,11 +255,13 @@ def _give_gpus(line: RunLine, listed: str, words: list[str]) -> None:
 
 def _volume(name: str, value: str) -> Volume:
     if name == "volume":
-        source, target, *__ = [*value.split(":"), ""] if ":" in value else ["without a name", value]
+        source, target, *modes = value.split(":") if ":" in value else ["without a name", value]
+        is_read_only = "ro" in ",".join(modes).split(",")
     else:
         keys = dict(part.partition("=")[::2] for part in next(csv.reader([value]), []))
         source = keys.get("source") or keys.get("src") or "without a name"
         target = keys.get("target") or keys.get("destination") or keys.get("dst") or ""
+        is_read_only = keys.get("readonly", keys.get("ro")) in ("", "true", "1")
     if source.startswith(".") or not posixpath.isabs(target):
         raise refusal(f"has --{name} {value}, which depends on the working folder. Write whole paths.")
-    return Volume(source, posixpath.normpath(target), [f"--{name}", value])
+    return Volume(source, posixpath.normpath(target), [f"--{name}", value], is_read_only)

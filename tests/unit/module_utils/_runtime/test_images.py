@@ -1,12 +1,17 @@
 """What a container is given. No GPU is at hand, so the engines' words for one are only compared."""
 
+import os
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.children import Account
 from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import contained
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations.rehearsal import closed_caches
 from ansible_collections.fleetops.vllm.plugins.module_utils._records.image import Image
 from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import images
+from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import containers
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor.containers import Container, Engine
 
@@ -55,12 +60,12 @@ def test_options_are_read_in_each_spelling_and_again():
     given = ["-v", "/a:/b:ro", "-v/c:/d", "-eA=1", "--privileged", "--ulimit", "stack=-1", "--net", "host", "--rm"]
     read = ["--volume=/a:/b:ro", "--volume=/c:/d", "--env=A=1", "--privileged", "--ulimit=stack=-1"]
     assert images.read_options(given) == images.read_options(read) == read
-    assert containers.mounted_by([*read, "--mount=type=bind,src=/x,dst=/y/", "--tmpfs=/t:rw"]) == [
-        "/b",
-        "/d",
-        "/y",
-        "/t",
-    ]
+    assert containers.mounted_by([*read, "--mount=type=bind,src=/x,dst=/y/", "--tmpfs=/t:rw"]) == {
+        "/b": "/a",
+        "/d": "/c",
+        "/y": "/x",
+        "/t": "",
+    }
 
 
 @pytest.mark.parametrize(
@@ -123,3 +128,63 @@ def test_a_container_sees_what_links_and_flags_name_and_writes_only_to_caches(tm
         **dict.fromkeys(("hub/snapshots/a", "hub/blobs", "else/w.bin", "t.jinja", "media"), False),
         **dict.fromkeys(("hf", "dumps"), True),
     }
+
+
+def in_image(*options, env=None, **changes):
+    described = server(image=replace(IMAGE, options=images.read_options(options)), **changes)
+    return release(server=described, env=env or {})
+
+
+def test_only_what_finds_the_engine_is_noted_of_the_environment(tmp_path, monkeypatch):
+    program(tmp_path / "podman", "exit 0")
+    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path), "XDG_RUNTIME_DIR": "/run", "HOMEBREW_TOKEN": "s3cret"})
+    assert set(Engine.find("podman").env) == {"PATH", "XDG_RUNTIME_DIR"}
+
+
+def test_the_launcher_makes_a_folder_for_downloads_and_none_that_is_meant_to_be_in_a_volume(tmp_path):
+    env, args = {"TRITON_CACHE_DIR": f"{tmp_path}/volume/triton"}, {"download-dir": f"{tmp_path}/new"}
+    assert contained.caches(in_image("-v", f"/srv:{tmp_path}/volume", env=env, args=args)) == [f"{tmp_path}/new"]
+
+
+@pytest.mark.parametrize(
+    ("option", "is_refused"),
+    [
+        ("-v /other:HERE/m", True),
+        ("--mount type=bind,src=/c.json,dst=HERE/m/config.json", True),
+        ("-v /other.jinja:HERE/t.jinja:ro", True),
+        ("--tmpfs HERE/m/sub", True),
+        ("-v HERE/m:HERE/m:ro", False),
+        ("-v /other:HERE", False),
+    ],
+)
+def test_no_option_shows_the_server_other_files_than_the_releases(tmp_path, option, is_refused):
+    write_files(tmp_path, {"m/config.json": "{}", "t.jinja": ""})
+    named = {"model": f"{tmp_path}/m", "args": {"chat-template": f"{tmp_path}/t.jinja"}}
+    assert len(list(contained.hidden(in_image(option.replace("HERE", str(tmp_path)), **named)))) == is_refused
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs another account")
+@pytest.mark.parametrize(
+    ("name", "folder", "model", "refused"),
+    [
+        ("VLLM_CACHE_ROOT", "roots/new", "/m", "cannot write"),
+        ("VLLM_CACHE_ROOT", "open/new", "/m", None),
+        ("VLLM_CACHE_ROOT", "closed/open", "/m", None),
+        ("VLLM_CACHE_ROOT", "closed/open/new", "/m", "cannot write"),
+        ("VLLM_CACHE_ROOT", "state/home/new", "/m", None),
+        ("HF_HOME", "roots", "org/absent", "cannot write"),
+        ("HF_HOME", "roots", "org/held", None),
+        ("HF_HOME", "closed", "org/held", "cannot read"),
+        ("HF_HOME", "closed", "/m", None),
+        ("HF_HOME", "closed", "s3://bucket/m", None),
+    ],
+)
+def test_a_cache_that_the_servers_account_cannot_use_is_named(name, folder, model, refused):
+    with tempfile.TemporaryDirectory() as top:  # pytest's own folders are closed to other accounts
+        write_files(Path(top), {f"{each}/hub/models--org--held/x": "" for each in ("roots", "open", "closed")})
+        for each, mode in {".": 0o755, "open": 0o777, "closed": 0o700, "closed/open": 0o777}.items():
+            Path(top, each).mkdir(exist_ok=True)
+            Path(top, each).chmod(mode)
+        wanted = in_image(env={name: f"{top}/{folder}"}, model=model)
+        found = list(closed_caches(Store(f"{top}/state"), wanted, Account(65534, 65534, [])))
+    assert [refused in each for each in found] == [True] * bool(refused)

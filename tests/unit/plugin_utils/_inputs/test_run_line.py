@@ -117,6 +117,26 @@ def test_the_server_gets_the_gpus_that_the_container_had(given, visible, options
     assert (request.env.get("CUDA_VISIBLE_DEVICES"), request.runtime["options"]) == (visible, options)
 
 
+@pytest.mark.parametrize(
+    ("rest", "volumes"),
+    [
+        ("-v /m/big:/m:ro image /m", []),
+        ("-v /data/models:/data:ro image /data/big --chat-template /data/t.jinja", []),
+        ("-v /data/models:/data -e TUNED=/data/tuned image /data/big", ["/data/models:/data"]),
+        ("-v /hf:/root/.cache/huggingface:z,ro image org/m", ["/hf:/hf:ro"]),
+        ("--mount type=bind,src=/c,dst=/c,readonly -e HF_HOME=/c image org/m", ["/c:/c:ro"]),
+    ],
+)
+def test_no_volume_is_in_the_way_of_the_nodes_paths_and_none_becomes_writable(rest, volumes):
+    assert read(f"docker run {rest}").runtime.get("options", [])[1::2] == volumes
+
+
+def test_a_secret_in_the_old_servers_commands_never_leaves_the_controller():
+    commands = {"vllm_legacy_stop": "docker stop a", "vllm_legacy_start": "docker run image --api-key s3cret"}
+    with pytest.raises(FleetError, match="holds a secret"):
+        read("docker run image m", vllm_api_key=["other", "s3cret"], **commands)
+
+
 def test_a_secret_in_the_line_is_in_no_request():
     variables = Variables({"vllm_command": "docker run -e MY_PASSWORD=s3cret image org/m"})
     assert "s3cret" not in str(requests.read(variables))
@@ -145,6 +165,8 @@ def test_a_secret_in_the_line_is_in_no_request():
         ("-v ./m:/m image /m", "depends on the working folder"),
         ("-v weights:/m image /m", "the model in the engine's own volume weights"),
         ("-v /t:/root/.triton image m", "volume at /root/.triton"),
+        ("-v /d:/m -v /c.json:/m/config.json image /m/", "volume at /m/config.json, within the model"),
+        ("-v /d:/m -v /w:/m/a/w image org/m --lora-modules a=/m/a", "volume at /m/a/w, within /m/a"),
         ("image /m", "the model /m in no volume"),
         ("--gpus driver=x image m", "--gpus driver=x"),
         ("--gpus 1 -e CUDA_VISIBLE_DEVICES=1 image m", "beyond the GPUs"),
