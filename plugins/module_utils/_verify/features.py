@@ -56,7 +56,7 @@ class Wrong(FleetError):
 
 
 class Excused(Unsuitable):
-    """The user's own settings leave no room for the request."""
+    """The user's own settings, or the length of a thought, leave no room for the request."""
 
 
 class Finding(NamedTuple):
@@ -232,7 +232,12 @@ class Features:
     def _ask(self, body: Mapping[str, Any], is_streamed: bool = False) -> Reply:
         how = {"stream": True, "stream_options": {"include_usage": True}} if is_streamed else {}
         path = CHAT if "messages" in body else COMPLETION
-        answer = self.asker.send({"path": path, "body": {**NEUTRAL, "ignore_eos": False, **body, **how}})
+        try:
+            answer = self.asker.send({"path": path, "body": {**NEUTRAL, "ignore_eos": False, **body, **how}})
+        except Declined as error:
+            if "logit_bias" in body:  # as with speculative decoding
+                raise Excused(f"it takes no logit_bias: {error}") from error
+            raise
         try:
             reply = replies.read(answer)
         except ValueError as error:
@@ -309,10 +314,7 @@ class Features:
             raise Unsuitable("the model's files name no token that ends an answer")
         for token in ends:
             body = {"prompt": "Hello", "max_tokens": 4, "logit_bias": {str(token): FORCED}}
-            try:
-                reply = self._both({**body, "skip_special_tokens": False})[0]
-            except Declined as error:
-                raise Excused(f"it takes no logit_bias: {error}") from error
+            reply = self._both({**body, "skip_special_tokens": False})[0]
             if not reply.has_ended:
                 mark = str(self.asker.post("/detokenize", {"tokens": [token]}).get("prompt"))
                 if mark and reply.text.count(mark) > 1:
@@ -322,11 +324,15 @@ class Features:
         return True
 
     def _stop_strings(self) -> bool:
+        """Not past a chat's end or in its reasoning, where a parser's text is not the one that the engine stops in."""
         is_firm = True
-        for body in self._each_route(_COUNTING, BRIEF // 2, ignore_eos=True):
+        completion, *chats = self._each_route(_COUNTING, BRIEF // 2)
+        for body in ({**completion, "ignore_eos": True}, *chats):
             whole = self._ask(body)
-            text = max(whole.content, whole.reasoning, key=len).strip()
+            text = whole.content.strip()
             stop = text[len(text) // 2 :][:5]  # which seldom begins or ends with a token
+            if "messages" in body and (whole.reasoning.strip() or len(stop) < 3):
+                continue
             if len(stop) < 3:
                 raise Unsuitable(f"its answer is too short to stop: {whole}")
             for reply in self._both({**body, "stop": [stop]}):
@@ -399,7 +405,8 @@ class Features:
     def _call_after_thought(self) -> bool:
         reply = self._ask(self._chat(next(iter(_QUESTIONS)), THOUGHT, thinks=True))
         if not (reply.reasoning.strip() and reply.content.strip()):
-            raise Unsuitable(f"it does not both think and answer: {reply}")
+            kind = Unsuitable if reply.has_ended else Excused  # one rounding can make a thought far longer
+            raise kind(f"it does not both think and answer: {reply}")
         return self._calls(thinks=True)
 
     def _named_call(self) -> bool:
@@ -416,7 +423,9 @@ class Features:
         """The model is made to write a call. This parser goes by text alone, so any model will do."""
         arguments = {"city": "Paris"}
         text = f"<tool_call>\n{json.dumps({'name': _TOOL['name'], 'arguments': arguments})}\n</tool_call>"
-        for reply in self._both(self._with_tools(_WEATHER[0], len(text) + 1, structured_outputs={"choice": [text]})):
+        # vLLM 0.26 gives a `choice` with a line break to its second backend, and keeps that for all later requests.
+        only_this = {"grammar": f"root ::= {json.dumps(text)}"}
+        for reply in self._both(self._with_tools(_WEATHER[0], len(text) + 1, structured_outputs=only_this)):
             if not (reply.has_ended and (reply.calls or "<tool_call>" in reply.content or not reply.text)):
                 raise Unsuitable(f"it cannot be made to write a call: {reply}")
             is_right = replies.calls_fit(reply, _TOOLS) and len(reply.calls) == 1 and "tool_call" not in reply.content

@@ -76,6 +76,56 @@ def test_a_schema_that_waits_for_the_end_of_reasoning_is_not_shown_by_a_model_th
     assert found.problems == [] and "JSON schemas" in found.not_shown
 
 
+def bodies(request, answer):
+    """The request's, and the messages of a chat's plain or streamed answer."""
+    parts = (answer["events"] or [answer["body"]]) if request["path"] == "/v1/chat/completions" else []
+    choices = [choice for part in parts for choice in part.get("choices", [])]
+    return request.get("body") or {}, [each.get("message") or each["delta"] for each in choices]
+
+
+def test_no_choice_with_a_line_break_leaves_vllm_0_26_with_a_backend_that_fails_named_tools(tried):
+    forms = []
+
+    def as_0_26(request, answer):
+        forms.extend(filter(None, [bodies(request, answer)[0].get("structured_outputs")]))
+        return {**answer, "status": 200, "body": {"version": "0.26.0"}} if request["path"] == "/version" else answer
+
+    assert tried(spoil=as_0_26, **{"tool-call-parser": "hermes"}).found.problems == []
+    assert forms and not any("\n" in text for form in forms for each in form.values() for text in each)
+
+
+@pytest.mark.parametrize("is_thought", [True, False], ids=["in reasoning, as gpt-oss", "past the end of a chat"])
+def test_a_stop_string_that_only_a_parsers_text_has_is_no_fault(tried, is_thought):
+    def parse(request, answer):
+        body, messages = bodies(request, answer)
+        if "Count from" in str(body) and (is_thought or body["ignore_eos"]):
+            for number, message in enumerate(messages):
+                message.clear()
+                message["reasoning" if is_thought else "content"] = "One, two, three, user" * (number == 0)
+        return answer
+
+    found = tried(spoil=parse).found
+    assert found.problems == [] and "stop strings" in found.works
+
+
+@pytest.mark.parametrize("name", ["the end of reasoning", "tool calls after reasoning"])
+def test_speculative_decoding_and_one_endless_thought_lose_no_feature(tried, name):
+    def spoil(request, answer):
+        body = bodies(request, answer)[0]
+        if body.get("prompt") == "</think>":
+            return {**answer, "status": 200, "body": {"tokens": [7]}}
+        if "logit_bias" in body:
+            return {**answer, "status": 400, "body": "not yet supported with speculative decoding"}
+        if body.get("max_tokens", 0) > 100 and "France" in str(body) and not body.get("stream"):
+            answer["body"]["choices"][0].update(message={"reasoning": "Wait,"}, finish_reason="length")
+        return answer
+
+    old = tried(**{"reasoning-parser": "qwen3"})
+    old.own.features[name] = "right"
+    problems = tried(old=old, spoil=spoil, **{"reasoning-parser": "qwen3"}).found.problems
+    assert not [each for each in problems if f"on {name}" in each]
+
+
 def test_vllm_0_6_3_is_said_to_ignore_a_schema(tried):
     def early(request, answer):
         return {**answer, "status": 200, "body": {"version": "0.6.3"}} if request["path"] == "/version" else answer
