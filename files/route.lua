@@ -2,7 +2,7 @@
 --
 -- The collection writes ROUTES and STAYS above this text. ROUTES has, for each key's digest, a pool of `all` of its
 -- servers, that pool again for `other` requests if they have the same base model, and one for each of the further `models`.
--- A pool has its backend's `name` and its `servers`.
+-- A pool has its backend's `name`, its `servers`, and the seconds that a request may `wait` for one.
 
 local QUOTE, BACKSLASH, OBJECT, ARRAY = ('"\\{['):byte(1, 4)
 local ESCAPES = { b = "\b", f = "\f", n = "\n", r = "\r", t = "\t" }
@@ -169,7 +169,7 @@ core.register_action("route", { "http-req" }, function(txn)
   if not pool then return txn:set_var("txn.refusal", model and "unknown" or "unnamed") end
 
   -- After a reload, this process learns nothing more. The configuration then passes the request to its successor.
-  local deadline = core.now().sec + WAIT
+  local deadline = core.now().sec + pool.wait
   while txn.f:nbsrv(pool.name) < 2 and #up(txn, pool) == 0 and not yes(txn.f:stopping()) do
     if core.now().sec >= deadline then return txn:set_var("txn.refusal", "down") end
     core.msleep(100)

@@ -118,7 +118,8 @@ class ActionModule(NodeAction):
         if not is_member and args["step"] == "put_back":
             return {"changed": False, "msg": "Only the head of a replica is a member of the router."}
         member = self.inventory.member(server, router, running) if is_member else Member(None)
-        move = Move(router, server, member, self.variables.of(router)["vllm_router_member_timeout"])
+        stays_out = self.task_vars.get("vllm_outcome", {}).get("stays_out", False)  # as a rollout's last step says
+        move = Move(router, server, member, self.variables.of(router)["vllm_router_member_timeout"], stays_out)
         keys: list[str] = []
         with suppress(Unreadable):  # some playbooks run without the vault, and the router then keeps its keys
             keys = secrets.keys(secrets.unseal(self.variables.sealed()))

@@ -264,6 +264,22 @@ def test_the_wait_has_a_bound(gate):
     assert gate.ask({"model": "m"})[0] == gate.ask(path="/health")[0] == 503 and not server.received
 
 
+def test_no_request_waits_once_every_server_of_its_model_is_out_to_stay(gate):
+    first, second = gate.server("a"), gate.server("b")
+    gate.install(request_timeout=3600)
+    gate.about(first, stays_out=True).take_out()
+    assert gate.install(request_timeout=3600).warnings == []
+    gate.about(second).take_out()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(gate.ask, {"model": "m"})
+        time.sleep(0.3)
+        assert not waiting.done()
+        gate.about(second, stays_out=True).take_out()
+        assert waiting.result()[0] == gate.ask({"model": "m"})[0] == 503
+    gate.about(first).put_back()
+    assert gate.answering() == {"a"}
+
+
 def test_an_open_connection_follows_a_change(gate):
     first, __ = gate.server("a"), gate.server("b")
     gate.install()

@@ -159,8 +159,9 @@ class Endpoint:
             each.received.clear()
         return outcome
 
-    def about(self, server, keys=(KEY,), timeout=5):
-        return Membership(self.store, Move("gate", server.name, server.member, timeout), SCRIPT, list(keys), False)
+    def about(self, server, keys=(KEY,), timeout=5, stays_out=False):
+        move = Move("gate", server.name, server.member, timeout, stays_out)
+        return Membership(self.store, move, SCRIPT, list(keys), False)
 
     def connect(self):
         if self.context:

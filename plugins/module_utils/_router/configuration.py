@@ -80,7 +80,9 @@ class Configuration:
         listed = sorted(names)
         name = f"pool_{_digest(json.dumps(listed))[:8]}"
         self.pools[name] = [each for each in listed if not self.roster.members[each].is_out]
-        return {"name": name, "servers": list(map(server_name, self.pools[name]))}
+        is_given_up = listed and all(self.roster.members[each].stays_out for each in listed)
+        wait = 0 if is_given_up else self.roster.settings.request_timeout
+        return {"name": name, "servers": list(map(server_name, self.pools[name])), "wait": wait}
 
     def _routes(self, key: str) -> tuple[dict[str, object], str] | None:
         """Where a client with this key is sent, and its answer to /v1/models. None if every server would refuse it."""
@@ -105,7 +107,6 @@ class Configuration:
         constants = {
             "ROUTES": {digest: routes for digest, (routes, __) in keyed.items()},
             "STAYS": stays,
-            "WAIT": settings.request_timeout,
             "ASK": f"unix@{run}/ask.sock",
         }
         lua = "".join(f"local {name} = {_lua(value)}\n" for name, value in constants.items()) + script

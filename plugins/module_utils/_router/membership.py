@@ -23,6 +23,7 @@ class Move:
     name: str
     member: Member  # where it is now. It has no URL if the inventory gives it none.
     timeout: float
+    stays_out: bool = False
 
 
 class Membership:
@@ -37,7 +38,8 @@ class Membership:
             if before is None:
                 return self.absent
             known = before.members.get(move.name, move.member)  # the inventory may name the next release's port
-            changed = self._change(before, before.with_member(move.name, replace(known, is_out=True)))
+            out = replace(known, is_out=True, stays_out=move.stays_out)
+            changed = self._change(before, before.with_member(move.name, out))
         warning = f"The router on {move.router} is not running. {move.name} will be out when it starts."
         is_stopped = self._haproxy(before).stamp() is None
         return Outcome(changed, f"out of the router on {move.router}", [warning] * is_stopped)
@@ -50,7 +52,7 @@ class Membership:
                 return self.absent
         message = f"in the router on {move.router}, as {move.member.url}"
         known = before.members.get(move.name, move.member)
-        member = replace(known, url=move.member.url, trust=move.member.trust, is_out=False)
+        member = replace(known, url=move.member.url, trust=move.member.trust, is_out=False, stays_out=False)
         if self.check_mode:
             return Outcome(member != before.members.get(move.name), message)
         member = self._learn(member, [*self.keys, *before.keys, *before.removed_keys], deadline)

@@ -69,6 +69,7 @@ class Trust:
 class Member:
     url: Optional[str]  # None once another member has it
     is_out: bool = False
+    stays_out: bool = False  # it was stopped or removed, so no request waits for it
     trust: Optional[Trust] = None
     address: str = ""  # at which its URL has answered, so that neither a boot nor a reload needs DNS
     cards: List[Dict[str, Any]] = field(default_factory=list)  # of its /v1/models. Empty until it has answered.

@@ -238,10 +238,12 @@ class Service:
         states = {}
         for name, member in wanted.members.items():
             states[name] = "out" if member.is_out else "down" if name in self.silences else "in"
+            if member.stays_out:
+                continue
             if member.is_out:
                 self.warnings.append(
-                    f"{name} is out of the router. Unless it is stopped on purpose or a run is working on it, restart "
-                    "it, or run the task file put_back of the role vllm_router for it."
+                    f"{name} is out of the router. Unless a run is working on it, restart it, or run the task file "
+                    "put_back of the role vllm_router for it."
                 )
             elif name in self.silences:
                 when = (
