@@ -232,6 +232,8 @@ class Features:
     def _ask(self, body: Mapping[str, Any], is_streamed: bool = False) -> Reply:
         how = {"stream": True, "stream_options": {"include_usage": True}} if is_streamed else {}
         path = CHAT if "messages" in body else COMPLETION
+        if "logit_bias" in body and str(self.flags.get("num-scheduler-steps") or 1) != "1":
+            raise Excused("with num_scheduler_steps, a logit_bias would end its engine")
         try:
             answer = self.asker.send({"path": path, "body": {**NEUTRAL, "ignore_eos": False, **body, **how}})
         except Declined as error:

@@ -126,6 +126,14 @@ def test_speculative_decoding_and_one_endless_thought_lose_no_feature(tried, nam
     assert not [each for each in problems if f"on {name}" in each]
 
 
+@pytest.mark.parametrize("steps", [1, 8])
+def test_an_engine_that_takes_several_steps_at_once_gets_no_logit_bias_of_which_it_would_die(tried, tmp_path, steps):
+    fields = set()
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 2}')
+    tried(spoil=lambda request, it: fields.update(request.get("body") or {}) or it, **{"num-scheduler-steps": steps})
+    assert ("logit_bias" in fields) == (steps == 1)
+
+
 def test_vllm_0_6_3_is_said_to_ignore_a_schema(tried):
     def early(request, answer):
         return {**answer, "status": 200, "body": {"version": "0.6.3"}} if request["path"] == "/version" else answer
