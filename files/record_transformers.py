@@ -1,4 +1,4 @@
-#!/usr/bin/env python3
+#!/usr/bin/env python
 """Writes a file for vllm_reference from transformers, with no vLLM. It needs torch and transformers."""
 
 from __future__ import annotations

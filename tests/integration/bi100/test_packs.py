@@ -66,7 +66,7 @@ def test_files_and_kernels_come_out_as_the_script_leaves_them(tmp_path, python, 
     before = files(ours)
     ours.patch(entry(checkout))
     bundle, cache = load(entry(checkout)), Cache(str(tmp_path / "cache"))
-    facts, built = probe.observe(Runtime(str(python), {"COREX_HOME": str(corex)})), {}
+    facts, built = probe.observe(str(python), {"COREX_HOME": str(corex)}), {}
     for planned in plan.plan(bundle.packs[0]["kernels"], facts, {"arch": "ivcore10"}):
         result = build.build(planned, cache, bundle.sources.get, Runtime(str(python), {"COREX_HOME": str(corex)}))
         for file in result["files"]:
