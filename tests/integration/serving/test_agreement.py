@@ -66,7 +66,7 @@ def test_a_hand_started_server_is_asked_too_and_its_dtype_is_read_from_its_comma
 def test_a_fine_tune_of_the_same_size_behind_the_same_path_is_new_weights(fleet):
     fleet.deploy(1, "thinks")
     (fleet.node.model / "pytorch_model.bin").write_text("trained" * 1000)
-    assert "(new weights)" in fleet.deploy(2, "thinks drift=1").summary("node1")
+    assert "(new weights)" in fleet.deploy(2, "thinks drift=0.3").summary("node1")
 
 
 def test_a_server_without_log_probabilities_deploys_and_the_summary_says_so(fleet):
