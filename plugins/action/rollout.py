@@ -129,8 +129,10 @@ class ActionModule(NodeAction):
     def _hook_due(self, node: Outcome) -> dict[str, object]:
         """What hook.yml is to run now: the user's task file, and the router's."""
         hook, given = node.turn.hook, node.settings
+        is_last_move = node.stop if node.failure else not verbs.of(node).starts
         return {
             "hook": given.tasks_of(hook) if hook and given else None,
             "routing": hook.value if hook and given and given.router_host else None,
+            "stays_out": bool(hook and is_last_move),
             "hooks_are_heard": self.ledger.listens_for_hooks,
         }
