@@ -78,7 +78,7 @@ class Systemd(Supervisor):
 
     def is_installed(self) -> bool:
         """Whether the unit runs our launcher. `install` mends any other line without a restart."""
-        ours, found = (_RUNS.findall(each or "") for each in (self.text, systemctl.text(self.unit.file)))
+        ours, found = ({*_RUNS.findall(each or "")} for each in (self.text, systemctl.text(self.unit.file)))
         return found == ours and self.unit.show("UnitFileState") == ["enabled"]
 
     def install(self, needed_paths: Sequence[str]) -> bool:

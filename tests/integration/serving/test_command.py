@@ -6,14 +6,14 @@ import pytest
 
 from tests.support.fleet import release_pack
 
-ARGS = {"max_model_len": 9, "rope_scaling": {"b": 1, "a": 2}}
+ARGS = {"max_model_len": 999, "rope_scaling": {"b": 1, "a": 2}}
 
 
 def pasted(host):
     """Returns the variables that leave everything to the command."""
     env = " ".join(f"{name}={value}" for name, value in host.env.items())
     command = f"""{env} {host.python} -m vllm.entrypoints.openai.api_server \\
-        --model {host.model} --port {host.port} --max-model-len 9 --rope-scaling '{{"b": 1, "a": 2}}'"""
+        --model {host.model} --port {host.port} --max-model-len 999 --rope-scaling '{{"b": 1, "a": 2}}'"""
     return {"vllm_command": command, "vllm_python": None, "vllm_env": {}, "vllm_model": None}
 
 
@@ -52,7 +52,7 @@ def test_a_variant_overrides_the_command_and_serves_the_models_copy(single, tmp_
         "vllm_compare_dir": str(tmp_path),
     }
     staged, on_node = [], single.on_node
-    single.on_node = lambda *call: staged.append(call[2].get("server")) or on_node(*call)
+    single.on_node = lambda *call: staged.append(call[2].get("request", {}).get("server")) or on_node(*call)
     assert single.play("compare", check_mode=True, **variables).failed == []
     found = {(server["args"]["max-model-len"], server["model"]) for server in filter(None, staged)}
     assert found == {(length, f"a copy of {single.node.model}") for length in (9000, 10000)}

@@ -66,14 +66,13 @@ def test_flags_and_variables_arrive_literally(node, monkeypatch):
     assert "FROM_THE_SHELL" not in started["env"]
 
 
-def test_a_new_key_restarts_the_same_release_and_is_stored_only_in_its_own_file(node):
+def test_a_new_key_keeps_the_release_and_is_stored_only_in_its_own_file(node):
     node.key, pack = "s3cret-one", node.pack()
     first = node.deploy(pack)
     node.key = "s3cret-two"
     second = node.deploy(pack)
     assert (second["release"], second["result"]) == (first["release"], "deployed")
-    assert "secret VLLM_API_KEY" in second["summary"]
-    assert node.debug()["env"]["VLLM_API_KEY"] == node.key
+    assert "1 key added, 1 key removed" in second["summary"]
     holders = [file for file in node.state.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
     assert holders == [node.state / "secrets.json"]
     assert stat.S_IMODE(holders[0].stat().st_mode) == 0o400

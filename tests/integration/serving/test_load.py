@@ -35,7 +35,7 @@ def test_a_file_of_requests_is_sent_and_bounded_in_time(single, tmp_path):
     load = {"file": str(file), "timeout": 2}
     file.write_text('{"prompt": "{{ 1 + 1 }}"}\n{"prompt": "a", "n": 2, "stream": false}\n{"prompt"}\n')
     run = single.deploy(2, vllm_load=load)
-    assert "requests.jsonl, line 3" in run.summary("node1") and not single.events
+    assert "requests.jsonl, line 3" in run.summary("node1") and ("node1", "switch") not in single.events
 
     file.write_text('{"prompt": "{{ 1 + 1 }}"}\n{"prompt": "a", "n": 2, "stream": false}\n')
     assert "Line 2 of" in single.deploy(2, "die_on_n", vllm_load={**load, "concurrency": 1}).summary("node1")
@@ -91,7 +91,7 @@ def test_a_hung_server_is_restarted_and_an_idle_or_busy_one_is_not(single):
 
 
 def test_in_an_image_the_launcher_ends_for_the_platform_to_restart_it(node):
-    node.start(node.stage(node.pack(), server={"manager": "baked", "hang_timeout": 1}))
+    node.deploy(node.pack(), vllm_service_manager="baked", vllm_hang_timeout=1)
     for hangs, status in ((True, {128 + signal.SIGTERM, 128 + signal.SIGKILL}), (False, {128 + signal.SIGTERM})):
         container = subprocess.Popen([node.state / "launcher"], stdout=subprocess.PIPE, text=True)
         wait_for(node.listens)

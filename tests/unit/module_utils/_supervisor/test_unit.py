@@ -66,3 +66,19 @@ def test_a_rehearsal_gets_the_units_sandbox_and_the_users_changes_but_no_command
     assert {f"User={SERVER.user}", "PrivateTmp=yes", "NoNewPrivileges=yes", "ProtectSystem=full"} <= set(found)
     assert found[-2:] == ["ProtectHome=no", "ReadOnlyPaths=/a  /b"]
     assert [each for each in found if each.startswith(("Exec", "Restart", "ReadWritePaths"))] == []
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_installed"),
+    [
+        (lambda text: "\n".join(reversed(text.splitlines())), True),
+        (lambda text: text.replace("RestartSec=2", "# another comment"), True),
+        (lambda text: text.replace(f"User={SERVER.user}", "User=root"), False),
+        (lambda text: text.replace("launcher serve", "mine serve"), False),
+    ],
+)
+def test_only_another_command_or_account_in_the_unit_asks_for_a_restart(monkeypatch, edit, is_installed):
+    supervisor = systemd.Systemd(Store("/srv/state"), SERVER)
+    monkeypatch.setattr(systemd.systemctl, "text", lambda path: edit(supervisor.text))
+    monkeypatch.setattr(systemd.Unit, "show", lambda unit, name: ["enabled"])
+    assert supervisor.is_installed() == is_installed
