@@ -25,7 +25,7 @@ def test_it_gives_the_release_that_the_variables_give(single):
     single.events.clear()
     refused = single.deploy(1, **variables, vllm_args={"max_model_len": 10})
     assert "vllm_command sets max-model-len, and so does vllm_args" in "\n".join(refused.report)
-    assert (refused.failed, single.events) == (["node1"], [])
+    assert (refused.failed, single.events) == (["node1"], [("node1", "note")])
 
 
 @pytest.mark.slow

@@ -229,12 +229,12 @@ def test_a_hand_started_server_is_release_zero_and_its_commands_can_be_corrected
 
 
 def test_a_change_of_secrets_alone_that_fails_is_undone(node):
-    node.key, pack = "s3cret-one", node.pack()
+    pack, node.variables["vllm_secret_env"] = node.pack(), {"HF_TOKEN": "s3cret-one"}
     node.deploy(pack)
-    node.key = "s3cret-two"
+    node.variables["vllm_secret_env"] = {"HF_TOKEN": "s3cret-two"}
     assert reverted(node, pack, vllm_min_tokens_per_second=10**9)["result"] == "rolled back"
-    assert node.debug()["env"]["VLLM_API_KEY"] == "s3cret-one"
-    assert "secret VLLM_API_KEY" in node.predict(pack)["summary"]
+    assert node.debug()["env"]["HF_TOKEN"] == "s3cret-one"
+    assert "secret HF_TOKEN" in node.predict(pack)["summary"]
 
 
 def test_a_rollback_that_dies_still_knows_the_deploy_to_undo(node):
