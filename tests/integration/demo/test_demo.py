@@ -37,7 +37,7 @@ def make(tmp_path, port, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_demo_answers_changes_nothing_twice_and_tells_a_wrong_release_from_a_harmless_one(make, tmp_path, port):
+def test_the_demo_answers_changes_nothing_twice_and_reverts_a_wrong_release(make, tmp_path, port):
     def status():
         return subprocess.run(
             [sys.executable, tmp_path / "state" / "launcher", "status"], capture_output=True, text=True, check=False
@@ -56,9 +56,7 @@ def test_the_demo_answers_changes_nothing_twice_and_tells_a_wrong_release_from_a
     assert re.search(r"^demo +: ok=\d+ +changed=0 ", make("demo"), re.MULTILINE)
     assert status() == running
 
-    demo = Demo(tmp_path, port)  # tests/long has all the others
-    demo.expect_revert("attention_scale")
-    demo.expect_agreement("reference_ops")
+    Demo(tmp_path, port).expect_revert("attention_scale")  # tests/long has all the others, and the harmless ones
 
     make("demo-stop")
     assert "stopped" in status()

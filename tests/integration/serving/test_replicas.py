@@ -295,10 +295,10 @@ def test_a_rollout_counts_replicas_and_undoes_them_whole(fleet_of):
         ({"vllm_args": {"tensor_parallel_size": 3}}, "3 workers cannot be shared evenly among 2 nodes"),
         ({"vllm_address": "192.0.2.1"}, "192.0.2.1 is no address of this node. Set vllm_address"),
         ({"vllm_address": "localhost"}, "localhost stands for the loopback address"),
-        ({"vllm_replica": True}, "Give the hosts of one server the same name"),
+        ({"vllm_replica": True}, "vllm_replica is true. Give a text"),
         ({"vllm_replica_port": "many"}, 'vllm_replica_port is "many"'),
         ({"vllm_replica_port": 65535}, "vllm_replica_port is 65535"),
-        ({"vllm_service_manager": "baked"}, "An image cannot be a rank"),
+        ({"vllm_service_manager": "baked"}, "A baked server cannot be a rank"),
     ],
 )
 def test_what_cannot_work_is_refused(fresh, variables, said):
