@@ -2,7 +2,8 @@
 - name: Record a trusted server's answers
   # An address needs no inventory.
   hosts: >-
-    {{ 'localhost' if vllm_record_from is defined and not groups['all'] else groups['all'] | fleetops.vllm.all_hosts }}
+    {{ 'localhost' if vllm_record_from | default(none) and not groups['all']
+    else groups['all'] | fleetops.vllm.all_hosts }}
   gather_facts: false
   tasks:
     - name: Record the answers

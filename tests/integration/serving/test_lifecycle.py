@@ -115,9 +115,9 @@ def test_the_stop_waits_for_a_request_that_is_not_counted_yet(node):
 
 
 def test_a_failed_release_gives_way_to_the_last_good_one_with_its_files_and_flags(node):
-    good = node.deploy(node.pack(), vllm_args={"max_model_len": 1})
+    good = node.deploy(node.pack(), vllm_args={"max_num_seqs": 1})
     files = snapshot(node.site)
-    assert reverted(node, node.pack("nonsense"), vllm_args={"max_model_len": 2})["release"] == good["release"]
+    assert reverted(node, node.pack("nonsense"), vllm_args={"max_num_seqs": 2})["release"] == good["release"]
     assert (snapshot(node.site), node.debug()["argv"][-1]) == (files, "1")
     assert (node.status()["phase"], len(node.status()["history"])) == ("in service", 2)
 

@@ -315,7 +315,7 @@ def test_an_old_vllm_or_a_taken_port_on_one_rank_holds_both(fresh):
     assert versions(fresh) == [None, None]
 
 
-@pytest.mark.parametrize("core", [None, "core-oldest"])
+@pytest.mark.parametrize("core", [None, pytest.param("core-oldest", marks=pytest.mark.long)])
 def test_under_ansible_itself_with_fewer_forks_than_ranks(fleet_of, tmp_path, core):
     fleet = fleet_of(4)
     if core:

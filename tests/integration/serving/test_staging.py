@@ -86,7 +86,7 @@ def test_a_stray_that_takes_the_port_after_the_start_never_passes(node):
 
     with ThreadPoolExecutor() as pool:
         stray = pool.submit(squat)
-        message = refusal(node.deploy, node.pack("slow_start=60"))
+        message = refusal(node.deploy, node.pack("slow_start=60"), vllm_request_timeout=5)
     stray.result().close()
     assert "which is not this service" in message
 
