@@ -12,6 +12,7 @@ import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._model import shelf
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations import models
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import transfer
 
 from tests.integration.serving.test_model_source import failure, fleet_for, hub, origin, server  # noqa: F401
 from tests.integration.serving.test_runtimes import house, stripped  # noqa: F401
@@ -183,7 +184,8 @@ def test_each_node_gets_the_format_that_its_vllm_loads(fleet_for, origin, hub, f
 
 
 @pytest.mark.slow
-def test_the_vllm_of_a_lock_chooses_the_format(fleet_of, origin, house):  # noqa: F811
+def test_the_vllm_of_a_lock_chooses_the_format(fleet_of, origin, house, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(transfer, "LARGEST_PARCEL", 1 << 24)  # pip is sent too
     fleet = fleet_of(1, PlayedFleet)
     node = fleet.hosts["node1"]
     write_files(origin, {HF: WHOLE, MISTRAL: WHOLE, **index(HF, HF)})
