@@ -30,7 +30,7 @@ lab-reset: ## Boot every node from a pristine disk (root)
 lab-down: ## Remove the lab, also after a crash (root)
 	@$(PYTHON) -m tools.lab down
 
-check: ## The one-minute loop: ruff, mypy and the quick tests
+check: ## The quick loop: ruff, mypy and the quick tests
 	@$(PYTHON) -m tools.suite ruff mypy quick
 
 test: ## Every linter and test, or those in STAGES
