@@ -21,6 +21,7 @@ class Nodes(Fleet):
             install.copy_vllm(host.folder / "real", site)
             host.python = str(runtimes.python(runtimes.CURRENT))
             host.env = {"PYTHONPATH": str(host.folder / "real"), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+            host.env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # one process less has to import vLLM
             self.change(host, "good", Change())
 
     def change(self, host, name, change):
@@ -30,7 +31,7 @@ class Nodes(Fleet):
     def play(self, playbook, *words, **variables):
         run = self.run(playbook, *words, **variables)
         assert run.data, run.output
-        print(playbook, *words, run.data["nodes"])
+        print(playbook, *words, run.data["nodes"], flush=True)
         return run.data["nodes"]
 
     def deploy(self, name, change, **variables):
