@@ -73,6 +73,7 @@ class Answers:
 
     setup: str  # equal on nodes that should answer alike
     baseline: Baseline
+    configuration: str = ""  # of a server that is an example to new ones
 
 
 def key(prompt: object) -> str:
