@@ -12,7 +12,7 @@ from .._files.survey import SERVICE, Survey
 from .._model import hashes, shelf
 from .._records.calls import Expected
 from .._runtime import environments, pulling, wheel_cache
-from .._slot import events, holder, reserve, secrets, staged
+from .._slot import events, holder, reserve, secrets, staged, stops
 from .._slot.slot import Slot
 from .._store import releases
 from .._store.blobs import Blobs
@@ -37,7 +37,10 @@ FILES = (
     hashes.FILE,
 )
 RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER, pulling.FOLDER, containers.FOLDER)
-FOLDERS = ("witness", "home", "run", "logs", "kernels", baseline.FOLDER, "overlays", shelf.FOLDER, *RUNTIMES)
+FOLDERS = (
+    *("witness", "home", "run", "logs", "kernels", "overlays"),
+    *(baseline.FOLDER, shelf.FOLDER, stops.FOLDER, *RUNTIMES),
+)
 
 
 def stage_removal(visit: Visit, expected: Expected, overwrite_edits: bool) -> Prepared:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from typing import List
 
 from .._base import durable, ports
 from .._base.errors import FleetError
 from .._records.calls import Expected
 from .._records.phases import Phase
 from .._records.service import Stop
-from .._slot import staged
+from .._slot import staged, stops
 from .._verify.snapshot import Health, Snapshot
 from . import status, switch
 from .todo import Prepared
@@ -41,6 +42,10 @@ def stop(visit: Visit, reason: str, drain_timeout: float) -> Snapshot:
         return status.look(visit)
 
     return visit.outliving(Snapshot, work)
+
+
+def hear(visit: Visit, news: List[stops.News]) -> None:
+    stops.keep(visit.store, news)
 
 
 def _has_to_stop(seen: Snapshot) -> bool:
