@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Optional
+from typing import List, Optional
 
 from .._base import ports, processes
 from .._base.processes import Process
@@ -13,6 +13,7 @@ from .._launcher import draining, tether
 from .._records.phases import Phase
 from .._records.release import Rank, Server
 from .._records.service import Stop
+from .._slot import stops
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
 
@@ -59,6 +60,7 @@ class Snapshot:
     rank: Optional[Rank] = None
     api: Optional[Api] = None
     stop: Optional[Stop] = None
+    heard: List[stops.News] = field(default_factory=list, compare=False)  # of the fleet's servers
 
     @property
     def is_available(self) -> bool:
@@ -67,14 +69,14 @@ class Snapshot:
 
 
 def take(slot: Slot, patience: Patience, supervisor: Supervisor | None = None) -> Snapshot:
-    supervisor = supervisor or slot.supervisor
+    supervisor, heard = supervisor or slot.supervisor, stops.read(slot.store)
     if supervisor is None or not supervisor.serves_here:
-        return Snapshot(slot.service.release, slot.phase, Health.NO_SERVER, stop=slot.service.stop)
+        return Snapshot(slot.service.release, slot.phase, Health.NO_SERVER, stop=slot.service.stop, heard=heard)
     main = supervisor.main()
     health = _health(supervisor, main, patience)
     pid, start = (main.pid, main.start) if main else (None, None)
     server, service = supervisor.server, slot.service
-    return Snapshot(service.release, slot.phase, health, pid, start, server.rank, _api(server), service.stop)
+    return Snapshot(service.release, slot.phase, health, pid, start, server.rank, _api(server), service.stop, heard)
 
 
 def _api(server: Server) -> Api | None:
