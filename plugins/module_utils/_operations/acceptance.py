@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Dict, Iterator, List, Optional
 
 from .._base.blanking import Blanker
@@ -19,7 +19,7 @@ from .._verify.examination import Examination, Findings, Questions, log_tail
 from .._verify.load import Load
 from .._verify.reference import Fingerprint
 from .._verify.snapshot import Health, Snapshot
-from . import retention, status
+from . import differences, retention, status
 from .visit import Visit
 
 INTERVAL = 0.25
@@ -52,7 +52,9 @@ def endure(visit: Visit, questions: Questions, load: Load) -> Dict[str, float]:
 
 
 def known_answers(visit: Visit) -> Optional[Answers]:
-    return baseline.in_service(Slot(visit.store))
+    slot = Slot(visit.store)
+    known, release = baseline.in_service(slot), slot.kept_release(slot.service.last_good)
+    return replace(known, configuration=differences.configuration(release)) if known and release else None
 
 
 def unlike_reference(visit: Visit, release: str, expected: Fingerprint) -> List[str]:

@@ -44,15 +44,18 @@ class Fleet:
         return {}
 
     def choose_peers(self) -> dict[str, Any]:
-        """The inventory's other servers in the groups of this batch's, where the verb has to know of them."""
-        first, variables = self.nodes[0], Variables(self.task_vars)
+        """Where the verb has to know of them."""
+        first = self.nodes[0]
         wanted = verbs.of(first).peers_wanted(self._sound, first.settings) if first.settings else 0
         self.ledger.save(Plan(peers_wanted=min(wanted, len(self.inventory))))
-        own = set(self.task_vars["ansible_play_batch"])
+        return {"hosts": self._left_out() if wanted else []}
+
+    def _left_out(self) -> list[str]:
+        """The inventory's other servers in the groups of this batch's."""
+        own, variables = set(self.task_vars["ansible_play_batch"]), Variables(self.task_vars)
         groups = [hosts for name, hosts in self.task_vars["groups"].items() if name != "all" and own & set(hosts)]
-        near = {host for hosts in groups or [self.inventory] for host in hosts} - own if wanted else set()
-        servers = [host for host in near if any(name in variables.of(host).task_vars for name in NAME_A_MODEL)]
-        return {"hosts": sorted(servers)}
+        near = {host for hosts in groups or [self.inventory] for host in hosts} - own
+        return sorted(host for host in near if any(name in variables.of(host).task_vars for name in NAME_A_MODEL))
 
     def make_plan(self) -> dict[str, Any]:
         self._refuse_clashes()
@@ -65,7 +68,8 @@ class Fleet:
                     replicas.restart_together(self.nodes)
                 self.plan = verb.make_plan(self._sound, settings, so_far)
                 planning.make(self.plan, self.nodes, settings, self.check_mode)
-        return {"has_work": planning.has_work(self.plan, self.nodes)}
+        peers = self._left_out() if any(self.plan.examples_wanted.values()) else []
+        return {"has_work": planning.has_work(self.plan, self.nodes), "peers": peers}
 
     def next_turn(self) -> dict[str, Any]:
         with self._deciding():

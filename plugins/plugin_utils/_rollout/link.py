@@ -15,7 +15,6 @@ from ansible.utils.display import Display
 from ...module_utils._base.errors import FleetError, given
 from ...module_utils._operations import acceptance, status
 from ...module_utils._operations.calls import Call
-from ...module_utils._operations.todo import Prepared
 from ...module_utils._operations.visit import Visit, answer_of
 from ...module_utils._records.calls import Event, Expected, Said
 from ...module_utils._records.request import Request
@@ -115,12 +114,12 @@ class Link:
     def build(self, **options: Any) -> dict[str, Any]:
         return self._reconnecting(lambda: kernels.build(self.line, {**options, "state_dir": self.settings.state_dir}))
 
-    def look_at(self, peer: str) -> Prepared:
-        """In a task that is delegated to it."""
+    def to(self, peer: str) -> Link:
+        """For a look at a host that the run leaves out, in a task that is delegated to it."""
         theirs, hasty = self.variables.of(peer), copy.copy(self)
         state_dir = (theirs if "vllm_state_dir" in theirs.task_vars else self.variables)["vllm_state_dir"]
         hasty.settings, hasty.secrets, hasty.reconnects = replace(self.settings, state_dir=state_dir), None, False
-        return hasty.ask(status.standing)
+        return hasty
 
     def place_sentry(self, post: Path, seen: Snapshot) -> None:
         sentry.place(post, self.line, self._options(status.stand_sentry, (seen, SENTRY_SECONDS), ""))

@@ -13,6 +13,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Dict, List, Optional, Sequence
 
+from ...module_utils._base.errors import given
 from ...module_utils._operations import todo
 from ...module_utils._operations.todo import Prepared
 from ...module_utils._records.calls import Cause
@@ -45,6 +46,7 @@ class Plan:
     shared: List[str] = field(default_factory=list)  # kernels that several nodes need
     donors: Dict[str, List[str]] = field(default_factory=dict)
     examples: List[str] = field(default_factory=list)  # idle nodes whose answers new servers must match
+    examples_wanted: Dict[str, int] = field(default_factory=dict)  # by configuration, from outside --limit
     testers: List[str] = field(default_factory=list)  # whose GPU may meet an untried kernel
 
 
@@ -85,6 +87,11 @@ def _choose_examples(plan: Plan, nodes: Sequence[Outcome], settings: Settings) -
         if node.prepared and node.is_available and chosen[node.prepared.configuration] < EXAMPLES:
             chosen[node.prepared.configuration] += 1
             plan.examples.append(node.host)
+    for node in _with(Progress.WAITING, _leads(nodes)):
+        prepared = given(node.prepared)
+        is_new = not (node.is_available and prepared.latest and prepared.latest.time)
+        if is_new and todo.VERIFY in prepared.todo:
+            plan.examples_wanted[prepared.configuration] = EXAMPLES - chosen[prepared.configuration]
 
 
 def _share_kernels(plan: Plan, nodes: Sequence[Outcome]) -> None:

@@ -114,7 +114,7 @@ class Verb:
         if sum(each.snapshot.is_available for each in plan.peers.values()) >= plan.peers_wanted:
             return None
         try:
-            peer = self.link.look_at(host)
+            peer = self.link.to(host).ask(status.standing)
             ours = (each and each.prepared for each in map(self.ledger.outcome, variables["ansible_play_batch"]))
             if any(each and each.todo and deploys.is_alike(each, peer) for each in ours):
                 plan.peers[host] = peer
@@ -136,6 +136,23 @@ class Verb:
             return None
         if known := self.link.ask(acceptance.known_answers):
             references.Peers(self.node.host).add(known)
+        return {}
+
+    def ask_peer_for_answers(self) -> Result:
+        """The same, of a server that --limit leaves out, in a task that is delegated to it."""
+        host, wanted = self.link.line.task_vars["vllm_server_peer"], self.plan.examples_wanted
+        if self.plan.halted or not any(wanted.values()):
+            return None
+        try:
+            known = self.link.to(host).ask(acceptance.known_answers)
+        except (FleetError, AnsibleError) as error:
+            self.say(f"{host} cannot be compared with: {wording.headline(str(error))}")
+            return {}
+        if known:
+            references.Peers(host).add(known)
+            if wanted.get(known.configuration):
+                wanted[known.configuration] -= 1
+                self.ledger.save(self.plan)
         return {}
 
     @cached_property

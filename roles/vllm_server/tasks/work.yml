@@ -7,6 +7,15 @@
   fleetops.vllm.rollout:
     step: offer_answers
 
+- name: Fetch those of the servers that the run leaves out
+  fleetops.vllm.rollout:
+    step: ask_peer_for_answers
+  delegate_to: "{{ vllm_server_peer }}"
+  loop: "{{ vllm_server_plan.peers }}"
+  loop_control:
+    loop_var: vllm_server_peer
+  run_once: true
+
 - name: Build the kernels, or receive them from another node
   fleetops.vllm.rollout:
     step: build

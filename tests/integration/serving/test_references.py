@@ -34,6 +34,23 @@ def test_a_new_node_is_compared_with_those_that_serve_and_verify_names_the_odd_o
     assert "Add -l NODE" in four.play("record", vllm_reference="unwritten.json").summary("node1")
 
 
+def test_a_node_that_is_added_with_limit_is_compared_with_those_that_the_run_leaves_out(four):
+    four.deploy(1, "thinks", limit=["node1", "node2"])
+    four.unreachable.add("node1")
+    run = four.deploy(1, "thinks", limit=["node3"])
+    assert run.results == {"node3": "deployed"} and run.summary("node3").endswith("Its answers match those of node2")
+    assert "[node3] node1 cannot be compared with: No route to host" in run.lines
+    assert not four.hosts["node4"].state.exists()
+
+    four.unreachable.clear()
+    run = four.deploy(1, "thinks", limit=["node4"])
+    assert run.results == {"node4": "stopped"} and "otherwise than node1, node2 and node3" in run.summary("node4")
+
+    four.events.clear()
+    assert four.deploy(2, "thinks", limit=["node1"]).results == {"node1": "deployed"}
+    assert {host for host, _ in four.events} == {"node1"}
+
+
 def test_every_release_must_match_a_recorded_file_which_ends_a_slow_drift(node, tmp_path):
     file = tmp_path / "git" / "answers.json"
     node.variables["vllm_reference"] = str(file)
