@@ -55,10 +55,10 @@ def kernel_cache(store: Store) -> Cache:
 @contextmanager
 def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
     """Holds the store's lock."""
-    store = Store(request.state_dir)
-    if not read_only:
-        migration.migrate(store)
-    if as_before := migration.on_narrow_copy(request, Slot(store)):
+    slot = Slot(Store(request.state_dir))
+    if slot.is_outdated and not read_only:
+        migration.migrate(slot.store)
+    if as_before := migration.on_narrow_copy(request, slot):
         with _assemble(as_before, read_only) as assembly:
             if _own_name(assembly.release) == _own_name(assembly.slot.release(str(assembly.slot.service.release))):
                 yield assembly

@@ -31,10 +31,10 @@ class Call:
 
 
 def rehearse(visit: Visit, release: str, first_of_kind: bool, timeout: float) -> Rehearsed:
-    result = rehearsal.rehearse(visit.store, release, first_of_kind, timeout)
-    visit.said.warnings += result["warnings"]
+    result, warnings = rehearsal.rehearse(visit.store, release, first_of_kind, timeout)
+    visit.said.warnings += warnings
     models.read_ahead(staged.load(Slot(visit.store), release).release)
-    return codec.decode(Rehearsed, result)
+    return result
 
 
 def note(visit: Visit, event: Event) -> None:

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 from .._base import children, durable, paths
 from .._base.children import Account
@@ -24,6 +24,7 @@ from .._launcher import contained
 from .._model import named, patched
 from .._model.contents import MODEL
 from .._probe.selection import offered_gpus, selecting
+from .._records.calls import Rehearsed
 from .._records.image import Image
 from .._records.release import Release
 from .._records.request import Request
@@ -238,7 +239,8 @@ def can_self_test(kernels: list[Planned], request: Request, release: Release, fi
     return (gpus[0]["memory_total_mib"] or 0) - (gpus[0]["memory_used_mib"] or 0) >= SELF_TEST_MIB
 
 
-def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> dict[str, Any]:
+def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> tuple[Rehearsed, list[str]]:
+    """Also returns warnings."""
     with Slot.locked(store) as slot:
         cache = kernel_cache(store)
         for planned in staged.load(slot, release_id, Intent.DEPLOY).kernels:
@@ -250,7 +252,7 @@ def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float)
             return result
 
 
-def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> dict[str, Any] | None:
+def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> tuple[Rehearsed, list[str]] | None:
     """None if one more optional kernel has to be left out."""
     request = given(staged.load(Slot(store), release_id, Intent.DEPLOY).request)
     with assemble(request, read_only=False) as assembly:
@@ -281,5 +283,4 @@ def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float
         )
         staged.save(slot, entry)
     untested = [planned["name"] for planned in entry.kernels if planned["kernel"]["self_test"] and not self_test]
-    warnings = assembly.left_out + trial.warnings
-    return {"changed": True, "left_out": assembly.left_out, "untested": untested, "warnings": warnings}
+    return Rehearsed(assembly.left_out, untested), assembly.left_out + trial.warnings

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
-from typing import Any, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Dict, List, Mapping, Optional
 
 from .._base.errors import FleetError
 from .._files import report
@@ -14,7 +14,7 @@ from .._records.needs import Lacking, Need, Needs
 from .._records.request import Request
 from .._records.service import Intent
 from .._runtime import environments, images, runtime
-from .._runtime.pulling import Depot, Wanted
+from .._runtime.pulling import Depot, Found, Wanted
 from .._slot import holder, secrets, staged
 from .._slot.holder import Run
 from .._slot.slot import Slot
@@ -26,47 +26,63 @@ from .._verify import snapshot
 from .._verify.snapshot import Patience
 from . import as_found, claims, obstacles, preflight, retention, todo
 from . import server as servers
-from .assembly import Assembly, assemble, kernel_cache
+from .assembly import assemble, kernel_cache
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A `Prepared`, and what matters only to the task that has asked."""
+
+    prepared: todo.Prepared
+    changed: bool
+    node: Optional[Dict[str, Any]] = None  # its facts
+    diff: List[Dict[str, str]] = field(default_factory=list)
+    not_taken: List[str] = field(default_factory=list)  # warnings of the packs' steps
+    image: Optional[Found] = None
+
+    def task_result(self) -> dict[str, Any]:
+        shown = {"node": self.node, "diff": self.diff}
+        return {"changed": self.changed, **{name: value for name, value in shown.items() if value}}
 
 
 def answer(options: Mapping[str, Any], check_mode: bool, diff: bool) -> dict[str, Any]:
-    """To the stage module's options: a `Prepared`, or the `Needs` that come first."""
+    """To the stage module's options: an `Answer`, or the `Needs` that come first."""
     request = codec.decode(Request, {**options["request"], "state_dir": options["state_dir"]})
     run = codec.decode(Run, options["run"]) if options["run"] else None
     patience = codec.decode(Patience, options["patience"] or {})
 
-    def work() -> dict[str, Any]:
+    def work() -> Answer:
         if request.server and not request.start_stopped and (slot := Slot(Store(request.state_dir))).service.stop:
             # Nothing is probed: its driver may be half installed.
-            return todo.nothing(slot, snapshot.take(slot, patience)).result(not_taken=[])
+            return Answer(todo.nothing(slot, snapshot.take(slot, patience)), changed=False)
         try:
-            placed, about = _in_runtime(request, options["login"], check_mode)
+            placed, image = _in_runtime(request, options["login"], check_mode)
         except Lacking:
             if check_mode:
                 return _without_runtime(Store(request.state_dir), patience)
             raise
-        return {**stage(_probed(placed), secrets.unseal(options["secrets"]), patience, run, check_mode, diff), **about}
+        secret_env = secrets.unseal(options["secrets"])
+        return replace(stage(_probed(placed), secret_env, patience, run, check_mode, diff), image=image)
 
-    return needs.answer(work)
+    return needs.answer(lambda: codec.encode(work()))
 
 
-def _in_runtime(request: Request, login: str | None, check_mode: bool) -> tuple[Request, dict[str, Any]]:
-    """Also returns what the controller is told of it."""
+def _in_runtime(request: Request, login: str | None, check_mode: bool) -> tuple[Request, Found | None]:
     store = Store(request.state_dir)
     if request.runtime and "image" in request.runtime:
         wanted = codec.decode(Wanted, request.runtime)
         depot = Depot(store, wanted, login)
         found = depot.present(check_mode)
         image = images.opened(store, depot.engine, wanted.image, found.id, wanted.options, check_mode)
-        return replace(request, image=image), {"found": codec.encode(found)}
+        return replace(request, image=image), found
     python = request.interpreter and os.path.expanduser(os.path.expandvars(request.interpreter))
     if not request.runtime:
-        return replace(request, interpreter=python), {}
+        return replace(request, interpreter=python), None
     base = environments.base_python(python, request.env)
     environment = environments.of_lock(store, request.runtime["digest"], base)
     if not environment.is_ready():
         raise Lacking(Needs(Need.ENVIRONMENT, "The node lacks the lock's environment. Run again."))
-    return replace(request, interpreter=environment.python, environment=environment.name), {}
+    return replace(request, interpreter=environment.python, environment=environment.name), None
 
 
 def _probed(request: Request) -> Request:
@@ -83,7 +99,7 @@ def _probed(request: Request) -> Request:
 
 def stage(
     request: Request, secret_env: Mapping[str, str], patience: Patience, run: Run | None, check_mode: bool, diff: bool
-) -> dict[str, Any]:
+) -> Answer:
     if run and not check_mode:  # before the lock too, which a drain may hold for long
         holder.refuse_if_held(Store(request.state_dir), run)
     with assemble(request, check_mode) as assembly:
@@ -116,8 +132,12 @@ def stage(
             prepared = replace(prepared, claim=claims.of(slot, release, request.node))
         if reasons and prepared.claim:
             claims.refuse_neighbours(slot, prepared.claim, request.node)
-        result = prepared.result(is_new=True, node=request.node, **report.summary(changes, diff), **_kernels(assembly))
-        result["not_taken"] = assembly.warnings if result["changes"] else []
+        files = report.summary(changes, diff)
+        kernels = [todo.Kernel(each["name"], each["key"], each not in assembly.unbuilt) for each in assembly.kernels]
+        cached, left_out = kernel_cache(slot.store).keys(), assembly.left_out
+        prepared = replace(prepared, changes=files["changes"], kernels=kernels, cached=cached, left_out=left_out)
+        not_taken = assembly.warnings if prepared.changes else []
+        result = Answer(prepared, bool(prepared.todo), request.node, files.get("diff", []), not_taken)
         if check_mode:
             return result
 
@@ -129,7 +149,7 @@ def stage(
         relinked = bool(not reasons and slot.supervisor and slot.supervisor.install(release.paths()))
         if not prepared.todo:
             slot.describe_anew(release.id, releases.save(slot.store, release))
-            return {**result, "changed": relinked}
+            return replace(result, changed=relinked)
         entry = Staged(
             Intent.DEPLOY,
             release,
@@ -152,26 +172,12 @@ def stage(
         staged.save(slot, entry)
         if not (run and holder.is_held_by(slot.store, run)):  # as when it compares several releases
             retention.collect(slot, request.keep_releases)
-        return {**result, "changed": relinked or earlier is None}
+        return replace(result, changed=relinked or earlier is None)
 
 
-def _without_runtime(store: Store, patience: Patience) -> dict[str, Any]:
+def _without_runtime(store: Store, patience: Patience) -> Answer:
     """What check mode can say of a runtime that the node lacks."""
     slot, steps = Slot(store), [todo.REHEARSE, todo.START, todo.VERIFY]
     reason = "a new runtime would be brought, and only then can the packs be tried"
-    prepared = replace(
-        todo.nothing(slot, snapshot.take(slot, patience)), release="unknown", todo=steps, reasons=[reason]
-    )
-    return prepared.result(changes=[], drift=[], kernels=[], cached=[], left_out=[], not_taken=[])
-
-
-def _kernels(assembly: Assembly) -> dict[str, Any]:
-    cache = kernel_cache(assembly.session.survey.store)
-    return {
-        "kernels": [
-            {"name": planned["name"], "key": planned["key"], "built": planned not in assembly.unbuilt}
-            for planned in assembly.kernels
-        ],
-        "cached": cache.keys(),
-        "left_out": assembly.left_out,
-    }
+    nothing = todo.nothing(slot, snapshot.take(slot, patience))
+    return Answer(replace(nothing, release="unknown", todo=steps, reasons=[reason]), changed=True)

@@ -15,7 +15,6 @@ from .._records.release import Rank, Release, Server
 from .._records.service import Deploy
 from .._slot import credentials, secrets
 from .._slot.slot import Slot
-from .._store import codec
 from .._supervisor.registry import serves, supervisor_of
 from .._verify.checks import Brief, brief
 from .._verify.snapshot import Health, Snapshot
@@ -59,6 +58,7 @@ class Prepared:
     changes: List[Any] = field(default_factory=list)  # of files
     kernels: List[Kernel] = field(default_factory=list)
     cached: List[str] = field(default_factory=list)  # kernels' keys
+    left_out: List[str] = field(default_factory=list)  # optional kernels that failed, each with its reason
     payloads: List[Dict[str, str]] = field(default_factory=list)
 
     @property
@@ -69,9 +69,6 @@ class Prepared:
     def only_keys(self) -> bool:
         """Are new, so the server stays in service during its turn."""
         return KEYS in self.todo and self.brief is None
-
-    def result(self, **more: Any) -> dict[str, Any]:
-        return {"changed": bool(self.todo), "kind": self.kind, "latest": None, **codec.encode(self), **more}
 
 
 def nothing(slot: Slot, seen: Snapshot) -> Prepared:

@@ -14,7 +14,6 @@ from ...module_utils._operations import acceptance, borrowing, calls, switch, to
 from ...module_utils._records.calls import Guard, Switch
 from ...module_utils._records.request import Request
 from ...module_utils._records.service import Act, Intent
-from ...module_utils._store import codec
 from ...module_utils._verify.agreement import Wanted
 from ...module_utils._verify.examination import Questions
 from ...module_utils._verify.load import USUAL_AT_ONCE, Load
@@ -142,7 +141,7 @@ class Compare(Verb):
         return folder
 
     def _ready(self, release: Request, check_mode: bool = False) -> todo.Prepared:
-        prepared = codec.decode(todo.Prepared, self.link.stage(release))
+        prepared = self.link.stage(release).prepared
         if prepared.todo and not check_mode:
             if prepared.unbuilt:
                 self.link.build(release=prepared.release, kernels=[kernel.key for kernel in prepared.unbuilt])

@@ -15,6 +15,7 @@ from ansible.utils.display import Display
 from ...module_utils._base.errors import FleetError, given
 from ...module_utils._operations import acceptance, status
 from ...module_utils._operations.calls import Call
+from ...module_utils._operations.stage import Answer
 from ...module_utils._operations.visit import Visit, answer_of
 from ...module_utils._records.calls import Event, Expected, Said
 from ...module_utils._records.request import Request
@@ -107,7 +108,7 @@ class Link:
         self.say(f"under load, for at most {load.timeout:g} s")
         return self.ask(acceptance.endure, questions, loads.with_lines(load, self.line.find))
 
-    def stage(self, request: Request) -> dict[str, Any]:
+    def stage(self, request: Request) -> Answer:
         options = {"patience": codec.encode(self.settings.patience), "secrets": self.secrets}
         return self._taking_over(lambda: needs.stage(self.line, request, run=codec.encode(self.run), **options))
 

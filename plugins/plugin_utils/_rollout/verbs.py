@@ -20,7 +20,6 @@ from ...module_utils._records import calls as records
 from ...module_utils._records.calls import Event
 from ...module_utils._records.request import Request
 from ...module_utils._records.service import Intent
-from ...module_utils._store import codec
 from ...module_utils._verify.examination import Questions
 from .._inputs import libraries, loads, requests
 from .._inputs.settings import Looking, Settings, Starting, Stopping
@@ -249,13 +248,13 @@ class Deploy(Verb):
         return Plan(deploys.deploy(taking, settings.label) if taking else None, undoes=settings.on_failure == "undo")
 
     def _stage(self, request: Request) -> dict[str, Any]:
-        result = self.link.stage(request)
-        prepared = codec.decode(Prepared, result)
+        answer = self.link.stage(request)
+        prepared = answer.prepared
         if prepared.snapshot.stop and not request.start_stopped:
             return self._take(Prepared(prepared.previous, prepared.previous, [], [], [], prepared.snapshot))
-        self.node.kernels = records.Rehearsed(result["left_out"], [])
+        self.node.kernels = records.Rehearsed(prepared.left_out, [])
         self._take(prepared)
-        return {name: result[name] for name in ("changed", "diff", "node") if name in result}
+        return answer.task_result()
 
     def _conclude(self) -> None:
         prepared = given(self.node.prepared)

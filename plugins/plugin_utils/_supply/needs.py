@@ -11,6 +11,7 @@ from ansible.utils.display import Display
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._model.orders import Order, Verb
+from ...module_utils._operations.stage import Answer
 from ...module_utils._records.needs import Need, Needs
 from ...module_utils._records.request import Request
 from ...module_utils._store import codec
@@ -21,8 +22,8 @@ from .board import Board, FailedElsewhere
 from .transfer import Line, amount
 
 
-def stage(line: Line, request: Request, **options: object) -> dict[str, Any]:
-    """Returns the node's `Prepared`. `options` are the stage module's others: run, patience and secrets."""
+def stage(line: Line, request: Request, **options: object) -> Answer:
+    """`options` are the stage module's others: run, patience and secrets."""
     if request.server:  # verify needs it, and by then the old server has stopped
         libraries.require("jmespath")
     packs, payloads = refs.choose(
@@ -48,12 +49,12 @@ def stage(line: Line, request: Request, **options: object) -> dict[str, Any]:
 
     bundle = _read_packs(line, packs, render)
     supplier = _Supplier(line, ask, bundle, request.originals, request.state_dir, runtime.provide)
-    result = supplier.answer()
-    if not runtime.is_the_fleets(result):
-        result = supplier.answer()
-    for warning in result["not_taken"]:
+    answer = codec.decode(Answer, supplier.answer())
+    if not runtime.is_the_fleets(answer):
+        answer = codec.decode(Answer, supplier.answer())
+    for warning in answer.not_taken:
         Display().warning(f"[{line.host}] {warning}")
-    return {**result, "payloads": refs.seen(payloads, bundle.listed)}
+    return replace(answer, prepared=replace(answer.prepared, payloads=refs.seen(payloads, bundle.listed)))
 
 
 def apply_packs(line: Line, module: str, options: Mapping[str, Any]) -> tuple[dict[str, Any], loader.Bundle]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
 from ...module_utils._base.errors import FleetError, given, refuse
+from ...module_utils._operations.stage import Answer
 from ...module_utils._runtime import images, installing, pulling
 from ...module_utils._runtime.installing import Install, Lack, Step
 from ...module_utils._runtime.pulling import Found, Standing, Variant, Verb, Wanted
@@ -43,7 +44,7 @@ class Runtime:
         """For the stage module."""
         return {}
 
-    def is_the_fleets(self, answer: Mapping[str, Any]) -> bool:
+    def is_the_fleets(self, answer: Answer) -> bool:
         """Whether the stage module has taken the same runtime as on the other nodes."""
         return True
 
@@ -170,16 +171,16 @@ class InImage(Runtime):
     def secret_options(self) -> dict[str, Any]:
         return {"login": self.login} if self.login and not self.wanted.variants else {}
 
-    def is_the_fleets(self, answer: Mapping[str, Any]) -> bool:
+    def is_the_fleets(self, answer: Answer) -> bool:
         """Where each node's engine looks the name up, the first one decides. One that differs then wants that."""
-        if self.wanted.variants or "found" not in answer:
+        found = answer.image
+        if self.wanted.variants or found is None:
             return True
-        found = codec.decode(Found, answer["found"])
         about = f"{self.wanted.image} on {found.architecture}"
-        first = codec.decode(Found, self.board.once(about, lambda: answer["found"]))
+        first = codec.decode(Found, self.board.once(about, lambda: codec.encode(found)))
         if first.id != found.id:
             self.wanted = replace(self.wanted, variants={first.architecture: Variant(first.id, first.source)})
-        elif answer["changed"] and self.wanted.why_not:
+        elif answer.changed and self.wanted.why_not:
             self.line.say(f"image: the node's engine has looked the name up. {self.wanted.why_not}")
         return first.id == found.id
 
