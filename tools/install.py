@@ -132,6 +132,9 @@ def coverage() -> None:
     controller()
     with _turn("controller"):
         environment(CONTROLLER, LOCKS / "coverage.txt", "Installing coverage.py")
+        start = "file = os.environ.get('FLEETOPS_COVERAGE_START'); file and exec(open(file).read(), {})"
+        for site in CONTROLLER.glob("lib/python*/site-packages"):
+            (site / "fleetops_coverage.pth").write_text(f"import os; {start}\n")
 
 
 def vendor() -> None:

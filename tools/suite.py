@@ -162,7 +162,7 @@ def _begin_coverage() -> dict[str, str]:
     shutil.rmtree(COVERAGE, ignore_errors=True)
     COVERAGE.mkdir()
     os.environ.update(FLEETOPS_CHECKOUT=str(CHECKOUT), COVERAGE_RCFILE=str(CHECKOUT / "tools" / "coverage.ini"))
-    return {"COVERAGE_PROCESS_START": os.environ["COVERAGE_RCFILE"]}
+    return {"FLEETOPS_COVERAGE_START": str(CHECKOUT / "tools" / "coverage_start.py")}
 
 
 def _report_coverage() -> None:
