@@ -24,7 +24,7 @@ _EARLY_FOLDERS = {
     "fleet-models": r"([0-9a-f]{12}|files|incoming|wanted|offer)\b.*",
 }
 _LOGS = r"server\.log.*|guard\.log|start-failed"
-_LATER = ("home", "run", "logs", "witness", "baselines", "launcher", "reserve", "compiled", "events.jsonl")
+_LATER = ("home", "run", "logs", "witness", "baselines", "launcher", "reserve", "compiled", "events.jsonl", "stops")
 _RECORDS = (
     "state.json",
     "journal.json",
@@ -33,6 +33,7 @@ _RECORDS = (
     "accounts.json",
     "process.json",
     "model-hashes.json",
+    "installs.json",
 )
 _SECRETS = ("secrets.json", "secrets.verified.json", "secrets.previous.json")
 

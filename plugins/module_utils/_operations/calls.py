@@ -47,7 +47,7 @@ def note(visit: Visit, event: Event) -> None:
 # These leave the service's state as it is.
 READING: list[Callable[..., object]] = [
     *(status.describe, status.read_deploys, status.read_events, status.log),
-    *(status.look, status.standing, status.stand_sentry, note),
+    *(status.look, status.standing, status.stand_sentry, note, stopping.hear),
 ]
 OPERATIONS: list[Callable[..., object]] = [
     *READING,
