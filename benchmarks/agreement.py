@@ -1,4 +1,7 @@
-"""What agreement adds to the demo's deploy: `PYTHONPATH=collections python -m benchmarks.agreement`."""
+"""What verifying adds to the demo's deploy: `PYTHONPATH=collections python -m benchmarks.agreement`.
+
+The node times each step of one deploy. The difference between two deploys would mostly be the noise of their starts.
+"""
 
 from __future__ import annotations
 
@@ -11,29 +14,26 @@ from tests.support.fleet import free_port
 from tools import install
 from tools.commands import run_tool
 
+FEATURES, NO_PROBES, MOST_SECONDS = "what clients see", ("the checks", "its speed"), 20
+
 
 def main() -> None:
     install.vendor()
     with tempfile.TemporaryDirectory() as folder:
         demo = Demo(Path(folder), free_port())
-
-        def deploy(number: int, agreement: bool) -> tuple[float, float]:
-            """Its seconds, and those of the features."""
-            began = time.monotonic()
-            node = demo.play("deploy", vllm_stop_timeout=30 + number, vllm_agreement=agreement)
-            if node["result"] != "deployed":
-                raise SystemExit(node["summary"])
-            return time.monotonic() - began, node["agreement"]["seconds"]["what clients see"]
-
         try:
-            deploy(0, True)  # builds the kernels, and leaves a baseline
-            (probed, features), (plain, __) = deploy(1, True), deploy(2, False)
+            began = time.monotonic()
+            node = demo.play("deploy")
+            whole = time.monotonic() - began
         finally:
             demo.play("remove")
-    print(
-        f"With agreement {probed:.0f} s, without {plain:.0f} s: {probed - plain:.0f} s more, {probed / plain:.2f} times"
-    )
-    print(f"What clients see takes {features:.0f} s, {features / probed:.0%} of that deploy")
+    if node["result"] != "deployed":
+        raise SystemExit(node["summary"])
+    steps = node["agreement"]["seconds"]
+    features = steps.pop(FEATURES)
+    probes = sum(seconds for name, seconds in steps.items() if name not in NO_PROBES)
+    print(f"The demo's first deploy takes {whole:.0f} s, of which the probes take {probes:.0f} s")
+    print(f"The checks of what clients see add {features:.1f} s, or {features / whole:.0%}. Target: {MOST_SECONDS} s")
 
 
 if __name__ == "__main__":
