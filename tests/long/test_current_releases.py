@@ -1,31 +1,43 @@
 """Whole deploys of wrong and harmless releases of the current vLLM, and its references. `-s` prints the sizes."""
 
+import json
 import subprocess
 
 import pytest
 
 from tests.support import altered_current
-from tests.support.altered_current import HARMLESS, NEED_A_GPU, WRONG, Change
+from tests.support.altered_current import HARMLESS, NEED_A_GPU, NEED_COMPARING, WRONG, Change
 from tests.support.current_vllm import FLAGS
 from tests.support.fleet import Fleet
+from tests.support.pack_files import write_pack
 from tools import install, runtimes
 from tools.layout import CHECKOUT, MODEL
+
+QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+
+
+def forking(folder, site):
+    """On a CPU, vLLM spawns its engine, which then imports everything again."""
+    path = "vllm/utils/system_utils.py"
+    step = {"append": {"path": path, "content": "\nget_mp_context = lambda: multiprocessing.get_context('fork')\n"}}
+    return str(write_pack(folder / "forking", [step], pins={path: (site / path).read_bytes()}))
 
 
 class Nodes(Fleet):
     def __init__(self, folder, count):
         super().__init__(folder, count)
         site = runtimes.site(runtimes.CURRENT)
-        self.packs = ["cpu_current", altered_current.pack(folder, site)]
+        self.packs = ["cpu_current", forking(folder, site), altered_current.pack(folder, site)]
         for host in self.hosts.values():
             install.copy_vllm(host.folder / "real", site)
             host.python = str(runtimes.python(runtimes.CURRENT))
             host.env = {"PYTHONPATH": str(host.folder / "real"), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
             host.env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # one process less has to import vLLM
+            host.env["VLLM_CACHE_ROOT"] = str(folder / "cache")  # and the model's class is inspected once
             self.change(host, "good", Change())
 
     def change(self, host, name, change):
-        given = change.applied(self.folder / name, MODEL, FLAGS, host.env)
+        given = change.applied(self.folder / name, MODEL, {**FLAGS, "dtype": "bfloat16"}, host.env)
         host.variables = {**given, "vllm_roots": "active", "vllm_packs": self.packs, "vllm_request_timeout": 600}
 
     def play(self, playbook, *words, **variables):
@@ -59,14 +71,19 @@ def served(tmp_path_factory):
 
 @pytest.mark.parametrize("name", [each for each in WRONG if each not in NEED_A_GPU])
 def test_a_wrong_release_reverts(served, name):
-    node = served.deploy(name, WRONG[name])
+    """Most are wrong whatever came before, and must revert without the probes of agreement, which take the longest."""
+    node = served.deploy(name, WRONG[name], vllm_agreement=name in NEED_COMPARING)
     assert node["result"] == "rolled back" and WRONG[name].says in node["failure"], node
+    answer = served.hosts["node1"].http("/v1/chat/completions", {**QUESTION, "model": "model"}, timeout=600)
+    (choice,) = json.loads(answer)["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("The capital of France is Paris.", "stop")
 
 
 @pytest.mark.parametrize("name", [each for each in HARMLESS if each not in NEED_A_GPU])
 def test_a_harmless_change_is_deployed(served, name):
     node = served.deploy(name, HARMLESS[name])
     assert node["result"] == "deployed" and node["agreement"]["matches"] == ["the last good release"], node
+    assert served.play("rollback")["node1"]["result"] == "restored"
 
 
 def test_a_wrong_rotary_base_fails_a_first_deploy_against_transformers(tmp_path, reference):
@@ -81,14 +98,16 @@ def test_a_wrong_rotary_base_fails_a_first_deploy_against_transformers(tmp_path,
 
 
 def test_one_wrong_node_among_four_is_named(tmp_path, reference):
-    """The fourth is deployed alone, so that it has nothing to be compared with."""
+    """The fourth gets into service only because it is expected to differ."""
     nodes = Nodes(tmp_path, 4)
     nodes.change(nodes.hosts["node4"], "odd", WRONG["logit_scale"])
     try:
         given = {"vllm_checks": ["models"], "vllm_batch_size": 2}
         right = nodes.play("deploy", "-l", "node1,node2,node3", vllm_reference=reference, **given)
         assert all("vllm_reference" in each["agreement"]["matches"] for each in right.values())
-        assert nodes.play("deploy", "-l", "node4", **given)["node4"]["result"] == "deployed"
+        new = nodes.play("deploy", "-l", "node4", **given)["node4"]
+        assert new["result"] == "stopped" and "node4 answers otherwise than node1, node2 and node3" in new["failure"]
+        assert nodes.play("deploy", "-l", "node4", vllm_expect_change=True, **given)["node4"]["result"] == "deployed"
         found = nodes.play("verify", **given)
         assert [each["result"] for each in found.values()] == ["verified"] * 3 + ["failed"]
         assert "node4 answers otherwise than node1, node2 and node3" in found["node4"]["summary"]

@@ -1,12 +1,14 @@
-"""The current vLLM with models that do not generate: the default checks suit them, and their numbers are compared."""
+"""The current vLLM with models that pool, transcribe, see or hear: the default checks suit them."""
 
 import subprocess
 import sys
 
 import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 
+from tests.support import altered_current
 from tests.support.current_vllm import CurrentVllm
-from tools.layout import LOCAL
+from tools.layout import CHECKOUT, LOCAL, MODEL
 
 DOWNLOAD = """
 import sys
@@ -62,9 +64,32 @@ def test_a_classifier_is_compared_by_its_scores(node, tmp_path):
     assert node.play("verify")["agreement"]["matches"] == ["its deploy"]
 
 
-def test_a_server_that_only_transcribes_is_deployed(node, tmp_path):
+def add_sound(node, tmp_path):
     pip = [sys.executable, "-m", "pip", "--python", node.python, "install", "--quiet", "--no-deps"]
     subprocess.run([*pip, "--target", tmp_path / "sound", *SOUND], check=True)
     node.env["PYTHONPATH"] += f":{tmp_path / 'sound'}"
+
+
+def test_a_server_that_only_transcribes_is_deployed(node, tmp_path):
+    add_sound(node, tmp_path)
     node.started(downloaded(node, "openai/whisper-tiny"), max_model_len=448)
     assert node.last["agreement"]["works"] == ["transcripts"]
+
+
+@pytest.mark.parametrize(("sense", "length"), [("images", 128), ("audio", 256)])
+def test_a_chat_takes_images_or_audio_even_in_a_tiny_context_and_must_go_on_to(node, tmp_path, sense, length):
+    script, model, switch = CHECKOUT / "tests/support/seeded_senses.py", tmp_path / "seeded", tmp_path / "alteration"
+    subprocess.run([node.python, script, sense, MODEL, model], check=True)
+    if sense == "audio":
+        add_sound(node, tmp_path)
+    switch.write_text("")
+    node.env.update(ALTERATION=str(switch), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    node.variables["vllm_checks"] = ["-known_answer", "-no_garbage"]  # its words are drawn by chance
+    node.started(model, altered_current.pack(tmp_path, node.site), max_model_len=length)
+    print(node.last)
+    assert sense in node.last["agreement"]["works"] and "maximum context length" in node.last["summary"]
+
+    switch.write_text("media_dropped")
+    with pytest.raises(FleetError, match=f"Check {sense} failed.* tokens with it and without") as lost:
+        node.play("verify")
+    print(lost.value)

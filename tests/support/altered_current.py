@@ -18,7 +18,7 @@ HOOKS = {
     "vllm/model_executor/models/llama.py": "in_the_model(LlamaForCausalLM)",
 }
 TOOLS = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
-THINKING = {"reasoning_parser": "qwen3"}
+THINKING = {"reasoning_parser": "qwen3", "default_chat_template_kwargs": {"enable_thinking": False}}  # it cannot think
 WRONG_ROTARY_BASE = {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000}}}
 
 
@@ -55,6 +55,11 @@ def template_without_questions(model):
 def template_without_system(model):
     loop = "{% for message in messages %}"
     _edit(model / "tokenizer_config.json", loop, loop.replace(" %}", " if message['role'] != 'system' %}"))
+
+
+def template_without_results(model):
+    loop = "{% for message in messages %}"
+    _edit(model / "tokenizer_config.json", loop, loop.replace(" %}", " if message['role'] != 'tool' %}"))
 
 
 def thinking_tokens(model):
@@ -131,6 +136,10 @@ WRONG = {
     "zeroed_layers": Change("the new weights predict real text worse", edit_model=zeroed_layers),
     "template_without_questions": Change("leaves out the question", edit_model=template_without_questions),
     "template_without_system": Change("leaves out 'You are a gardener.'", edit_model=template_without_system),
+    "template_without_results": Change("never sees a tool's result", flags=TOOLS, edit_model=template_without_results),
+    "answers_taken_for_thinking": Change(
+        "needs no reasoning_parser", flags={"reasoning_parser": "deepseek_r1"}, edit_model=thinking_tokens
+    ),
     "garbage_adapter": Change("on the adapter tuned", adapter_strength=0.4),
 }
 # Each starts from a release that is compiled, with its prefix cache on.
@@ -149,4 +158,5 @@ HARMLESS = {
     "reasoning_parser": Change(flags=THINKING, edit_model=thinking_tokens),
     "adapter": Change(adapter_strength=0.005),
 }
+NEED_COMPARING = ("logit_scale", "rotary_base", "zeroed_layers", "template_without_system")
 NEED_A_GPU = ("eager", "triton_attention", "speculation", "logit_scale_and_dtype")

@@ -18,10 +18,10 @@ class CurrentVllm(PlayedNode):
         install.copy_vllm(self.site, runtimes.site(series))
         self.env = {"PYTHONPATH": str(self.site), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 
-    def started(self, model, **flags):
+    def started(self, model, *packs, **flags):
         """Returns the names of the checks that it passed."""
         self.variables.update(vllm_roots="active", vllm_ready_timeout=1200, vllm_request_timeout=600)
-        deployed = self.deploy("cpu_current", vllm_model=str(model), vllm_args={**FLAGS, **flags})
+        deployed = self.deploy("cpu_current", *packs, vllm_model=str(model), vllm_args={**FLAGS, **flags})
         return next(line for line in deployed["lines"] if "verified: " in line).partition("verified: ")[2].split(", ")
 
     def post(self, path, body, auth=True):

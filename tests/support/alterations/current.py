@@ -66,6 +66,9 @@ def in_the_api(serving_chat):
             request.response_format = None
         if on("chat_stops_ignored"):
             request.stop = []
+        for message in request.messages if on("media_dropped") else ():
+            if not isinstance(message["content"], str):
+                message["content"] = [part for part in message["content"] if part["type"] == "text"]
         answer = await create(serving, request, *args, **kwargs)
         if on("prompt_miscounted") and hasattr(answer, "usage"):
             answer.usage.prompt_tokens += 1
