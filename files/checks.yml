@@ -42,7 +42,7 @@ checks:
     when: generates
     request:
       path: /v1/completions
-      body: {prompt: "Water is essential for life because", max_tokens: 32, temperature: 0}
+      body: {prompt: "Water is essential for life because", max_tokens: 24, temperature: 0}
     expect:
       - status == `200`
       - "!is_garbage(text)"

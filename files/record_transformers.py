@@ -65,7 +65,8 @@ def record(options: Any) -> None:
         raise FleetError(f"{folder} has no config.json. Name the folder of a model, which `hf download` can fetch.")
     reference.refuse_other_file(options.file)
     model = Model(folder, options.dtype, options.device)
-    answers = baseline.Baseline(numerics.of(folder, None, {"dtype": options.dtype}, "any"), chat=model.chat())
+    answers = baseline.Baseline(numerics.of(folder, None, {"dtype": options.dtype}, "any"))
+    answers.chat = {} if options.no_chat else model.chat()
     for prompt, count in baseline.prompts().items():
         answers.fixed.update(model.answer(prompt, count))
     longest = min(options.tokens, getattr(model.model.config, "max_position_embeddings", options.tokens))
@@ -83,6 +84,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=list(numerics.LIMITS), help="to compute in")
     parser.add_argument("--device", default="cpu", help="torch's name for it")
     parser.add_argument("--tokens", type=int, default=agreement.LONGEST_ON_CPU, help="of the long prompt")
+    parser.add_argument("--no-chat", action="store_true", help="for servers with another template than the model's")
     try:
         record(parser.parse_args())
     except ImportError as error:

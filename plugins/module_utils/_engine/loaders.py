@@ -73,11 +73,20 @@ def prefers_mistral(vllm: str) -> bool:
         return False
 
 
-def adapters(flags: Mapping[str, Any]) -> list[str]:
-    """The LoRA folders on the node. Each is given as NAME=PATH, or as JSON."""
+def _adapters(flags: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Each is given as NAME=PATH, or as JSON."""
     given = flags.get("lora-modules") or []
     each = given if isinstance(given, list) else [given]
-    return [path for one in each if _is_path(path := str(mapping(one).get("path") or str(one).partition("=")[2]))]
+    return [mapping(one) or dict(zip(("name", "path"), str(one).split("=", 1))) for one in each]
+
+
+def adapters(flags: Mapping[str, Any]) -> list[str]:
+    """The LoRA folders on the node."""
+    return [path for one in _adapters(flags) if _is_path(path := str(one.get("path")))]
+
+
+def named_adapters(flags: Mapping[str, Any]) -> list[str]:
+    return [str(one["name"]) for one in _adapters(flags) if one.keys() >= {"name", "path"}]
 
 
 def draft_model(flags: Mapping[str, Any]) -> str | None:

@@ -11,7 +11,7 @@ from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequenc
 from .._base.errors import FleetError
 from .._engine.tasks import Task
 from . import baseline, features, pooled, sampler, samples, texts
-from .asking import Asker, Broken, Declined, Unsuitable
+from .asking import Asker, Broken, Declined, TooLong, Unsuitable
 from .baseline import CHAT, CHAT_ODDS, FIXED, ODDS, VECTORS, Baseline, key
 from .features import Feature, Features, Finding, Subject
 from .samples import Gap, Sample
@@ -23,6 +23,7 @@ PATIENCE = 5  # a long prompt may take so many times a request's timeout
 BETTER = 5  # nats: the fixed text is 150 times as likely, which chance alone gives less than once in 150
 FEW, FEWEST = 2, 3  # a probe of a few dozen tokens, or of a handful, has so many times the usual limit
 STORY_TOKENS = 256  # the most that the cached prefix needs
+SHORT_CONTEXT = 512  # tokens, below which not every probe fits
 LAST_GOOD = "the last good release"
 # Past 8,192 tokens, where vLLM changes its attention kernel and splits a prefill. A CPU needs seconds for far fewer.
 LONGEST, LONGEST_ON_CPU = 9000, 1400
@@ -197,7 +198,6 @@ class Probes:
             return self._against_old()
         trial, before = Features(self.asker, self.subject), self.old.features if self.old else {}
         findings = trial.attempt(before)
-        self.own.features = {feature.name: finding.state for feature, finding in findings.items()}
         self.own.adapters = trial.adapters
         self._against_old()
         for feature, finding in findings.items():
@@ -206,16 +206,20 @@ class Probes:
     def _judge_feature(self, feature: Feature, finding: Finding, was: str | None) -> None:
         failed, (state, said, may_be_meant, is_news) = f"Check {feature.check} failed, on {feature.name}", finding
         is_base_model = "weights" in self.changes and not (self.known.has_template or self.own.offers.get(CHAT))
-        is_excused = self._is_free_to_change or is_base_model or may_be_meant
-        is_due = was == features.RIGHT and self.compares and not is_excused
+        is_owed = was in features.WERE_RIGHT and not (self._is_free_to_change or is_base_model)
+        is_fading = is_owed and state in (features.PARTLY, features.NOT_SHOWN)
+        self.own.features[feature.name] = features.RIGHT_BEFORE if is_fading else state
+        was_firm = was == features.RIGHT or not self.is_gentle  # in service, it only has to do what its deploy showed
+        is_due = is_owed and was_firm and self.compares and not may_be_meant
         if state == features.WRONG and (was == features.WRONG or (may_be_meant and self.wanted.expect_change)):
             self.found.notes.append(f"Wrong, {'as before' if was == state else 'as expected'}: {feature.name}")
         elif state == features.WRONG:
             way_on = IF_MEANT if may_be_meant else f"To serve it as it is, add -{feature.check} to vllm_checks."
             self.found.problems.append(f"{failed}: {said}.\n{way_on}")
         elif state == features.NOT_SHOWN and is_due:
-            self.found.problems.append(f"{failed}, which {LAST_GOOD} got right: {said}.\n{IF_MEANT}")
-        elif state == features.NOT_SHOWN and not feature.is_detail:
+            who = LAST_GOOD if was == features.RIGHT else "an earlier release"
+            self.found.problems.append(f"{failed}, which {who} got right: {said}.\n{IF_MEANT}")
+        elif state == features.NOT_SHOWN:
             self.found.not_shown.append(f"{feature.name} ({said})" if is_news else feature.name)
         elif not feature.is_detail:
             self.found.works.append(feature.name)
@@ -230,7 +234,10 @@ class Probes:
         could = self.old.offers.get(name) if self.old else None
         is_new_model = "model" in self.changes or "weights" in self.changes
         may_be_meant = name != CHAT and not isinstance(refusal, Broken)
-        if name == CHAT and is_new_model:
+        is_kept_short = "max-model-len" in self.asker.flags and self._longest < SHORT_CONTEXT
+        if isinstance(refusal, TooLong) and (is_kept_short or not could):
+            is_due = False
+        elif name == CHAT and is_new_model:
             is_due = self.known.has_template
         elif name == CHAT_ODDS and is_new_model:
             is_due = False

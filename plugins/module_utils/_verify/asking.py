@@ -34,6 +34,7 @@ NEUTRAL = {
     "frequency_penalty": 0,
     "ignore_eos": True,
 }
+_TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len")
 SERIAL = "If it survives only one prefill at a time, set vllm_agreement: serial"
 
 
@@ -43,6 +44,10 @@ class Declined(FleetError):
 
 class Broken(Declined):
     """The server met an error of its own, which no release is meant to."""
+
+
+class TooLong(Declined):
+    """The request does not fit the server's max_model_len."""
 
 
 class Busy(FleetError):
@@ -62,7 +67,7 @@ class Asker:
         deadline: float = math.inf,
         is_serial: bool = False,
     ) -> None:
-        """`timeout` is for one request, and the monotonic `deadline` for all."""
+        """`timeout` is for one request, beyond the time of its tokens. The monotonic `deadline` is for all."""
         self.client, self.timeout, self.deadline, self.is_serial = client, timeout, deadline, is_serial
         self.flags = flags
         seats = str(flags.get("max-num-seqs"))  # a request in the server's queue would use up its timeout there
@@ -73,6 +78,7 @@ class Asker:
         allowed = str(flags.get("max-logprobs", TOP))
         self.top = min(int(allowed), TOP) if allowed.isdecimal() else TOP
         self.prompt_tokens = 0  # of the latest request
+        self.tokens_per_second = math.inf  # for one request alone, once that is measured
 
     @contextmanager
     def probing(self, name: str, is_optional: bool = False) -> Iterator[None]:
@@ -176,16 +182,20 @@ class Asker:
         return answer
 
     def send(self, request: Mapping[str, Any], patience: float = 1) -> Answer:
+        sharers = 2 if self.is_serial else max(self.at_once, 2)  # a batch may be no faster than one request alone
+        writing = (request.get("body") or {}).get("max_tokens", 0) * sharers / self.tokens_per_second
         with self._seats:
-            timeout = min(self.timeout * patience, max(self.deadline - time.monotonic(), 0.001))
+            timeout = min(self.timeout * patience + writing, max(self.deadline - time.monotonic(), 0.001))
             answer = (
                 tasks.send_singly(self.client, request, timeout)
                 if self.is_serial
                 else self.client.send(request, timeout)
             )
-        if answer["status"] != 200:
-            kind = {429: Busy, 500: Broken, 503: Busy}.get(answer["status"], Declined)
-            raise kind(f"{request['path']} answered {answer['status']}: {str(answer['body'])[:200]}")
+        status = answer["status"]
+        if status != 200:
+            said = str(answer["body"])
+            kind = {429: Busy, 500: Broken, 503: Busy}.get(status, TooLong if _TOO_LONG.search(said) else Declined)
+            raise kind(f"{request['path']} answered {status}: {said[:200]}", status=status)
         return answer
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 import os
 import time
 from dataclasses import dataclass, field, replace
@@ -24,7 +25,7 @@ from .._supervisor.supervisor import Supervisor
 from . import baseline, evidence, exposure, numerics, outcomes, reference
 from .agreement import IF_MEANT, LAST_GOOD, Agreement, Probes, Step, Wanted
 from .asking import SERIAL, Asker
-from .baseline import Answers
+from .baseline import Answers, Baseline
 from .checks import Brief, brief, is_on_trial, judged, run_command
 from .features import Subject
 from .load import Load, Trial
@@ -101,7 +102,7 @@ class Examination:
         pid, start = (self.main.pid, self.main.start) if self.main else (None, None)
         found = so_far or Findings(self.release.id, ready, pid, start, "")
         if ready and questions.planned_load:
-            trial = Trial(self.client, questions.planned_load, self.server.args, self._model_card())
+            trial = Trial(self.client, questions.planned_load, self.server.args, self._model_card(), {})
             refuse("vllm_load cannot be used:", [each[:500] for each in self.blank(trial.obstacles())])
         if ready and questions.checks is not None:
             (self._inspect if self.server.is_headless else self._ask)(questions.checks, found)
@@ -116,12 +117,13 @@ class Examination:
 
     def endure(self, load: Load) -> dict[str, float]:
         """Returns what was measured, unless the server fails."""
-        trial, figures = Trial(self.client, load, self.server.args, self._model_card()), {}
+        old = baseline.load(self.store, self.slot.service.last_good)
+        trial, figures = Trial(self.client, load, self.server.args, self._model_card(), old.load if old else {}), {}
         is_cpu = self.release.platform == "cpu"
         try:
             figures = trial.run(lambda: None if is_cpu else selection.fullest(self.release.env, self.server.args))
             if trial.outcomes and self.questions.agreement and self.is_new and not trial.problems:
-                self._compare_outcomes(trial, self.questions.agreement)
+                self._compare_outcomes(trial, old, self.questions.agreement)
         except FleetError as error:
             trial.problems.append(f"{error}.")
         problems = [each[:500] for each in self.blank([*trial.problems, *self._afterwards()])]
@@ -131,15 +133,15 @@ class Examination:
             self._fail(str(error))
         return figures
 
-    def _compare_outcomes(self, trial: Trial, wanted: Wanted) -> None:
-        old, own = (baseline.load(self.store, each) for each in (self.slot.service.last_good, self.release.id))
+    def _compare_outcomes(self, trial: Trial, old: Baseline | None, wanted: Wanted) -> None:
+        own = baseline.load(self.store, self.release.id)
         if not own:
             return
         changes = own.numerics.changes_since(old.numerics) if old else []
         if old and not (wanted.expect_change or "model" in changes):
             asker = Asker(self.client, self.server.args, self.questions.request_timeout)
             may_differ = "weights" in changes or own.numerics.prompts_otherwise(old.numerics)
-            found = outcomes.differences(trial.paired_with(old.load), not (may_differ or asker.has_dated_template()))
+            found = outcomes.differences(trial.pairs(), not (may_differ or asker.has_dated_template()))
             trial.problems += [f"{each}\n{IF_MEANT}" for each in found]
         baseline.save(self.store, self.release.id, replace(own, load=trial.outcomes))
 
@@ -155,6 +157,8 @@ class Examination:
             steps += probes.steps() if probes else []
             for number, step in list(enumerate(steps, 1))[found.steps_done :]:
                 doing, step_began = f"Verifying {step.name}", time.monotonic()
+                if probes and found.speed:
+                    probes.asker.tokens_per_second = found.speed.get("tokens_per_second") or math.inf
                 step.run()
                 if found.agreement:
                     found.agreement.seconds[step.name] = round(time.monotonic() - step_began, 2)

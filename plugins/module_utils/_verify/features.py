@@ -1,7 +1,7 @@
 """Tries what a release offers its clients, plain and streamed.
 
 A feature is **wrong** only on evidence that holds whatever the model. What a model may simply be unable to do is **not
-shown**, which fails only if the last good release showed it firmly.
+shown**, which fails only if a release of this model has shown it firmly.
 """
 
 from __future__ import annotations
@@ -11,22 +11,26 @@ import json
 import re
 import struct
 import zlib
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from .._base.errors import FleetError
-from .._engine import tasks
+from .._engine import loaders, tasks
 from .._engine.tasks import Task
 from . import replies, samples, texts
-from .asking import NEUTRAL, SERIAL, Asker, Broken, Declined, Unsuitable
+from .asking import NEUTRAL, SERIAL, Asker, Broken, Declined, TooLong, Unsuitable
 from .numerics import Checkpoint, Numerics
 from .replies import Reply
 from .samples import Sample
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 RIGHT, PARTLY, NOT_SHOWN, WRONG = "right", "partly right", "not shown", "wrong"  # as baselines hold them
+RIGHT_BEFORE = "right before"  # and since then partly right or excused, so that it cannot fade away unseen
+WERE_RIGHT = (RIGHT, RIGHT_BEFORE)
+TOOL_FLAG, THINKING_FLAG, ADAPTER_FLAG = "enable-auto-tool-choice", "reasoning-parser", "enable-lora"
+ADAPTER = "the adapter "
 TRIES = 3
 EARLY = (0, 6, 3)  # vLLM up to this knows no JSON schemas
 TODAYS_PARSERS = (0, 26)
@@ -37,7 +41,6 @@ FORCED = 100  # the largest logit_bias
 _SPACE_MARKS = re.compile("[\u0120\u010a\u2581]")
 _THINKING = re.compile(r"</?(seed:)?think>|\[/?THINK\]")
 _CALLING = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>|<\|tool_call")
-_TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len")
 _CITY = {"type": "string", "enum": ["Paris", "Rome", "Tokyo"]}
 _SCHEMA = {"type": "object", "properties": {"city": _CITY}, "required": ["city"], "additionalProperties": False}
 _TOOL = {"name": "get_weather", "description": "The current weather in a city.", "parameters": _SCHEMA}
@@ -86,7 +89,8 @@ class Feature:
     name: str  # in the report, and in baselines
     attempt: Callable[[], bool]  # whether it was shown firmly
     is_risky: bool = False  # an engine that was never asked this may die of it
-    is_detail: bool = False  # the report names it only if it fails
+    is_detail: bool = False  # the report does not name it if it works
+    flag: str = ""  # which offers it
 
 
 def _user(text: object) -> list[dict[str, Any]]:
@@ -110,11 +114,22 @@ def _picture(colour: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{content}"}}
 
 
-def _firmly(shown: Sequence[bool], otherwise: str) -> bool:
-    """One answer can tip over by a rounding, but two hardly will."""
-    if not any(shown):
-        raise Unsuitable(otherwise)
-    return sum(shown) > 1
+def _refuse_empty(question: str, answers: Sequence[Reply]) -> None:
+    if all(each.has_ended and (each.tokens or 0) > 3 and not (each.content.strip() or each.calls) for each in answers):
+        first = answers[0]
+        cause = ". A model that does not think needs no reasoning_parser" * bool(first.reasoning)
+        raise Wrong(f"asked {question!r}, the model writes {first.tokens} tokens, and a client gets {first}{cause}")
+
+
+@contextmanager
+def _owed(what: str) -> Iterator[None]:
+    """For requests that no model is a reason to refuse."""
+    try:
+        yield
+    except TooLong:
+        raise
+    except Declined as error:
+        raise Wrong(f"{what}, and {error}") from error
 
 
 class Features:
@@ -123,7 +138,7 @@ class Features:
         self.flags, self.model, self.task = asker.flags, subject.files, subject.task
         self.longest = int(subject.card.get("max_model_len") or 2 * THOUGHT) // 2
         self.adapters: dict[str, dict[str, Sample]] = {}  # their answers, by prompt
-        self.no_chat = ""  # why not
+        self.no_chat: Declined | None = None  # why not
         self.switches_thinking = True  # Mistral's tokenizers refuse any argument for a template
         self.version: tuple[int, ...] | None = None
 
@@ -136,8 +151,21 @@ class Features:
         """Earlier ones expect the tokens that a model would choose, and not those that it is made to write."""
         return (self.version or ()) >= TODAYS_PARSERS
 
-    def _offered(self) -> Iterator[Feature]:
-        """By the flags and the model's files."""
+    def _offered(self, before: Mapping[str, str]) -> Iterator[Feature]:
+        """By the flags and the model's files, and what was right until its flag went missing."""
+        for feature in self._possible(before):
+            if not feature.flag or self.flags.get(feature.flag):
+                yield feature
+            elif before.get(feature.name) in WERE_RIGHT:
+                yield replace(feature, attempt=partial(self._without_its_flag, feature))
+
+    def _without_its_flag(self, feature: Feature) -> bool:
+        try:
+            return feature.attempt()
+        except (Wrong, Unsuitable, Declined) as error:
+            raise Unsuitable(f"vllm_args no longer has {feature.flag.replace('-', '_')}, so {error}") from error
+
+    def _possible(self, before: Mapping[str, str]) -> Iterator[Feature]:
         if self.task is Task.TRANSCRIBE:
             yield Feature("transcripts", "transcripts", self._transcripts)
         if self.task is not Task.GENERATE:
@@ -150,15 +178,16 @@ class Features:
         yield Feature("stop_strings", "stop strings", self._stop_strings)
         yield Feature("token_counts", "token counts", self._token_counts)
         yield Feature("json_schemas", "JSON schemas", self._json_schema, is_risky=True)
-        thinks, calls = self.flags.get("reasoning-parser"), self.flags.get("enable-auto-tool-choice")
+        thinks, calls = self.flags.get(THINKING_FLAG), self.flags.get(TOOL_FLAG)
+        yield Feature("tools", "tool calls of the model's own choice", self._chosen_calls, flag=TOOL_FLAG)
+        yield Feature("tools", "calls of a named tool", self._named_call, is_risky=True, flag=TOOL_FLAG)
         if calls:
-            yield Feature("tools", "tool calls of the model's own choice", self._chosen_calls)
-            yield Feature("tools", "calls of a named tool", self._named_call, is_risky=True)
             yield Feature("tools", "tools' results", self._tool_result, is_detail=True)
         if calls and self.flags.get("tool-call-parser") == "hermes" and self._has_todays_parsers:
             yield Feature("tools", "the tool parser", self._dictated_call, is_risky=True)
+        yield Feature("thinking", "reasoning", self._reasoning, flag=THINKING_FLAG)
         if thinks:
-            yield Feature("thinking", "reasoning", self._reasoning)
+            yield Feature("thinking", "answers beside the reasoning", self._answers_by_default, is_detail=True)
             yield Feature("thinking", "the end of reasoning", self._forced_end_of_thought, True, is_detail=True)
         if thinks and calls:
             yield Feature("tools", "tool calls after reasoning", self._call_after_thought, is_detail=True)
@@ -168,8 +197,12 @@ class Features:
         if "audio" in self.model.senses:
             yield Feature("audio", "audio", self._audio, is_risky=True)
             yield Feature("audio", "the words in audio", self._words, is_risky=True, is_detail=True)
-        for name in self.subject.card.get("adapters", []):
-            yield Feature("adapters", f"the adapter {name}", partial(self._adapter, name))
+        names = dict.fromkeys([*self.subject.card.get("adapters", []), *loaders.named_adapters(self.flags)])
+        for name in names:
+            yield Feature("adapters", ADAPTER + name, partial(self._adapter, name))
+        earlier = (each[len(ADAPTER) :] for each in before if each.startswith(ADAPTER))
+        for name in () if names or self.flags.get(ADAPTER_FLAG) else earlier:
+            yield Feature("adapters", ADAPTER + name, partial(self._adapter, name), flag=ADAPTER_FLAG)
 
     def attempt(self, before: Mapping[str, str]) -> dict[Feature, Finding]:
         """All together. What would fail the release is then tried again alone, since a batch changes roundings.
@@ -177,7 +210,7 @@ class Features:
         `before` has the states of the last good release, which for a server in service is its own.
         """
         self.version = self.asker.version() if self.subject.checks else None
-        chosen = [each for each in self._offered() if each.check in self.subject.checks]
+        chosen = [each for each in self._offered(before) if each.check in self.subject.checks]
         if self.subject.is_in_service:
             may_die_of_repeats = self.is_early_vllm and "enable-prefix-caching" in self.flags
             chosen = [each for each in chosen if each.name in before or not (each.is_risky or may_die_of_repeats)]
@@ -186,7 +219,9 @@ class Features:
         found = dict(zip(chosen, self.asker.together(self._finding, chosen)))
         for feature, finding in found.items():
             state, was = finding.state, before.get(feature.name)
-            if (state == WRONG and was != WRONG) or (state == NOT_SHOWN and was == RIGHT):
+            if (state == WRONG and was != WRONG) or (
+                state == NOT_SHOWN and was in WERE_RIGHT and not finding.may_be_meant
+            ):
                 found[feature] = self._finding(feature)
         return found
 
@@ -196,7 +231,7 @@ class Features:
         except (Wrong, Broken) as error:
             return Finding(WRONG, str(error), bool(error.details.get("may_be_meant")))
         except (Unsuitable, Declined) as error:
-            is_excused = isinstance(error, Excused) or bool(_TOO_LONG.search(str(error)))
+            is_excused = isinstance(error, (Excused, TooLong))
             return Finding(NOT_SHOWN, str(error), is_excused, bool(error.details.get("is_news")))
         except FleetError as error:
             way_on = "" if self.asker.is_serial else f" {SERIAL}."
@@ -209,18 +244,18 @@ class Features:
     def _begin(self) -> None:
         """Finds out how it chats."""
         for switches_thinking in (True, False):
-            self.switches_thinking, self.no_chat = switches_thinking, ""
+            self.switches_thinking, self.no_chat = switches_thinking, None
             try:
                 self.asker.send({"path": CHAT, "body": self._chat("Hello", 1)})
                 return
             except Declined as error:
-                self.no_chat = str(error)
+                self.no_chat = error
 
     # Requests
 
     def _chat(self, said: object, tokens: int = BRIEF, thinks: bool = False, **more: Any) -> dict[str, Any]:
         if self.no_chat:
-            raise Declined(self.no_chat)
+            raise type(self.no_chat)(str(self.no_chat))
         switch = {"chat_template_kwargs": {"enable_thinking": thinks, "thinking": thinks}}
         given = {"messages": _user(said), "max_tokens": min(tokens, self.longest)}
         return {**given, **(switch if self.switches_thinking else {}), **more}
@@ -267,6 +302,13 @@ class Features:
                 gists[0].clear()
         raise Wrong(f"a stream differs from the plain answer.\n  Plain: {pair[0]}\n  Streamed: {pair[1]}")
 
+    def _firmly(self, shown: Sequence[bool], otherwise: str, answers: Sequence[Reply] = ()) -> bool:
+        """One answer can tip over by a rounding, but two hardly will."""
+        if not any(shown):
+            is_cramped = any(not each.has_ended and each.tokens == self.longest for each in answers)
+            raise (Excused if is_cramped else Unsuitable)(otherwise)
+        return sum(shown) > 1
+
     def _questions(self) -> list[Reply]:
         return self.asker.together(self._ask, [self._chat(question) for question in _QUESTIONS])
 
@@ -288,9 +330,10 @@ class Features:
         return True
 
     def _right_answers(self) -> bool:
-        answers = self._questions()
+        question, answers = next(iter(_QUESTIONS)), self._questions()
+        _refuse_empty(question, answers)
         shown = [reply.has_ended and word in reply.content.lower() for reply, word in zip(answers, _QUESTIONS.values())]
-        return _firmly(shown, f"asked {next(iter(_QUESTIONS))!r}, a client gets {answers[0]}")
+        return self._firmly(shown, f"asked {question!r}, a client gets {answers[0]}", answers)
 
     def _turns(self) -> bool:
         messages = [{"role": "system", "content": "You are a gardener."}, *texts.CHAT]
@@ -307,7 +350,8 @@ class Features:
             raw = self._ask(self._chat(question, skip_special_tokens=False))
             if raw.text.partition(self.model.eos)[2]:
                 raise Wrong(f"asked {question!r}, the model ends with {self.model.eos}, and the answer goes on: {raw}")
-        return _firmly([each.has_ended for each in answers], f"asked {question!r}, a client gets {answers[0]}")
+        shown = [each.has_ended for each in answers]
+        return self._firmly(shown, f"asked {question!r}, a client gets {answers[0]}", answers)
 
     def _forced_end(self) -> bool:
         """The model is made to choose each token that ends an answer."""
@@ -364,18 +408,24 @@ class Features:
 
     def _json_schema(self) -> bool:
         shape = {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}
-        for reply in self._both(self._each_route("Name a city.", BRIEF, response_format=shape)[-1]):
+        questions = ("Name a city.", "Which city is the capital of Italy? Answer in JSON.")
+        first, second = (self._each_route(each, BRIEF, response_format=shape)[-1] for each in questions)
+        answers = self._both(first)
+        for reply in answers:
             if not reply.content.strip():
                 raise Unsuitable(f"asked for JSON, a client gets {reply}")
-            if reply.content.lstrip()[0] == "{" and not reply.has_ended:  # a small model may go on with blanks
-                return False
-            if not replies.fits(replies.parsed(reply.content), _SCHEMA):
+            is_unfinished = (
+                reply.content.lstrip()[0] == "{" and not reply.has_ended
+            )  # a small model goes on with blanks
+            if not (is_unfinished or replies.fits(replies.parsed(reply.content), _SCHEMA)):
                 if self.is_early_vllm:
                     raise Unsuitable("this vLLM takes a json_schema and ignores it", is_news=True)
                 # vLLM enforces a schema from the end of the reasoning, which a model that does not think never writes.
-                kind = Unsuitable if self.flags.get("reasoning-parser") and not reply.reasoning else Wrong
+                kind = Unsuitable if self.flags.get(THINKING_FLAG) and not reply.reasoning else Wrong
                 raise kind(f"asked for JSON with one key, city, a client gets {reply}")
-        return True
+        answers = [answers[-1], self._ask(second)]
+        shown = [replies.fits(replies.parsed(each.content), _SCHEMA) for each in answers]
+        return self._firmly(shown, f"asked for JSON with one key, city, a client gets {answers[0]}", answers)
 
     # Tools and reasoning
 
@@ -384,14 +434,11 @@ class Features:
 
     def _calls(self, thinks: bool) -> bool:
         bodies = [self._with_tools(question, THOUGHT if thinks else CALL, thinks) for question in _WEATHER]
-        try:
+        with _owed("a client offers a tool"):
             answers = self.asker.together(self._ask, bodies)
             if answers[0].calls:
                 answers[0] = self._both(bodies[0])[-1]
-        except Declined as error:
-            if isinstance(error, Broken) or _TOO_LONG.search(str(error)):
-                raise
-            raise Wrong(f"its flags offer tools, and {error}") from error
+        _refuse_empty(_WEATHER[0], answers)
         for reply in answers:
             if reply.calls and reply.endings == ["stop"]:
                 raise Wrong(f"a call must end with the finish_reason tool_calls, and a client gets {reply}")
@@ -399,7 +446,7 @@ class Features:
         if all(as_text) and not any(each.calls for each in answers):
             raise Wrong(f"the model calls a tool, and a client gets that as text: {answers[0]}")
         shown = [replies.calls_fit(each, _TOOLS) for each in answers]
-        return _firmly(shown, f"asked {_WEATHER[0]!r}, it answers {answers[0]}")
+        return self._firmly(shown, f"asked {_WEATHER[0]!r}, it answers {answers[0]}", answers)
 
     def _chosen_calls(self) -> bool:
         return self._calls(thinks=False)
@@ -418,8 +465,9 @@ class Features:
         strict = [{"type": "function", "function": {**_TOOL, "strict": True}}]
         first, second = (self._with_tools(each, tool_choice=named, tools=strict) for each in _WEATHER)
         answers = [self._both(first)[-1], self._ask(second)]
+        _refuse_empty(_WEATHER[0], answers)
         shown = [replies.calls_fit(each, _TOOLS) for each in answers]
-        return _firmly(shown, f"told to call {_TOOL['name']}, it answers {answers[0]}")
+        return self._firmly(shown, f"told to call {_TOOL['name']}, it answers {answers[0]}", answers)
 
     def _dictated_call(self) -> bool:
         """The model is made to write a call. This parser goes by text alone, so any model will do."""
@@ -436,31 +484,48 @@ class Features:
         return True
 
     def _tool_result(self) -> bool:
-        function = {"name": _TOOL["name"], "arguments": '{"city": "Paris"}'}
+        """A longer result, or a longer call, must make a longer prompt."""
+        with _owed("a client sends a tool's result"):
+            variants = [("Paris", "Sunny."), ("Paris", "Sunny, and 21 degrees."), ("Paris, on the Seine", "Sunny.")]
+            short, result, call = self.asker.together(lambda each: self._tokens_with_result(*each), variants)
+        if short and result == short:
+            raise Wrong(f"the model never sees a tool's result: whatever that says, the prompt has {short} tokens")
+        if call == short:
+            raise Unsuitable(f"the model does not see its earlier call: the prompt has {short} tokens with any")
+        return True
+
+    def _tokens_with_result(self, city: str, result: str) -> int | None:
+        function = {"name": _TOOL["name"], "arguments": json.dumps({"city": city})}
         call = {"id": "call12345", "type": "function", "function": function}
         messages = [
             *_user(_WEATHER[0]),
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": call["id"], "content": "Sunny, and 21 degrees."},
+            {"role": "tool", "tool_call_id": call["id"], "content": result},
         ]
-        self._ask(self._with_tools("", 2, messages=messages))
+        return self._ask(self._with_tools("", 1, messages=messages)).prompt_tokens
+
+    def _answers_by_default(self) -> bool:
+        """As a client asks that knows nothing of thinking."""
+        bodies = [{**self._chat(question), "chat_template_kwargs": None} for question in _QUESTIONS]
+        _refuse_empty(next(iter(_QUESTIONS)), self.asker.together(self._ask, bodies))
         return True
 
     def _reasoning(self) -> bool:
         first, second = (self._chat(question, THOUGHT, thinks=True) for question in list(_QUESTIONS)[:2])
         answers = [*self._both(first)[-1:], self._ask(second)]
+        leaves_it_in = "append" in str(self.flags.get(THINKING_FLAG))
         for reply in answers:
-            if _THINKING.search(reply.content) and reply.has_ended and "append" not in self.flags["reasoning-parser"]:
+            if _THINKING.search(reply.content) and reply.has_ended and not leaves_it_in:
                 raise Wrong(f"the model's thinking is left in the answer: {reply}")
         shown = [bool(each.reasoning.strip() and each.content.strip()) for each in answers]
-        return _firmly(shown, f"it does not both think and answer: {answers[0]}")
+        return self._firmly(shown, f"it does not both think and answer: {answers[0]}", answers)
 
     def _forced_end_of_thought(self) -> bool:
         """For a model that does not think by itself."""
         token = self._token("</think>")
         if token is None:
             raise Unsuitable("it has no token </think>")
-        parser = self.flags["reasoning-parser"]
+        parser = self.flags[THINKING_FLAG]
         takes_it_alone = parser == "deepseek_r1" or (parser == "qwen3" and self._has_todays_parsers)
         body = self._chat("Hello", 1, thinks=True, logit_bias={str(token): FORCED})
         for reply in self._pair(body):
@@ -509,17 +574,14 @@ class Features:
             raise Unsuitable(str(error)) from error
         return self._heard(reply.content)
 
-    @staticmethod
-    def _heard(text: str) -> bool:
+    def _heard(self, text: str) -> bool:
         words = re.findall(r"\w{4,}", SPOKEN.lower())
-        return _firmly([word in text.lower() for word in words], f"for {SPOKEN!r} it writes {text[:200]!r}")
+        return self._firmly([word in text.lower() for word in words], f"for {SPOKEN!r} it writes {text[:200]!r}")
 
     def _transcripts(self) -> bool:
         request = {**tasks.SMALLEST[Task.TRANSCRIBE], "sound": self.subject.speech}
-        try:
+        with _owed("a client sends speech"):
             plain = self.asker.send(request)["body"]
-        except Declined as error:
-            raise Wrong(f"it is sent speech, and {error}") from error
         text = plain.get("text") if isinstance(plain, dict) else None
         if not isinstance(text, str) or _SPACE_MARKS.search(text):
             raise Wrong(f"for {SPOKEN!r} a client gets {str(plain)[:200]}")
@@ -530,10 +592,8 @@ class Features:
         return self._heard(text)
 
     def _adapter(self, name: str) -> bool:
-        try:
+        with _owed("a client asks for it"):
             reply = self._both({"model": name, "prompt": texts.SHORT[0], "max_tokens": BRIEF // 3})[0]
-        except Declined as error:
-            raise Wrong(f"the server lists it, and {error}") from error
         prompts = [window.prompt for window in texts.FOR_ADAPTERS]
         base, own = self.asker.complete(prompts, 1), self.asker.complete(prompts, 1, model=name)
         self.adapters[name] = dict(zip(prompts, own))

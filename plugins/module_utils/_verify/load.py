@@ -7,7 +7,6 @@ import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable, Iterable, List, Mapping, Optional
@@ -25,6 +24,7 @@ from .speed import STREAM, Timing, timing
 
 MOST_AT_ONCE, USUAL_AT_ONCE = 256, 4
 SHOWN = 5
+_BAD_REQUESTS = (400, 404, 413, 422)
 # Of a request to a server in service. The last two can kill it.
 _LEFT_OUT = (
     "n",
@@ -52,8 +52,11 @@ class Load:
 
 
 class Trial:
-    def __init__(self, client: Client, load: Load, flags: Mapping[str, Any], card: Mapping[str, Any]) -> None:
-        self.client, self.load, self.card = client, load, card
+    def __init__(
+        self, client: Client, load: Load, flags: Mapping[str, Any], card: Mapping[str, Any], old: Mapping[str, Outcome]
+    ) -> None:
+        """`old` has the last good release's outcomes."""
+        self.client, self.load, self.card, self.old = client, load, card, old
         configured = str(flags.get("max-num-seqs"))
         usual = min(int(configured), MOST_AT_ONCE) if configured.isdecimal() else USUAL_AT_ONCE
         self.at_once = load.concurrency or usual
@@ -76,7 +79,7 @@ class Trial:
                 if not wait(sent, timeout=1).not_done:
                     break
         done = [each for each in (future.result() for future in sent) if each]
-        if self.problems:
+        if self.problems or not done:
             self.problems = [*self.problems[:SHOWN], f"{len(done)} of {self.count} requests were answered."]
             return {}
         self.client.send(tasks.SMALLEST[task], 120)  # an engine that died of the last answer shows it only now
@@ -95,7 +98,8 @@ class Trial:
         }
         return {name: round(value, 5) for name, value in figures.items() if value is not None}
 
-    def paired_with(self, old: Mapping[str, Outcome]) -> list[Pair]:
+    def pairs(self) -> list[Pair]:
+        old = {key: each for key, each in self.old.items() if not each.refusal}
         lines = {_key(line): line for line in self.load.lines if _key(line) in old and _key(line) in self.outcomes}
         return [
             Pair(
@@ -172,6 +176,8 @@ class Trial:
         name, request = make(number)
         try:
             answer = self.client.send(request, self._left())
+            if self._is_refused_as_before(number, answer["status"]):
+                return None
             fault = _fault(answer)
         except NoAnswer as error:
             fault = str(error)
@@ -185,6 +191,14 @@ class Trial:
         for line in self.load.lines[number : number + 1]:
             self.outcomes[_key(line)] = outcomes.of(line.body, answer)
         return timing(answer), time.monotonic()
+
+    def _is_refused_as_before(self, number: int, status: int) -> bool:
+        """Recorded traffic has requests that no release takes."""
+        key = _key(self.load.lines[number % len(self.load.lines)]) if self.load.lines else ""
+        if self.old.get(key) != Outcome(refusal=status):
+            return False
+        self.outcomes[key] = self.old[key]
+        return True
 
 
 def _key(line: Line) -> str:
@@ -213,8 +227,12 @@ def unknown(lines: Iterable[Line], known: Mapping[str, Outcome]) -> list[Line]:
 def ask_gently(asker: Asker, lines: Iterable[Line], known: dict[str, Outcome]) -> None:
     """Fills `known` as the answers come."""
     for line in lines:
-        with suppress(Declined):
+        try:
             answer = asker.send(_request(line, asker.client.model))
+        except Declined as error:
+            if error.details["status"] in _BAD_REQUESTS:
+                known[_key(line)] = Outcome(refusal=error.details["status"])
+        else:
             if not _fault(answer):
                 known[_key(line)] = outcomes.of(line.body, answer)
 

@@ -22,6 +22,7 @@ class Outcome:
     fits: bool = False  # its calls fit their schemas, or its answer fits the request's
     prompt_tokens: Optional[int] = None
     tokens: Optional[int] = None
+    refusal: Optional[int] = None  # its status, if the request itself was at fault
 
 
 class Pair(NamedTuple):

@@ -52,8 +52,8 @@ def _scores(asker: Asker, task: Task) -> Vectors:
 
 
 def distance(one: Vectors, other: Vectors) -> tuple[float, str]:
-    """The mean, and the text that differs most. For two vectors of length 1 it is 1 less their cosine."""
-    sizes = {text: _apart(*(_scaled(text, each[text]) for each in (one, other))) for text in one if text in other}
+    """The mean, and the text that differs most. For two vectors of one length it is 1 less their cosine."""
+    sizes = {text: _apart(text, one[text], other[text]) for text in one if text in other}
     return sum(sizes.values()) / len(sizes), max(sizes, key=sizes.__getitem__)
 
 
@@ -63,10 +63,13 @@ def _scaled(text: str, vector: list[float]) -> list[float]:
     return [math.log(max(each, 1e-6)) for each in vector] if are_odds else vector
 
 
-def _apart(one: list[float], other: list[float]) -> float:
+def _apart(text: str, one: list[float], other: list[float]) -> float:
+    """What is kept of a wide vector is short, and counts as much as the whole. Scores near 0 are mostly roundings."""
     if len(one) != len(other):
         return 1
-    return math.dist(one, other) ** 2 / (2 * max(math.hypot(*one), math.hypot(*other), 1) ** 2)
+    one, other = _scaled(text, one), _scaled(text, other)
+    length = max(math.hypot(*one), math.hypot(*other), 1 if text == SCORES else 1e-9)
+    return (math.dist(one, other) / length) ** 2 / 2
 
 
 def matched(found: Mapping[str, list[float]], task: Task) -> int | None:

@@ -11,7 +11,7 @@ from ...module_utils._base import digests
 from ...module_utils._base.errors import FleetError
 from ...module_utils._store import codec
 from ...module_utils._verify import agreement, reference
-from ...module_utils._verify.agreement import Agreement, Difference
+from ...module_utils._verify.agreement import LONG, Agreement, Difference
 from ...module_utils._verify.baseline import CHAT, FIXED, VECTORS, Answers, Baseline
 from ...module_utils._verify.reference import Reference
 from .._inputs import text
@@ -52,8 +52,7 @@ def _parsed(content: str, path: str) -> Reference:
 def _compared(other: Baseline, own: Baseline, limit: float | None) -> list[Difference]:
     """By the coarser one's limit."""
     limit = limit or max(other.numerics.limit(other.noise), own.numerics.limit(0))
-    has_own_template = own.numerics.prompts_otherwise(other.numerics)
-    return [each for each in agreement.differences(other, own, limit) if not (each.probe == CHAT and has_own_template)]
+    return list(agreement.differences(other, own, limit))
 
 
 def against_file(trusted: Reference, own: Baseline, found: Agreement, limit: float | None) -> Iterator[str]:
@@ -63,13 +62,17 @@ def against_file(trusted: Reference, own: Baseline, found: Agreement, limit: flo
     if not any(each.probe in (FIXED, VECTORS) for each in differences):
         yield f"The server gives none of the numbers that {FILE} holds, so it cannot be compared. {AGAIN}"
     elif wrong:
+        of_chat = ", from a node or with --no-chat" * (wrong[0].probe == CHAT)
         yield (
             f"The probe '{wrong[0].probe}' failed: the answers differ from those in {FILE} by {wrong[0]}.\n"
             f"{wrong[0].where((f'{trusted.source}, in the file,', 'this one'))}\n"
-            "If they are meant to change, record the file again."
+            f"If they are meant to change, record the file again{of_chat}."
         )
     else:
         found.matches.append(FILE)
+        held = {CHAT: trusted.answers.chat, LONG: own.long and trusted.answers.long}  # none is asked in service
+        missed = [name for name, each in held.items() if each and name not in (it.probe for it in differences)]
+        found.notes += [f"Not compared with {FILE}: {name}" for name in missed]
 
 
 @dataclass(frozen=True)

@@ -153,6 +153,107 @@ def test_a_model_with_a_sense_must_go_on_taking_it_unless_a_flag_turns_it_off(tr
     assert tried(old=old, spoil=refuse, **{"limit-mm-per-prompt": {sense: 0}}).found.problems == []
 
 
+def test_a_feature_cannot_fade_away_over_two_releases(tried):
+    def in_words(*cities):
+        def spoil(request, answer):
+            body, messages = bodies(request, answer)
+            if body.get("tool_choice") == "auto" and any(f"in {city}?" in str(body) for city in cities):
+                for message in messages:
+                    message.clear()
+                    message["content"] = "It is sunny."
+            return answer
+
+        return spoil
+
+    partly = tried(old=tried(), spoil=in_words("Rome"))
+    still = tried(old=partly, spoil=in_words("Rome"))
+    assert partly.found.problems == still.found.problems == []
+    (lost,) = tried(old=still, spoil=in_words("Rome", "Paris")).found.problems
+    assert "own choice, which an earlier release got right: asked 'What is the weather in Paris?" in lost
+    never_firm = tried(spoil=in_words("Rome"))
+    assert tried(old=never_firm, spoil=in_words("Rome", "Paris")).found.problems == []
+
+
+def refusing(part):
+    return lambda request, answer: {**answer, "status": 400, "body": "no"} if part in json.dumps(request) else answer
+
+
+def test_what_a_flag_has_offered_is_not_lost_with_that_flag_unseen(tried):
+    gone = {"enable-auto-tool-choice": None, "spoil": refusing("tool_choice")}
+    lost = tried(old=tried(), **gone).found.problems[0]
+    assert "vllm_args no longer has enable_auto_tool_choice, so a client offers a tool, and /v1/chat" in lost
+    assert lost.endswith("vllm_expect_change=true.") and tried(**gone).found.problems == []
+
+
+def test_an_adapter_that_the_flags_name_must_be_served_until_they_drop_it(tried):
+    lora = {"enable-lora": True, "lora-modules": ["tuned=/tuned"]}
+    old, missing = tried("thinks", **lora), refusing('"tuned"')
+    assert "the adapter tuned" in old.found.works
+    assert "on the adapter tuned: a client asks for it" in tried("thinks", spoil=missing, **lora).found.problems[0]
+    assert "no longer has enable_lora" in tried("thinks", old, missing).found.problems[0]
+    assert tried("thinks", old, missing, **{"enable-lora": True}).found.problems == []
+
+
+def test_a_tools_result_must_be_taken_and_reach_the_model(tried):
+    def dropped(request, answer):
+        if "tool_call_id" in json.dumps(request):
+            answer["body"]["usage"]["prompt_tokens"] = 40
+        return answer
+
+    assert "the model never sees a tool's result" in tried(spoil=dropped).found.problems[0]
+    assert "a client sends a tool's result, and" in tried(spoil=refusing("tool_call_id")).found.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("part", "left", "said"),
+    [
+        ("capital of", {"reasoning": "Paris."}, "A model that does not think needs no reasoning_parser"),
+        ("tool_choice", {}, "the model writes 8 tokens, and a client gets '' (finish_reason: stop)"),
+    ],
+)
+def test_a_parser_that_swallows_every_answer_fails_a_first_deploy(tried, part, left, said):
+    def swallow(request, answer):
+        body, messages = bodies(request, answer)
+        if part in json.dumps(body) and body.get("max_tokens", 0) > 20 and not body.get("stream") and messages:
+            answer["body"]["choices"][0].update(message=left, finish_reason="stop")
+            answer["body"]["usage"]["completion_tokens"] = 8
+        return answer
+
+    assert said in "\n".join(tried(spoil=swallow).found.problems)
+
+
+def test_a_detail_that_could_not_be_shown_is_named(tried):
+    assert "chats that end" in tried("rambles").found.not_shown
+
+
+@pytest.mark.slow
+def test_a_slow_thought_gets_the_time_that_its_tokens_take(node):
+    flags = {"reasoning_parser": "qwen3", "max_model_len": 512}
+    deployed = node.deploy(
+        node.pack("rambles slow=0.012"), vllm_args=flags, vllm_checks=["thinking"], vllm_request_timeout=2.5
+    )
+    assert deployed["result"] == "deployed" and deployed["agreement"]["seconds"]["what clients see"] > 2 * 2.5
+
+
+@pytest.mark.slow
+def test_a_tiny_context_fails_no_default_check_at_first_or_later(node):
+    for length in (128, 2048, 32):
+        flags = {"max_model_len": length, "enable_auto_tool_choice": True}
+        deployed = node.deploy(node.pack("thinks keeps_its_length"), vllm_args=flags)
+        assert deployed["result"] == "deployed" and ("maximum context" in deployed["summary"]) == (length < 2048)
+
+
+@pytest.mark.slow
+def test_a_recorded_request_that_the_last_good_release_refused_too_fails_no_load(node, tmp_path):
+    file, pack = tmp_path / "requests.jsonl", node.pack("keeps_its_length")
+    file.write_text("\n".join(json.dumps({"prompt": "word " * count, "max_tokens": 4}) for count in (2, 700, 5000)))
+    node.deploy(pack)
+    load = {"file": str(file)}
+    assert node.deploy(pack, vllm_load=load, vllm_args={"max_model_len": 1000})["result"] == "deployed"
+    with pytest.raises(FleetError, match=r"Line 2 of \S+ failed: status 400"):
+        node.deploy(pack, vllm_load=load, vllm_args={"max_model_len": 600})
+
+
 @pytest.mark.slow
 def test_a_wrong_release_reverts_with_the_way_on_and_each_step_is_told(node, monkeypatch):
     monkeypatch.setattr(examination, "SIGN_OF_PROGRESS", 0)

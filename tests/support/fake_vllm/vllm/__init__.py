@@ -17,6 +17,7 @@ pack's file). `name=value` gives it a number.
     open_route         lists a route that needs no key   log_text        logs $FAKE_LOG
     no_guard           knows only its first key          log_requests    logs a hash of each path and body
     ignores_stop       and its kin: ignores_schema, loses_calls, miscounts, rambles, stream_loses_spaces
+    keeps_its_length   refuses a request that has more words than --max-model-len
     second_port        also listens on another port of its host
     fill_disk          fills the disk of its working folder
     uncounted          /metrics does not show requests, as during a first prefill

@@ -9,10 +9,18 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify import baseline, numerics, sampler, samples, texts
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify import (
+    baseline,
+    numerics,
+    reference,
+    sampler,
+    samples,
+    texts,
+)
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.agreement import Probes, Wanted
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.asking import Asker
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.features import Subject
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._judge import references
 
 from tests.support.fleet import FAKE_VLLM
 
@@ -149,6 +157,24 @@ def test_only_the_flag_excuses_a_chat_that_differs(probe):
     old = probe()
     assert probe(old, bad_template=1).failed == ["a chat"]
     assert probe(old, replace(FLOAT32, template="new.jinja"), bad_template=1).failed == []
+
+
+def test_a_reference_holds_another_template_to_its_chat_and_names_what_it_could_not_compare(probe):
+    trusted = reference.of("a node", reference.Fingerprint(), probe().own)
+    other = probe(known=replace(FLOAT32, template="new.jinja"), bad_template=1)
+    assert "The probe 'a chat' failed" in next(references.against_file(trusted, other.own, other.found, None))
+    same = probe()
+    shorter = replace(same.own, long={"of fewer lines": next(iter(same.own.long.values()))})
+    assert not list(references.against_file(trusted, shorter, same.found, None))
+    assert same.found.notes == ["Not compared with vllm_reference: a long prompt"]
+
+
+def test_a_request_that_is_too_long_is_excused_only_by_a_context_that_was_or_is_kept_short(probe):
+    def spoil(body, answer):
+        return "Ledger" in json.dumps(body) and {"status": 400, "body": "This model's maximum context length is 9."}
+
+    assert probe(spoil=spoil).failed == []
+    assert probe(probe(), spoil=spoil, flags={"max-model-len": 800}).failed == ["a long context"]
 
 
 def test_a_server_is_asked_for_no_more_log_probabilities_than_it_allows(probe):

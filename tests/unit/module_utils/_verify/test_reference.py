@@ -42,6 +42,8 @@ def test_a_model_is_known_however_its_files_are_split(tmp_path, other, said):
 def test_vectors_differ_by_their_cosine_and_length_and_scores_also_near_certainty():
     assert pooled.distance({"a": [1, 0]}, {"a": [math.cos(0.1), math.sin(0.1)]})[0] == pytest.approx(1 - math.cos(0.1))
     assert pooled.distance({"a": [1, 0]}, {"a": [2, 0]})[0] > 0.1
+    of_wide_ones = ({"a": [math.cos(angle) / 4, math.sin(angle) / 4]} for angle in (0, 0.1))
+    assert pooled.distance(*of_wide_ones)[0] == pytest.approx(1 - math.cos(0.1))
     assert pooled.distance({"a": [1, 0]}, {"a": [1, 0, 0]})[0] == 1
     assert pooled.distance({pooled.SCORES: [0.9999, 0.0001]}, {pooled.SCORES: [0.999, 0.001]})[0] > 0.01
 

@@ -41,6 +41,12 @@ def as_tokens(prompt):
     return isinstance(prompt, list) and isinstance(prompt[0], int)
 
 
+def length(request):
+    given = request.get("prompt") or str(request["messages"])
+    prompts = given if isinstance(given, list) else [given]
+    return max(len(str(each).split()) for each in prompts) + request.get("max_tokens", 16)
+
+
 def shaped(request, pieces):
     """The pieces of an answer, and why it ends."""
     if request.get("tools") and "loses_calls" not in FAULTS:
@@ -151,6 +157,9 @@ class Handler(BaseHTTPRequestHandler):
             threading.Event().wait(600)
         if "fallback" in FAULTS:
             print("ERROR Error in calling custom op topk_softmax")
+        if "keeps_its_length" in FAULTS and length(request) > (args.max_model_len or 2048):
+            self.reply(400, {"error": f"This model's maximum context length is {args.max_model_len} tokens."})
+            return
         if "no_chat" in FAULTS and "messages" in request:
             self.reply(400, {"error": "the template cannot be used"})
             return
@@ -240,6 +249,7 @@ if __name__ == "__main__":
         "--dtype",
         "--device",
         "--kv-cache-dtype",
+        "--reasoning-parser",
     ):
         parser.add_argument(flag)
     for flag in ("--port", "--max-model-len", "--max-num-seqs", "--tensor-parallel-size"):
