@@ -79,7 +79,7 @@ def test_a_server_that_only_transcribes_is_deployed(node, tmp_path):
 @pytest.mark.parametrize(("sense", "length"), [("images", 128), ("audio", 256)])
 def test_a_chat_takes_images_or_audio_even_in_a_tiny_context_and_must_go_on_to(node, tmp_path, sense, length):
     script, model, switch = CHECKOUT / "tests/support/seeded_senses.py", tmp_path / "seeded", tmp_path / "alteration"
-    subprocess.run([node.python, script, sense, MODEL, model], check=True)
+    subprocess.run([node.python, "-I", script, sense, MODEL, model], check=True)
     if sense == "audio":
         add_sound(node, tmp_path)
     switch.write_text("")

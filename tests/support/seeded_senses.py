@@ -1,4 +1,4 @@
-"""Writes a tiny model with seeded weights that sees or hears: `python seeded_senses.py SENSE TOKENIZER FOLDER`."""
+"""Writes a tiny model with seeded weights that sees or hears: `python -I seeded_senses.py SENSE TOKENIZER FOLDER`."""
 
 import sys
 
