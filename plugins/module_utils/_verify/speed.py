@@ -123,7 +123,8 @@ class Pace:
         self.problems: list[str] = []
 
     def measure(self, least_rate: float | None, max_slowdown: float | None) -> dict[str, float] | None:
-        is_compared = bool(self.before) and checks.is_on_trial(self.slot, self.release)
+        is_start = self.slot.service.stop is not None  # a driver may have changed meanwhile
+        is_compared = bool(self.before) and (is_start or checks.is_on_trial(self.slot, self.release))
         is_held = is_compared and max_slowdown is None and self._has_same_model_and_flags()
         longest = FAR * seconds(self.before) if is_held else math.inf
         began, waited = time.monotonic(), self._waits() if is_held else {}
