@@ -20,7 +20,7 @@ from tests.support.fleet import free_port, is_alive, wait_for
 def demo(tmp_path_factory):
     demo = Demo(tmp_path_factory.mktemp("demo"), free_port())
     assert demo.play("deploy", vllm_label="right")["summary"].endswith(
-        "It repeats its own answers, and had no others to be compared with"
+        "It answers alike when asked again, and had no earlier release or reference to match"
     )
     yield demo
     demo.play("remove")

@@ -54,14 +54,14 @@ def test_the_numbers_of_a_server_that_pools_are_kept_and_compared(node, name, fl
     node.started(downloaded(node, name), max_model_len=256, **flags)
     found = node.play("verify")["agreement"]
     print(name, flags, found)
-    assert found["matches"] == ["its deploy"] and "fixed texts" in found["sizes"]
+    assert found["matches"] == ["this release when it was deployed"] and "fixed texts" in found["sizes"]
 
 
 def test_a_classifier_is_compared_by_its_scores(node, tmp_path):
     subprocess.run([node.python, "-c", TWO_CLASSES, downloaded(node, RERANKER), tmp_path / "classifier"], check=True)
     node.started(tmp_path / "classifier", max_model_len=256)
     assert node.post("/classify", {"input": "Hello"})[1]["data"][0]["num_classes"] == 2
-    assert node.play("verify")["agreement"]["matches"] == ["its deploy"]
+    assert node.play("verify")["agreement"]["matches"] == ["this release when it was deployed"]
 
 
 def add_sound(node, tmp_path):

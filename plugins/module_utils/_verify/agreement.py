@@ -58,7 +58,7 @@ class Agreement:
         if self.matches:
             said.append(f"Its answers match those of {' and of '.join(self.matches)}")
         elif self.sizes and FIXED not in self.sizes and VECTORS not in self.sizes:
-            said.append("It repeats its own answers, and had no others to be compared with")
+            said.append("It answers alike when asked again, and had no earlier release or reference to match")
         return said + self.notes
 
 
@@ -351,7 +351,7 @@ class Probes:
         if differing:
             self.found.notes.append(f"The answers differ by {', '.join(differing)} ({excuse or 'new chat template'})")
         elif found and not any(each.is_too_large for each in found):
-            self.found.matches.append("its deploy" if self.is_gentle else self.against)
+            self.found.matches.append("this release when it was deployed" if self.is_gentle else self.against)
 
     def _damage(self, old: Baseline, own: Baseline) -> str | None:
         """New weights may answer otherwise, but not much worse."""

@@ -16,7 +16,9 @@ def baselines(fleet):
 
 def test_a_release_that_answers_otherwise_reverts_unless_that_is_expected(fleet):
     first = fleet.deploy(1, "thinks")
-    assert first.summary("node1").endswith("It repeats its own answers, and had no others to be compared with")
+    assert first.summary("node1").endswith(
+        "It answers alike when asked again, and had no earlier release or reference to match"
+    )
 
     run = fleet.deploy(2, "thinks drift=0.2")
     failure = run.data["nodes"]["node1"]["failure"]
@@ -77,5 +79,5 @@ def test_a_server_without_log_probabilities_deploys_and_the_summary_says_so(flee
 def test_a_server_in_service_is_compared_with_its_own_baseline(node):
     node.deploy(node.pack("thinks"))
     found = node.play("verify")
-    assert "Its answers match those of its deploy" in found["summary"]
+    assert "Its answers match those of this release when it was deployed" in found["summary"]
     assert set(found["agreement"]["sizes"]) == {"the same request twice", "fixed prompts", "a chat"}

@@ -71,7 +71,8 @@ def test_a_server_that_dies_of_two_prefills_is_told_the_way_on_and_survives_in_s
     fleet.deploy(1, "thinks one_prefill", vllm_agreement=False)
     pid = fleet.node.debug()["pid"]
     assert (
-        "It repeats its own answers, and had no others to be compared with" in fleet.play("verify").summary("node1")
+        "It answers alike when asked again, and had no earlier release or reference to match"
+        in fleet.play("verify").summary("node1")
         and fleet.node.debug()["pid"] == pid
     )
 

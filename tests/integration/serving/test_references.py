@@ -30,7 +30,9 @@ def test_a_new_node_is_compared_with_those_that_serve_and_verify_names_the_odd_o
     assert four.deploy(1, "thinks", limit=["node4"], vllm_expect_change=True).results == {"node4": "deployed"}
     run = four.play("verify")
     assert run.failed == ["node4"] and "node4 computes wrongly" in run.data["nodes"]["node4"]["failure"]
-    assert run.summary("node1").endswith("Its answers match those of its deploy and of node2 and node3")
+    assert run.summary("node1").endswith(
+        "Its answers match those of this release when it was deployed and of node2 and node3"
+    )
     assert "Add -l NODE" in four.play("record", vllm_reference="unwritten.json").summary("node1")
 
 
