@@ -29,6 +29,7 @@ from ansible.plugins.callback.default import CallbackModule as Default
 from ..plugin_utils._actions.action import SEE_RESULT
 
 PLUMBING = ("include_tasks", "set_stats", "validate_argument_spec", "rollout", "model")
+NOTES_FAILURE = {"name": "fleetops.vllm.vllm_server", "tasks_from": "failed"}  # how our playbooks include that
 HEADED = ("begin", "switch", "list")  # the steps that print lines of progress
 HEADED_FOR_ENDS = ("begin", "stop_head")
 
@@ -42,7 +43,8 @@ class CallbackModule(Default):
     def _is_plumbing(self, task: Any) -> bool:
         role = task._role.get_name() if task._role else ""
         is_ours = role.startswith("fleetops.vllm.") or task.action == "fleetops.vllm.rollout"
-        return is_ours and task.action.rpartition(".")[2] in PLUMBING and not self._display.verbosity
+        is_plumbing = (is_ours and task.action.rpartition(".")[2] in PLUMBING) or task.args == NOTES_FAILURE
+        return is_plumbing and not self._display.verbosity
 
     def v2_playbook_on_task_start(self, task: Any, is_conditional: bool) -> None:
         if not self._is_plumbing(task):

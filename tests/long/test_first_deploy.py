@@ -48,7 +48,7 @@ def test_deploy_change_fail_freeze_and_roll_back(demo, tmp_path):
 
     os.kill(pid(), signal.SIGSTOP)
     assert "The server is frozen" in play("status", status=2)
-    assert "(not answering)" in play("deploy", *change)
+    assert "not answering)" in play("deploy", *change)
     assert re.search(r"second .* current\n.* possible", play("status"))
 
     assert f"restored  release {first}" in play("rollback")
