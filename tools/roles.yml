@@ -33,10 +33,10 @@ vllm_probe:
     vllm_command:
       description: >-
         The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
-        It may be a C(docker run) line. It is parsed, and never given to a shell.
+        It may be a C(docker run) line. No shell runs it.
       type: raw
     vllm_state_dir:
-      description: The folder on the node for the store, the releases and the journal. It must be the server's own.
+      description: The folder on the node for the server's releases, logs and history.
       type: str
       default: /var/lib/vllm-fleet
     vllm_preflight:
@@ -46,14 +46,13 @@ vllm_probe:
 
 vllm_patch:
   short_description: Apply packs to a node's vLLM, all or nothing
-  description: Commits the packs' steps with M(fleetops.vllm.patch). It builds nothing and restarts nothing.
+  description: It builds nothing and restarts nothing.
   also: [vllm_probe, vllm_kernels, vllm_model]
   options:
     vllm_packs:
       description: >-
         The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name) or C(path),
-        and C(payload). An empty list stands for the vendor's files. So does leaving it out of a deploy, unless the
-        node's release has packs.
+        and C(payload). To take all packs off a node, give an empty list.
       type: list
     vllm_payload_ref:
       description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads.
@@ -116,13 +115,13 @@ vllm_kernels:
 vllm_server:
   short_description: Leave a node serving a verified release, or as it was
   description: >-
-    The whole way through, with the other roles and their variables. It is the rollout of the deploy playbook, with
-    its canaries and batches. In a play with C(serial), the budget, C(vllm_min_available) and
-    C(vllm_on_failure) see only that batch.
+    It does what the deploy playbook does, and reads the other roles' variables too. For the batch size, the budget,
+    C(vllm_min_available) and C(vllm_on_failure), the first host's value counts. In a play with C(serial), they see
+    only that batch.
   also: [vllm_probe, vllm_patch, vllm_kernels, vllm_health]
   options:
     vllm_model:
-      description: The model's folder on the node, or its name on a hub. Only an image can do without.
+      description: The model's folder on the node, or its name on a hub. It may be left out for an image.
       type: str
     vllm_model_source:
       description: >-
@@ -130,7 +129,7 @@ vllm_server:
         C({host: NAME, path: PATH}). Each takes C(include) and C(exclude), which are lists of patterns of files.
       type: dict
     vllm_model_bandwidth:
-      description: The most MiB a second that the hub or source host, the controller and each node send of it. 0 is no limit.
+      description: The most MiB a second at which each sender sends the model. 0 is no limit.
       type: float
       min: 0
       default: 0
@@ -181,7 +180,7 @@ vllm_server:
       description: The inventory host that runs this server's router. Rollouts then take the server out and put it back.
       type: str
     vllm_api_key:
-      description: The key that clients must send, or a list of keys. A change causes a rolling restart.
+      description: The key that clients must send, or a list of keys. A change restarts nothing.
       type: raw
       secret: true
     vllm_secret_env:
@@ -224,7 +223,7 @@ vllm_server:
     vllm_load:
       description: >-
         The load that a new release must survive. True sends prompts near C(max_model_len). A mapping sets
-        C(prompt_tokens), C(max_tokens), C(concurrency), C(requests) and C(timeout), or a C(file) of your own requests.
+        C(prompt_tokens), C(max_tokens), C(concurrency), C(requests), C(timeout) or a C(file) of requests.
       type: raw
       default: false
     vllm_drain_timeout:
@@ -250,33 +249,33 @@ vllm_server:
       description: This deploy's name across the fleet. The default is the time in UTC.
       type: str
     vllm_reason:
-      description: Why this run is made, for the history. The status of a stopped server shows it too.
+      description: Why this run is made, for the history and the status.
       type: str
     vllm_start_stopped:
-      description: Let this deploy start the servers that the stop playbook keeps down, on its own release.
+      description: Deploy to stopped servers too, and start them.
       type: bool
       default: false
     vllm_batch_size:
-      description: How many nodes restart at once after the canaries, or a percentage. The first host's value counts.
+      description: How many nodes restart at once after the canaries, or a percentage.
       type: share
       min: 1
       default: 1
     vllm_failure_budget:
-      description: How many nodes may fail before the rollout halts, or a percentage. The first host's value counts.
+      description: How many nodes may fail before the rollout halts, or a percentage.
       type: share
       min: 0
       default: 0
     vllm_on_failure:
       description: >-
         Once the budget is spent, C(halt) leaves the nodes that took the deploy as they are, and C(undo) takes it back
-        on them too. The first host's value counts.
+        on them too.
       type: str
       choices: [halt, undo]
       default: halt
     vllm_min_available:
       description: >-
         How many of the run's nodes must keep serving, or a percentage, which is rounded up. Batches shrink to fit, and
-        a step that cannot is refused. The first host's value counts.
+        a step that cannot is refused.
       type: share
       min: 0
       default: 0
@@ -321,7 +320,7 @@ vllm_server:
       description: The label or id of the release to export. The default is the node's last good one.
       type: str
     vllm_export_image:
-      description: The base image in the exported Dockerfile, unless that of C(vllm_runtime). Without one, a build needs C(BASE).
+      description: The exported Dockerfile's base image. The default is that of C(vllm_runtime), or the build argument C(BASE).
       type: str
     vllm_upgrade_to:
       description: >-
@@ -355,7 +354,7 @@ vllm_server:
       type: str
       default: comparisons
     vllm_legacy_stop:
-      description: At first contact, the shell command that stops a hand-started server.
+      description: For the first deploy, the shell command that stops a hand-started server.
       type: str
     vllm_legacy_start:
       description: >-
@@ -376,7 +375,7 @@ vllm_health:
     vllm_checks:
       description: >-
         Shipped checks' names, and checks of your own. C(default) stands for the set that suits any model.
-        C(-NAME) takes one out. The packs' checks always run too. New checks verify the running server again, and restart nothing.
+        C(-NAME) takes one out.
       type: names
       default: [default]
     vllm_forbid_log:

@@ -7,8 +7,7 @@ argument_specs:
     options:
       vllm_checks:
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
-          model. C(-NAME) takes one out. The packs' checks always run too. New checks verify the running server
-          again, and restart nothing. It is a list.
+          model. C(-NAME) takes one out. It is a list.
         type: raw
         default:
           - default
@@ -70,12 +69,11 @@ argument_specs:
           It is a number of 0 or more.
         type: raw
       vllm_state_dir:
-        description: The folder on the node for the store, the releases and the journal. It must be the server's
-          own. It is a text.
+        description: The folder on the node for the server's releases, logs and history. It is a text.
         type: raw
         default: /var/lib/vllm-fleet
       vllm_api_key:
-        description: The key that clients must send, or a list of keys. A change causes a rolling restart.
+        description: The key that clients must send, or a list of keys. A change restarts nothing.
         type: raw
       vllm_secret_env:
         description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.

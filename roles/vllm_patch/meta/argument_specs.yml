@@ -3,12 +3,11 @@
 argument_specs:
   main:
     short_description: Apply packs to a node's vLLM, all or nothing
-    description: Commits the packs' steps with M(fleetops.vllm.patch). It builds nothing and restarts nothing.
+    description: It builds nothing and restarts nothing.
     options:
       vllm_packs:
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
-          or C(path), and C(payload). An empty list stands for the vendor's files. So does leaving it out of a deploy,
-          unless the node's release has packs. It is a list.
+          or C(path), and C(payload). To take all packs off a node, give an empty list. It is a list.
         type: raw
       vllm_payload_ref:
         description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads. It is a text.
@@ -67,11 +66,10 @@ argument_specs:
         default: {}
       vllm_command:
         description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
-          It may be a C(docker run) line. It is parsed, and never given to a shell.
+          It may be a C(docker run) line. No shell runs it.
         type: raw
       vllm_state_dir:
-        description: The folder on the node for the store, the releases and the journal. It must be the server's
-          own. It is a text.
+        description: The folder on the node for the server's releases, logs and history. It is a text.
         type: raw
         default: /var/lib/vllm-fleet
       vllm_preflight:
@@ -91,6 +89,6 @@ argument_specs:
           0 or more.
         type: raw
       vllm_model:
-        description: The model's folder on the node, or its name on a hub. Only an image can do without. It is a
-          text.
+        description: The model's folder on the node, or its name on a hub. It may be left out for an image. It is
+          a text.
         type: raw

@@ -28,11 +28,10 @@ argument_specs:
         default: {}
       vllm_command:
         description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
-          It may be a C(docker run) line. It is parsed, and never given to a shell.
+          It may be a C(docker run) line. No shell runs it.
         type: raw
       vllm_state_dir:
-        description: The folder on the node for the store, the releases and the journal. It must be the server's
-          own. It is a text.
+        description: The folder on the node for the server's releases, logs and history. It is a text.
         type: raw
         default: /var/lib/vllm-fleet
       vllm_preflight:

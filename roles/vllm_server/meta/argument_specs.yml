@@ -3,13 +3,13 @@
 argument_specs:
   main:
     short_description: Leave a node serving a verified release, or as it was
-    description: The whole way through, with the other roles and their variables. It is the rollout of the deploy
-      playbook, with its canaries and batches. In a play with C(serial), the budget, C(vllm_min_available) and C(vllm_on_failure)
-      see only that batch.
+    description: It does what the deploy playbook does, and reads the other roles' variables too. For the batch
+      size, the budget, C(vllm_min_available) and C(vllm_on_failure), the first host's value counts. In a play with
+      C(serial), they see only that batch.
     options:
       vllm_model:
-        description: The model's folder on the node, or its name on a hub. Only an image can do without. It is a
-          text.
+        description: The model's folder on the node, or its name on a hub. It may be left out for an image. It is
+          a text.
         type: raw
       vllm_model_source:
         description: 'Where the deploy gets the model, in place of C(vllm_model): C({hub: NAME, revision: R}), C({controller:
@@ -17,8 +17,8 @@ argument_specs:
           of files. It is a mapping.'
         type: raw
       vllm_model_bandwidth:
-        description: The most MiB a second that the hub or source host, the controller and each node send of it.
-          0 is no limit. It is a number of 0 or more.
+        description: The most MiB a second at which each sender sends the model. 0 is no limit. It is a number of
+          0 or more.
         type: raw
         default: 0
       vllm_model_peers:
@@ -64,7 +64,7 @@ argument_specs:
           it back. It is a text.
         type: raw
       vllm_api_key:
-        description: The key that clients must send, or a list of keys. A change causes a rolling restart.
+        description: The key that clients must send, or a list of keys. A change restarts nothing.
         type: raw
       vllm_secret_env:
         description: Secret variables for the server, such as C(HF_TOKEN). Like the key, they are in no release.
@@ -100,8 +100,7 @@ argument_specs:
         default: 0
       vllm_load:
         description: The load that a new release must survive. True sends prompts near C(max_model_len). A mapping
-          sets C(prompt_tokens), C(max_tokens), C(concurrency), C(requests) and C(timeout), or a C(file) of your
-          own requests.
+          sets C(prompt_tokens), C(max_tokens), C(concurrency), C(requests), C(timeout) or a C(file) of requests.
         type: raw
         default: false
       vllm_drain_timeout:
@@ -126,33 +125,31 @@ argument_specs:
         description: This deploy's name across the fleet. The default is the time in UTC. It is a text.
         type: raw
       vllm_reason:
-        description: Why this run is made, for the history. The status of a stopped server shows it too. It is a
-          text.
+        description: Why this run is made, for the history and the status. It is a text.
         type: raw
       vllm_start_stopped:
-        description: Let this deploy start the servers that the stop playbook keeps down, on its own release. It
-          is true or false.
+        description: Deploy to stopped servers too, and start them. It is true or false.
         type: raw
         default: false
       vllm_batch_size:
-        description: How many nodes restart at once after the canaries, or a percentage. The first host's value
-          counts. It is a whole number of 1 or more, or a percentage like 10%.
+        description: How many nodes restart at once after the canaries, or a percentage. It is a whole number of
+          1 or more, or a percentage like 10%.
         type: raw
         default: 1
       vllm_failure_budget:
-        description: How many nodes may fail before the rollout halts, or a percentage. The first host's value counts.
-          It is a whole number of 0 or more, or a percentage like 10%.
+        description: How many nodes may fail before the rollout halts, or a percentage. It is a whole number of
+          0 or more, or a percentage like 10%.
         type: raw
         default: 0
       vllm_on_failure:
         description: Once the budget is spent, C(halt) leaves the nodes that took the deploy as they are, and C(undo)
-          takes it back on them too. The first host's value counts. It is one of halt, undo.
+          takes it back on them too. It is one of halt, undo.
         type: raw
         default: halt
       vllm_min_available:
         description: How many of the run's nodes must keep serving, or a percentage, which is rounded up. Batches
-          shrink to fit, and a step that cannot is refused. The first host's value counts. It is a whole number
-          of 0 or more, or a percentage like 10%.
+          shrink to fit, and a step that cannot is refused. It is a whole number of 0 or more, or a percentage like
+          10%.
         type: raw
         default: 0
       vllm_soak_seconds:
@@ -201,8 +198,8 @@ argument_specs:
           text.
         type: raw
       vllm_export_image:
-        description: The base image in the exported Dockerfile, unless that of C(vllm_runtime). Without one, a build
-          needs C(BASE). It is a text.
+        description: The exported Dockerfile's base image. The default is that of C(vllm_runtime), or the build
+          argument C(BASE). It is a text.
         type: raw
       vllm_upgrade_to:
         description: 'For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
@@ -233,7 +230,7 @@ argument_specs:
         type: raw
         default: comparisons
       vllm_legacy_stop:
-        description: At first contact, the shell command that stops a hand-started server. It is a text.
+        description: For the first deploy, the shell command that stops a hand-started server. It is a text.
         type: raw
       vllm_legacy_start:
         description: The shell command that starts that server again, if the first deploy fails or is rolled back.
@@ -264,11 +261,10 @@ argument_specs:
         default: {}
       vllm_command:
         description: The server's command line, as text or as a list of words, in place of C(vllm_model) and C(vllm_args).
-          It may be a C(docker run) line. It is parsed, and never given to a shell.
+          It may be a C(docker run) line. No shell runs it.
         type: raw
       vllm_state_dir:
-        description: The folder on the node for the store, the releases and the journal. It must be the server's
-          own. It is a text.
+        description: The folder on the node for the server's releases, logs and history. It is a text.
         type: raw
         default: /var/lib/vllm-fleet
       vllm_preflight:
@@ -278,8 +274,7 @@ argument_specs:
         default: true
       vllm_packs:
         description: The packs, in order. Each is a shipped pack's name, a folder's path, or a mapping with C(name)
-          or C(path), and C(payload). An empty list stands for the vendor's files. So does leaving it out of a deploy,
-          unless the node's release has packs. It is a list.
+          or C(path), and C(payload). To take all packs off a node, give an empty list. It is a list.
         type: raw
       vllm_payload_ref:
         description: For a deploy, a branch, tag or commit in place of the C(ref) of the git payloads. It is a text.
@@ -329,8 +324,7 @@ argument_specs:
         type: raw
       vllm_checks:
         description: Shipped checks' names, and checks of your own. C(default) stands for the set that suits any
-          model. C(-NAME) takes one out. The packs' checks always run too. New checks verify the running server
-          again, and restart nothing. It is a list.
+          model. C(-NAME) takes one out. It is a list.
         type: raw
         default:
           - default
