@@ -15,10 +15,8 @@ vllm_probe:
       type: str
     vllm_runtime:
       description: >-
-        C({lock: FILE}) has the collection make the service's environment from that lock and C(vllm_python). The wheels
-        come through the controller, or from C(index), a URL or a list of them. C({image: NAME}) runs the server from
-        that image, with C(engine) for C(docker) or C(podman), and C(options) for its C(run). Each implies
-        C(vllm_install=beside).
+        C({lock: FILE}) installs that lock for C(vllm_python), optionally from C(index), one URL or several.
+        C({image: NAME}) runs that image, optionally with C(engine) and C(options). Each implies C(vllm_install=beside).
       type: dict
     vllm_registry_login:
       description: C(username) and C(password) for the image's registry. Without it, a node's engine uses its own login.
@@ -134,7 +132,7 @@ vllm_server:
       min: 0
       default: 0
     vllm_model_peers:
-      description: Let nodes pass the model on to each other with rsync, over a connection that is not encrypted.
+      description: Let nodes pass the model on to each other with rsync, unencrypted.
       type: bool
       default: false
     vllm_model_peer_address:
@@ -242,7 +240,7 @@ vllm_server:
       type: bool
       default: false
     vllm_force_restart:
-      description: Restart nodes that run the release already, and also stop a server that could not be started again.
+      description: Restart nodes that run the release already, and replace a server even if the node cannot revert to it.
       type: bool
       default: false
     vllm_label:
@@ -320,11 +318,11 @@ vllm_server:
       description: The label or id of the release to export. The default is the node's last good one.
       type: str
     vllm_export_image:
-      description: The exported Dockerfile's base image. The default is that of C(vllm_runtime), or the build argument C(BASE).
+      description: The exported Dockerfile's base image, by default that of C(vllm_runtime) or the build argument C(BASE).
       type: str
     vllm_upgrade_to:
       description: >-
-        For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock or a site-packages
+        For the upgrade_check playbook, a version of vLLM in quotes (for x86-64), or the path of a wheel, a lock or a site-packages
         folder on the controller. A list can add other packages, as C(NAME==VERSION). C({image: NAME}) is read with the
         controller's Docker or Podman.
       type: raw

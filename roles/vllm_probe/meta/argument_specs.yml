@@ -11,10 +11,9 @@ argument_specs:
           is a text.
         type: raw
       vllm_runtime:
-        description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
-          The wheels come through the controller, or from C(index), a URL or a list of them. C({image: NAME}) runs
-          the server from that image, with C(engine) for C(docker) or C(podman), and C(options) for its C(run).
-          Each implies C(vllm_install=beside). It is a mapping.'
+        description: 'C({lock: FILE}) installs that lock for C(vllm_python), optionally from C(index), one URL or
+          several. C({image: NAME}) runs that image, optionally with C(engine) and C(options). Each implies C(vllm_install=beside).
+          It is a mapping.'
         type: raw
       vllm_registry_login:
         description: C(username) and C(password) for the image's registry. Without it, a node's engine uses its

@@ -22,8 +22,7 @@ argument_specs:
         type: raw
         default: 0
       vllm_model_peers:
-        description: Let nodes pass the model on to each other with rsync, over a connection that is not encrypted.
-          It is true or false.
+        description: Let nodes pass the model on to each other with rsync, unencrypted. It is true or false.
         type: raw
         default: false
       vllm_model_peer_address:
@@ -117,8 +116,8 @@ argument_specs:
         type: raw
         default: false
       vllm_force_restart:
-        description: Restart nodes that run the release already, and also stop a server that could not be started
-          again. It is true or false.
+        description: Restart nodes that run the release already, and replace a server even if the node cannot revert
+          to it. It is true or false.
         type: raw
         default: false
       vllm_label:
@@ -198,13 +197,13 @@ argument_specs:
           text.
         type: raw
       vllm_export_image:
-        description: The exported Dockerfile's base image. The default is that of C(vllm_runtime), or the build
-          argument C(BASE). It is a text.
+        description: The exported Dockerfile's base image, by default that of C(vllm_runtime) or the build argument
+          C(BASE). It is a text.
         type: raw
       vllm_upgrade_to:
-        description: 'For the upgrade_check playbook, a version of vLLM in quotes, or the path of a wheel, a lock
-          or a site-packages folder on the controller. A list can add other packages, as C(NAME==VERSION). C({image:
-          NAME}) is read with the controller''s Docker or Podman.'
+        description: 'For the upgrade_check playbook, a version of vLLM in quotes (for x86-64), or the path of a
+          wheel, a lock or a site-packages folder on the controller. A list can add other packages, as C(NAME==VERSION).
+          C({image: NAME}) is read with the controller''s Docker or Podman.'
         type: raw
       vllm_write_pins:
         description: Let the upgrade_check playbook add the new pins to your packs. It is true or false.
@@ -244,10 +243,9 @@ argument_specs:
           is a text.
         type: raw
       vllm_runtime:
-        description: 'C({lock: FILE}) has the collection make the service''s environment from that lock and C(vllm_python).
-          The wheels come through the controller, or from C(index), a URL or a list of them. C({image: NAME}) runs
-          the server from that image, with C(engine) for C(docker) or C(podman), and C(options) for its C(run).
-          Each implies C(vllm_install=beside). It is a mapping.'
+        description: 'C({lock: FILE}) installs that lock for C(vllm_python), optionally from C(index), one URL or
+          several. C({image: NAME}) runs that image, optionally with C(engine) and C(options). Each implies C(vllm_install=beside).
+          It is a mapping.'
         type: raw
       vllm_registry_login:
         description: C(username) and C(password) for the image's registry. Without it, a node's engine uses its
