@@ -4,6 +4,7 @@ Import the fixtures that you need. `engine` runs a test with both, and puts that
 """
 
 import base64
+import ctypes
 import functools
 import hashlib
 import io
@@ -16,6 +17,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
+import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -125,14 +127,19 @@ def _top_layer(layout, files):
     return layer_of(write_files(root, {path.lstrip("/"): content for path, content in files.items()}))
 
 
-def write_image(path, tag, layout="official", files=None, layers=(), env=(), architecture=None):
-    """An archive for `load`. `layout` is official, bi100 (with a compiler) or bare (without vLLM)."""
+@functools.cache
+def _digest(path):
+    with open(path, "rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def _image(layout="official", files=None, layers=(), env=(), architecture=None, settings=()):
+    """The file of its configuration, and its layers. `layout` is official, bi100 or bare (without vLLM)."""
     is_bi100 = layout == "bi100"
     parts = [layer_with(), *([layer_with(*_COMPILER)] if is_bi100 else []), *layers]
     parts.append(_top_layer(layout, files or {}))
     usual = [f"PATH={'/usr/local/corex/bin:' * is_bi100}{SYSTEM_PATH}"]
     usual += ["PYTHONPATH=/usr/local/corex/lib/python3/dist-packages"] * is_bi100
-    sums = [_output("sha256sum", part).split()[0] for part in parts]
     config = {
         "architecture": architecture or {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "os": "linux",
@@ -140,27 +147,38 @@ def write_image(path, tag, layout="official", files=None, layers=(), env=(), arc
             "Env": [*usual, *env],
             "Entrypoint": None if is_bi100 else ["vllm", "serve"],
             "WorkingDir": "/vllm-workspace",
+            **dict(settings),
         },
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{each}" for each in sums]},
+        "rootfs": {"type": "layers", "diff_ids": [_digest(part) for part in parts]},
         "history": [{"created_by": "the tests"} for _ in parts],
     }
-    text = json.dumps(config).encode()
-    digest = hashlib.sha256(text).hexdigest()
-    manifest = [{"Config": f"{digest}.json", "RepoTags": [tag], "Layers": [f"{each}.tar" for each in sums]}]
+    path = parts[-1].with_name("config.json")
+    path.write_text(json.dumps(config))
+    return path, parts
+
+
+def write_image(path, tag, layout="official", **options):
+    """An archive for `load`. Returns the image's id."""
+    config, layers = _image(layout, **options)
+    names = {file: _digest(file).partition(":")[2] + file.suffix for file in (config, *layers)}
+    manifest = json.dumps([{"Config": names[config], "RepoTags": [tag], "Layers": [names[each] for each in layers]}])
     with tarfile.open(path, "w") as archive:
-        for part, name in zip(parts, manifest[0]["Layers"]):
-            archive.add(part, name)
-        for name, content in ((f"{digest}.json", text), ("manifest.json", json.dumps(manifest).encode())):
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return f"sha256:{digest}"
+        for file, name in names.items():
+            archive.add(file, name)
+        info = tarfile.TarInfo("manifest.json")
+        info.size = len(manifest)
+        archive.addfile(info, io.BytesIO(manifest.encode()))
+    return _digest(config)
 
 
 class Engine:
-    """Call it with the words of a command line. `folder/bin` has a program of its name, which reaches only it."""
+    """Call it with the words of a command line. `folder/bin` has a program of its name, which reaches only it.
 
-    def __init__(self, name):
+    It changes the firewall only if it `publishes` ports, which is for a network of the test's own.
+    """
+
+    def __init__(self, name, publishes=False):
+        self.publishes = publishes
         self.name, self.real = name, engines.install()[name]
         self.folder = Path(tempfile.mkdtemp(prefix="fleetops-engine-"))  # short, for its sockets
         self.cgroup = f"{self.folder.name}.scope"  # below our own
@@ -183,6 +201,8 @@ class Engine:
             "bridge": "none",
             "hosts": [f"unix://{self.folder}/socket"],
         }
+        if self.publishes:  # as for a client on another machine, the kernel passes connections on
+            settings |= {"iptables": True, "userland-proxy": False, "bridge": ""}
         write_files(self.folder, {"daemon.json": json.dumps(settings)})
         own = f'DOCKER_HOST=unix://{self.folder}/socket DOCKER_CONFIG="${{DOCKER_CONFIG:-{self.folder}/client}}"'
         return f'export {own}\nexec {shlex.quote(str(self.real))} "$@"'
@@ -273,24 +293,44 @@ class Registry:
         if login:
             settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
         write_files(folder, {"config.yml": json.dumps(settings), "htpasswd": _HTPASSWD})
+        self._uploaded = set()
         self.log = folder / "log"  # has a line for each request
         with open(self.log, "wb") as log:
             self._server = subprocess.Popen(["docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log)
         listening = f"0100007F:{int(self.address.partition(':')[2]):04X} 00000000:0000 0A"
         wait_for(lambda: listening in Path("/proc/net/tcp").read_text())
 
+    def _ask(self, method, url, body=None, **headers):
+        login = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+        request = urllib.request.Request(url, body, {"Authorization": f"Basic {login}", **headers}, method=method)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+            return answer.headers
+
+    def _upload(self, repository, file, kind):
+        described = {"mediaType": kind, "digest": _digest(file), "size": file.stat().st_size}
+        if (repository, described["digest"]) not in self._uploaded:
+            place = self._ask("POST", f"{repository}/blobs/uploads/")["Location"]
+            with open(file, "rb") as body:
+                headers = {"Content-Length": described["size"], "Content-Type": "application/octet-stream"}
+                self._ask("PUT", f"{place}&digest={described['digest']}", body, **headers)
+            self._uploaded.add((repository, described["digest"]))
+        return described
+
     def publish(self, engine, name, layout="official", **options):
-        """Returns the reference and the id of an image that only the registry has."""
-        ref = f"{self.address}/{name}"
+        """Returns the reference and the id of an image that only the registry has. A push would compress it."""
         engine.trust(self.address)
-        image_id = engine.load(ref, layout, **options)
-        with tempfile.TemporaryDirectory() as folder:
-            login = {"auth": base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()}
-            write_files(Path(folder), {"config.json": json.dumps({"auths": {self.address: login}})})
-            env = {**os.environ, "DOCKER_CONFIG": folder, "REGISTRY_AUTH_FILE": f"{folder}/config.json"}
-            engine("push", ref, env=env)
-        engine("rmi", ref)
-        return ref, image_id
+        path, _, tag = name.partition(":")
+        repository, oci = f"http://{self.address}/v2/{path}", "application/vnd.oci.image"
+        config, layers = _image(layout, **options)
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": f"{oci}.manifest.v1+json",
+            "config": self._upload(repository, config, f"{oci}.config.v1+json"),
+            "layers": [self._upload(repository, layer, f"{oci}.layer.v1.tar") for layer in layers],
+        }
+        headers = {"Content-Type": manifest["mediaType"]}
+        self._ask("PUT", f"{repository}/manifests/{tag}", json.dumps(manifest).encode(), **headers)
+        return f"{self.address}/{name}", _digest(config)
 
     def stop(self):
         self._server.terminate()
@@ -298,9 +338,23 @@ class Registry:
 
 
 @contextmanager
-def running(name):
+def own_network():
+    """This process, and all that it starts, has only a loopback of its own."""
+    libc, network = ctypes.CDLL(None), 0x40000000
+    with open("/proc/self/ns/net", "rb") as before:
+        if libc.unshare(network):
+            pytest.skip("This machine allows no network namespace.")
+        try:
+            _output("ip", "link", "set", "lo", "up")
+            yield
+        finally:
+            assert libc.setns(before.fileno(), network) == 0
+
+
+@contextmanager
+def running(name, publishes=False):
     try:
-        made = Engine(name)
+        made = Engine(name, publishes)
     except ToolError as error:
         if os.environ.get("CI"):
             raise

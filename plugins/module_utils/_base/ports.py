@@ -67,11 +67,12 @@ def is_loopback(address: Address) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def _sockets(port: int | None) -> list[list[str]]:
+def _sockets(port: int | None, pid: int | None = None) -> list[list[str]]:
     """The rows of the kernel's TCP tables whose near end is `port`, or all of them."""
     rows = []
     for table in ("tcp", "tcp6"):
-        with suppress(FileNotFoundError), open(f"/proc/net/{table}", encoding="ascii") as stream:
+        file = f"/proc/{pid or 'self'}/net/{table}"
+        with suppress(FileNotFoundError, ProcessLookupError), open(file, encoding="ascii") as stream:
             rows += [row for row in map(str.split, stream) if port is None or row[1].endswith(f":{port:04X}")]
     return rows
 
@@ -86,9 +87,9 @@ def holders(host: str, port: int) -> list[processes.Process]:
     return [process for process in processes.every() if inodes & processes.sockets(process.pid)]
 
 
-def clients(port: int) -> set[str]:
-    """The far ends of the connections that are open to `port`."""
-    return {row[2] for row in _sockets(port) if row[3] == ESTABLISHED}
+def clients(port: int, pid: int | None = None) -> set[str]:
+    """The far ends of the connections that are open to `port`: in our network, or in that of the process `pid`."""
+    return {row[2] for row in _sockets(port, pid) if row[3] == ESTABLISHED}
 
 
 def refuse_strays(host: str, port: int, ours: Iterable[processes.Process], advice: str = _FREE_IT) -> None:

@@ -15,6 +15,7 @@ from .._base import locks, ports
 from .._engine import progress
 from .._engine.client import Client, NoAnswer
 from .._records.release import Server
+from .._supervisor import hand_started
 from . import guard
 
 INTERVAL = 0.1
@@ -83,6 +84,7 @@ class _Drain(ABC):
             elif self.is_endless():
                 why = "this server cannot turn new ones away, and they kept coming"
             elif now - looked >= self.watch.interval:
+                self.watch.since = self.watch.since or now  # it cannot see the connections within a container
                 looked, hang = now, self.watch.look()
                 why = hang and f"it hung: {hang}"
             if why:
@@ -116,7 +118,8 @@ class _Unguarded(_Drain):
 
     def __init__(self, server: Server, client: Client, limits: Limits) -> None:
         super().__init__(server, client, limits)
-        self.first = ports.clients(client.port)  # of those that were open as the drain began, the ones that remain
+        self.end = hand_started.behind(server) or (client.port, None)
+        self.first = ports.clients(*self.end)  # of those that were open as the drain began, the ones that remain
         self.first_ended = self.asked = time.monotonic()
         self.states: set[object] = set()
 
@@ -124,7 +127,7 @@ class _Unguarded(_Drain):
         return time.monotonic() - self.first_ended >= QUIET
 
     def count(self) -> int:
-        connected = ports.clients(self.client.port)
+        connected = ports.clients(*self.end)
         self.first &= connected
         if self.first:
             self.first_ended = time.monotonic()
@@ -137,7 +140,7 @@ class _Unguarded(_Drain):
             if progress.answers(self.client, min(self.limits.hang, self.limits.timeout)) and self._gauges() == 0:
                 return 0
             self.asked = time.monotonic()
-        return int(counted or len(connected & ports.clients(self.client.port)))
+        return int(counted or len(connected & ports.clients(*self.end)))
 
     def _gauges(self) -> float | None:
         try:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
+from contextlib import suppress
 from typing import Any
 
-from .._base import children, durable, ports, processes
+from .._base import children, durable, paths, ports, processes
 from .._base.errors import FleetError
 from .._base.processes import Process
-from .containers import Engine
+from .._records.release import Server
+from . import systemctl
+from .containers import NAMES, Engine
 from .process_group import Logged
 
 # Not under vLLM's own name: a server that had no key must not come back with one.
 KEY = "FLEETOPS_VLLM_API_KEY"
 ENGINE_SECONDS = 30  # what an engine may take to stop a container, beyond the server's own time
 _MANAGERS = ("PODMAN_SYSTEMD_UNIT", "io.kubernetes.pod.name", "com.docker.swarm.service.name")  # labels
+_STARTS = re.compile(r"\b(docker|podman)(-compose)?\s(.*\s)?(run|start|restart|up)\b|/conmon\s")
 
 
 class HandStarted(Logged):
@@ -42,9 +47,7 @@ class HandStarted(Logged):
         # Through a variable, or `pkill -f` would match the shell that runs it.
         env = {**os.environ, "FLEETOPS_VLLM_STOP": self.server.commands["stop"]}
         timeout = self.server.stop_timeout
-        holders = ports.holders(self.server.host, self.server.port)
-        servers = (each for each in holders if each.pid != 1 and b"vllm" in processes.read(each.pid, "cmdline"))
-        family = processes.with_descendants(servers)
+        family = processes.with_descendants(filter(_is_vllm, ports.holders(self.server.host, self.server.port)))
         finished = children.run(["/bin/sh", "-c", 'eval "$FLEETOPS_VLLM_STOP"'], timeout, env)
         # Its status alone says little: `kill` fails if the server is down already.
         if finished.status in (None, 126, 127) or not processes.wait_until(lambda: not self.is_running(), timeout):
@@ -66,9 +69,7 @@ class HandStarted(Logged):
 
 def container_commands(engine: Engine, host: str, port: int, stop_timeout: int) -> dict[str, str] | None:
     """`stop` and `start` for the user's container of vLLM that has this port. It is never deleted."""
-    running = engine.output("ps", "--quiet").split() if ports.listeners(host, port) else []
-    described = json.loads(engine.output("container", "inspect", *running)) if running else []
-    found = next((each for each in described if _serves(each, host, port)), None)
+    found = _container_at(engine, host, port)
     if found is None:
         return None
     settings, run = found["HostConfig"], shlex.quote(engine.program)
@@ -80,12 +81,14 @@ def container_commands(engine: Engine, host: str, port: int, stop_timeout: int) 
         obstacle = "It was started with --rm, so a stop would delete it, and a failed deploy could not bring it back"
     elif labels := [label for label in _MANAGERS if label in (found["Config"]["Labels"] or {})]:
         obstacle = f"It has the label {labels[0]}, so something else would start it again"
+    elif unit := _unit_that_runs(found):
+        obstacle = f"The unit {unit} runs it, and would start it again"
     elif returns and "--restart" not in engine.output("update", "--help"):
         obstacle = f"It has --restart={policy}, which this {engine.name} cannot turn off"
     if obstacle:
         raise FleetError(
             f"The container {found['Name'].lstrip('/')} has port {port}. {obstacle}. Nothing was stopped. Stop it "
-            "yourself, or set vllm_legacy_stop and vllm_legacy_start to commands that stop it and run it again."
+            "yourself, or set vllm_legacy_stop and vllm_legacy_start to commands that keep it down and run it again."
         )
     stop, start = f"{run} stop -t {stop_timeout} {found['Id']}", f"{run} start {found['Id']}"
     if returns:
@@ -94,12 +97,57 @@ def container_commands(engine: Engine, host: str, port: int, stop_timeout: int) 
     return {"stop": stop, "start": start}
 
 
-def _serves(container: dict[str, Any], host: str, port: int) -> bool:
-    """Whether it runs vLLM, and publishes the port or holds it on the node's own network."""
-    first = processes.get(container["State"]["Pid"])
-    family = processes.with_descendants([first] if first else [])
-    published = [each for bound in (container["NetworkSettings"]["Ports"] or {}).values() for each in bound or []]
-    has_port = any(
-        each["HostPort"] == str(port) and ports.overlap(each["HostIp"] or "0.0.0.0", host) for each in published
-    ) or not set(family).isdisjoint(ports.holders(host, port))
-    return has_port and any(b"vllm" in processes.read(each.pid, "cmdline") for each in family)
+def behind(server: Server) -> tuple[int, int] | None:
+    """The port in a container to which a hand-started server's is published, and a process there.
+
+    The kernel passes its connections on, so the node's own tables do not list them.
+    """
+    host, port = server.host, server.port
+    if not server.commands or any(map(_is_vllm, ports.holders(host, port))):
+        return None
+    for name in NAMES:
+        with suppress(FleetError):  # the node lacks that engine
+            found = _container_at(Engine.find(name), host, port)
+            if found and (inner := _published(found, host, port)):
+                return inner, found["State"]["Pid"]
+    return None
+
+
+def _container_at(engine: Engine, host: str, port: int) -> dict[str, Any] | None:
+    """One that runs vLLM, and publishes the port or holds it on the node's own network."""
+    running = engine.output("ps", "--quiet").split() if ports.listeners(host, port) else []
+    for container in json.loads(engine.output("container", "inspect", *running)) if running else []:
+        first = processes.get(container["State"]["Pid"])
+        family = processes.with_descendants([first] if first else [])
+        has_port = _published(container, host, port) or not set(family).isdisjoint(ports.holders(host, port))
+        if has_port and any(map(_is_vllm, family)):
+            return dict(container)
+    return None
+
+
+def _published(container: dict[str, Any], host: str, port: int) -> int | None:
+    for inner, outer in (container["NetworkSettings"]["Ports"] or {}).items():
+        if any(
+            each["HostPort"] == str(port) and ports.overlap(each["HostIp"] or "0.0.0.0", host) for each in outer or []
+        ):
+            return int(inner.partition("/")[0])
+    return None
+
+
+def _is_vllm(process: Process) -> bool:
+    """Podman's conmon holds a published port, and its command has the container's name."""
+    command = processes.read(process.pid, "cmdline")
+    return process.pid != 1 and b"vllm" in command and os.path.basename(command.partition(b"\0")[0]) != b"conmon"
+
+
+def _unit_that_runs(container: dict[str, Any]) -> str | None:
+    """A service of systemd's that has started it. Neither engine notes that, so the units' commands are read."""
+    labels = container["Config"]["Labels"] or {}
+    names = {container["Name"].lstrip("/"), container["Id"], container["Id"][:12], container["Config"]["Image"]}
+    project = labels.get("com.docker.compose.project.working_dir")
+    for unit, folder, command in systemctl.commands() if systemctl.is_running() else ():
+        words = re.findall(r"[^\s='\";]+", command)
+        is_composed = project and any(paths.is_within(each, project) for each in (folder, *words))
+        if _STARTS.search(command) and (names.intersection(words) or is_composed):
+            return unit
+    return None

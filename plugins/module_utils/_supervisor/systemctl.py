@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from contextlib import suppress
 from typing import Iterator, Mapping
@@ -14,6 +15,7 @@ from .._base.processes import Process
 UNITS = "/etc/systemd/system"
 HEADER = "# Managed by fleetops.vllm. Put your own settings in a drop-in."
 TIMEOUT = 960
+_NO_LOGIN = b"4294967295"
 
 
 def is_running() -> bool:
@@ -131,6 +133,28 @@ class Unit:
         children.run_checked(["journalctl", "--sync"], 60)
         plain = ["--quiet", "--no-pager", "--all", "--output=cat"]
         return ["journalctl", *plain, f"--unit={self.name}", f"--since=@{since:.6f}"]
+
+
+def commands() -> Iterator[tuple[str, str, str]]:
+    """A service's name, a working folder and a command: each that starts an active service, or now runs in one."""
+    for block in _systemctl("show", "--property=Id,WorkingDirectory,ExecStart", "--state=active", "*.service").split(
+        "\n\n"
+    ):
+        values = dict(line.partition("=")[::2] for line in block.splitlines())
+        for command in re.findall(r"argv\[\]=(.*?) ; ignore_errors=", block):
+            yield values["Id"], values.get("WorkingDirectory", ""), command
+    for process in processes.every():
+        unit = re.search(rb"(?m)^(?:0:|\d+:name=systemd):.*/([^/]+\.service)$", processes.read(process.pid, "cgroup"))
+        is_of_a_login = processes.read(process.pid, "loginuid") not in (b"", _NO_LOGIN)  # which may lie in sshd's
+        if unit and not is_of_a_login:
+            command = processes.read(process.pid, "cmdline").replace(b"\0", b" ")
+            yield os.fsdecode(unit[1]), _working_folder(process), os.fsdecode(command)
+
+
+def _working_folder(process: Process) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{process.pid}/cwd")
+    return ""
 
 
 def _systemctl(*words: str, timeout: float = TIMEOUT) -> str:

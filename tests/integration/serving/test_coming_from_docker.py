@@ -95,6 +95,7 @@ def test_a_published_port_is_adopted_only_from_vllm(program, offset, is_adopted)
             ports = {"8000/tcp": [{"HostIp": "", "HostPort": str(port + offset)}], "9/tcp": None}
             found = {"Id": "c0", "State": {"Pid": first.pid}, "NetworkSettings": {"Ports": ports}}
             found.update(Config={"Labels": None}, HostConfig={"RestartPolicy": {"Name": "no"}, "AutoRemove": False})
+            found["Name"], found["Config"]["Image"] = "/mine", TAG
             told = SimpleNamespace(name="docker", program="/a b/docker")
             told.output = lambda *words: "c0" if words[0] == "ps" else json.dumps([found])
             commands = hand_started.container_commands(told, "127.0.0.1", port, 7)
