@@ -18,7 +18,7 @@ import shutil
 import tarfile
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Callable, Collection, Dict, List, Optional
 
@@ -26,6 +26,7 @@ from .._base import digests, durable, jobs, locks, paths
 from .._base.children import Finished
 from .._base.errors import FleetError, given
 from .._records.needs import Lacking, Need, Needs
+from .._records.service import read_service
 from .._store import codec
 from .._store.parcels import Inbox, Receipt
 from .._store.store import Store
@@ -46,6 +47,17 @@ _ADVICE = {
         "The registry refused the login, or has no such image. Check vllm_registry_login and the image's name."
     ),
 }
+# An image's own command that loses nothing by being replaced.
+_ONLY_SERVES = re.compile(
+    r"(nvidia_entrypoint\.sh |(tini|dumb-init) (-- )?)?"
+    r"(vllm (serve )?|python[\d.]* (-u )?-m vllm\.entrypoints\.openai\.api_server |(ba)?sh (-c )?)?"
+)
+# What an engine prints if the registry has given no answer about the image.
+_OUTAGE = re.compile(
+    r"dial tcp|network is unreachable|connection (refused|reset)|time(d )?out|deadline exceeded|\bEOF\b"
+    r"|too ?many ?requests|internal server error|bad gateway|service unavailable",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -70,9 +82,11 @@ class Wanted:
     source: str  # the same in full. It is empty for a name that no registry has.
     engine: Optional[str]
     options: List[str]
+    relies_on: List[str] = field(default_factory=list)  # the image's settings that a pasted line would have run
     variants: Dict[str, Variant] = field(default_factory=dict)  # by architecture. With none, the engine decides.
     why_not: str = ""  # the registry did not answer the controller
     ticket: str = ""  # equal for all calls of a run
+    is_public: bool = False  # the registry has shown it without a login
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,7 @@ class Found:
     id: str  # the engine's
     architecture: str
     source: str = ""  # as a Variant's
+    is_assumed: bool = False  # as a _Meant's
 
 
 class Verb(Enum):
@@ -123,6 +138,7 @@ class _Meant:
     tag: str
     source: str
     ticket: str  # of the run in which the engine looked the name up
+    is_assumed: bool = False  # no registry could be asked, so it is the image that the server has
 
 
 class Depot:
@@ -143,7 +159,18 @@ class Depot:
             found = self.find(read_only)
         if found is None:
             raise Lacking(Needs(Need.IMAGE, f"The image {self.wanted.image} has gone from the node. Run again."))
+        if self.wanted.relies_on:
+            self._refuse_entrypoint(self._details(found.id).get("Config") or {})
         return found
+
+    def _refuse_entrypoint(self, settings: dict[str, Any]) -> None:
+        words = [word for name in self.wanted.relies_on for word in settings.get(name) or []]
+        if not _ONLY_SERVES.fullmatch("".join(f"{os.path.basename(word)} " for word in words)):
+            raise FleetError(
+                f"vllm_command relies on how {self.wanted.image} starts, with {words[0]}. That is not run here, and "
+                "does more than start vLLM, so nothing was stopped. Give the line `--entrypoint vllm` and `serve` with "
+                "all flags. Put its variables into vllm_env, and its changes to files into a pack."
+            )
 
     def step(self, verb: Verb, parcel: str, read_only: bool) -> Standing:
         if verb is Verb.TAKE:
@@ -180,7 +207,8 @@ class Depot:
             tag = self._keep(details, source)
             if variant and variant.blobs:
                 self._note(_Meant(tag, source, ""), self._meant_file)
-        return Found(details["Id"], self.architecture, source)
+        is_assumed = bool(not variant and meant and meant.is_assumed and meant.ticket == wanted.ticket)
+        return Found(details["Id"], self.architecture, source, is_assumed)
 
     def _foreign(self, architectures: str) -> FleetError:
         return FleetError(
@@ -202,7 +230,25 @@ class Depot:
             )
 
     def _meant(self) -> _Meant | None:
-        return self.store.read_disposable(_Meant, FOLDER, self._meant_file)
+        return self.store.read_disposable(_Meant, FOLDER, self._meant_file) or self._served(None)
+
+    def _served(self, meant: _Meant | None) -> _Meant | None:
+        """The server's image, if it has come from a registry under the wanted name."""
+        server = read_service(self.store.load()["service"], self.store.path("state.json")).installed
+        image = server.image if server else None
+        kept = _kept(self.store, image.id) if image and image.engine == self.engine.name else None
+        if not (image and kept):
+            return None
+        has_the_name = image.ref == self.wanted.image or kept.source == self.wanted.source
+        return _Meant(kept.tag, kept.source, "") if has_the_name or (meant and meant.tag == kept.tag) else None
+
+    def _stays(self) -> bool:
+        """An outage changes no image, and blocks no other change. Returns whether the server has one to keep."""
+        served = None if self.variant else self._served(self._meant())
+        if not (served and self.engine.inspect(served.tag)):
+            return False
+        self._note(replace(served, ticket=self.wanted.ticket, is_assumed=True), self._meant_file)
+        return True
 
     def _tag(self, image_id: str) -> str:
         return f"{OURS}{digests.of_value(self.store.folder)[:12]}:{image_id[7:19]}"
@@ -231,13 +277,18 @@ class Depot:
         wanted, variant = self.wanted, self.variant
         source = variant.source if variant else wanted.source
         if not variant and "@" not in source and self.engine.inspect(source):
+            if self._stays():  # a pull would move the user's tag
+                return
             raise FleetError(
                 f"{wanted.why_not} The node's own {wanted.image} may be another image than its registry's, so nothing "
                 "was stopped. Run again later, or name the image by its digest."
             )
         before = self._all_ids()
         with tempfile.TemporaryDirectory(prefix="fleetops-vllm-") as folder:
-            self._check("pull", self.engine.run("pull", "--quiet", source, timeout=TIMEOUT, env=self._log_in(folder)))
+            pulled = self.engine.run("pull", "--quiet", source, timeout=TIMEOUT, env=self._log_in(folder))
+        if not pulled.ok and _OUTAGE.search(pulled.output) and self._stays():
+            return
+        self._check("pull", pulled)
         details = self._details(source)
         is_new = details["Id"] not in before
         if "@" in source:
@@ -382,10 +433,16 @@ def _names(folder: str, *endings: str) -> list[str]:
     return [name for name in sorted(os.listdir(folder)) if name.endswith(endings)] if os.path.isdir(folder) else []
 
 
+def _kept(store: Store, image_id: str) -> _Kept | None:
+    """If the image has come from a registry."""
+    records = (store.read_disposable(_Kept, FOLDER, name) for name in _names(store.path(FOLDER), ".json"))
+    return next((kept for kept in records if kept and kept.id == image_id and kept.source), None)
+
+
 def source_of(store: Store, image_id: str) -> str | None:
     """A name with a digest, if the image has come from a registry."""
-    records = (store.read_disposable(_Kept, FOLDER, name) for name in _names(store.path(FOLDER), ".json"))
-    return next((kept.source for kept in records if kept and kept.id == image_id and kept.source), None)
+    kept = _kept(store, image_id)
+    return kept.source if kept else None
 
 
 def _let_go(engine: Engine, kept: _Kept) -> None:

@@ -73,6 +73,7 @@ class RunLine:
     gpus: list[str] = field(default_factory=list)  # if it chooses some
     has_nodes_network: bool = False
     has_entrypoint: bool = False
+    relies_on: list[str] = field(default_factory=list)  # the image's settings that the engine would have run
     reached: set[str] = field(default_factory=set)  # the targets of volumes that a path of the node now stands for
 
     def runtime(self, mounted: Collection[str], settings: object) -> dict[str, Any]:
@@ -89,7 +90,8 @@ class RunLine:
                     f"has a volume at {volume.target}, and /root is not the server's home. Mount it elsewhere, and "
                     "name that place in a flag or a variable."
                 )
-        return {"image": self.image, "engine": self.engine, **({"options": options} if options else {})}
+        further = {"options": options, "relies_on": self.relies_on}
+        return {"image": self.image, "engine": self.engine, **{key: it for key, it in further.items() if it}}
 
     def address(self, inside: dict[str, str]) -> dict[str, str]:
         """The host and the port on the node, for those that the flags give `inside` the container."""
@@ -181,6 +183,8 @@ def take(words: Deque[Word]) -> RunLine | None:
     if not words:
         raise refusal(f"has no image after the options of {line.engine} run. Add it.")
     line.image, line.has_entrypoint = str(words.popleft()), program is not None
+    if program is None:
+        line.relies_on = ["Entrypoint"] if words else ["Entrypoint", "Cmd"]
     inner = [*(program or []), *words]
     if len(inner) == 3 and posixpath.basename(inner[0]) in ("sh", "bash") and inner[1] == "-c":
         inner, line.has_entrypoint = split(str(inner[2])), True

@@ -7,6 +7,7 @@ import json
 import re
 import ssl
 import urllib.request
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,6 +71,7 @@ class Registry:
 
     def __init__(self, name: Name, login: str | None) -> None:
         self.name, self.login, self._authorization = name, login, ""
+        self.has_sent_login = False
         self._is_loopback = bool(re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", name.host))
         self._url = f"https://{'registry-1.docker.io' if name.host == HUB else name.host}/v2/{name.path}"
 
@@ -132,12 +134,18 @@ class Registry:
         return self._get(path, timeout)
 
     def _logged_in(self, path: str, timeout: float, challenge: str) -> Any:
-        basic = f"Basic {self.login}" if self.login else ""
+        """A public image is read without the login, which may be meant for another registry."""
+        wants_token, parameters = challenge.lower().startswith("bearer"), dict(re.findall(_PARAMETER, challenge))
+        if wants_token and self.login and not self.has_sent_login:
+            with suppress(HTTPError):
+                self._authorization = f"Bearer {self._token(parameters, '')}"
+                return self._open(f"{self._url}/{path}", self._authorization, timeout)
+        basic, self.has_sent_login = f"Basic {self.login}" if self.login else "", bool(self.login)
         try:
-            if not challenge.lower().startswith("bearer"):
+            if not wants_token:
                 self._authorization = basic
                 return self._open(f"{self._url}/{path}", basic, timeout)
-            self._authorization = f"Bearer {self._token(dict(re.findall(_PARAMETER, challenge)), basic)}"
+            self._authorization = f"Bearer {self._token(parameters, basic)}"
         except HTTPError as error:
             if self.login and error.code in (401, 403):
                 raise FleetError(

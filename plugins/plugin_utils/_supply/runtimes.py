@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
+from ansible.utils.display import Display
+
 from ...module_utils._base.errors import FleetError, given, refuse
 from ...module_utils._operations.stage import Answer
 from ...module_utils._runtime import images, installing, pulling
@@ -59,11 +61,11 @@ def of(line: Line, given: object, state_dir: str, python: str | None) -> Runtime
     fields = Fields(given, "vllm_runtime", problems)
     headline = "Write `vllm_runtime: {lock: FILE}` or `vllm_runtime: {image: NAME}`. Nothing was changed."
     if "image" in fields:
-        fields.allow("image", "engine", "options")
+        fields.allow("image", "engine", "options", "relies_on")
         image, engine = fields.text("image", required=True), fields.text("engine", choices=containers.NAMES)
-        options = fields.texts("options")
+        options, relies_on = fields.texts("options"), fields.texts("relies_on", choices=("Entrypoint", "Cmd"))
         refuse(headline, problems)
-        return InImage(line, image, engine or None, images.read_options(options), state_dir)
+        return InImage(line, Wanted(image, "", engine or None, images.read_options(options), relies_on), state_dir)
     fields.allow("lock", "index", "image")
     path, index = os.path.expanduser(fields.text("lock", required=True)), fields.texts("index")
     if not all("://" in url and len(url.split()) == 1 for url in index):
@@ -145,23 +147,28 @@ def _installing(installed: int, count: int) -> str:
 class InImage(Runtime):
     """The same image for the whole fleet. A node pulls it, or else gets it through the controller."""
 
-    def __init__(self, line: Line, image: str, engine: str | None, options: list[str], state_dir: str) -> None:
+    def __init__(self, line: Line, asked: Wanted, state_dir: str) -> None:
         self.line, self.state_dir, self.board = line, state_dir, Board("images")
-        name = registry.parse(image)
-        self.login = _login(line.variables["vllm_registry_login"]) if name.host else None
+        name = registry.parse(asked.image)
+        self.login = _login(line.variables["vllm_registry_login"]) if _has_login(line, name.host) else None
         self.registry = Registry(name, self.login)
-        plain = Wanted(image, str(name) if name.host else "", engine, options)
+        plain = replace(asked, source=str(name) if name.host else "")
         self.wanted = self._resolved(plain) if name.host else plain
+        if self.wanted.is_public:
+            self.login = None
 
     def _resolved(self, plain: Wanted) -> Wanted:
         def ask() -> Any:
             try:
-                return codec.encode(replace(plain, variants=self.registry.resolve(), ticket=uuid.uuid4().hex))
+                found = replace(plain, variants=self.registry.resolve(), ticket=uuid.uuid4().hex)
+                return codec.encode(replace(found, is_public=not self.registry.has_sent_login))
             except NoAnswer as error:
                 return codec.encode(replace(plain, why_not=str(error), ticket=uuid.uuid4().hex))
 
         first = codec.decode(Wanted, self.board.once(plain.source, ask, attempts=1))
-        return replace(plain, variants=first.variants, why_not=first.why_not, ticket=first.ticket)
+        return replace(
+            plain, variants=first.variants, why_not=first.why_not, ticket=first.ticket, is_public=first.is_public
+        )
 
     @property
     def for_node(self) -> dict[str, Any]:
@@ -178,8 +185,18 @@ class InImage(Runtime):
             return True
         about = f"{self.wanted.image} on {found.architecture}"
         first = codec.decode(Found, self.board.once(about, lambda: codec.encode(found)))
+        if first.id != found.id and (first.is_assumed or found.is_assumed):
+            raise FleetError(
+                f"{self.wanted.why_not} The nodes have different images of that name, so nothing was stopped. Run "
+                f"again later, or name one in vllm_runtime: {first.source} or {found.source}."
+            )
         if first.id != found.id:
             self.wanted = replace(self.wanted, variants={first.architecture: Variant(first.id, first.source)})
+        elif found.is_assumed:
+            Display().warning(
+                f"{self.wanted.why_not} The servers keep the image that they have, {found.id[7:19]}. "
+                "If its tag has moved, a later deploy follows it."
+            )
         elif answer.changed and self.wanted.why_not:
             self.line.say(f"image: the node's engine has looked the name up. {self.wanted.why_not}")
         return first.id == found.id
@@ -230,6 +247,12 @@ class InImage(Runtime):
     def _ask(self, verb: Verb, parcel: str = "") -> Standing:
         options = {"state_dir": self.state_dir, "image": codec.encode(pulling.Step(verb, self.wanted, parcel))}
         return codec.decode(Standing, self.line.call({**options, "login": self.login}, "runtime"))
+
+
+def _has_login(line: Line, host: str) -> bool:
+    """It is for the registry of the server's image, and an upgrade may be from another."""
+    own = (line.variables["vllm_runtime"] or {}).get("image")
+    return bool(host) and (not own or registry.parse(str(own)).host == host)
 
 
 def _login(login: Mapping[str, Any] | None) -> str | None:

@@ -135,13 +135,36 @@ def test_a_registry_that_only_the_node_reaches_is_followed_in_one_call(fleet, en
     fleet.events.clear()
     ended(fleet.deploy(1), "unchanged")
     assert len(fleet.events) == 1
+    assert "refused the login" in failure(fleet.deploy(1, vllm_registry_login={**LOGIN, "password": "wrong"}))
     second = registry.publish(engine, "team/vllm:inner", env=["BUILD=4"])[1]
     assert "its tag has moved" in ended(fleet.deploy(1), "deployed")
 
     engine("tag", first, ref)  # the user's, and out of date
-    assert "may be another image than its registry's" in failure(fleet.deploy(1))
+    ended(fleet.deploy(1), "unchanged")
+    assert fleet.node.debug()["env"]["BUILD"] == "4"
     ended(fleet.play("remove"), "removed")
     assert images(engine) & {first, second} == {first}
+
+
+def test_an_outage_of_the_registry_changes_no_image_and_blocks_no_other_change(fleet, engine, tmp_path, capsys):
+    failing = Registry(tmp_path / "failing")
+    try:
+        ref, good = failing.publish(engine, "team/vllm:latest", env=["BUILD=good"])
+        fleet.node.variables["vllm_runtime"] = {"image": ref}
+        ended(fleet.deploy(1), "deployed")
+        failing.publish(engine, "team/vllm:latest", env=["BUILD=only rehearsed"])
+        assert fleet.stage().failed == []
+    finally:
+        failing.stop()
+    fleet.events.clear()
+    ended(fleet.deploy(1), "unchanged")
+    assert len(fleet.events) == 1
+    assert f"keep the image that they have, {good[7:19]}" in " ".join(capsys.readouterr().err.split())
+
+    ended(fleet.deploy(1, vllm_args={"max_num_seqs": 3}), "deployed")
+    assert (fleet.node.debug()["env"]["BUILD"], fleet.node.debug()["argv"][-1]) == ("good", "3")
+    other = fleet.deploy(1, vllm_runtime={"image": ref.replace("latest", "next")})
+    assert "The node cannot pull" in failure(other)
 
 
 def test_what_stands_in_the_way_is_refused_before_anything_is_pulled(fleet, engine, registry, monkeypatch):
@@ -159,6 +182,32 @@ def test_what_stands_in_the_way_is_refused_before_anything_is_pulled(fleet, engi
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=pulling.SPARE))
     assert f"has 512 MiB free, and the image {registry.ref} needs about" in failure(fleet.stage())
     assert "pull" not in verbs(engine, calls) and not fleet.node.state.exists()
+
+
+@pytest.mark.long
+def test_a_users_tag_never_stands_in_for_a_registry_that_does_not_answer(fleet, engine, registry, monkeypatch):
+    assert fleet.stage().failed == []
+    engine("tag", registry.id, registry.ref)
+    hidden_from_controller(monkeypatch)
+    assert "may be another image than its registry's" in failure(fleet.stage())
+
+
+@pytest.mark.long
+def test_nodes_that_serve_different_images_of_a_name_wait_for_its_registry(fleet_of, engine, tmp_path):
+    fleet, failing = fleet_of(2, PlayedFleet), Registry(tmp_path / "failing")
+    variables = {"vllm_python": None, "vllm_env": {}}
+    try:
+        for host in fleet.hosts:
+            variables["vllm_runtime"] = {"image": failing.publish(engine, "team/vllm:split", env=[f"BUILD={host}"])[0]}
+            ended(fleet.deploy(1, limit=[host], **variables), "deployed")
+    finally:
+        failing.stop()
+    said = failure(fleet.deploy(1, **variables))
+    assert "The nodes have different images of that name" in said
+    variables["vllm_runtime"] = {"image": said.rstrip(".").split()[-1]}
+    assert fleet.deploy(1, **variables).failed == []
+    assert {host.debug()["env"]["BUILD"] for host in fleet.hosts.values()} == {"node2"}
+    ended(fleet.play("remove", **variables), "removed")
 
 
 @pytest.mark.long

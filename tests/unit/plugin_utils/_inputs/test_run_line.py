@@ -15,7 +15,12 @@ def test_a_usual_line():
           vllm/vllm-openai:v0.36.0 --model org/model -tp 2
     """)
     options = ["--runtime", "nvidia", "--gpus", "all", "--ipc", "host", "--shm-size", "8g"]
-    assert request.runtime == {"image": "vllm/vllm-openai:v0.36.0", "engine": "docker", "options": options}
+    assert request.runtime == {
+        "image": "vllm/vllm-openai:v0.36.0",
+        "engine": "docker",
+        "options": options,
+        "relies_on": ["Entrypoint"],
+    }
     assert request.env == {"A": "b c", "B": "2", "HF_HOME": "/srv/hf"}
     server = request.server
     assert (server.model, server.host, server.port, server.args) == ("org/model", "0.0.0.0", 9000, {"-tp": 2})
@@ -36,7 +41,8 @@ def test_a_usual_line():
 )
 def test_each_way_to_name_the_program(rest):
     request = read(f"/usr/bin/podman container run {rest}")
-    assert request.runtime == {"image": "image", "engine": "podman"}
+    relied = {} if "--entrypoint" in rest else {"relies_on": ["Entrypoint"]}
+    assert request.runtime == {"image": "image", "engine": "podman", **relied}
     assert (request.server.model, request.server.args) == ("org/m", {"--x": 1})
 
 
@@ -80,7 +86,7 @@ def test_what_the_server_reads_is_found_on_the_node_and_clients_keep_the_models_
 
 def test_a_model_that_keeps_its_path_or_has_a_name_needs_no_other():
     same = read("docker run -v /m:/m image /m")
-    assert (same.server.args, same.runtime) == ({}, {"image": "image", "engine": "docker"})
+    assert (same.server.args, same.runtime) == ({}, {"image": "image", "engine": "docker", "relies_on": ["Entrypoint"]})
     named = read("docker run -v /d:/root/m image /root/m", vllm_args={"served_model_name": "chat"})
     assert (named.server.model, named.server.args) == ("/d", {"served_model_name": "chat"})
 

@@ -38,11 +38,14 @@ def test_anything_else_is_refused_without_its_password(written):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         given, name = self.headers.get("Authorization"), self.path.rpartition("/")[2]
+        self.server.given.add(given)
         if self.path.startswith("/token"):
-            self.reply(200 if given in (None, f"Basic {LOGIN}") else 401, json.dumps({"token": bool(given)}).encode())
+            self.reply(
+                200 if given in (None, f"Basic {LOGIN}") else 401, json.dumps({"token": str(bool(given))}).encode()
+            )
         elif self.path.startswith("/storage"):
             self.reply(400 if given else 200, self.server.files[name])
-        elif given != "Bearer True":
+        elif given not in ("Bearer True", "public" in self.path and "Bearer False") or not given:
             self.reply(401, **{"WWW-Authenticate": f'Bearer realm="http://{self.server.host}/token",service="s"'})
         elif "/blobs/" in self.path:
             self.reply(307, Location=f"/storage/{name}")
@@ -69,6 +72,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.given = set()
     server.files, server.host = {}, f"127.0.0.1:{server.server_port}"
 
     def put(value, **more):
@@ -97,6 +101,17 @@ def test_a_tag_stands_for_an_image_on_each_architecture_whose_layers_come_withou
     assert hub.client("@" + arm.source.partition("@")[2]).resolve() == {"arm64": arm}
     hub.client().download(arm.blobs[1].sha, tmp_path / "layer")
     assert (tmp_path / "layer").read_bytes() == b"arm64"
+
+
+def test_a_public_image_is_read_without_the_login(hub):
+    public, private = Registry(parse(f"{hub.host}/public/vllm:1"), LOGIN), hub.client()
+    assert public.resolve() and f"Basic {LOGIN}" not in hub.given and not public.has_sent_login
+    assert private.resolve() and private.has_sent_login
+
+
+def test_an_index_without_an_image_for_linux_is_refused(hub):
+    hub.files["windows"] = json.dumps({"manifests": [{"digest": DIGEST, "platform": {"os": "windows"}}]}).encode()
+    assert "has no image for Linux" in refusal(hub.client(":windows").resolve)
 
 
 def test_content_that_is_not_what_was_announced_is_refused(hub, tmp_path):
