@@ -13,19 +13,19 @@ from typing import Iterator, Mapping, NoReturn
 from .._base import paths, processes
 from .._base.children import Account
 from .._base.errors import given
+from .._engine import parallelism
 from .._files import views
 from .._model import named
 from .._probe import distributions
 from .._records.image import Image
 from .._records.release import Release
 from .._supervisor import containers
+from .._supervisor.container_init import CACHES
 from .._supervisor.containers import Container, Mount
 from .._supervisor.process_group import INSTANCE
 from .._supervisor.supervisor import Supervisor
 
 INTERRUPTED = "running"  # in the run folder. It stays there unless the server ends by itself.
-# Variables that name a folder for downloads or compiled code, which must outlast the container.
-_CACHES = re.compile(r"(HF|TORCH)_HOME|\w+_CACHE(_DIR|_ROOT|_HOME)?|HOME")
 _SYSTEMS = re.compile(r"/(bin|boot|etc|lib\w*|opt|root|run|sbin|tmp|usr|var|var/tmp|(dev|proc|sys|usr)(/.*)?)?")
 
 
@@ -33,6 +33,7 @@ def mounts(release: Release) -> list[Mount]:
     """The model and what the flags name, at their own paths. The packs' results, over the image's packages."""
     server = given(release.server)
     read = [server.model] if server.model and os.path.isabs(server.model) else []
+    read += filter(os.path.isabs, [release.env.get("HF_TOKEN_PATH", "")])
     written = caches(release)
     for flag, path, role in named.by(server.args):
         if role is not named.Role.OTHER:
@@ -44,7 +45,17 @@ def mounts(release: Release) -> list[Mount]:
     found = [Mount(path, os.path.normpath(path), is_writable=True) for path in written if os.path.isdir(path)]
     for path in filter(os.path.exists, read):
         found += _with_links(os.path.normpath(path), found)
-    return [*found, *_packages(release, given(server.image))]
+    image = given(server.image)
+    return [*found, *_in_volumes(found, image), *_packages(release, image)]
+
+
+def _in_volumes(ours: list[Mount], image: Image) -> Iterator[Mount]:
+    """What the server only reads is read-only also where a volume of the user's shows it a second time."""
+    for target, source in containers.mounted_by(image.options).items():
+        real = os.path.realpath(source)
+        for mount in ours if os.path.isabs(source) else ():
+            if not mount.is_writable and paths.is_within(mount.source, real):
+                yield Mount(mount.source, os.path.normpath(os.path.join(target, os.path.relpath(mount.source, real))))
 
 
 def caches(release: Release) -> list[str]:
@@ -52,7 +63,7 @@ def caches(release: Release) -> list[str]:
     server = given(release.server)
     volumes = containers.mounted_by(given(server.image).options)
     values = [
-        *(it for name, it in release.env.items() if _CACHES.fullmatch(name)),
+        *(it for name, it in release.env.items() if CACHES.fullmatch(name)),
         str(server.args.get("download-dir")),
     ]
     return [
@@ -141,7 +152,8 @@ def start(
     own = [
         Mount(store.path(name), store.path(name), is_writable=name != "witness") for name in ("home", "run", "witness")
     ]
-    container = Container(given(server.image), server.argv[0], release.platform, [*mounts(release), *own])
+    spans = bool(server.rank) or parallelism.may_span_nodes(server.args)
+    container = Container(given(server.image), server.argv[0], release.platform, [*mounts(release), *own], spans)
     command = container.command(containers.server_name(store), "host", account)
     note, main = store.path("run", INTERRUPTED), given(processes.get(os.getpid()))
     order = containers.order(argv, {**user_of(release), **env}, store.path("run"), server.stop_timeout, note)

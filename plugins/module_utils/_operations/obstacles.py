@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Iterable, Iterator, Mapping
 
-from .._base import ports
+from .._base import children, ports
 from .._base.errors import FleetError, refuse
 from .._engine.client import Client, NoAnswer
 from .._engine.traits import API_KEY
@@ -20,10 +20,13 @@ from .._runtime import runtime
 from .._slot import secrets
 from .._slot.slot import Slot
 from .._store import releases
-from .._supervisor import neighbours
+from .._supervisor import accounts, neighbours
 from .._supervisor.containers import Engine
 from .._supervisor.registry import serves, supervisor_of
 from . import models
+
+_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_STRANGER = children.Account(65534, 65534, [])  # has the rights of an account that is yet to be made
 
 
 def refuse_server(slot: Slot, server: Server | None, secret_env: Mapping[str, str], old: Server | None) -> None:
@@ -76,6 +79,23 @@ def refuse_opening(slot: Slot, old: Server | None, secret_env: Mapping[str, str]
         raise FleetError(
             "The server has a key, and vllm_api_key is unset or empty in this run, so nothing was stopped. Give the "
             "run that variable, or set vllm_allow_unauthenticated to take the key away."
+        )
+
+
+def refuse_closed_token(release: Release, secret_env: Mapping[str, str]) -> None:
+    """The hub's library opens that file for any model of the hub, and raises if it may not."""
+    server, env = release.server, release.env
+    file = env.get("HF_TOKEN_PATH") or ("HF_HOME" in env and os.path.join(env["HF_HOME"], "token"))
+    if not (server and server.user and server.model and file and os.path.isfile(file) and serves(server)):
+        return
+    if os.path.isabs(server.model) or "VLLM_USE_MODELSCOPE" in env or any(map(secret_env.get, _HUB_TOKENS)):
+        return
+    account = accounts.lookup(server) if accounts.exists(server.user) else _STRANGER
+    folder, name = os.path.split(file)
+    if not children.run(["/bin/sh", "-c", 'test -r "./$0"', name], 60, {}, folder, account).ok:
+        raise FleetError(
+            f"The account {server.user} cannot read the hub's token {file}, so nothing was stopped. "
+            "Set HF_TOKEN in vllm_secret_env, or let that account read the file."
         )
 
 

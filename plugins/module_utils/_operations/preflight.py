@@ -47,7 +47,7 @@ def gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, st
     except FleetError as error:
         yield str(error)
         return
-    if facts["platform"] == "cpu" and needed == 1:
+    if (facts["platform"] == "cpu" and needed == 1) or facts.get("has_other_gpus"):
         return
     if facts["gpu_error"]:
         yield f"The GPUs cannot be listed: {facts['gpu_error']}\nCheck the driver, or reboot the node."

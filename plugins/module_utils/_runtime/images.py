@@ -145,14 +145,16 @@ def observe(image: Image, python: str | None, env: Mapping[str, Any], afresh: bo
     durable.make_folder(image.copy)
     facts = _recall(file)
     if facts is None or (not tool and facts["platform"] != "cpu" and (afresh or _is_ailing(facts))):
-        facts = ask(
-            image, python or "python3", "observe", {"python": python, "env": wanted}, "cpu" if tool else by_devices
-        )
+        named = python or _python_of_entrypoint(image)
+        question = {"python": named, "env": wanted}
+        facts = ask(image, named or "python3", "observe", question, "cpu" if tool else by_devices)
         durable.write_json(file, facts)
     if tool:
         cards, facts["gpu_error"] = gpus.observe(vendor, tool, node.tool_environment(own), gpus.DEADLINE)
         facts.update(gpus=_chosen(cards, image, env), driver=next((each["driver"] for each in cards), None))
         facts["platform"] = platforms.choose(vendor.platform, "corex" in facts["toolchains"], facts["torch"])
+    gives_devices = any(each.startswith(("--device=", "--runtime=", "--privileged")) for each in image.options)
+    facts["has_other_gpus"] = gives_devices and not (facts["gpus"] or facts["gpu_error"])  # which no tool of ours lists
     owner = next((each for each in gpus.VENDORS if each.platform == facts["platform"]), None)
     facts["gpu_groups"] = gpus.device_groups(owner) if owner else []
     facts["toolchain"] = platforms.TOOLCHAINS[facts["platform"]]
@@ -172,6 +174,22 @@ def collect(store: Store, kept: Iterable[Image]) -> None:
                     path = os.path.join(entry, name)
                     shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
                 os.rmdir(entry)
+
+
+def settings(image: Image) -> dict[str, Any]:
+    """What its Dockerfile has set, such as Entrypoint and User."""
+    return (Engine.running(image).inspect(image.id) or {}).get("Config") or {}
+
+
+def _python_of_entrypoint(image: Image) -> str | None:
+    """For an image that starts from a virtual environment which is not on its PATH, or that has no `python3`."""
+    own = settings(image)
+    program = (own.get("Entrypoint") or own.get("Cmd") or [""])[0]
+    folder, name = os.path.split(program)
+    path = dict(each.partition("=")[::2] for each in own.get("Env") or []).get("PATH", children.SYSTEM_PATH)
+    if name == "vllm" and os.path.isabs(folder) and folder not in path.split(os.pathsep):
+        return os.path.join(folder, "python3")
+    return str(program) if re.fullmatch(r"python[\d.]*", name) else None
 
 
 def _is_ailing(facts: Mapping[str, Any]) -> bool:

@@ -7,11 +7,27 @@ stdin ends, whoever started the container is gone, and it ends too.
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 import threading
 from contextlib import suppress
 from typing import Any, NoReturn
+
+# Variables that name a folder for downloads or compiled code, which must outlast the container.
+CACHES = re.compile(r"(HF|TORCH)_HOME|\w+_CACHE(_DIR|_ROOT|_HOME)?|HOME")
+
+
+def is_vain_cache(name: str, folder: str) -> bool:
+    """One that the image names, which has nothing to read, and is closed to our account or goes with the container."""
+    if not (CACHES.fullmatch(name) and os.path.isabs(folder)):
+        return False
+    with suppress(OSError):
+        if os.path.isfile(folder) or os.listdir(folder):
+            return False
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return not os.access(folder, os.W_OK) or os.stat(folder).st_dev == os.stat("/").st_dev
 
 
 def become(order: dict[str, Any]) -> NoReturn:
@@ -21,7 +37,9 @@ def become(order: dict[str, Any]) -> NoReturn:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         os.chdir(order["folder"])
-        os.execvpe(order["argv"][0], order["argv"], {**os.environ, **order["env"]})
+        has_home = "HOME" in order["env"]  # to which a cache falls back
+        own = {name: value for name, value in os.environ.items() if not (has_home and is_vain_cache(name, value))}
+        os.execvpe(order["argv"][0], order["argv"], {**own, **order["env"]})
     except OSError as error:
         os.write(2, f"Cannot run {order['argv'][0]} in the image: {error.strerror}.\n".encode())
     finally:

@@ -32,6 +32,7 @@ TIMEOUT = 120
 ROOT = Account(0, 0, [])
 # By platform, the devices that a container needs. NVIDIA's come from the engine, with the driver's libraries.
 DEVICES = {"amd": ("/dev/kfd", "/dev/dri"), "corex": ("/dev/iluvatar[0-9]*", "/dev/itrctl")}
+RDMA = "/dev/infiniband"
 _NVIDIA = {"docker": "--gpus=all", "podman": "--device=nvidia.com/gpu=all"}
 _NAMES_GPUS = ("--gpus=", "--runtime=", *(f"--device={each}" for each in ("/dev/kfd", "/dev/iluvatar", "/dev/nvidia")))
 # What tells a client where its engine is. The launcher has no other environment, and at boot no login.
@@ -160,6 +161,7 @@ class Container:
     python: str  # the image's
     platform: str = "cpu"
     mounts: Sequence[Mount] = ()
+    spans_machines: bool = False
 
     @property
     def engine(self) -> Engine:
@@ -181,7 +183,13 @@ class Container:
         if not any(each.startswith(_NAMES_GPUS) or ".com/gpu=" in each for each in options):
             words += [_NVIDIA[engine.name]] if self.platform == "nvidia" else []
             words += [f"--device={path}" for path in devices(self.platform)]
+        read_only = {(each.target, each.source) for each in self.mounts if not each.is_writable}
+        options = [each for each in options if not read_only & _as_mounted(each)]
         taken = mounted_by(options)
+        if self.spans_machines and os.path.isdir(RDMA) and not any(RDMA in each for each in options):
+            words.append(f"--device={RDMA}")  # without it, NCCL falls back to TCP in silence
+        if {"--read-only", "--read-only=true"}.intersection(options) and "/tmp" not in taken:
+            words.append("--tmpfs=/tmp:exec,mode=1777")  # vLLM has its sockets there, and compilers their work
         words += [
             each.word() for each in {each.target: each for each in self.mounts}.values() if each.target not in taken
         ]
@@ -246,6 +254,10 @@ def mounted_by(options: Iterable[str]) -> dict[str, str]:
             source = fields.get("source") or fields.get("src") or ""
             found.update((fields[key], source) for key in ("target", "dst", "destination") if key in fields)
     return {os.path.normpath(target): source for target, source in found.items()}
+
+
+def _as_mounted(option: str) -> set[tuple[str, str]]:
+    return {(target, os.path.realpath(source)) for target, source in mounted_by([option]).items() if source}
 
 
 def server_name(store: Store) -> str:

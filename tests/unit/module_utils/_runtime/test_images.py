@@ -1,6 +1,7 @@
 """What a container is given. No GPU is at hand, so the engines' words for one are only compared."""
 
 import os
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -8,11 +9,12 @@ from pathlib import Path
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.children import Account
 from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import contained
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations.obstacles import refuse_closed_token
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations.rehearsal import closed_caches
 from ansible_collections.fleetops.vllm.plugins.module_utils._records.image import Image
-from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import images
+from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import image_helper, images
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
-from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import containers
+from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import containers, hand_started, systemctl
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor.containers import Container, Engine
 
 from tests.support.nodes import program
@@ -28,10 +30,10 @@ def words(tmp_path, monkeypatch):
     moved = {name: [f"{tmp_path}{path}" for path in paths] for name, paths in containers.DEVICES.items()}
     monkeypatch.setattr(containers, "DEVICES", moved)
 
-    def words(engine, platform, *options):
+    def words(engine, platform, *options, **more):
         Engine(engine, "/bin/false", {}).note_in(str(tmp_path))
         image = replace(IMAGE, engine=engine, options=images.read_options(options), folder=str(tmp_path / "a"))
-        command = Container(image, "python3", platform).command("name", "host", Account(990, 990, [44, 990]))
+        command = Container(image, "python3", platform, **more).command("name", "host", Account(990, 990, [44, 990]))
         return [word.replace(str(devices), "/dev") for word in command]
 
     return words
@@ -54,6 +56,18 @@ def test_a_server_gets_its_gpus_by_platform_or_by_its_options(words, engine, pla
     command = words(engine, platform, *options)
     assert [word for word in command if word.startswith(("--gpus", "--device", "--runtime", "--ipc"))] == expected
     assert {"--user=990:990", "--group-add=44", "--cap-drop=ALL", "--pull=never"} <= set(command)
+
+
+def test_only_a_server_that_spans_machines_gets_the_nodes_infiniband(words, tmp_path, monkeypatch):
+    monkeypatch.setattr(containers, "RDMA", f"{tmp_path}/dev/infiniband")
+    assert "--device=/dev/infiniband" not in words("docker", "nvidia", spans_machines=True)
+    os.mkdir(containers.RDMA)
+    assert "--device=/dev/infiniband" in words("docker", "nvidia", spans_machines=True)
+    assert "--device=/dev/infiniband" not in words("docker", "nvidia")
+    chosen = words("docker", "nvidia", f"--device={containers.RDMA}/uverbs1", spans_machines=True)
+    assert [word for word in chosen if "infiniband" in word and "device" in word] == [
+        "--device=/dev/infiniband/uverbs1"
+    ]
 
 
 def test_options_are_read_in_each_spelling_and_again():
@@ -188,3 +202,50 @@ def test_a_cache_that_the_servers_account_cannot_use_is_named(name, folder, mode
         wanted = in_image(env={name: f"{top}/{folder}"}, model=model)
         found = list(closed_caches(Store(f"{top}/state"), wanted, Account(65534, 65534, [])))
     assert [refused in each for each in found] == [True] * bool(refused)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs another account")
+@pytest.mark.parametrize("user", ["nobody", "yet-to-be-made"])
+def test_a_token_that_the_servers_account_cannot_read_is_refused_if_it_would_be_opened(tmp_path, user):
+    token = write_files(tmp_path / "hf", {"token": "t"}) / "token"
+    token.chmod(0o600)
+    home, named = {"HF_HOME": str(token.parent)}, {"HF_TOKEN_PATH": str(token)}
+    for env in (home, named):
+        assert str(token) in refusal(refuse_closed_token, in_image(env=env, model="org/m", user=user), {})
+    refuse_closed_token(in_image(env=home, model="org/m", user=user), {"HF_TOKEN": "t"})
+    refuse_closed_token(in_image(env=home, model="/m", user=user), {})
+    token.chmod(0o644)
+    refuse_closed_token(in_image(env=home, model="org/m", user=user), {})
+    assert containers.Mount(str(token), str(token)) in contained.mounts(in_image(env=named))
+
+
+@pytest.mark.parametrize(
+    ("folder", "command", "runs_it"),
+    [
+        ("/", "/usr/bin/docker start -a mine", True),
+        ("/", "/bin/sh -c exec docker run --name=mine other", True),
+        ("/", "docker run --gpus all vllm/vllm-openai:1", True),
+        ("/", "/usr/bin/conmon --api-version 1 -n mine", True),
+        ("/srv/llm", "/usr/bin/docker compose up -d", True),
+        ("/", "/usr/bin/docker-compose -f /srv/llm/compose.yml up", True),
+        ("/srv/else", "/usr/bin/docker compose up -d", False),
+        ("/", "/usr/bin/docker start -a mine-too", False),
+        ("/", "/usr/bin/docker logs -f mine", False),
+        ("/", f"/usr/bin/containerd-shim-runc-v2 -id {'c' * 64} -address /run/docker/a.sock start", False),
+    ],
+)
+def test_a_unit_is_known_by_the_command_with_which_it_starts_the_container(monkeypatch, folder, command, runs_it):
+    monkeypatch.setattr(systemctl, "is_running", lambda: True)
+    monkeypatch.setattr(systemctl, "commands", lambda: [("llm.service", folder, command)])
+    settings = {"Image": "vllm/vllm-openai:1", "Labels": {"com.docker.compose.project.working_dir": "/srv/llm"}}
+    found = hand_started._unit_that_runs({"Name": "/mine", "Id": "c" * 64, "Config": settings})
+    assert found == ("llm.service" if runs_it else None)
+
+
+def test_a_missing_or_stopped_engine_and_a_full_disk_are_named(tmp_path, monkeypatch):
+    stopped = Engine("docker", str(program(tmp_path / "docker", "echo Cannot connect >&2; exit 1")), {})
+    assert "Check that docker runs" in refusal(stopped.inspect, "a")
+    monkeypatch.setattr(shutil, "which", lambda name, path: None)
+    assert "This node has no docker or podman" in refusal(Engine.find, None)
+    monkeypatch.setattr(image_helper, "SPARE", 1 << 60)
+    assert "a copy of the image's" in refusal(image_helper.fetch, {"path": stopped.program, "copy": str(tmp_path)})
