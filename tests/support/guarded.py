@@ -66,7 +66,7 @@ def serving(folder, witnessed=True, key=KEY):
             answer = connection.getresponse()
             return answer.status, json.load(answer)
 
-    described = SimpleNamespace(host="127.0.0.1", port=port, args={})
+    described = SimpleNamespace(host="127.0.0.1", port=port, args={}, commands={})
     client = Client(described, key)
     env.update(secrets.unseal(secrets.seal({"api_key": key})))
     with subprocess.Popen([VENDOR_PYTHON, "-c", APP, str(port)], env=env, cwd=folder) as child:
