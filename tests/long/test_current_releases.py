@@ -6,14 +6,18 @@ import subprocess
 import pytest
 
 from tests.support import altered_current
-from tests.support.altered_current import HARMLESS, NEED_A_GPU, NEED_COMPARING, WRONG, Change
+from tests.support.altered_current import HARMLESS, NEED_A_GPU, NEED_COMPARING, SEEDED_CHECKS, WRONG, Change
 from tests.support.current_vllm import FLAGS
 from tests.support.fleet import Fleet
 from tests.support.pack_files import write_pack
 from tools import install, runtimes
 from tools.layout import CHECKOUT, MODEL
 
-QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+OF_ANY_MODEL = {
+    "media_dropped": Change("tokens with it and without", "media_dropped"),
+    **{name: WRONG[name] for name in ("space_marks", "prompt_miscounted", "schema_ignored", "stop_string_kept")},
+    **{name: WRONG[name] for name in ("eos_ignored", "one_token_more", "stream_without_reason")},
+}
 
 
 def forking(folder, site):
@@ -24,8 +28,9 @@ def forking(folder, site):
 
 
 class Nodes(Fleet):
-    def __init__(self, folder, count):
+    def __init__(self, folder, count, model=MODEL, **flags):
         super().__init__(folder, count)
+        self.model, self.flags = model, {**FLAGS, "dtype": "bfloat16", **flags}
         site = runtimes.site(runtimes.CURRENT)
         self.packs = ["cpu_current", forking(folder, site), altered_current.pack(folder, site)]
         for host in self.hosts.values():
@@ -37,7 +42,7 @@ class Nodes(Fleet):
             self.change(host, "good", Change())
 
     def change(self, host, name, change):
-        given = change.applied(self.folder / name, MODEL, {**FLAGS, "dtype": "bfloat16"}, host.env)
+        given = change.applied(self.folder / name, self.model, self.flags, host.env)
         host.variables = {**given, "vllm_roots": "active", "vllm_packs": self.packs, "vllm_request_timeout": 600}
 
     def play(self, playbook, *words, **variables):
@@ -49,6 +54,12 @@ class Nodes(Fleet):
     def deploy(self, name, change, **variables):
         self.change(self.hosts["node1"], name, change)
         return self.play("deploy", **variables)["node1"]
+
+    def answer(self):
+        question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "model": "model"}
+        body = {**question, "temperature": 0, "max_tokens": 16}
+        (choice,) = json.loads(self.hosts["node1"].http("/v1/chat/completions", body, timeout=600))["choices"]
+        return choice["message"]["content"], choice["finish_reason"]
 
 
 @pytest.fixture(scope="module")
@@ -69,14 +80,34 @@ def served(tmp_path_factory):
         nodes.stop()
 
 
-@pytest.mark.parametrize("name", [each for each in WRONG if each not in NEED_A_GPU])
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    """Its model is seeded, takes images, has a tiny context, and costs far less."""
+    folder = tmp_path_factory.mktemp("seeing")
+    model = altered_current.seeded(runtimes.python(runtimes.CURRENT), "images", folder / "seeded")
+    nodes = Nodes(folder, 1, model, dtype="float32", max_model_len=128)
+    try:
+        node = nodes.deploy("good", Change(), vllm_checks=SEEDED_CHECKS)
+        assert node["result"] == "deployed" and "images" in node["agreement"]["works"], node
+        yield nodes
+    finally:
+        nodes.stop()
+
+
+@pytest.mark.parametrize("name", OF_ANY_MODEL)
+def test_a_release_that_is_wrong_for_any_model_reverts(seeing, name):
+    before, change = seeing.answer(), OF_ANY_MODEL[name]
+    node = seeing.deploy(name, change, vllm_checks=SEEDED_CHECKS)
+    assert node["result"] == "rolled back" and change.says in node["failure"], node
+    assert seeing.answer() == before
+
+
+@pytest.mark.parametrize("name", [each for each in WRONG if each not in (*NEED_A_GPU, *OF_ANY_MODEL)])
 def test_a_wrong_release_reverts(served, name):
     """Most are wrong whatever came before, and must revert without the probes of agreement, which take the longest."""
     node = served.deploy(name, WRONG[name], vllm_agreement=name in NEED_COMPARING)
     assert node["result"] == "rolled back" and WRONG[name].says in node["failure"], node
-    answer = served.hosts["node1"].http("/v1/chat/completions", {**QUESTION, "model": "model"}, timeout=600)
-    (choice,) = json.loads(answer)["choices"]
-    assert (choice["message"]["content"], choice["finish_reason"]) == ("The capital of France is Paris.", "stop")
+    assert served.answer() == ("The capital of France is Paris.", "stop")
 
 
 @pytest.mark.parametrize("name", [each for each in HARMLESS if each not in NEED_A_GPU])

@@ -1,4 +1,4 @@
-"""The current vLLM with models that pool, transcribe, see or hear: the default checks suit them."""
+"""The current vLLM with models that pool, transcribe or hear: the default checks suit them."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import 
 
 from tests.support import altered_current
 from tests.support.current_vllm import CurrentVllm
-from tools.layout import CHECKOUT, LOCAL, MODEL
+from tools.layout import LOCAL
 
 DOWNLOAD = """
 import sys
@@ -76,20 +76,17 @@ def test_a_server_that_only_transcribes_is_deployed(node, tmp_path):
     assert node.last["agreement"]["works"] == ["transcripts"]
 
 
-@pytest.mark.parametrize(("sense", "length"), [("images", 128), ("audio", 256)])
-def test_a_chat_takes_images_or_audio_even_in_a_tiny_context_and_must_go_on_to(node, tmp_path, sense, length):
-    script, model, switch = CHECKOUT / "tests/support/seeded_senses.py", tmp_path / "seeded", tmp_path / "alteration"
-    subprocess.run([node.python, "-I", script, sense, MODEL, model], check=True)
-    if sense == "audio":
-        add_sound(node, tmp_path)
+def test_a_chat_takes_audio_even_in_a_short_context_and_must_go_on_to(node, tmp_path):
+    model, switch = altered_current.seeded(node.python, "audio", tmp_path / "seeded"), tmp_path / "alteration"
+    add_sound(node, tmp_path)
     switch.write_text("")
     node.env.update(ALTERATION=str(switch), VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    node.variables["vllm_checks"] = ["-known_answer", "-no_garbage"]  # its words are drawn by chance
-    node.started(model, altered_current.pack(tmp_path, node.site), max_model_len=length)
+    node.variables["vllm_checks"] = altered_current.SEEDED_CHECKS
+    node.started(model, altered_current.pack(tmp_path, node.site), max_model_len=256)
     print(node.last)
-    assert sense in node.last["agreement"]["works"] and "maximum context length" in node.last["summary"]
+    assert "audio" in node.last["agreement"]["works"] and "maximum context length" in node.last["summary"]
 
     switch.write_text("media_dropped")
-    with pytest.raises(FleetError, match=f"Check {sense} failed.* tokens with it and without") as lost:
+    with pytest.raises(FleetError, match=r"Check audio failed.* tokens with it and without") as lost:
         node.play("verify")
     print(lost.value)

@@ -7,11 +7,13 @@ import json
 import random
 import shutil
 import struct
+import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Callable
 
 from tests.support.pack_files import write_pack
+from tools.layout import MODEL
 
 HOOKS = {
     "vllm/entrypoints/openai/chat_completion/serving.py": "in_the_api(OpenAIServingChat)",
@@ -19,6 +21,7 @@ HOOKS = {
 }
 TOOLS = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
 THINKING = {"reasoning_parser": "qwen3", "default_chat_template_kwargs": {"enable_thinking": False}}  # it cannot think
+SEEDED_CHECKS = ["-known_answer", "-no_garbage"]
 WRONG_ROTARY_BASE = {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000}}}
 
 
@@ -30,6 +33,12 @@ def pack(folder, site):
     source = Path(__file__).with_name("alterations") / "current.py"
     pins = {path: (Path(site) / path).read_bytes() for path in HOOKS}
     return str(write_pack(folder / "altered", steps, {source.name: source.read_bytes()}, pins))
+
+
+def seeded(python, sense, folder):
+    """A tiny model that takes `images` or `audio`. Its words are drawn by chance, so it needs SEEDED_CHECKS."""
+    subprocess.run([python, "-I", Path(__file__).with_name("seeded_senses.py"), sense, MODEL, folder], check=True)
+    return folder
 
 
 def _edit(file, old, new):
