@@ -84,7 +84,7 @@ def test_a_chat_takes_audio_even_in_a_short_context_and_must_go_on_to(node, tmp_
     node.variables["vllm_checks"] = altered_current.SEEDED_CHECKS
     node.started(model, altered_current.pack(tmp_path, node.site), max_model_len=256)
     print(node.last)
-    assert "audio" in node.last["agreement"]["works"] and "maximum context length" in node.last["summary"]
+    assert "audio" in node.last["agreement"]["works"] and "max_model_len is too small" in node.last["summary"]
 
     switch.write_text("media_dropped")
     with pytest.raises(FleetError, match=r"Check audio failed.* tokens with it and without") as lost:

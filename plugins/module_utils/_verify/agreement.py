@@ -253,7 +253,8 @@ class Probes:
                 f"If that is meant, deploy once with {way_on}."
             )
         elif name != CHAT or could:  # a base model has no template
-            self.found.notes.append(f"Not compared: {'any answers' if name == ODDS else name}, since {refusal}")
+            why = "max_model_len is too small for it" if isinstance(refusal, TooLong) else refusal
+            self.found.notes.append(f"Not compared: {'any answers' if name == ODDS else name}, since {why}")
 
     def _greedy(self, found: Sequence[Sample]) -> None:
         """A server's penalties may lower a token that it has generated, and do not show in what it reports."""

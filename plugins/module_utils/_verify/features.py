@@ -541,7 +541,11 @@ class Features:
 
     def _takes_in(self, part: Mapping[str, Any], question: str) -> bool:
         without = self._ask(self._chat(question, 1))
-        reply = self._both(self._with_media(part, question))[0]
+        try:
+            reply = self._both(self._with_media(part, question))[0]
+        except Declined as error:
+            error.details["is_news"] = True
+            raise
         if (reply.prompt_tokens or 0) <= (without.prompt_tokens or 0):
             raise Unsuitable(f"the prompt has {reply.prompt_tokens} tokens with it and without. It answers {reply}")
         return True
@@ -565,7 +569,7 @@ class Features:
         try:
             return self._takes_in(self._sound(), "What is said here?")
         except Broken as error:  # vLLM's own image lacks the libraries for sound
-            raise Unsuitable(str(error)) from error
+            raise Unsuitable(str(error), is_news=True) from error
 
     def _words(self) -> bool:
         try:

@@ -149,6 +149,7 @@ def test_a_model_with_a_sense_must_go_on_taking_it_unless_a_flag_turns_it_off(tr
 
     (tmp_path / "config.json").write_text(json.dumps({config: {"depth": 2}}))
     old = tried()
+    assert any(each.startswith(sense) and "answered 400: no" in each for each in tried(spoil=refuse).found.not_shown)
     assert f"Check {sense}" in tried(old=old, spoil=refuse).found.problems[0]
     assert tried(old=old, spoil=refuse, **{"limit-mm-per-prompt": {sense: 0}}).found.problems == []
 
@@ -240,7 +241,7 @@ def test_a_tiny_context_fails_no_default_check_at_first_or_later(node):
     for length in (128, 2048, 32):
         flags = {"max_model_len": length, "enable_auto_tool_choice": True}
         deployed = node.deploy(node.pack("thinks keeps_its_length"), vllm_args=flags)
-        assert deployed["result"] == "deployed" and ("maximum context" in deployed["summary"]) == (length < 2048)
+        assert deployed["result"] == "deployed" and ("is too small" in deployed["summary"]) == (length < 2048)
 
 
 @pytest.mark.slow
