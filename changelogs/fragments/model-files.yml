@@ -5,9 +5,8 @@ minor_changes:
 breaking_changes:
   - >-
     A model is now all of its files, subfolders included, but for those that are known to be unused. Every file or
-    folder that a flag names counts too. A change in any of them is a new release. Upgrading restarts nothing: the first
-    deploy takes those files for the ones that are served, so add ``-e vllm_force_restart=true`` if you have replaced
-    one since the server started. If a program writes into the model's folder, or into one that a
+    folder that a flag names counts too. A change in any of them is a new release. The first deploy restarts
+    only a server that is older than one of those files. If a program writes into the model's folder, or into one that a
     flag names without saying so in its name, put an empty file ``CACHEDIR.TAG`` into the folder that it writes to.
   - >-
     ``vllm_model_source`` brings those files too, so the first deploy may transfer more. A running server stays on its

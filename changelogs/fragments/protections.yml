@@ -33,8 +33,8 @@ breaking_changes:
     coarser one. For more, deploy once with ``vllm_expect_change``.
 security_fixes:
   - >-
-    A token or a URL with a login in ``vllm_env`` is treated as a secret, and is in no release. A server that has one
-    therefore gets a new release at its next deploy. The node's users could read that secret until then, so replace it.
+    A token or a URL with a login in ``vllm_env`` is treated as a secret, and is in no release. The node's users can
+    read that secret until the next deploy, so replace it.
   - >-
     From its next start, a server of one machine keeps torch's store, Gloo and NCCL on loopback. To close them now, deploy
     with ``vllm_force_restart``. A release that holds another port beyond loopback fails. To allow one, name it in the

@@ -179,7 +179,7 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils._base.module import conclude
+from ..module_utils._base.module import STATE_DIR, conclude
 from ..module_utils._operations import preflight
 from ..module_utils._runtime import images, runtime
 from ..module_utils._store.store import Store
@@ -205,7 +205,7 @@ def main() -> None:
             "model": {"type": "str"},
             "args": {"type": "dict", "default": {}},
             "command": {"type": "raw"},
-            "state_dir": {"type": "path", "default": "/var/lib/vllm-fleet"},
+            **STATE_DIR,
         },
         supports_check_mode=True,
     )

@@ -6,6 +6,7 @@ each one twice, since it imports from a zip. That was half of a deploy with noth
 
 from __future__ import annotations
 
+import _imp
 import marshal
 import os
 import sys
@@ -67,6 +68,8 @@ class Cache:
             known = self.known[name] = digest, marshal.dumps(loader.source_to_code(source, loader.path))
             self.has_news = True
         loader.code = marshal.loads(known[1])
+        # As importlib does, since it may have been compiled in another folder.
+        _imp._fix_co_filename(loader.code, loader.path)  # type: ignore[attr-defined]
         return spec_from_file_location(name, loader.path, loader=loader)
 
     def save(self) -> None:

@@ -19,7 +19,8 @@ RESERVED = {
     "config": "Put its content in vllm_args, so that it is part of the release.",
 }
 _SECRET = ("api-key", "hf-token")
-# Frozen, since a release's id hashes these names. reading.py takes all short flags from the node's vLLM.
+# A further name would change the command, and so restart the servers that use it.
+# reading.py takes all short flags from the node's vLLM.
 SHORT = {
     "ac": "attention-config",
     "asc": "api-server-count",
@@ -64,7 +65,7 @@ def value_of(flags: Mapping[str, Any], name: str) -> Any:
 
 
 def normalise(args: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags as a release's id hashes them: with dashes, and the usual short ones spelled out."""
+    """The flags as a release holds them: with dashes, and the usual short ones spelled out."""
     flags: dict[str, Any] = {}
     problems = []
     for given, value in args.items():

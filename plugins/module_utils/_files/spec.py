@@ -63,7 +63,11 @@ class _Call(TypedDict, total=False):
 
 
 class ScriptStep(_Step, _Call):
-    """A `script` or a `shell`. The former arrives without the keys of PYTHON_SCRIPT."""
+    """A `script` or a `shell`.
+
+    The former arrives without the keys of PYTHON_SCRIPT. Its result is stored under a digest of the keys that it has,
+    and a script that ran again could give other bytes, and so a restart.
+    """
 
     kind: Literal["script", "shell"]
     main: str  # a key of `files`

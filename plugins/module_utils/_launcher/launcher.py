@@ -47,7 +47,7 @@ def recover(store: Store) -> None:
 
 def _current(store: Store) -> tuple[State, Release, Server]:
     state = store.load()
-    release_id = read_service(state["service"], store.path("state.json")).release
+    release_id = read_service(state, store.path("state.json")).release
     release = releases.load(store, Release, release_id) if release_id else None
     if not (release and release.server and release.server.argv):
         raise FleetError(f"{store.folder} has no release to serve. Run the deploy playbook.")
@@ -56,7 +56,7 @@ def _current(store: Store) -> tuple[State, Release, Server]:
 
 
 def _refuse_stopped(store: Store) -> None:
-    service = read_service(store.load()["service"], store.path("state.json"))
+    service = read_service(store.load(), store.path("state.json"))
     if service.stop and service.phase is Phase.KEPT_DOWN:
         raise FleetError(f"The server was stopped by {service.stop.who}. The start playbook brings it back.")
 

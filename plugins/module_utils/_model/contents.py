@@ -1,7 +1,7 @@
 """What a server's model consists of: its files and those that flags name, with one digest for each part.
 
-The core is what a loader is known to open. Stored digests and ids cover exactly that, so it is frozen. Every other file
-counts as a further one, unless it is known to be unused.
+The core is what a loader is known to open. A baseline names its model by that digest, so a change of the rule would
+excuse a wrong release as a new model. Every other file counts as a further one, unless it is known to be unused.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Iterator, NamedTuple
+from typing import Iterator, Mapping, NamedTuple
 
 from .._base import digests
 from .._base.errors import Damaged, FleetError
@@ -53,22 +53,22 @@ def kernel_cache(store: Store) -> Cache:
 
 
 @contextmanager
-def assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
+def assemble(request: Request, secret_env: Mapping[str, str], read_only: bool) -> Iterator[Assembly]:
     """Holds the store's lock."""
     slot = Slot(Store(request.state_dir))
     if slot.is_outdated and not read_only:
         migration.migrate(slot.store)
     if as_before := migration.on_narrow_copy(request, slot):
-        with _assemble(as_before, read_only) as assembly:
+        with _assemble(as_before, secret_env, read_only) as assembly:
             if _own_name(assembly.release) == _own_name(assembly.slot.release(str(assembly.slot.service.release))):
                 yield assembly
                 return
-    with _assemble(request, read_only) as assembly:
+    with _assemble(request, secret_env, read_only) as assembly:
         yield assembly
 
 
 @contextmanager
-def _assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
+def _assemble(request: Request, secret_env: Mapping[str, str], read_only: bool) -> Iterator[Assembly]:
     facts, packs = request.node, request.packs
     for pack in packs:
         if pack["platforms"] and facts["platform"] not in pack["platforms"]:
@@ -90,7 +90,7 @@ def _assemble(request: Request, read_only: bool) -> Iterator[Assembly]:
         slot = Slot(session.survey.store, session.survey.state)
         hashes = Hashes(slot.store, read_only, request.model_hashes)
         release = models.as_it_is(replace(_without_kernels(request, plan, env, kernels), locked=locked), hashes)
-        committed = migration.committed(slot, release, hashes, read_only)
+        committed = migration.committed(slot, release, hashes, secret_env, read_only)
         release = _named(release, request, slot, committed)
         unbuilt, left_out = _add_kernels(plan, session, kernels, release.id)
         blobs = sorted({*plan.kept(), *sources, *(session.adopted_blobs if request.is_beside else ())})

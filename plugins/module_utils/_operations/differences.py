@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from dataclasses import fields
 from typing import Any, Iterator, Mapping, NamedTuple
 
 from .._base import digests, paths
@@ -11,20 +12,16 @@ from .._model.contents import MODEL
 from .._probe.gpus import SELECTORS
 from .._records.image import Image
 from .._records.release import Rank, Release, Server
+from .._records.request import ServerRequest
 from .._store import entries
 from .._store.releases import ID_LENGTH
 from . import models
 
-# A server's other fields, under the variables that set them.
+# A server's plain settings, with the variables that set them.
 _SETTINGS = {
-    "host": "vllm_host",
-    "port": "vllm_port",
-    "manager": "vllm_service_manager",
-    "name": "vllm_service_name",
-    "user": "vllm_user",
-    "stop_timeout": "vllm_stop_timeout",
-    "hang_timeout": "vllm_hang_timeout",
-    "allow_unauthenticated": "vllm_allow_unauthenticated",
+    each.name: f"vllm_service_{each.name}" if each.name in ("manager", "name") else f"vllm_{each.name}"
+    for each in fields(ServerRequest)
+    if each.name not in ("model", "args", "rank")
 }
 # These say where on a node something is, and not what it is.
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")

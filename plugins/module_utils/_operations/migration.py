@@ -5,11 +5,15 @@ _store/migrations.py reads that release's records. Here is what they cannot tell
 
 from __future__ import annotations
 
+import json
 import os
 from contextlib import suppress
 from dataclasses import replace
+from typing import Iterable, Mapping
 
 from .._base import durable
+from .._base.errors import given
+from .._engine.traits import API_KEY, FURTHER_KEYS
 from .._launcher import launcher_files
 from .._launcher.launcher import STARTED
 from .._model.hashes import Hashes
@@ -17,12 +21,14 @@ from .._model.shelf import Shelf
 from .._records.needs import Lacking
 from .._records.release import Release
 from .._records.request import Request
-from .._slot import credentials, holder, staged
+from .._slot import credentials, holder, secrets, staged
 from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._store import releases
 from .._store.store import Store
 from . import models
+
+UNKNOWN = "unknown"  # a digest that no file has
 
 
 def migrate(store: Store, run: Run | None = None) -> None:
@@ -35,32 +41,70 @@ def migrate(store: Store, run: Run | None = None) -> None:
         if slot.supervisor and slot.supervisor.runs_launcher:
             launcher_files.install(store, slot.supervisor.python)
         durable.remove(store.path(staged.FILE))
+        secrets.close_records(store, _owner_of_secrets(store))
         slot.migrate(slot.service.credentials or _credentials(slot))
 
 
-def _credentials(slot: Slot) -> str | None:
-    """Certificates that are older than the server's start are those that it has read."""
-    server, mark = slot.service.installed, slot.store.path("run", STARTED)
+def _owner_of_secrets(store: Store) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        about = os.stat(store.path(secrets.FILE))
+        return about.st_uid, about.st_gid
+    return None
+
+
+def _any_is_newer(slot: Slot, files: Iterable[str]) -> bool:
+    """Than the server's start. Older files are those that it has read. A new link alone changes a file's ctime."""
+    mark = slot.store.path("run", STARTED)
     started = os.path.getmtime(mark) if os.path.exists(mark) else slot.service.started_at
-    is_renewed = any(os.path.getmtime(file) > started for file in filter(os.path.exists, credentials.paths(server)))
-    return "unknown" if is_renewed else credentials.digest(server) or None
+    found = map(os.stat, filter(os.path.exists, files))
+    return any((each.st_ctime if each.st_nlink == 1 else each.st_mtime) > started for each in found)
 
 
-def committed(slot: Slot, new: Release, hashes: Hashes, read_only: bool) -> Release | None:
-    """The release in service. Files that its record does not know count as they are now, if the others still do."""
+def _credentials(slot: Slot) -> str | None:
+    server = slot.service.installed
+    return UNKNOWN if _any_is_newer(slot, credentials.paths(server)) else credentials.digest(server) or None
+
+
+def committed(
+    slot: Slot, new: Release, hashes: Hashes, secret_env: Mapping[str, str], read_only: bool
+) -> Release | None:
+    """The release in service, as today's collection would have recorded it."""
     old = slot.kept_release(slot.service.release)
-    if old is None or old.further_contents is not None or models.has_other_shape(old):
+    if old is None:
+        return None
+    now, moved = _with_contents(slot, old, new, hashes), secrets_in_record(slot, new, secret_env)
+    now = replace(now, env={name: value for name, value in now.env.items() if name not in moved})
+    if now != old and not read_only:
+        for file in filter(os.path.exists, map(slot.store.path, secrets.FILES if moved else ())):
+            content = json.dumps({**moved, **durable.read_json(file)}).encode()
+            durable.write(file, content, 0o400, _owner_of_secrets(slot.store))
+        slot.describe_anew(old.id, releases.save(slot.store, now))
+    return now
+
+
+def secrets_in_record(slot: Slot, new: Release, secret_env: Mapping[str, str]) -> dict[str, str]:
+    """Those of today's that the running server has already, from the time when vllm_env went into a release whole."""
+    may_hold = secret_env.keys() - {API_KEY, FURTHER_KEYS, *new.env} and _owner_of_secrets(slot.store)
+    old = slot.kept_release(slot.service.release) if may_hold else None
+    return dict((old.env.items() & secret_env.items()) - new.env.items()) if old else {}
+
+
+def _with_contents(slot: Slot, old: Release, new: Release, hashes: Hashes) -> Release:
+    """Files that its record does not know count as they are now, unless they are newer than the server."""
+    if old.further_contents is not None or models.has_other_shape(old):
         return old
     now = old
     if old.server and new.server and new.server.argv == old.server.argv:  # whose flags are read better today
         now = replace(old, server=replace(old.server, args=new.server.args))
-    with suppress(Lacking):  # a model that is about to be left is not worth reading
+    try:
         now = models.as_it_is(now, hashes)
-        if old.contents.items() <= now.contents.items():
-            if not read_only:
-                slot.describe_anew(old.id, releases.save(slot.store, now))
-            return now
-    return old
+    except Lacking:  # a model that is about to be left is not worth reading
+        return old
+    if not old.contents.items() <= now.contents.items():
+        return old
+    unrecorded = [*models.further(now, slot.store).items(), *({} if old.contents else models.core(now)).items()]
+    replaced = {part: UNKNOWN for part, files in unrecorded if _any_is_newer(slot, files.values())}
+    return replace(now, further_contents={**given(now.further_contents), **replaced})
 
 
 def on_narrow_copy(request: Request, slot: Slot) -> Request | None:

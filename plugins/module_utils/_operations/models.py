@@ -27,12 +27,12 @@ _NEW_ACCOUNT = children.Account(65534, 65534, [])  # like one that is yet to be 
 _NAME_UNREADABLE = 'for file; do test -r "$file" || printf "%s\\n" "$file"; done'
 
 
-def _core(release: Release) -> Parts:
+def core(release: Release) -> Parts:
     server = release.server
     return contents.parts(server.model, server.args, release.root) if server and serves(server) else {}
 
 
-def _further(release: Release, store: Store) -> Parts:
+def further(release: Release, store: Store) -> Parts:
     server = release.server
     if not (server and serves(server)):
         return {}
@@ -52,14 +52,14 @@ def _written(release: Release, in_model: bool) -> set[str]:
 
 def as_it_is(release: Release, hashes: Hashes) -> Release:
     """With the digests of the files that are there now."""
-    core, further = _core(release), _further(release, hashes.store)
-    files = contents.paths(core) + contents.paths(further)
+    opened, rest = core(release), further(release, hashes.store)
+    files = contents.paths(opened) + contents.paths(rest)
     hashes.require_few(files)
-    whole = {part: {**further.get(part, {}), **files} for part, files in core.items()}
+    whole = {part: {**rest.get(part, {}), **files} for part, files in opened.items()}
     return replace(
         release,
-        contents=contents.digested(core, hashes),
-        further_contents=contents.digested(further, hashes),
+        contents=contents.digested(opened, hashes),
+        further_contents=contents.digested(rest, hashes),
         numbers=numbers.digested(whole, hashes.of(files)),
         shape=None,
     )
@@ -68,7 +68,7 @@ def as_it_is(release: Release, hashes: Hashes) -> Release:
 def read_ahead(release: Release) -> None:
     """Into the kernel's cache, while the old server still serves, if the model fits there. It only saves time."""
     with suppress(OSError), open(os.devnull, "wb") as nowhere:
-        files = contents.paths(_core(release))
+        files = contents.paths(core(release))
         for file in files if contents.size(files) < _ROOM * (machine.available_mib() << 20) else ():
             with open(file, "rb") as stream:
                 while os.sendfile(nowhere.fileno(), stream.fileno(), None, 1 << 30):
@@ -106,7 +106,7 @@ def _unreadable(release: Release, server: Server) -> Iterator[str]:
         return
     account = accounts.lookup(server) if accounts.exists(server.user) else _NEW_ACCOUNT
     flagged = [each.path for each in named.by(server.args) if each.role is not named.Role.OTHER]
-    files = [*filter(os.path.exists, flagged), *filter(contents.is_opened, contents.paths(_core(release)))]
+    files = [*filter(os.path.exists, flagged), *filter(contents.is_opened, contents.paths(core(release)))]
     found = children.run(["/bin/sh", "-c", _NAME_UNREADABLE, "sh", *files], 600, {}, account=account)
     for file in found.output.splitlines()[:10]:
         yield f"The account {server.user} cannot read {file}. Give it access to that and to the folders above."
@@ -119,9 +119,9 @@ def has_other_shape(release: Release) -> bool:
 def changed_parts(release: Release, hashes: Hashes, patiently: bool = True) -> list[str]:
     """Those whose files are not the recorded ones, as an operator would call them."""
     changed = {contents.MODEL} if has_other_shape(release) or patched.has_other_originals(release) else set()
-    recorded = [(release.contents, _core(release))] if release.contents and not changed else []
+    recorded = [(release.contents, core(release))] if release.contents and not changed else []
     if release.further_contents is not None and not changed:
-        recorded.append((release.further_contents, _further(release, hashes.store)))
+        recorded.append((release.further_contents, further(release, hashes.store)))
     for then, parts in recorded:
         if not patiently:
             hashes.require_few(contents.paths(parts))

@@ -255,7 +255,7 @@ def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float)
 def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> tuple[Rehearsed, list[str]] | None:
     """None if one more optional kernel has to be left out."""
     request = given(staged.load(Slot(store), release_id, Intent.DEPLOY).request)
-    with assemble(request, read_only=False) as assembly:
+    with assemble(request, {}, read_only=False) as assembly:
         slot, release, changes = assembly.slot, assembly.release, assembly.changes
         entry = staged.load(slot, release_id, Intent.DEPLOY)
         if release.id != release_id:

@@ -24,7 +24,7 @@ from .._store.store import Store
 from .._supervisor.registry import BY_NAME, serves, supervisor_of
 from .._verify import snapshot
 from .._verify.snapshot import Patience
-from . import as_found, claims, obstacles, preflight, retention, todo
+from . import as_found, claims, migration, obstacles, preflight, retention, todo
 from . import server as servers
 from .assembly import assemble, kernel_cache
 
@@ -102,10 +102,13 @@ def stage(
 ) -> Answer:
     if run and not check_mode:  # before the lock too, which a drain may hold for long
         holder.refuse_if_held(Store(request.state_dir), run)
-    with assemble(request, check_mode) as assembly:
+    with assemble(request, secret_env, check_mode) as assembly:
         slot, release, changes, survey = assembly.slot, assembly.release, assembly.changes, assembly.session.survey
         if run and not check_mode:
             holder.refuse_if_held(slot.store, run)
+        if check_mode:  # which has not moved them to the others
+            held = migration.secrets_in_record(slot, release, secret_env)
+            secret_env = {name: value for name, value in secret_env.items() if name not in held}
         committed = slot.kept_release(slot.service.release) if request.packs_are_unset else None
         if lost := ", ".join(pack.name for pack in (committed.packs if committed else ())):
             raise FleetError(

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Dict, List, Optional
 
 from .._store import migrations
+from .._store.records import State
 from .._store.store import decoded
 from .phases import Phase
 from .release import Server
@@ -107,5 +108,5 @@ class Service:
 EMPTY = Service(None, Phase.NEW, None, None, 0, [], None, {})
 
 
-def read_service(stored: object, path: str) -> Service:
-    return EMPTY if stored is None else decoded(Service, migrations.service(stored), path)
+def read_service(state: State, path: str) -> Service:
+    return EMPTY if state["service"] is None else decoded(Service, migrations.service(state), path)

@@ -31,7 +31,7 @@ class Slot:
     def __init__(self, store: Store, state: State | None = None) -> None:
         self.store = store
         self.state = state or store.load()
-        self.service = read_service(self.state["service"], store.path("state.json"))
+        self.service = read_service(self.state, store.path("state.json"))
 
     @classmethod
     @contextmanager

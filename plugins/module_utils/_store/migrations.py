@@ -7,7 +7,7 @@ _operations/migration.py does what needs the node itself.
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Mapping
 
 from .._base import digests
 
@@ -28,8 +28,11 @@ def release(record: dict[str, Any]) -> dict[str, Any]:
     return {**migrated, "format": SERVICE_FORMAT}
 
 
-def service(stored: Any) -> Any:
+def service(state: Mapping[str, Any]) -> Any:
     """One that is damaged stays as it is, for the codec to say how."""
+    stored = state["service"]
+    if state["format"] == SERVICE_FORMAT:
+        return stored
     try:
         installed = stored["installed"] and _server(stored["installed"])
         return {**stored, "installed": installed, "history": _in_order(stored["history"]), "attempt": _attempt(stored)}

@@ -4,7 +4,6 @@ import json
 import os
 import pwd
 import shutil
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -233,8 +232,11 @@ def test_a_fleet_from_when_fewer_files_counted_keeps_running_and_notices_from_th
     assert served(brought) >= {MISTRAL, *further}
 
 
-@pytest.mark.parametrize("is_renewed", [False, True])
-def test_files_that_no_record_knows_are_noted_and_only_a_newer_certificate_restarts(one, is_renewed):
+@pytest.mark.parametrize(
+    ("replaced", "said"),
+    [(None, "release"), ("tls/ca.pem", "certificate"), ("plugin.py", "--tool-parser-plugin has other files")],
+)
+def test_files_that_no_record_knows_are_noted_and_only_one_newer_than_the_server_restarts(one, replaced, said):
     plugin = write_files(one.folder, {"plugin.py": ""}) / "plugin.py"
     options = {"vllm_args": {"tool_parser_plugin": str(plugin), **certificates.issue(one.folder / "tls")}}
     one.deploy(1, **options)
@@ -243,9 +245,12 @@ def test_files_that_no_record_knows_are_noted_and_only_a_newer_certificate_resta
     state = json.loads((one.node.state / "state.json").read_text())
     del state["service"]["credentials"]
     (one.node.state / "state.json").write_text(json.dumps({**state, "format": 1}))
-    for file in [plugin, *[one.folder / "tls/ca.pem"] * is_renewed]:
-        os.utime(file, (time.time(),) * 2)
-    assert (one.deploy(1, **options).failed, len(one.starts)) == ([], 1 + is_renewed)
+    if replaced:
+        (one.folder / replaced).write_text((one.folder / replaced).read_text() + "\n")
+        os.utime(one.folder / replaced, (0, 0))  # as a copy that keeps its source's time
+    run = one.deploy(1, **options)
+    assert (run.failed, len(one.starts)) == ([], 1 + bool(replaced))
+    assert said in run.summary("node1")
     (one.folder / "tls/ca.pem").touch()
     assert result(one.deploy(1, **options)) == "unchanged"
     plugin.write_text("new")

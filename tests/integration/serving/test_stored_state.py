@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,7 @@ KERNEL = {
 }
 PREBUILT = {"copy": {"content": "prebuilt", "dest": "vllm/out.txt"}}
 CHECK = {"name": "mine", "requests": {"z": {"path": "/health"}}, "expect": ["z.status == `200`"]}
+TOKEN = "hf_" + "a" * 30
 COMMON = {"vllm_api_key": "s3cret-key", "vllm_batch_size": 9, "vllm_agreement": False}
 
 
@@ -41,6 +43,7 @@ def amd(host):
 
 
 def beside(host):
+    host.env["HF_TOKEN"] = TOKEN  # which that release kept in its record
     host.variables["vllm_install"] = "beside"
 
 
@@ -126,6 +129,10 @@ def test_nothing_restarts_a_reboot_serves_and_status_rollback_and_remove_work(fl
     assert results(fleet.play("verify", **second)) == {"verified"}
 
     reboot(fleet)
+    for host, pid in zip(fleet.hosts.values(), pids(fleet)):
+        assert (TOKEN in Path("/proc", pid, "environ").read_text()) == ("HF_TOKEN" in host.env)
+        holders = [file for file in host.state.rglob("*.json") if TOKEN in file.read_text()]
+        assert [file for file in holders if file.stat().st_mode & 0o077] == []
     assert results(fleet.play("status")) == {"ok"}
     back = fleet.play("rollback", **COMMON)
     assert (results(back), releases(back)) == ({"restored"}, earlier)

@@ -1,4 +1,5 @@
 import importlib
+import marshal
 import os
 import sys
 
@@ -46,6 +47,14 @@ def test_a_cache_that_another_account_could_have_written_is_not_run(run, tmp_pat
     assert [run(), run()] == [(1, True), (1, False)]
     monkeypatch.setattr(os, "geteuid", lambda: (tmp_path / "compiled").stat().st_uid + 1)
     assert run() == (1, True)
+
+
+def test_code_that_was_compiled_in_another_folder_names_todays_file(run, tmp_path):
+    text, file = "VALUE = (lambda: 0).__code__.co_filename", str(tmp_path / "compiled")
+    here = run(text)[0]
+    ((name, (digest, _)),) = compiled.read(file).items()
+    compiled.write(file, {name: (digest, marshal.dumps(compile(text, "/gone/one.py", "exec")))})
+    assert run(text) == (here, False)
 
 
 def test_a_run_goes_on_where_no_cache_can_be_written(run, tmp_path):

@@ -113,6 +113,7 @@ def test_the_release_before_the_latest_is_always_kept(node):
 def test_the_first_releases_state_opens_with_its_attempt_and_in_the_order_that_the_node_saw():
     deploys = [{"label": name, "time": time, "release": name, "undone": False} for name, time in zip("abc", (9, 4, 20))]
     stored = {"release": "c", "phase": "started", "last_good": "b", "installed": None, "started_at": 0, "speeds": {}}
-    service = read_service({**stored, "history": deploys[:2], "attempt": deploys[2]}, "state.json")
+    stored |= {"history": deploys[:2], "attempt": deploys[2]}
+    service = read_service({"format": 1, "service": stored}, "state.json")
     assert [(deploy.id, deploy.time) for deploy in service.history] == [("9.000", 9), ("4.000", 9.001)]
     assert (service.attempt.intent, service.attempt.deploy.label) == (Intent.DEPLOY, "c")
