@@ -1,7 +1,7 @@
 ---
 namespace: fleetops
 name: vllm
-version: 0.2.0
+version: 0.3.0
 readme: README.md
 authors:
   - The fleetops.vllm maintainers
