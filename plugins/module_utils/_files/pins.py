@@ -81,7 +81,7 @@ def _counted(tree: Tree, failures: list[Failure], what: str) -> list[str]:
     for path in sorted({failure.path for failure in failures}):
         by_root.setdefault(tree.locate(path)[0].path, []).append(path)
     return [
-        f"In {root}, {what}: {', '.join(files[:_NAMED])}"
+        f"In {tree.survey.installs.inside(root)}, {what}: {', '.join(files[:_NAMED])}"
         + (f" and {len(files) - _NAMED} more." if len(files) > _NAMED else ".")
         for root, files in by_root.items()
     ]
@@ -114,7 +114,7 @@ def problems(tree: Tree, failures: list[Failure]) -> list[str]:
 
 def _of_root(tree: Tree, top: str, failures: list[Failure]) -> str:
     base = tree.base(top)
-    lines = [f"In {base.path}, these files match no pin:"]
+    lines = [f"In {tree.survey.installs.inside(base.path)}, these files match no pin:"]
     for step, path, found, pins in failures:
         expected = f"the pack expects {' or '.join(pins)}" if pins else "the pack has no pin for it"
         lines.append(f"  {step}: {paths.shown(path)} has SHA-256 {found}, and {expected}.")

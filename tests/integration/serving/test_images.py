@@ -150,6 +150,8 @@ def test_pins_and_an_upgrade_are_read_from_the_image(fleet_of, engine, image, tm
 
     checked = fleet.run("upgrade_check", vllm_packs=[str(pack)], vllm_upgrade_to={"image": TAG})
     assert checked.results == {"node1": "to update"}, checked.output
+    (pack / "pins.sha256").write_text(f"{'0' * 64}  vllm/toy.py\n")
+    assert f"In {SITE}/vllm, these files match no pin" in fleet.run("deploy", "--check", vllm_packs=[str(pack)]).output
     pinned = fleet.run("pin", vllm_packs=[str(pack)])
     assert pinned.status == 0, pinned.output
     assert sha((FAKE_VLLM / "vllm/toy.py").read_bytes()) in (pack / "pins.sha256").read_text()
