@@ -66,7 +66,8 @@ def test_one_command_makes_a_folder_of_an_image_and_packs_which_the_engine_build
     tools = {f"usr/bin/{name}": Path(shutil.which(name)).read_bytes() for name in ("tar", "gzip")}
     for file in write_files(tmp_path / "tools", tools).glob("usr/bin/*"):
         file.chmod(0o755)
-    ref = registry.publish(engine, "team/vllm:1", layers=[containers.layer_of(tmp_path / "tools")])[0]
+    layers = [containers.layer_of(tmp_path / "tools")]
+    ref = registry.publish(engine, "team/vllm:1", layers=layers, settings={"User": "2000"})[0]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     fleet, touched = Fleet(tmp_path, 1), tmp_path / "touched"
     node = fleet.hosts["node1"]
@@ -85,7 +86,7 @@ def test_one_command_makes_a_folder_of_an_image_and_packs_which_the_engine_build
         "vllm_packs": [release_pack(tmp_path / "release", version="7")],
     }
     assert "Nothing names an image" in fleet.run("image").output
-    run = fleet.run("image", vllm_runtime={"image": ref})
+    run = fleet.run("image", vllm_runtime={"image": ref, "options": ["--device", "/dev/only-the-nodes"]})
     assert run.results == {"node1": "exported"}, run.output
     assert not (touched.exists() or node.state.exists() or engine.containers())
     (folder,) = (tmp_path / "exports").iterdir()
@@ -95,6 +96,7 @@ def test_one_command_makes_a_folder_of_an_image_and_packs_which_the_engine_build
     build(engine, folder, "localhost/built:1")
     with serving(engine, "localhost/built:1", node.port, node.model) as read:
         assert "RELEASE = '7'" in read("vllm/__init__.py")
+    assert engine("image", "inspect", "--format={{.Config.User}}", "localhost/built:1") == "2000\n"
 
 
 @pytest.fixture(scope="module")

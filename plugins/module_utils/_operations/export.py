@@ -20,7 +20,7 @@ from .._files.survey import SERVICE, InterpreterSurvey
 from .._probe import distributions
 from .._records.release import PackUsed, Release
 from .._records.service import Deploy
-from .._runtime import pulling, runtime
+from .._runtime import images, pulling, runtime
 from .._runtime.environments import Environment
 from .._runtime.wheel_cache import WheelCache
 from .._slot import secrets
@@ -71,6 +71,7 @@ class Export:
     witness: str  # the folder
     runtime: Optional[Runtime]
     base: str = ""  # the image that the release runs from
+    base_user: str = ""  # its USER
 
 
 def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple[Export, list[str]]:
@@ -130,6 +131,7 @@ def describe(slot: Slot, chosen: str | None, todays: Mapping[str, str]) -> tuple
         witness=slot.store.path("witness"),
         runtime=_runtime(slot.store, release, server.argv[0]) if release.locked else None,
         base=(pulling.source_of(slot.store, release.image.id) or release.image.ref) if release.image else "",
+        base_user=images.settings(release.image).get("User") or "" if release.image else "",
     )
     return export, list(
         _warnings(

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import Any, Mapping
 
-from .._base import interfaces, paths
+from .._base import interfaces, paths, ports
 from .._base.errors import FleetError, refuse
 from .._engine import argv, parallelism, reading, traits
 from .._engine.dialect import Dialect
@@ -110,6 +110,15 @@ def _refuse_gpu_names(dialect: Dialect, visible: str) -> None:
         )
 
 
+def _refuse_closing(host: str, port: int) -> None:
+    is_open = not all(ports.is_loopback(each.address) for each in ports.listeners(host, port))
+    if is_open and ports.is_loopback(ports.resolve(host)):
+        raise FleetError(
+            f"Other machines reach the container on port {port}, and its successor would listen only on {host}. "
+            f"Nothing was stopped. In the inventory, set vllm_host to 0.0.0.0, or to {host} to shut them out."
+        )
+
+
 def hand_started(request: Request, successor: Server | None) -> Server | None:
     """The server that the user started by hand: if they have said how, or if it is a container, like its successor."""
     given = request.legacy
@@ -122,6 +131,8 @@ def hand_started(request: Request, successor: Server | None) -> Server | None:
     if commands is None and request.image:
         commands = container_commands(Engine.running(request.image), successor.host, port, stop_timeout)
         stop_timeout += ENGINE_SECONDS
+        if commands and not given.may_close:
+            _refuse_closing(successor.host, port)
     if commands is None:
         return None
     return replace(

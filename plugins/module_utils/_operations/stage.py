@@ -73,7 +73,9 @@ def _in_runtime(request: Request, login: str | None, check_mode: bool) -> tuple[
         wanted = codec.decode(Wanted, request.runtime)
         depot = Depot(store, wanted, login)
         found = depot.present(check_mode)
-        image = images.opened(store, depot.engine, wanted.image, found.id, wanted.options, check_mode)
+        is_baked = request.server and request.server.manager == "baked"  # on a machine without the node's devices
+        options = [] if is_baked else wanted.options
+        image = images.opened(store, depot.engine, wanted.image, found.id, options, check_mode)
         return replace(request, image=image), found
     python = request.interpreter and os.path.expanduser(os.path.expandvars(request.interpreter))
     if not request.runtime:
@@ -120,6 +122,7 @@ def stage(
         obstacles.refuse_server(slot, release.server, secret_env, by_hand or slot.service.installed)
 
         if release.server:
+            obstacles.refuse_closed_token(release, secret_env)
             is_allowed = release.server.allow_unauthenticated
             obstacles.refuse_opening(slot, by_hand or slot.service.installed, secret_env, is_allowed)
         seen = snapshot.take(slot, patience, supervisor_of(slot.store, by_hand) if by_hand else None)

@@ -39,6 +39,7 @@ class HandStartedRequest:
     stop: Optional[str]
     start: Optional[str]
     port: Optional[int]
+    may_close: bool = False  # the user has chosen vllm_host, and may so shut out its clients
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ def _sums(files: Iterable[tuple[str, str]]) -> str:
 def _dockerfile(export: Export, image: str) -> str:
     if not re.fullmatch(r"[\w.:/@-]*", image, re.ASCII):
         raise FleetError(f"vllm_export_image is {image!r}. Give an image's name, such as example.com/vllm:1.0.")
+    if not re.fullmatch(r"[\w.:-]*", export.base_user, re.ASCII):
+        raise FleetError(f"The image's USER is {export.base_user!r}, which is no account. Correct its Dockerfile.")
     # ENV cannot hold a line break. The command's JSON can.
     plain = {name: value for name, value in export.env.items() if name.isidentifier() and value.isprintable()}
     others = [f"{name}={value}" for name, value in sorted(export.env.items()) if name not in plain]
@@ -59,6 +61,7 @@ def _dockerfile(export: Export, image: str) -> str:
         f"ARG BASE={image}" if image else "ARG BASE",
         "FROM ${BASE}",
         "",
+        *(["USER 0"] if export.base_user else ()),
         f"COPY . {_HOME}/",
         *(_making(export.runtime) if export.runtime else ()),
         f"RUN sh {_HOME}/apply.sh",
@@ -67,6 +70,7 @@ def _dockerfile(export: Export, image: str) -> str:
         "",
         "# Python imports from the working folder first, so that must hold no package.",
         f"WORKDIR {_HOME}/run",
+        *([f"USER {export.base_user}"] if export.base_user else ()),
         f"EXPOSE {export.port}",
         "ENTRYPOINT []",
         f"CMD {json.dumps(command)}",

@@ -64,7 +64,9 @@ def with_parts(request: Request, parts: list[str]) -> Request:
 
 
 def _hand_started(variables: Variables) -> HandStartedRequest:
-    request = variables.record(HandStartedRequest, "legacy_")
+    request = variables.record(
+        HandStartedRequest, "legacy_", may_close="vllm_host" in variables.of(variables.host).task_vars
+    )
     commands = [request.stop, request.start]
     if any(commands) and Blanker(secrets.unseal(variables.sealed()))(commands) != commands:
         raise FleetError(

@@ -72,3 +72,15 @@ def test_its_requests_end_before_it_is_stopped(fleet, engine, has_commands):
         played = fleet.deploy(1)
     assert played.results == {"node1": "deployed"}, played.report
     assert json.loads(answers[0].result())["choices"][0]["finish_reason"] == "length"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["docker"], indirect=True)
+def test_its_clients_are_not_shut_out_by_a_default(fleet, engine):
+    node = fleet.hosts["node1"]
+    server = "-m vllm.entrypoints.openai.api_server --model /model --host 0.0.0.0 --port 8000"
+    engine(*f"run -d -p {node.port}:8000 -v {node.model}:/model --entrypoint python3 {TAG} {server}".split())
+    node.variables = {"vllm_python": None, "vllm_env": {}, "vllm_runtime": {"image": TAG}, "vllm_rehearse_only": True}
+    assert "Other machines reach the container" in fleet.deploy(1).data["nodes"]["node1"]["failure"]
+    node.variables["vllm_host"] = "127.0.0.1"
+    assert fleet.deploy(1).failed == []
