@@ -182,7 +182,7 @@ class Features:
         yield Feature("tools", "tool calls of the model's own choice", self._chosen_calls, flag=TOOL_FLAG)
         yield Feature("tools", "calls of a named tool", self._named_call, is_risky=True, flag=TOOL_FLAG)
         if calls:
-            yield Feature("tools", "tools' results", self._tool_result, is_detail=True)
+            yield Feature("tools", "tool results", self._tool_result, is_detail=True)
         if calls and self.flags.get("tool-call-parser") == "hermes" and self._has_todays_parsers:
             yield Feature("tools", "the tool parser", self._dictated_call, is_risky=True)
         yield Feature("thinking", "reasoning", self._reasoning, flag=THINKING_FLAG)
@@ -499,7 +499,7 @@ class Features:
         call = {"id": "call12345", "type": "function", "function": function}
         messages = [
             *_user(_WEATHER[0]),
-            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "assistant", "content": None, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": result},
         ]
         return self._ask(self._with_tools("", 1, messages=messages)).prompt_tokens
