@@ -82,9 +82,10 @@ def test_a_chat_takes_audio_even_in_a_short_context_and_must_go_on_to(node, tmp_
     switch.write_text("")
     node.env.update(ALTERATION=str(switch), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     node.variables["vllm_checks"] = altered_current.SEEDED_CHECKS
-    node.started(model, altered_current.pack(tmp_path, node.site), max_model_len=256)
+    node.started(model, altered_current.pack(tmp_path, node.site), max_model_len=256, **altered_current.TOOLS)
     print(node.last)
-    assert "audio" in node.last["agreement"]["works"] and "max_model_len is too small" in node.last["summary"]
+    assert {"audio", "the tool parser"} <= set(node.last["agreement"]["works"])
+    assert "max_model_len is too small" in node.last["summary"]
 
     switch.write_text("media_dropped")
     with pytest.raises(FleetError, match=r"Check audio failed.* tokens with it and without") as lost:
