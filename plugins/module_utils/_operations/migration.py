@@ -13,7 +13,6 @@ from typing import Iterable, Mapping
 
 from .._base import durable
 from .._base.errors import given
-from .._engine.traits import API_KEY, FURTHER_KEYS
 from .._launcher import launcher_files
 from .._launcher.launcher import STARTED
 from .._model.hashes import Hashes
@@ -74,19 +73,31 @@ def committed(
         return None
     now, moved = _with_contents(slot, old, new, hashes), secrets_in_record(slot, new, secret_env)
     now = replace(now, env={name: value for name, value in now.env.items() if name not in moved})
+    if moved and not read_only:
+        _move_to_secrets(slot.store, old.id, moved)
     if now != old and not read_only:
-        for file in filter(os.path.exists, map(slot.store.path, secrets.FILES if moved else ())):
-            content = json.dumps({**moved, **durable.read_json(file)}).encode()
-            durable.write(file, content, 0o400, _owner_of_secrets(slot.store))
         slot.describe_anew(old.id, releases.save(slot.store, now))
     return now
 
 
 def secrets_in_record(slot: Slot, new: Release, secret_env: Mapping[str, str]) -> dict[str, str]:
     """Those of today's that the running server has already, from the time when vllm_env went into a release whole."""
-    may_hold = secret_env.keys() - {API_KEY, FURTHER_KEYS, *new.env} and _owner_of_secrets(slot.store)
-    old = slot.kept_release(slot.service.release) if may_hold else None
-    return dict((old.env.items() & secret_env.items()) - new.env.items()) if old else {}
+    todays = secrets.among(secret_env).items() - new.env.items()
+    old = slot.kept_release(slot.service.release) if todays and _owner_of_secrets(slot.store) else None
+    return dict(old.env.items() & todays) if old else {}
+
+
+def _move_to_secrets(store: Store, release_id: str, moved: Mapping[str, str]) -> None:
+    """Out of each of the release's records, since the launcher reads the first."""
+    owner = _owner_of_secrets(store)
+    for file in filter(os.path.exists, map(store.path, secrets.FILES)):
+        durable.write(file, json.dumps({**moved, **durable.read_json(file)}).encode(), 0o400, owner)
+    for name in sorted(name for name in releases.records(store) if name.startswith(release_id)):
+        file = store.path("releases", f"{name}.json")
+        record = durable.read_json(file)
+        record["env"] = {name: value for name, value in record["env"].items() if name not in moved}
+        durable.write_json(file, record)
+    secrets.close_records(store, owner)
 
 
 def _with_contents(slot: Slot, old: Release, new: Release, hashes: Hashes) -> Release:

@@ -161,3 +161,18 @@ def test_ansible_says_a_wrong_variable_in_one_line_and_the_role_has_a_canary(fle
 def test_a_first_deploy_fails_if_log_probabilities_break_the_server(fleet_of):
     run = fleet_of(1, PlayedFleet).deploy(1, "thinks no_logprobs=500")
     assert run.results == {"node1": "stopped"} and "'log-probabilities' failed" in run.summary("node1")
+
+
+def test_a_secret_leaves_the_record_of_a_running_release_and_can_then_be_taken_away(fleet_of):
+    fleet = fleet_of(1, SimulatedFleet)
+    node, token = fleet.hosts["node1"], {"HF_TOKEN": "hf_first"}
+    fleet.deploy(1)
+    for file in node.state.glob("releases/*.json"):  # as an earlier collection wrote them
+        record = json.loads(file.read_text())
+        file.write_text(json.dumps({**record, "env": {**record["env"], **token}}))
+    assert fleet.deploy(1, vllm_env={**node.env, **token}).results == {"node1": "unchanged"}
+    holders = {path.name for path in node.state.glob(f"releases/{node.service()['release']}*")}
+    assert holders and not any("hf_first" in (node.state / "releases" / name).read_text() for name in holders)
+    assert json.loads((node.state / "secrets.json").read_text()) == token
+    assert fleet.deploy(1).results == {"node1": "deployed"}
+    assert fleet.servers["node1"].secrets == {}

@@ -133,6 +133,7 @@ def test_nothing_restarts_a_reboot_serves_and_status_rollback_and_remove_work(fl
         assert (TOKEN in Path("/proc", pid, "environ").read_text()) == ("HF_TOKEN" in host.env)
         holders = [file for file in host.state.rglob("*.json") if TOKEN in file.read_text()]
         assert [file for file in holders if file.stat().st_mode & 0o077] == []
+        assert [file for file in holders if file.name.startswith(host.service()["release"])] == []
     assert results(fleet.play("status")) == {"ok"}
     back = fleet.play("rollback", **COMMON)
     assert (results(back), releases(back)) == ({"restored"}, earlier)
