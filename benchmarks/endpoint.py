@@ -12,9 +12,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler
-from pathlib import Path
 
-from ansible_collections.fleetops.vllm.plugins.module_utils._base import processes
 from ansible_collections.fleetops.vllm.plugins.module_utils._router.roster import Member
 
 from tests.support.endpoint import KEY, Endpoint, Recorder, endpoint
@@ -109,12 +107,6 @@ def _delay(gate: Endpoint, server: Recorder) -> float:
         return 1000 * statistics.median(time.monotonic() - float(line) for line in connection.getresponse())
 
 
-def _peak_mib(pid: int) -> float:
-    family = processes.with_descendants([each for each in processes.every() if each.pid == pid])
-    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in family)
-    return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
-
-
 def measure(rounds: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -130,7 +122,7 @@ def measure(rounds: int) -> None:
         judge("what it adds, at the median", routed - direct, " ms", 1)
         judge("a stream's piece on its way, at the median", _delay(gate, other), " ms", 1)
         judge("streams at once that arrive whole", asyncio.run(_streams(gate.port)), "", STREAMS, at_least=True)
-        judge("the peak memory of its processes", _peak_mib(gate.unit.child.pid), " MiB", 500)
+        judge("the peak memory of its processes", gate.peak_mib(), " MiB", 500)
     server.kill()
 
 

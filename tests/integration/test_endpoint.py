@@ -1,5 +1,6 @@
 """What clients and servers see of the real HAProxy. molecule/systemd has the unit and the playbooks."""
 
+import itertools
 import json
 import socket
 import ssl
@@ -14,7 +15,11 @@ from pathlib import Path
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._router import haproxy
-from ansible_collections.fleetops.vllm.plugins.module_utils._router.configuration import MAX_BODY_MIB, POLICIES
+from ansible_collections.fleetops.vllm.plugins.module_utils._router.configuration import (
+    MAX_BODY_MIB,
+    MAX_HEAD_KIB,
+    POLICIES,
+)
 from ansible_collections.fleetops.vllm.plugins.module_utils._router.roster import Member
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._router.certificates import with_key
 
@@ -166,6 +171,44 @@ class TestTwoModels:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://127.0.0.1:{mixed.metrics_port}/metrics") as answer:
             assert b'server="b_' in answer.read()
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_client_without_a_key_cannot_fill_the_routers_buffers(gate, tmp_path, has_tls):
+    gate.server("a")
+    gate.install(certificate=pem(certificates.issue(tmp_path)) if has_tls else "")
+    context = ssl.create_default_context()
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    line, rest, before = b" /v1/completions HTTP/1.1\r\nHost: x\r\n", b"x" * (1 << 16), gate.peak_mib()
+    endless, length = b"POST" + line + b"X: ", b"Content-Length: 60000000\r\n\r\n"
+    starts = [[b"GET /"], [endless], [b"\r\n\r\n" + endless], [b"POST" + line + length], [b"OPTIONS" + line + length]]
+    starts += [[method + line + b"\r\n", endless] for method in (b"GET", b"OPTIONS")]
+    starts += [[method + line + b"\r\n" + endless] for method in (b"GET", b"OPTIONS")]
+    for port, (first, *later) in itertools.product([gate.port, gate.metrics_port], starts):
+        plain = socket.create_connection(("127.0.0.1", port), 10)
+        with context.wrap_socket(plain) if has_tls and port == gate.port else plain as client, suppress(OSError):
+            client.sendall(first)
+            for each in later:
+                client.recv(1 << 16), client.sendall(each)
+            for __ in range(800):
+                client.sendall(rest)
+        assert gate.peak_mib() - before < 10, (port == gate.port, first)
+
+
+def test_headers_have_a_limit(gate):
+    gate.server("a")
+    gate.install()
+    assert gate.ask({}, headers={"X": "x" * (MAX_HEAD_KIB << 10)}) == (200, "a")
+    assert gate.ask({}, headers={"X": "x" * (MAX_HEAD_KIB + 5 << 10)})[0] in (400, 431)  # HAProxy's version decides
+
+
+def test_a_core_that_is_gone_is_started_by_the_next_change(gate):
+    server = gate.server("a")
+    gate.install()
+    gate.units["run-core"].stop(0)
+    assert gate.answering() == {503}
+    gate.about(server).put_back()
+    assert gate.answering() == {"a"}
 
 
 def test_with_one_model_its_servers_judge_a_request_that_names_none_or_another(gate):

@@ -1,4 +1,4 @@
-"""The router on loopback: the product's code and the real HAProxy, with a child process in place of the unit."""
+"""The router on loopback: the product's code and the real HAProxy, with child processes in place of the units."""
 
 import getpass
 import http.client
@@ -103,8 +103,8 @@ class Recorder:
 class _Unit:
     file = "/nonexistent/vllm-router.service"
 
-    def __init__(self, folder):
-        self.folder, self.child, self.files = folder, None, None
+    def __init__(self, folder, role, wants=None):
+        self.folder, self.role, self.wants, self.child, self.files = folder, role, wants, None, None
 
     def foreign(self, mark):
         return None
@@ -119,7 +119,9 @@ class _Unit:
         self.files = files
 
     def start(self):
-        running = haproxy.HAProxy(Store(f"{self.folder}/state"), "run", "")
+        if self.wants and not self.wants.child:
+            self.wants.start()
+        running = getattr(haproxy.HAProxy(Store(f"{self.folder}/state"), "run", ""), self.role)
         with open(self.folder / "log", "ab") as log:
             argv = [haproxy.program(), "-W", "-f", running.file]
             self.child = subprocess.Popen(argv, stdout=log, stderr=log, start_new_session=True)
@@ -140,8 +142,8 @@ class _Unit:
 
 
 class Endpoint:
-    def __init__(self, folder, unit, stack):
-        self.store, self.unit, self.stack, self.servers = Store(f"{folder}/state"), unit, stack, []
+    def __init__(self, folder, units, stack):
+        self.store, self.units, self.stack, self.servers = Store(f"{folder}/state"), units, stack, []
         self.port, self.metrics_port, self.context = free_port(), free_port(), None
 
     def server(self, *args, **kwargs):
@@ -162,6 +164,11 @@ class Endpoint:
     def about(self, server, keys=(KEY,), timeout=5, stays_out=False):
         move = Move("gate", server.name, server.member, timeout, stays_out)
         return Membership(self.store, move, SCRIPT, list(keys), False)
+
+    def peak_mib(self):
+        masters = [processes.get(unit.child.pid) for unit in self.units.values()]
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in processes.with_descendants(masters))
+        return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
 
     def connect(self):
         if self.context:
@@ -195,12 +202,14 @@ def endpoint():
         folder = Path(tempfile.mkdtemp(prefix="endpoint-"))  # a socket's path must be short
         stack.callback(shutil.rmtree, folder)
         folder.chmod(0o755)
-        (folder / "run").mkdir()
-        unit = _Unit(folder)
-        stack.callback(unit.stop, 0)
-        stack.enter_context(patch.object(systemctl, "Unit", lambda name: unit))
+        core = _Unit(folder, "core")
+        units = {"run": _Unit(folder, "door", core), "run-core": core}
+        for name, unit in units.items():
+            (folder / name).mkdir()
+            stack.callback(unit.stop, 0)
+        stack.enter_context(patch.object(systemctl, "Unit", units.get))
         stack.enter_context(patch.object(Service, "_refuse_host", lambda self: None))
         stack.enter_context(patch.object(haproxy, "RUN", str(folder)))
         if os.geteuid():
             stack.enter_context(patch.object(haproxy, "ACCOUNT", getpass.getuser()))
-        yield Endpoint(folder, unit, stack)
+        yield Endpoint(folder, units, stack)

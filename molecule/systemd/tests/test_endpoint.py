@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 import ssl
+import subprocess
 import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -76,8 +77,9 @@ class Gateway(Node):
         assert {self.ask("/v1/completions", {**STREAM, "max_tokens": 1}).status_code for __ in range(6)} == {200}
         return tuple(name for name in self.members if tokens(name) != before[name])
 
-    def start(self):
-        return self.host.check_output("systemctl show --value --property InvocationID vllm-router")
+    def start(self, *units):
+        shown = "systemctl show --value --property InvocationID "
+        return self.host.check_output(shown + " ".join(units or ["vllm-router", "vllm-router-core"]))
 
 
 def pids(*names):
@@ -143,14 +145,14 @@ def test_the_router_answers_from_every_member_whatever_the_limit(gateway):
 def test_the_key_is_in_one_file_of_roots_and_only_one_port_is_open(gateway):
     host = gateway.host
     assert [gateway.ask("/v1/models", key=key).status_code for key in ("", "wrong")] == [401, 401]
-    shown = host.check_output("ps axeww -o args | grep haproxy; systemctl cat vllm-router; journalctl -u vllm-router")
+    shown = host.check_output("ps axeww -o args | grep haproxy; systemctl cat vllm-router; journalctl -u vllm-router*")
     assert "haproxy.cfg" in shown and gateway.key not in shown
-    assert host.check_output("grep -rlF -e %s %s /run/vllm-router", gateway.key, STATE) == f"{STATE}/router.json"
+    assert host.check_output("grep -rlF -e %s %s /run/vllm-router*", gateway.key, STATE) == f"{STATE}/router.json"
     assert set(host.check_output(f"find {STATE} -type f -printf '%u %m\\n'").splitlines()) == {"root 400"}
     assert {process.user for process in host.process.filter(comm="haproxy") if process.ppid != 1} == {"haproxy"}
     listening = [line.split()[3] for line in host.check_output("ss -Hltnp").splitlines() if '"haproxy"' in line]
     assert sorted(listening) == ["0.0.0.0:8080", "127.0.0.1:29000"]
-    verdict = host.run("systemd-analyze verify /etc/systemd/system/vllm-router.service")
+    verdict = host.run("systemd-analyze verify /etc/systemd/system/vllm-router*.service")
     assert (verdict.rc, verdict.stdout + verdict.stderr) == (0, "")
 
 
@@ -315,10 +317,11 @@ def test_a_stopped_router_learns_at_its_start_what_was_taken_out(gateway):
 
 @pytest.mark.long
 @pytest.mark.parametrize("victim", ["--oldest", "--newest"])
-def test_it_comes_back_when_either_of_its_processes_is_killed(gateway, victim):
-    start = gateway.start()
-    gateway.host.check_output("kill -9 $(pgrep %s -x haproxy)", victim)
-    wait_for(lambda: gateway.start() != start and gateway.host.service("vllm-router").is_running, "a restart", 30)
+@pytest.mark.parametrize(("unit", "file"), [("vllm-router", "haproxy.cfg"), ("vllm-router-core", "core.cfg")])
+def test_it_comes_back_when_any_of_its_processes_is_killed(gateway, unit, file, victim):
+    start = gateway.start(unit)
+    gateway.host.check_output("kill -9 $(pgrep %s -f %s)", victim, f"^/usr/sbin/haproxy .*/{file}")
+    wait_for(lambda: gateway.start(unit) != start and gateway.host.service(unit).is_running, "a restart", 30)
     assert gateway.answering() == SERVERS
 
 
@@ -361,7 +364,38 @@ def test_a_running_vllm_router_is_replaced_and_what_was_out_stays_out(gateway, t
     assert "still runs vllm-router" in gateway.deploy(["node2"], vllm_force_restart=True, succeeds=False).output
     assert pids(*SERVERS) == before
     assert "node1 out, node2 in" in gateway.apply()
-    assert sorted(gateway.host.file(STATE).listdir()) == ["haproxy.cfg", "parts", "router.json"]
+    assert sorted(gateway.host.file(STATE).listdir()) == ["core.cfg", "haproxy.cfg", "parts", "router.json"]
     assert gateway.answering() == ("node2",) and gateway.host.run("pgrep -f 'keeper[.]py'").rc == 1
     gateway.deploy(vllm_force_restart=True)
     assert gateway.answering() == SERVERS
+
+
+@pytest.mark.long
+def test_a_host_without_haproxy_gets_the_distributions_package(gateway, tmp_path):
+    """The nodes reach no mirror, so this machine's packages are put into a source on the node."""
+    host = gateway.host
+    packages = ["haproxy", "python3-apt", "python-apt-common", "distro-info-data"]
+    subprocess.run(["apt-get", "download", *packages], cwd=tmp_path, check=True)
+    host.check_output("mkdir -p /srv/debs")
+    subprocess.run(["scp", "-F", access.SSH_CONFIG, *tmp_path.glob("*.deb"), f"{gateway.name}:/srv/debs"], check=True)
+    entry = "dpkg-deb -f $f; echo Filename: $f; stat -c 'Size: %s' $f; echo SHA256: $(sha256sum < $f | cut -c-64); echo"
+    host.check_output(f"cd /srv/debs; for f in ./*.deb; do {entry}; done > Packages")
+    host.check_output("echo 'deb [trusted=yes] file:/srv/debs ./' > /etc/apt/sources.list")
+    gateway.apply(vllm_router_state="absent")
+    host.check_output("dpkg --purge haproxy; userdel haproxy; test ! -e /usr/sbin/haproxy")
+    assert "node1 in, node2 in" in gateway.apply()
+    assert host.package("haproxy").is_installed and gateway.answering() == SERVERS
+    assert not (host.service("haproxy").is_running or host.service("haproxy").is_enabled)
+
+
+@pytest.mark.long
+def test_a_router_of_one_haproxy_gets_its_core_from_any_run_and_no_request_fails(gateway, tmp_path):
+    former = released.checkout(tmp_path, "799a03d")
+    gateway.apply(vllm_router_state="absent")
+    gateway.run(former / "router.yml", ["gateway"], checkout=former)
+    start = gateway.start("vllm-router")
+    with streams(gateway) as outcomes:
+        gateway.move("put_back", ["node1"])
+        assert gateway.host.service("vllm-router-core").is_running
+        gateway.apply()
+    assert set(outcomes) == {True} and gateway.start("vllm-router") == start

@@ -1,4 +1,8 @@
-"""HAProxy's configuration for a roster. Users' names and keys reach it only as digests, or escaped for Lua."""
+"""HAProxy's configurations for a roster. Users' names and keys reach them only as digests, or escaped for Lua.
+
+The core chooses a server. It needs buffers that hold a whole body, and HAProxy fills a buffer before any rule sees a
+key. So the ports belong to the door, a second HAProxy with small buffers, which lets in only what has a key.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +10,17 @@ import hashlib
 import json
 import os
 import ssl
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, NamedTuple
 from urllib.parse import urlsplit
 
 from .._base.errors import FleetError, given
 from .roster import Roster, Trust
 
 MAX_BODY_MIB = 64
+MAX_HEAD_KIB = 60
 PARTS = "parts"  # in the state folder: the files that the configuration names, each by its hash
-CONTROL = "control.sock"  # in the run folder
+CONTROL = "control.sock"  # in each run folder
+CORE = "-core"  # ends the names of its unit and its run folder
 # For each, how HAProxy balances, and whether route.lua keeps a conversation on one server.
 POLICIES = {
     "round_robin": ("roundrobin", None),
@@ -61,14 +67,23 @@ def _refusal(status: int, message: str) -> str:
     return f"status {status} content-type application/json string '{body}'"
 
 
+_DOWN = _refusal(503, "No server of this model is up.")
+_TOO_LARGE = _refusal(413, f"The body has more than {MAX_BODY_MIB} MiB.")
+
+
+class Text(NamedTuple):
+    stamp: str  # which the running HAProxy shows
+    text: str
+
+
 class Configuration:
     def __init__(self, roster: Roster, script: str, folder: str, run_folder: str, user: str) -> None:
         self.roster, self.folder, self.run_folder, self.user = roster, folder, run_folder, user
         self.parts: dict[str, str] = {}  # their texts, by path
         self.pools: dict[str, list[str]] = {}  # the members that are in, by backend
-        text = self._render(script)
-        self.stamp = _digest(text)  # which the running HAProxy shows
-        self.text = f"# Made by fleetops.vllm, which overwrites it.\nglobal\n  description {self.stamp}\n{text}"
+        self.own = f"mode 600 user {user}"
+        self.keyed = {_digest(key): found for key in roster.keys or [""] if (found := self._routes(key))}
+        self.door, self.core = self._door(), self._core(script)
 
     def _part(self, text: str, suffix: str) -> str:
         path = os.path.join(self.folder, PARTS, f"{_digest(text)[:32]}.{suffix}")
@@ -100,33 +115,14 @@ class Configuration:
         listing = self._part(json.dumps({"object": "list", "data": list(cards.values())}, sort_keys=True), "json")
         return routes, f"status 200 content-type application/json file {listing} hdr access-control-allow-origin *"
 
-    def _render(self, script: str) -> str:
-        roster, settings, run = self.roster, self.roster.settings, self.run_folder
-        balance, stays = POLICIES[settings.policy]
-        keyed = {_digest(key): found for key in roster.keys or [""] if (found := self._routes(key))}
-        constants = {
-            "ROUTES": {digest: routes for digest, (routes, __) in keyed.items()},
-            "STAYS": stays,
-            "ASK": f"unix@{run}/ask.sock",
-        }
-        lua = "".join(f"local {name} = {_lua(value)}\n" for name, value in constants.items()) + script
-        tls = f" ssl crt {self._part(roster.certificate, 'pem')} alpn http/1.1" if roster.certificate else ""
-        own = f"mode 600 user {self.user}"
-        key = "req.fhdr(authorization),bytes(7),sha2(256),hex if { req.fhdr(authorization) -i -m beg 'bearer ' }"
-        everyone = self._pool(name for name, member in roster.members.items() if member.url and member.cards)["name"]
-        too_large = _refusal(413, f"The body has more than {MAX_BODY_MIB} MiB.")
-        down = _refusal(503, "No server of this model is up.")
-        lines = [
-            f"""\
+    def _text(self, run: str, settings: str, proxies: str) -> Text:
+        """`settings` are further global ones."""
+        text = f"""\
   user {self.user}
   group {self.user}
   log stdout format raw daemon
   stats socket {run}/{CONTROL} mode 600 level admin expose-fd listeners
-  max-spread-checks 100ms
-  ssl-default-bind-options ssl-min-ver TLSv1.2
-  # A body must fit, since its model may come last. Only the pages that are written take memory.
-  tune.bufsize {(MAX_BODY_MIB + 1) << 20}
-  lua-load-per-thread {self._part(lua, "lua")}
+{settings}
 
 defaults
   mode http
@@ -134,74 +130,120 @@ defaults
   timeout check 10s
   timeout http-request 20s
   timeout http-keep-alive 620s
-  timeout client {settings.request_timeout}s
-  timeout server {settings.request_timeout}s
+  timeout client {self.roster.settings.request_timeout}s
   option abortonclose
   # Otherwise the pieces of a stream are gathered for up to 200 ms.
   option http-no-delay
   # On a connection that is used again, a request that was lost cannot be told from one that was begun.
   option http-server-close
   retry-on conn-failure
-  retries {len(roster.members) + 2}
-  option redispatch 1
   http-error {_refusal(408, "The request did not arrive in time.")}
   http-error {_refusal(502, "The server ended without an answer. The request was not sent to another.")}
-  http-error {down}
+  http-error {_DOWN}
   http-error {_refusal(504, "No server answered within vllm_router_request_timeout.")}
+{proxies}
 
+# After a reload, the socket is the new process's.
+backend successor
+  server again unix@{run}/again.sock
+"""
+        stamp = _digest(text)
+        return Text(stamp, f"# Made by fleetops.vllm, which overwrites it.\nglobal\n  description {stamp}\n{text}")
+
+    def _clients(self, run: str) -> str:
+        """How both begin."""
+        key = "req.fhdr(authorization),bytes(7),sha2(256),hex if { req.fhdr(authorization) -i -m beg 'bearer ' }"
+        has_key = "\n".join(f"  acl has_key var(txn.key) -m str {digest}" for digest in self.keyed or ["none"])
+        api = "\n".join(f"  acl api path {paths}" for paths in API)
+        return f"""
 frontend clients
-  bind {settings.listen}:{settings.port}{tls}
-  bind unix@{run}/again.sock {own}
+  bind unix@{run}/again.sock {self.own}
   log global
   option httplog
   option dontlog-normal
   option dontlognull
   option disable-h2-upgrade
-  option idle-close-on-response""",
-            *(f"  acl api path {paths}" for paths in API),
-            *(f"  acl has_key var(txn.key) -m str {digest}" for digest in keyed or ["none"]),
-            f"""\
+  option idle-close-on-response
+{has_key}
+{api}
   acl api path_reg '^/v1/responses/[A-Za-z0-9_-]+(/cancel)?$'
   acl is_replaced stopping
   http-request allow if is_replaced
   http-request return status 204 hdr access-control-allow-origin * hdr access-control-allow-headers \
 'authorization, *' if api METH_OPTIONS
-  http-request set-var(txn.key) {key if roster.keys else f"str({_digest('')})"}
+  http-request set-var(txn.key) {key if self.roster.keys else f"str({_digest('')})"}
   http-request return {_refusal(401, "The key is missing or wrong.")} unless has_key
   http-request return {_refusal(404, "The router passes on only the API.")} if !api or !METH_GET !METH_POST
+  http-request return {_TOO_LARGE} if {{ req.hdr_val(content-length) gt {MAX_BODY_MIB << 20} }}"""
+
+    def _door(self) -> Text:
+        roster, settings, core = self.roster, self.roster.settings, self.run_folder + CORE
+        tls = f" ssl crt {self._part(roster.certificate, 'pem')} alpn http/1.1" if roster.certificate else ""
+        proxies = f"""\
+  # The core has the limit.
+  timeout server 24d
+{self._clients(self.run_folder)}
+  bind {settings.listen}:{settings.port}{tls}
+  use_backend successor if is_replaced
+  default_backend core
+
+backend core
+  server core unix@{core}/again.sock
+
+listen metrics
+  bind {settings.metrics_listen}:{settings.metrics_port}
+  option disable-h2-upgrade
+  acl has_body req.hdr_val(content-length) gt 0
+  acl has_body req.hdr(transfer-encoding) -m found
+  http-request deny if has_body
+  server core unix@{core}/metrics.sock maxconn 8"""
+        limits = f"  ssl-default-bind-options ssl-min-ver TLSv1.2\n  tune.bufsize {(MAX_HEAD_KIB + 4) << 10}"
+        return self._text(self.run_folder, limits, proxies)
+
+    def _core(self, script: str) -> Text:
+        roster, settings, run = self.roster, self.roster.settings, self.run_folder + CORE
+        balance, stays = POLICIES[settings.policy]
+        constants = {
+            "ROUTES": {digest: routes for digest, (routes, __) in self.keyed.items()},
+            "STAYS": stays,
+            "ASK": f"unix@{run}/ask.sock",
+        }
+        lua = "".join(f"local {name} = {_lua(value)}\n" for name, value in constants.items()) + script
+        everyone = self._pool(name for name, member in roster.members.items() if member.url and member.cards)["name"]
+        lines = [
+            f"""\
+  timeout server {settings.request_timeout}s
+  retries {len(roster.members) + 2}
+  option redispatch 1
+{self._clients(run)}
   acl is_up always_false""",
             *(f"  acl is_up srv_is_up({everyone}/{server_name(name)})" for name in self.pools[str(everyone)]),
             "  http-request return status 200 if { path /health } is_up",
-            f"  http-request return {down} if {{ path /health }}",
+            f"  http-request return {_DOWN} if {{ path /health }}",
             *(
                 f"  http-request return {listing} if {{ path /v1/models }} {{ var(txn.key) -m str {digest} }}"
-                for digest, (__, listing) in keyed.items()
+                for digest, (__, listing) in self.keyed.items()
             ),
             f"""\
-  http-request return {too_large} if {{ req.hdr_val(content-length) gt {MAX_BODY_MIB << 20} }}
   http-request wait-for-body time {settings.request_timeout}s
-  http-request return {too_large} if {{ req.body_len gt {MAX_BODY_MIB << 20} }}
+  http-request return {_TOO_LARGE} if {{ req.body_len gt {MAX_BODY_MIB << 20} }}
   http-request lua.route
   http-request allow if is_replaced
   http-request return {_refusal(404, "No server has this model. /v1/models lists them.")} \
 if {{ var(txn.refusal) -m str unknown }}
   http-request return {_refusal(400, "The request must name a model. /v1/models lists them.")} \
 if {{ var(txn.refusal) -m str unnamed }}
-  http-request return {down} unless {{ var(txn.pool) -m found }}
+  http-request return {_DOWN} unless {{ var(txn.pool) -m found }}
   use_backend successor if is_replaced
   use_backend %[var(txn.pool)]
 
-# After a reload, the socket is the new process's.
-backend successor
-  server again unix@{run}/again.sock
-
 listen ask
-  bind unix@{run}/ask.sock {own}
+  bind unix@{run}/ask.sock {self.own}
   use-server %[req.hdr(server)] if TRUE""",
             *self._servers(self.pools[str(everyone)], ""),
             f"""
 frontend metrics
-  bind {settings.metrics_listen}:{settings.metrics_port}
+  bind unix@{run}/metrics.sock {self.own}
   http-request use-service prometheus-exporter""",
         ]
         for name, members in self.pools.items():
@@ -212,7 +254,12 @@ frontend metrics
                 "  # If the last server refuses the connection, the request comes in again, and waits.",
                 f"  server again unix@{run}/again.sock backup",
             ]
-        return "\n".join(lines) + "\n"
+        limits = f"""\
+  max-spread-checks 100ms
+  # A body must fit, since its model may come last. Only the pages that are written take memory.
+  tune.bufsize {(MAX_BODY_MIB + 1) << 20}
+  lua-load-per-thread {self._part(lua, "lua")}"""
+        return self._text(run, limits, "\n".join(lines))
 
     def _servers(self, names: list[str], options: str) -> Iterator[str]:
         for name in names:

@@ -1,4 +1,4 @@
-"""The running HAProxy, in a unit of our own. Every change is a reload, which closes no port and cuts no request."""
+"""The door and the core, in units of our own. Every change is a reload, which closes no port and cuts no request."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from .._base.errors import FleetError, tail
 from .._store.store import Store
 from .._supervisor import accounts, systemctl
 from . import configuration, roster
-from .configuration import CONTROL, PARTS, Configuration
+from .configuration import CONTROL, CORE, PARTS, Configuration, Text
 from .roster import Member, Roster
 
-FILE = "haproxy.cfg"  # in the state folder
+FILE, CORE_FILE = "haproxy.cfg", "core.cfg"  # in the state folder
 RUN = "/run"
 OLDEST = (2, 4)
 ACCOUNT = "haproxy"  # which the package makes
@@ -51,19 +51,21 @@ def advice(name: str, member: Member, why: str) -> str:
     return f"it cannot use {member.url} of {name}: {why}. Check vllm_address, vllm_host, and any firewall between them."
 
 
-class HAProxy:
-    def __init__(self, store: Store, name: str, script: str) -> None:
-        self.store, self.name, self.script = store, name, script
-        self.unit, self.file = systemctl.Unit(name), store.path(FILE)
-        self.run_folder = os.path.join(RUN, name)
+class Instance:
+    """One HAProxy. `ties` are its unit's lines about the other."""
 
-    def unit_text(self, stop_timeout: int) -> str:
-        return f"""{systemctl.HEADER}
+    def __init__(self, name: str, file: str, ties: str) -> None:
+        self.name, self.file, self.ties = name, file, ties
+        self.unit, self.run_folder = systemctl.Unit(name), os.path.join(RUN, name)
+
+    def unit_files(self, stop_timeout: int) -> dict[str, str]:
+        text = f"""{systemctl.HEADER}
 [Unit]
 Description=vLLM router
 Wants=network-online.target
 After=network-online.target
-RequiresMountsFor={self.store.folder}
+{self.ties}
+RequiresMountsFor={os.path.dirname(self.file)}
 StartLimitIntervalSec=0
 
 [Service]
@@ -93,29 +95,68 @@ ProtectKernelTunables=yes
 [Install]
 WantedBy=multi-user.target
 """
+        return {self.unit.file: text}
+
+    def stamp(self) -> str | None:
+        """Of the configuration that runs, if one does."""
+        found = re.search(r"^description: (\w+)$", self.ask("show info"), re.MULTILINE | re.IGNORECASE)
+        return found[1] if found else None
+
+    def follow(self, stamp: str | None) -> bool:
+        """Have it read its file, if it runs another. It ignores the signal while it is busy with the one before."""
+        if self.stamp() in (None, stamp):
+            return True
+        for __ in range(RELOAD_SECONDS // 2):
+            self.unit.control("reload", 60)
+            if processes.wait_until(lambda: self.stamp() == stamp, 2, 0.02):
+                return True
+        return False
+
+    def ask(self, command: str) -> str:
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as channel:
+            channel.settimeout(10)
+            channel.connect(os.path.join(self.run_folder, CONTROL))
+            channel.sendall(f"{command}\n".encode())
+            return b"".join(iter(lambda: channel.recv(1 << 16), b"")).decode(errors="replace")
+        return ""
+
+
+class HAProxy:
+    def __init__(self, store: Store, name: str, script: str) -> None:
+        self.store, self.name, self.script = store, name, script
+        self.door = Instance(name, store.path(FILE), f"Wants={name}{CORE}.service\nAfter={name}{CORE}.service")
+        self.core = Instance(name + CORE, store.path(CORE_FILE), f"PartOf={name}.service")
+        self.instances = (self.door, self.core)
+
+    @property
+    def is_running(self) -> bool:
+        return self.door.stamp() is not None
 
     def configuration(self, wanted: Roster) -> Configuration:
         if not accounts.exists(ACCOUNT):
             raise FleetError(f"This host has no account {ACCOUNT}. Install the distribution's package haproxy.")
-        return Configuration(wanted, self.script, self.store.folder, self.run_folder, ACCOUNT)
-
-    def stamp(self) -> str | None:
-        """Of the configuration that runs, if one does."""
-        found = re.search(r"^description: (\w+)$", self._ask("show info"), re.MULTILINE | re.IGNORECASE)
-        return found[1] if found else None
+        return Configuration(wanted, self.script, self.store.folder, self.door.run_folder, ACCOUNT)
 
     def is_current(self, wanted: Configuration) -> bool:
-        return not self._stale({**wanted.parts, self.file: wanted.text}) and self.stamp() in (None, wanted.stamp)
+        texts = self._texts(wanted)
+        is_written = not _stale({**wanted.parts, **{each.file: made.text for each, made in texts.items()}})
+        return is_written and not (self.is_running and any(each.stamp() != made.stamp for each, made in texts.items()))
 
     def apply(self, wanted: Roster) -> None:
         """One that is not running gets it at its start. If this fails, all is as it was."""
-        made, before = self.configuration(wanted), systemctl.text(self.file)
+        made = self.configuration(wanted)
         if not self.is_current(made):
+            before = {each: (each.stamp(), systemctl.text(each.file)) for each in self.instances}
             self._write(made)
+            if self.is_running and self.core.stamp() is None:
+                self.core.unit.install(self.core.unit_files(wanted.settings.stop_timeout))
+                self.core.unit.start()
             began = time.time()
-            if self.stamp() not in (None, made.stamp) and not self._reload(made.stamp):
-                if before:
-                    durable.write(self.file, before.encode(), 0o400)
+            if not all(each.follow(text.stamp) for each, text in self._texts(made).items()):
+                for each, (stamp, text) in before.items():
+                    if text:
+                        durable.write(each.file, text.encode(), 0o400)
+                        each.follow(stamp or each.stamp())
                 raise FleetError(f"HAProxy did not take the change, and runs as before. Its log:\n{self.log(began)}")
         if self.store.read_disposable(Roster, roster.FILE) != wanted:
             self.store.write(wanted, roster.FILE, mode=0o400)
@@ -125,7 +166,7 @@ WantedBy=multi-user.target
 
     def ailments(self, members: Iterable[str]) -> dict[str, str]:
         """Why it sends no request to each of these members that gets none."""
-        servers = csv.DictReader(self._ask("show stat -1 4 -1").splitlines())
+        servers = csv.DictReader(self.core.ask("show stat -1 4 -1").splitlines() if self.is_running else [])
         rows = {row["svname"]: row for row in servers if row["check_status"]}
         found = {name: rows.get(configuration.server_name(name)) for name in members}
         return {
@@ -135,35 +176,27 @@ WantedBy=multi-user.target
         }
 
     def log(self, since: float) -> str:
-        return "\n".join(self.unit.log_tail(15, since))
+        return "\n".join(line for each in self.instances for line in each.unit.log_tail(10, since))
 
-    def _stale(self, files: dict[str, str]) -> dict[str, str]:
-        return {path: text for path, text in files.items() if systemctl.text(path) != text}
+    def _texts(self, made: Configuration) -> dict[Instance, Text]:
+        return {self.door: made.door, self.core: made.core}
 
     def _write(self, made: Configuration) -> None:
-        """The parts are named by their content, so the one rename is the whole change."""
+        """The parts are named by their content, so one rename is the whole change of each file."""
         durable.make_folder(self.store.path(PARTS), 0o700)
-        trial = self.store.path(PARTS, FILE)
-        for path, text in self._stale({**made.parts, trial: made.text}).items():
+        texts = _stale({each.file: text.text for each, text in self._texts(made).items()})
+        trials = {file: self.store.path(PARTS, os.path.basename(file)) for file in texts}
+        for path, text in _stale({**made.parts, **{trials[file]: texts[file] for file in texts}}).items():
             durable.write(path, text.encode(), 0o400)
-        checked = children.run([program() or "haproxy", "-c", "-f", trial], 60)
-        if not checked.ok:
-            raise FleetError(f"HAProxy refuses the new configuration, and nothing was changed:\n{tail(checked.output)}")
-        os.rename(trial, self.file)
+        for trial in trials.values():
+            checked = children.run([program() or "haproxy", "-c", "-f", trial], 60)
+            if not checked.ok:
+                why = tail(checked.output)
+                raise FleetError(f"HAProxy refuses the new configuration, and nothing was changed:\n{why}")
+        for file, trial in trials.items():
+            os.rename(trial, file)
         durable.sync(self.store.folder)
 
-    def _reload(self, stamp: str) -> bool:
-        """HAProxy ignores the signal while it is still busy with the one before."""
-        for __ in range(RELOAD_SECONDS // 2):
-            self.unit.control("reload", 60)
-            if processes.wait_until(lambda: self.stamp() == stamp, 2, 0.02):
-                return True
-        return False
 
-    def _ask(self, command: str) -> str:
-        with suppress(OSError), socket.socket(socket.AF_UNIX) as channel:
-            channel.settimeout(10)
-            channel.connect(os.path.join(self.run_folder, CONTROL))
-            channel.sendall(f"{command}\n".encode())
-            return b"".join(iter(lambda: channel.recv(1 << 16), b"")).decode(errors="replace")
-        return ""
+def _stale(files: dict[str, str]) -> dict[str, str]:
+    return {path: text for path, text in files.items() if systemctl.text(path) != text}

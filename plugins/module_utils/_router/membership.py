@@ -41,7 +41,7 @@ class Membership:
             out = replace(known, is_out=True, stays_out=move.stays_out)
             changed = self._change(before, before.with_member(move.name, out))
         warning = f"The router on {move.router} is not running. {move.name} will be out when it starts."
-        is_stopped = self._haproxy(before).stamp() is None
+        is_stopped = not self._haproxy(before).is_running
         return Outcome(changed, f"out of the router on {move.router}", [warning] * is_stopped)
 
     def put_back(self) -> Outcome:
@@ -67,7 +67,7 @@ class Membership:
         ):
             stopped = f"it is not running. See `journalctl -u {running.name}` there, or run router.yml."
             why = running.ailments([move.name]).get(move.name, "")
-            raise self._failure(haproxy.advice(move.name, member, why) if running.stamp() else stopped)
+            raise self._failure(haproxy.advice(move.name, member, why) if running.is_running else stopped)
         is_usable = any(map(member.accepts, after.keys or [""]))
         warnings = [f"{move.name} refuses every key that the router has, and gets no request. Deploy it."]
         has_other_keys = any(map(member.accepts, self.keys)) and not set(after.keys) <= set(self.keys)

@@ -19,10 +19,11 @@ from . import asking, configuration, haproxy, roster
 from .haproxy import HAProxy
 from .roster import Member, Roster, Settings
 
-OURS = (roster.FILE, haproxy.FILE, configuration.PARTS)
+OURS = (roster.FILE, haproxy.FILE, haproxy.CORE_FILE, configuration.PARTS)
 # What is there while vllm-router runs, which earlier versions of the collection installed.
 FORMER_MEMBERS, FORMER_SETTINGS = "members.json", "settings.json"
 FORMER = (FORMER_MEMBERS, FORMER_SETTINGS, "keeper.py", "runtimes", "wheels")
+Units = Dict[systemctl.Unit, Dict[str, str]]  # each with its files
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Service:
         self.store, self.order, self.settings = store, order, order.settings
         self.keys, self.certificate = keys, certificate
         self.haproxy = HAProxy(store, order.settings.service_name, script)
-        self.unit, self.mark = self.haproxy.unit, f" {store.folder}/"
+        self.unit, self.mark = self.haproxy.door.unit, f" {store.folder}/"
         self.warnings: list[str] = []
         self.silences: dict[str, str] = {}  # why these members have not answered
 
@@ -89,14 +90,15 @@ class Service:
         with self.store.locked(create=not check_mode):
             before = self._before()
             wanted = self._wanted(before)
-            unit = {self.unit.file: self.haproxy.unit_text(self.settings.stop_timeout)}
-            starts = self.haproxy.stamp() is None
-            is_current = self.unit.is_current(unit) and self.haproxy.is_current(self.haproxy.configuration(wanted))
+            units = {each.unit: each.unit_files(self.settings.stop_timeout) for each in self.haproxy.instances}
+            starts = not self.haproxy.is_running
+            is_installed = all(unit.is_current(files) for unit, files in units.items())
+            is_current = is_installed and self.haproxy.is_current(self.haproxy.configuration(wanted))
             changed = starts or wanted != before or not is_current
             if check_mode:
                 return Outcome(changed, warnings=self.warnings, restarted=starts)
             self.haproxy.apply(wanted)
-            self._start(unit) if starts else self.unit.install(unit)
+            self._start(units) if starts else _install(units)
             for path in map(self.store.path, FORMER):
                 shutil.rmtree(path) if os.path.isdir(path) else durable.remove(path)
         states = self._states(wanted)
@@ -110,7 +112,8 @@ class Service:
             self._refuse_foreign_folder()
             installed = self.store.read_disposable(Roster, roster.FILE) or self._former()
             names = {self.settings.service_name, *([installed.settings.service_name] if installed else [])}
-            units = [unit for unit in map(systemctl.Unit, names) if unit.is_ours(self.mark)]
+            named = (systemctl.Unit(name + end) for name in names for end in ("", configuration.CORE))
+            units = [unit for unit in named if unit.is_ours(self.mark)]
             changed = bool(units) or os.path.isdir(self.store.folder)
             if changed and not check_mode:
                 for unit in units:
@@ -138,8 +141,7 @@ class Service:
             raise FleetError("systemd is not running on this host, and the router needs it. Name another host.")
         if os.geteuid() != 0:
             raise FleetError("The router's systemd unit needs root. Set ansible_become for this host.")
-        foreign = self.unit.foreign(self.mark)
-        if foreign:
+        for foreign in filter(None, (each.unit.foreign(self.mark) for each in self.haproxy.instances)):
             raise FleetError(
                 f"{foreign} exists, and does not belong to the router in {self.store.folder}. Choose another "
                 "vllm_router_service_name, or remove that unit."
@@ -211,17 +213,18 @@ class Service:
         has_moved = listed and known and listed.url != known.url
         return replace(listed, cards=[]) if listed and has_moved else listed
 
-    def _start(self, unit: dict[str, str]) -> None:
+    def _start(self, units: Units) -> None:
         """If vllm-router ran before, it comes back should HAProxy fail."""
         former, began = systemctl.text(self.unit.file) if self._former() else None, time.time()
         self.unit.stop(self.settings.stop_timeout)
-        self.unit.install(unit)
+        _install(units)
         try:
             self.unit.start()
         except FleetError as error:
             log = self.haproxy.log(began)
             if former:
                 self.unit.stop(0)
+                self.haproxy.core.unit.uninstall()
                 self.unit.install({self.unit.file: former})
                 durable.remove(self.store.path(roster.FILE))
                 self.unit.start()
@@ -256,6 +259,11 @@ class Service:
             elif not any(map(member.accepts, wanted.keys or [""])):
                 self.warnings.append(f"{name} refuses every key that the router has, and gets no request. Deploy it.")
         return states
+
+
+def _install(units: Units) -> None:
+    for unit, files in units.items():
+        unit.install(files)
 
 
 def _refuse_port(prefix: str, address: str, port: int, held: tuple[int, ...]) -> None:

@@ -8,10 +8,18 @@
       register: vllm_router_checked
 
     - name: Install HAProxy
-      ansible.builtin.package:
-        name: haproxy
-        update_cache: true
       when: vllm_router_checked.lacks_haproxy and not ansible_check_mode
+      block:
+        - name: Install the distribution's package
+          ansible.builtin.package:
+            name: haproxy
+            update_cache: true
+
+        - name: Stop the idle service that the package has started
+          ansible.builtin.systemd_service:
+            name: haproxy
+            state: stopped
+            enabled: false
 
     - name: Read the certificates of the servers that have TLS
       fleetops.vllm.router:
