@@ -464,3 +464,13 @@ def test_a_haproxy_that_cannot_do_it_is_refused(tmp_path, described, said):
     (tmp_path / "haproxy").chmod(0o755)
     with pytest.raises(FleetError, match=said):
         haproxy.refuse_unfit(str(tmp_path / "haproxy"))
+
+
+def test_a_stopped_servers_model_is_not_listed_once_the_others_have_left_it(gate):
+    stopped, other = gate.server("a"), gate.server("b")
+    gate.install()
+    gate.about(stopped, stays_out=True).take_out()
+    other.models = ["renamed"]
+    gate.about(other).put_back()
+    assert [card["id"] for card in gate.ask(path="/v1/models")[1]["data"]] == ["renamed"]
+    assert (gate.answering({}, path="/tokenize"), gate.answering({"model": "m"})) == ({"b"}, {503})

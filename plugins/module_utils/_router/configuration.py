@@ -104,9 +104,12 @@ class Configuration:
         members = {name: member for name, member in sorted(self.roster.members.items()) if member.accepts(key)}
         if not members and all(member.cards for member in self.roster.members.values() if member.url):
             return None
-        cards = {card["id"]: card for member in members.values() for card in member.cards}
-        pools = {model: self._pool(name for name in members if model in members[name].models) for model in cards}
-        is_one_model = len({member.models[0] for member in members.values()}) <= 1
+        # One that is stopped or removed may have a model that the others have left behind.
+        current = [member for member in members.values() if not member.stays_out] or list(members.values())
+        cards = {card["id"]: card for member in current for card in member.cards}
+        models = dict.fromkeys(model for member in members.values() for model in member.models)
+        pools = {model: self._pool(name for name in members if model in members[name].models) for model in models}
+        is_one_model = len({member.models[0] for member in current}) <= 1
         other = self._pool(members) if is_one_model else None
         own = {model: pool for model, pool in pools.items() if pool != other}
         routes = {"models": own, "all": self._pool(members), "other": other}
