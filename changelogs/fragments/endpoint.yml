@@ -12,8 +12,10 @@ breaking_changes:
     The router passes on only vLLM's API. Send other routes, such as ``/sleep`` or ``/v1/load_lora_adapter``, to the servers.
     Its metrics have HAProxy's names, so change your dashboards. A body over 64 MiB gets a 413.
   - >-
-    A rollback is refused if the latest deploy changed only keys or secrets. It used to undo the deploy before that one in
+    A rollback is refused if the latest deploy changed only keys, secrets or certificates. It used to undo the deploy before that one in
     silence. Give the ``vllm_rollback_to`` that the refusal names.
+  - >-
+    A rollback adds no key to a server that has one, since an older inventory may list a key that was removed. To add one, deploy.
 major_changes:
   - >-
     A deploy adds and removes keys without restarting vLLM, on the servers and on their router. A server that an earlier version
@@ -26,5 +28,11 @@ major_changes:
     to the router refuses a connection.
 minor_changes:
   - The servers of one router may have different keys, and the router may use a port below 1024.
+  - >-
+    A stopped node may be switched off. ``deploy``, ``rollback``, ``restart``, ``stop`` and ``status`` pass over it, since ``stop``
+    tells the fleet's other nodes.
 security_fixes:
+  - >-
+    A client without a key gets at most 64 KiB of the router's buffers. For that the router has a second unit, whose name ends in
+    ``-core``.
   - A client's key can no longer add or remove the router's servers.

@@ -44,12 +44,14 @@ class ActionModule(NodeAction):
             return report.build(fleet.nodes, fleet.plan, self.variables)
         if hasattr(Fleet, step):
             return dict(getattr(self._fleet("ansible_play_batch"), step)())
-        if step in ("begin", "note"):
-            node = Outcome(self.host, args.get("verb", ""), self._task._uuid, self.address)
-            with self._noting_failure(node):
-                return self._begin(node) if step == "begin" else report.note(node, self._in_full(args["result"]))
-            return {}
         node = self.ledger.outcome(self.host) or Outcome(self.host)
+        if "verb" in args or step == "note":
+            if "verb" in args or not node.awaits_model:  # a model that fails to come is a failure of its deploy
+                node = Outcome(self.host, args.get("verb", ""), self._task._uuid, self.address)
+            node.awaits_model = False
+            with self._noting_failure(node):
+                return report.note(node, self._in_full(args["result"])) if step == "note" else self._begin(node, step)
+            return {}
         if step == "outcome":
             return self._end(node)
         result: Result = {}
@@ -61,12 +63,14 @@ class ActionModule(NodeAction):
     def _fleet(self, hosts: str) -> Fleet:
         return Fleet(self.ledger, self.task_vars, self.task_vars[hosts], self.check_mode)
 
-    def _begin(self, node: Outcome) -> dict[str, Any]:
-        verb = VERBS[node.verb]
+    def _begin(self, node: Outcome, step: str) -> dict[str, Any]:
+        kind = VERBS[node.verb]
         self.variables.check()
-        node.settings = settings.read(self.variables, verb.reads)
+        node.settings = settings.read(self.variables, kind.reads)
         self._check_hooks(node.settings)
-        return verb(node, Link(self, node, verb.has_secrets, reconnects=False), self.ledger).begin() or {}
+        verb = kind(node, Link(self, node, kind.has_secrets, reconnects=False), self.ledger)
+        node.may_be_off = verb.may_be_off
+        return getattr(verb, step)() or {}
 
     def _take_step(self, node: Outcome, step: str, hook_failure: str | None) -> Result:
         kind = VERBS[node.verb]
@@ -113,7 +117,10 @@ class ActionModule(NodeAction):
         self.ledger.save(node)
         if node.failure and node.failure != before:
             why = wording.headline(node.failure.then or node.failure.message)
-            self.say(f"failed: {why}" if self._display.verbosity else f"failed. {SEE_RESULT}", color="red")
+            if node.may_be_off and node.progress is Progress.UNREACHABLE and not node.snapshot:
+                self.say("no connection", color="yellow")  # which is no failure if it is stopped
+            else:
+                self.say(f"failed: {why}" if self._display.verbosity else f"failed. {SEE_RESULT}", color="red")
 
     def _check_hooks(self, given: settings.Settings) -> None:
         """Ansible reads a hook only when it is due, and ends the whole run if it cannot."""

@@ -21,7 +21,7 @@ options:
     description: For a host's first step, what the playbook is to do.
     type: str
   step:
-    description: Any later step.
+    description: Any step but a verb's usual first one.
     type: str
   failure:
     description: For O(step=after_hook), the hook's error.

@@ -206,7 +206,7 @@ def test_a_core_that_is_gone_is_started_by_the_next_change(gate):
     server = gate.server("a")
     gate.install()
     gate.units["run-core"].stop(0)
-    assert gate.answering() == {503}
+    wait_for(lambda: gate.answering() == {503})
     gate.about(server).put_back()
     assert gate.answering() == {"a"}
 

@@ -140,7 +140,10 @@ class Player:
             failed = self.tasks(task["rescue"], failed) if "rescue" in task else failed
             return failed + self.tasks(task.get("always", []), hosts)
         ((module, args),) = ((name.rpartition(".")[2], args) for name, args in task.items() if name not in KEYWORDS)
-        hosts = [host for host in hosts if evaluate(task.get("when", "true"), self.variables[host])]
+        skipped = [host for host in hosts if not evaluate(task.get("when", "true"), self.variables[host])]
+        for host in skipped:
+            self.variables[host][task.get("register", "_")] = Registered(skipped=True)
+        hosts = [host for host in hosts if host not in skipped]
         if not hosts or module == "debug":
             return []
         if module in ("import_role", "include_role"):

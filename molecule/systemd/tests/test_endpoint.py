@@ -237,9 +237,12 @@ def test_a_node_of_three_is_stopped_rebooted_passed_over_and_started_and_no_requ
     gateway.apply()
     with unharmed(gateway):
         gateway.run("stop.yml", ["node3"], vllm_reason="a driver").expect(True, node3="stopped")
-        lab.control("reboot", "node3")
+        lab.control("unplug", "node3")  # as if it were switched off
         passed = gateway.deploy(lab.NODES, vllm_env=logging(UPGRADE="1"), vllm_api_key=keys)
         passed.expect(True, node1="deployed", node2="deployed", node3="skipped")
+        lab.control("reboot", "node3")
+        passed = gateway.deploy(lab.NODES, vllm_env=logging(UPGRADE="1"), vllm_api_key=keys)
+        passed.expect(True, node1="unchanged", node2="unchanged", node3="skipped")
         assert (Node("node3").pid(), gateway.answering()) == (0, SERVERS)
         gateway.key = keys[1]
         gateway.run("start.yml", ["node3"], vllm_api_key=keys[1:]).expect(True, node3="started")

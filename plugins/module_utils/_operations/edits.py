@@ -4,53 +4,101 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from typing import Iterator
+from dataclasses import dataclass
+from typing import Dict, Optional
 
+from .._base import digests
 from .._base.errors import FleetError
 from .._files.base import Base, Drift, walk
 from .._files.survey import Survey
 from .._model.hashes import Hashes
 from .._records.release import Release
-from .._slot.slot import Slot
+from .._store import entries
+from .._store.store import Store
 
+FILE = "installs.json"
 # A vendor may change its files after their installation, so this kind is shown, and fails nothing.
 AS_FOUND = "found modified"
 _LOADED = (".py", ".so", ".json", ".jinja")  # the last two are tuned kernels' settings and chat templates
 
+Differing = Dict[str, Optional[str]]  # the hashes of the files that contradict the record. One that is gone has none.
 
-def find(slot: Slot, survey: Survey, release: Release) -> list[Drift]:
-    """An install without a record, such as an editable one, has none. A view's own listing tells of edits in that."""
-    if release.image or not (release.root and release.root in release.roots):  # no one edits an image
+
+@dataclass(frozen=True)
+class _Installs:
+    """Each as it was when we first saw it."""
+
+    found: Dict[str, Differing]
+
+
+def note_as_found(store: Store, survey: Survey, release: Release) -> None:
+    """Before a deploy's switch, which holds the lock. If a file cannot be read, `find` says so."""
+    if (base := _base(survey, release)) and _key(base) not in _known(store):
+        with suppress(FleetError, OSError):
+            hashes = Hashes(store, read_only=False)
+            _keep(store, base, _originals(base, hashes))
+            hashes.save()
+
+
+def find(store: Store, survey: Survey, release: Release) -> list[Drift]:
+    base, served = _base(survey, release), str(release.imported)
+    if base is None:
         return []
-    base, served = survey.base(release.root, release.roots[release.root]), str(release.imported)
-    if base.replaced or not any(base.installed.values()):
-        return []
-    hashes = Hashes(slot.store, read_only=False)
-    patched = release.roots[release.root]["files"]
-    found = {name: kind for name, kind in _differing(base, served, hashes) if name not in patched}
-    with suppress(FleetError, OSError), slot.store.locked(create=False, timeout=0):  # or else they are read again
+    hashes, known = Hashes(store, read_only=False), _known(store)
+    as_found = known[_key(base)] if _key(base) in known else _originals(base, hashes)
+    patched = release.roots[str(release.root)]["files"]
+    differing = {name: sha for name, sha in _differing(base, served, hashes).items() if name not in patched}
+    with suppress(FleetError, OSError), store.locked(create=False, timeout=0):  # or else they are read again
+        _keep(store, base, as_found)
         hashes.save()
-    return [
-        Drift(os.path.join(served, name), kind if _is_since_we_came(slot, base.absolute(name)) else AS_FOUND)
-        for name, kind in sorted(found.items())
-    ]
+
+    def kind(name: str, sha: str | None) -> str:
+        if name in as_found and as_found[name] == sha:
+            return AS_FOUND
+        return "deleted" if sha is None else "edited" if name in base.installed else "added"
+
+    return [Drift(os.path.join(served, name), kind(name, sha)) for name, sha in sorted(differing.items())]
 
 
-def _differing(base: Base, served: str, hashes: Hashes) -> Iterator[tuple[str, str]]:
-    present = set(walk(served)) if os.path.isdir(served) else set()
-    paths = {name: os.path.join(served, name) for name, sha in base.installed.items() if sha and name in present}
-    known = hashes.of(filter(os.path.isfile, paths.values()))
-    yield from ((name, "edited") for name, path in paths.items() if known.get(path) != base.installed[name])
-    yield from ((name, "added") for name in present - base.installed.keys() if name.endswith(_LOADED))
-    yield from ((name, "deleted") for name in base.installed.keys() - present if name.endswith(_LOADED))
+def _base(survey: Survey, release: Release) -> Base | None:
+    """None for an install without a record, such as an editable one. No one edits an image."""
+    if release.image or not (release.root and release.root in release.roots):
+        return None
+    base = survey.base(release.root, release.roots[release.root])
+    return None if base.replaced or not any(base.installed.values()) else base
 
 
-def _is_since_we_came(slot: Slot, path: str) -> bool:
-    """By the ctime, which `cp -p` cannot keep. A deleted file leaves its time on the folder, as others do too."""
-    if os.path.lexists(path):
-        first = min((deploy.time for deploy in slot.service.history if deploy.time), default=slot.service.started_at)
-        return os.lstat(path).st_ctime > first
-    while not os.path.isdir(path):
-        path = os.path.dirname(path)
-    others = filter(os.path.exists, (slot.store.path("state.json"), os.path.join(path, "__pycache__")))
-    return os.stat(path).st_ctime > max(map(os.path.getctime, others))
+def _differing(base: Base, folder: str, hashes: Hashes) -> Differing:
+    recorded = base.installed
+    present = {name: os.path.join(folder, name) for name in (walk(folder) if os.path.isdir(folder) else ())}
+    watched = [name for name in {*present, *recorded} if recorded.get(name) or name.endswith(_LOADED)]
+    shas = hashes.of(present[name] for name in watched if name in present and os.path.isfile(present[name]))
+    now = {name: shas.get(present.get(name, "")) for name in watched}
+    return {name: sha for name, sha in now.items() if _contradicts(base, name, sha)}
+
+
+def _contradicts(base: Base, name: str, sha: str | None) -> bool:
+    if sha is None:
+        return name in base.installed and name.endswith(_LOADED)
+    return name not in base.installed or base.installed[name] not in (sha, None)
+
+
+def _originals(base: Base, hashes: Hashes) -> Differing:
+    """Of the vendor's folder, as it is without our patches."""
+    ours = {name: entries.sha(base.original(name)) for name in base.record["files"]}
+    found = {**_differing(base, base.path, hashes), **ours}
+    return {name: sha for name, sha in found.items() if _contradicts(base, name, sha)}
+
+
+def _key(base: Base) -> str:
+    return digests.of_value([base.path, base.installed])
+
+
+def _known(store: Store) -> dict[str, Differing]:
+    return (store.read_disposable(_Installs, FILE) or _Installs({})).found
+
+
+def _keep(store: Store, base: Base, as_found: Differing) -> None:
+    known = _known(store)
+    if _key(base) not in known:
+        store.write(_Installs({**known, _key(base): as_found}), FILE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Mapping, Sequence
+from typing import Sequence
 
 from .._base.errors import FleetError
 from .._files import report
@@ -13,7 +13,7 @@ from .._records.calls import Allowed, Expected, Rollback
 from .._records.phases import Phase
 from .._records.release import Release
 from .._records.service import Intent
-from .._slot import history, holder, staged
+from .._slot import history, holder, secrets, staged
 from .._slot.slot import Slot
 from .._slot.staged import Staged
 from .._verify import checks, snapshot
@@ -41,8 +41,10 @@ def stage_rollback(visit: Visit, asked: Rollback) -> Prepared:
             return replace(todo.nothing(slot, seen), kind=release.kind)
         if release.server is None:
             raise FleetError("This node served nothing before that deploy. Leave it out with --limit, or run remove.")
-        entry = _entry(slot, Intent.ROLLBACK, release, asked.allowed)
-        return _stage(visit, slot, replace(entry, as_of=asked.as_of), visit.secrets, seen, asked.allowed)
+        entry = replace(_entry(slot, Intent.ROLLBACK, release, asked.allowed), as_of=asked.as_of)
+        if {*secrets.keys(visit.secrets)} - {*secrets.keys(revert.secrets_at_switch(slot, entry, visit.secrets))}:
+            visit.said.notes.append("vllm_api_key lists a key that this server lacks. Only a deploy adds one")
+        return _stage(visit, slot, entry, seen, asked.allowed)
 
 
 def stage_restart(visit: Visit, expected: Expected, is_start: bool, allowed: Allowed) -> Prepared:
@@ -60,11 +62,9 @@ def stage_restart(visit: Visit, expected: Expected, is_start: bool, allowed: All
             raise FleetError("No release was ever verified here. Deploy with vllm_start_stopped=true.")
         if not stop and (slot.unfinished or service.release != service.last_good):
             raise FleetError("An earlier run has not finished here, so nothing was stopped. Deploy, or roll back.")
-        # A server that was stopped has missed every change of its keys.
-        secret_env = visit.secrets if stop else revert.secrets_for(slot, release, visit.secrets, rejects=False)
-        entry = _entry(slot, Intent.RESTART, release, allowed)
+        entry = replace(_entry(slot, Intent.RESTART, release, allowed), takes_secrets=is_start)
         try:
-            return _stage(visit, slot, entry, secret_env, seen, allowed, [] if is_start else ["restarted"])
+            return _stage(visit, slot, entry, seen, allowed, [] if is_start else ["restarted"])
         except FleetError as error:
             way_on = "\nIt stays stopped. A deploy reaches it only with vllm_start_stopped=true." if stop else ""
             raise FleetError(f"{error}{way_on}", **error.details) from error
@@ -78,13 +78,13 @@ def _stage(
     visit: Visit,
     slot: Slot,
     entry: Staged,
-    secret_env: Mapping[str, str],
     seen: Snapshot,
     allowed: Allowed,
     anyway: Sequence[str] = (),
 ) -> Prepared:
     """`anyway` is a reason to restart a server that needs no restart."""
     release, installed = entry.release, slot.service.installed
+    secret_env = revert.secrets_at_switch(slot, entry, visit.secrets)
     with visit.store.blobs() as blobs:
         changes = Changes(Survey(visit.store, slot.state, SERVICE), release.roots, blobs)
         obstacles.refuse_release(changes, release, visit.check_mode)

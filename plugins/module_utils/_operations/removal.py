@@ -19,7 +19,7 @@ from .._store.blobs import Blobs
 from .._store.store import Store
 from .._supervisor import accounts, containers, process_group
 from .._verify import baseline, snapshot
-from . import claims, obstacles, status, switch, todo
+from . import claims, edits, obstacles, status, switch, todo
 from .todo import Prepared
 from .visit import Visit
 
@@ -34,6 +34,7 @@ FILES = (
     process_group.RECORD,
     holder.FILE,
     events.FILE,
+    edits.FILE,
     hashes.FILE,
 )
 RUNTIMES = (views.FOLDER, environments.FOLDER, wheel_cache.FOLDER, pulling.FOLDER, containers.FOLDER)

@@ -71,6 +71,13 @@ def stage_revert(visit: Visit, asked: Revert) -> Prepared:
         return _prepared(slot, release, secret_env, seen, stays)
 
 
+def secrets_at_switch(slot: Slot, entry: Staged, todays: Mapping[str, str]) -> Mapping[str, str]:
+    if entry.intent is Intent.DEPLOY or entry.takes_secrets:
+        return todays
+    verified = secrets_for(slot, entry.release, todays, entry.takes_back.secrets)
+    return secrets.without_other_keys(todays, verified) if entry.intent is Intent.ROLLBACK else verified
+
+
 def secrets_for(slot: Slot, release: Release, todays: Mapping[str, str], rejects: bool) -> Mapping[str, str]:
     """The ones that it was verified with, since today's may be what failed. Of a hand-started server we hold none."""
     if release.server and not supervisor_of(slot.store, release.server).runs_launcher:

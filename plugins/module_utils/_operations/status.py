@@ -183,7 +183,7 @@ def read(slot: Slot, roots: list[str], patience: Patience) -> Reading:
     drift += [{"path": base.path, "kind": "upgraded"} for base in survey.held() if base.replaced and not base.drift()]
     release = slot.release(service.release) if service.release else None
     known = {each["path"] for each in drift}
-    unmanaged = edits.find(slot, survey, release) if release else []
+    unmanaged = edits.find(store, survey, release) if release else []
     drift += [each._asdict() for each in unmanaged if each.path not in known]
     packs = release.packs if release else []
     phase = Phase.STOPPED if slot.phase is Phase.KEPT_DOWN else slot.phase

@@ -16,7 +16,7 @@ from .._launcher import draining, launcher_files
 from .._records.calls import Inquiry, Switch
 from .._records.phases import Phase
 from .._records.service import Attempt, Intent
-from .._slot import reserve, secrets, staged
+from .._slot import credentials, reserve, secrets, staged
 from .._slot.slot import Slot
 from .._slot.staged import TakesBack
 from .._store import releases
@@ -25,7 +25,7 @@ from .._supervisor import accounts
 from .._supervisor.registry import serves
 from .._verify import exposure, old_server
 from .._verify.examination import Findings, Questions
-from . import acceptance, as_found, models, obstacles, rehearsal, retention, revert, todo
+from . import acceptance, as_found, edits, models, obstacles, rehearsal, retention, revert, todo
 from .visit import Visit
 
 
@@ -81,9 +81,7 @@ class _Switching:
         self.entry = entry = staged.load(slot, asked.release, asked.intent)
         self.release, self.server = entry.release, entry.release.server
         self.is_revert = entry.intent is Intent.REVERT
-        self.secrets = visit.secrets
-        if self.is_revert or (entry.intent is Intent.RESTART and not slot.service.stop):
-            self.secrets = revert.secrets_for(slot, self.release, visit.secrets, entry.takes_back.secrets)
+        self.secrets = revert.secrets_at_switch(slot, entry, visit.secrets)
 
     def restart(self) -> Switched:
         self.changes = self._changes()
@@ -137,7 +135,8 @@ class _Switching:
 
     def _changes_only_secrets(self) -> bool:
         is_same_release = self.entry.intent is Intent.DEPLOY and self.release.id == self.slot.service.last_good
-        return is_same_release and secrets.last_verified(self.store) != self.secrets
+        has_other_files = self.slot.service.credentials not in (None, credentials.digest(self.server))
+        return is_same_release and (has_other_files or secrets.last_verified(self.store) != self.secrets)
 
     def _check(self) -> None:
         """All that staging has checked may have changed since."""
@@ -166,6 +165,7 @@ class _Switching:
         if as_found.is_needed(self.slot, self.changes.survey, self.entry.hand_started):
             as_found.record(self.slot, self.changes, self.release, self.entry.hand_started)
             self.changes = self._changes()
+        edits.note_as_found(self.store, self.changes.survey, self.release)
         if self.asked.inquiry and serves(self.server):
             self._ask_old_server(self.asked.inquiry)
 

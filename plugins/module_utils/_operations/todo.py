@@ -95,8 +95,8 @@ def _reasons_in_service(
         reasons["certificate or key file changed"] = slot.service.credentials not in (None, credentials.digest(server))
         reasons["unit changed"] = not _runs_alike(slot.service.installed, server) or not supervisor.is_installed()
         reasons["started on other files of the model"] = slot.service.on_other_model
-        reasons["not running"] = seen.health in (Health.DOWN, Health.NO_SERVER)
-        reasons["not answering"] = seen.health in (Health.SILENT, Health.FROZEN)
+        reasons["it was not running"] = seen.health in (Health.DOWN, Health.NO_SERVER)
+        reasons["it was not answering"] = seen.health in (Health.SILENT, Health.FROZEN)
     elif server is None:
         reasons["still running"] = slot.service.installed is not None
     return [reason for reason, holds in reasons.items() if holds]

@@ -42,9 +42,13 @@ def seal(given: object) -> dict[str, str]:
                 f"Entry {number} of vllm_secret_env cannot be a variable: its name is empty or has `=`, or it holds a "
                 "NUL character. Write `NAME: value`."
             )
-    first, *further = _keys(env.get(API_KEY) if given.get("api_key") in (None, "", []) else given["api_key"]) or [""]
-    env.update((name, value) for name, value in ((API_KEY, first), (FURTHER_KEYS, "\n".join(further))) if value)
+    env.update(_as_variables(_keys(env.get(API_KEY) if given.get("api_key") in (None, "", []) else given["api_key"])))
     return {"sealed": "sealed:" + base64.b64encode(json.dumps(env).encode()).decode()}
+
+
+def _as_variables(listed: list[str]) -> dict[str, str]:
+    first, *further = listed or [""]
+    return {name: value for name, value in ((API_KEY, first), (FURTHER_KEYS, "\n".join(further))) if value}
 
 
 def _keys(given: object) -> list[str]:
@@ -68,6 +72,14 @@ def _keys(given: object) -> list[str]:
 
 def keys(env: Mapping[str, str]) -> list[str]:
     return list(filter(None, [env.get(API_KEY), *env.get(FURTHER_KEYS, "").splitlines()]))
+
+
+def without_other_keys(env: Mapping[str, str], held: Mapping[str, str]) -> Mapping[str, str]:
+    """A key that a server does not hold may have been removed. If that leaves it none, it keeps its own."""
+    if not (keys(env) and keys(held)):
+        return env
+    kept = [key for key in keys(env) if key in keys(held)] or keys(held)
+    return {**{name: value for name, value in env.items() if name not in _KEYS}, **_as_variables(kept)}
 
 
 def among(plain_env: Mapping[str, Any]) -> dict[str, str]:

@@ -173,7 +173,11 @@ class Slot:
             deploys = history.with_deploy(deploys, deploy)
         if attempt.as_of is not None:
             deploys = history.undone_after(deploys, attempt.as_of)
-        speeds = {**service.speeds, **({release_id: speed} if speed and attempt.intent is not Intent.REVERT else {})}
+        speeds = dict(service.speeds)
+        # Only a deploy and a start are held to the speed before, so any other could lower the mark unseen.
+        sets_mark = attempt.intent is Intent.DEPLOY or service.stop or release_id not in speeds
+        if speed and sets_mark and attempt.intent is not Intent.REVERT:
+            speeds[release_id] = speed
         stored = releases.stored(self.store)
         self._set(
             Move.VERIFY,

@@ -47,6 +47,8 @@ class Staged:
     rehearsed: bool = True
     self_tested: bool = True
     only_checks: bool = False  # it is the release in service, with other checks
+    # A start's
+    takes_secrets: bool = False  # today's, since a server that was down may have missed a rotation
     # A rollback's
     as_of: Optional[float] = None
     # A revert's

@@ -20,7 +20,7 @@ FOLDER = "stops"
 class News:
     host: str  # its inventory name
     stop: Optional[Stop]  # None once it has ended
-    time: float  # the controller's
+    time: float  # of the stop, by that node's clock. Its end counts as just later.
 
 
 def read(store: Store) -> list[News]:
@@ -29,10 +29,12 @@ def read(store: Store) -> list[News]:
     return list(filter(None, found))
 
 
-def keep(store: Store, news: Iterable[News]) -> None:
-    """Only a node that has state of ours keeps any."""
-    for each in news if store.exists else ():
-        store.write(each, FOLDER, f"{digests.of_value(each.host)[:12]}.json")
+def keep(store: Store, news: list[News]) -> None:
+    """Unless it knows better. Only a node that has state of ours keeps any."""
+    newest = latest([*read(store), *news])
+    for each in news:
+        if store.exists and newest[each.host] == each:
+            store.write(each, FOLDER, f"{digests.of_value(each.host)[:12]}.json")
 
 
 def latest(heard: Iterable[News]) -> dict[str, News]:

@@ -49,7 +49,7 @@ def _went_wrong(node: Outcome) -> Verdict:
     second = wording.headline(failure.then) if failure and failure.then else ""
     then = second and f" Then: {second}"
     if node.progress is Progress.UNREACHABLE:
-        if seen is None and not then:  # only the node itself knows of a stop
+        if seen is None and not then:  # and no other node knows it to be stopped
             why = f"{why.rstrip('.')}. If it is off on purpose, leave it out with -l '!{node.host}'."
         return Verdict("unreachable", why + then)
     now = f" {wording.serving(seen)}" if seen and not node.verdict else ""
@@ -68,6 +68,7 @@ def _unchanged(node: Outcome, plan: Plan) -> Verdict:
     seen = node.snapshot
     summary = f"release {seen.release}" if seen and seen.release else "never deployed"
     if node.stop:
+        summary = summary if seen else "it cannot be reached"
         return Verdict("skipped" if verbs.of(node).starts else "unchanged", f"{summary}, {wording.stopped(node.stop)}")
     if node.prepared and node.prepared.only_checks:
         summary += f", verified again without a restart ({wording.differences(node.prepared)})"
@@ -149,11 +150,17 @@ def build(nodes: Sequence[Outcome], plan: Plan, variables: Variables) -> dict[st
 
 
 def _results(nodes: Sequence[Outcome], entries: Mapping[str, Any]) -> list[str]:
-    """A line for each node, and below it the rest of its failure. One that several share is said for the first."""
+    """A line for each node, and below it what was checked, or the rest of its failure.
+
+    A failure that several share is said for the first.
+    """
     rows, rests = [], []
     said: dict[str, str] = {}
     for node in nodes:
         summary, rest, failure = entries[node.host]["summary"], [], node.failure
+        for sentence in node.measured.agreement.sentences if node.measured.agreement else ():
+            rest += [f"{sentence}."] * (f". {sentence}" in summary)
+            summary = summary.replace(f". {sentence}", "", 1)
         for message in filter(None, (failure.message, failure.then) if failure else ()):
             if failure and failure.is_shared and message is failure.message:
                 summary = summary.replace(wording.headline(message), message.partition(": ")[0] + ".", 1)

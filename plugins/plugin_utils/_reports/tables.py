@@ -34,7 +34,7 @@ def status(nodes: Sequence[Outcome]) -> list[str]:
 
 def _node_row(node: Outcome) -> list[str]:
     if not (node.reading and node.reading.facts):
-        return [node.host, "-"]
+        return [node.host, "stopped, and cannot be reached" if node.heard_stop else "-"]
     found, facts, rank = node.reading.status, node.reading.facts, node.reading.snapshot.rank
     gpus = ", ".join(f"{count} x {name}" for name, count in Counter(gpu["name"] for gpu in facts["gpus"]).items())
     commits = dict.fromkeys(pack["commit"] for pack in found.packs)

@@ -103,9 +103,9 @@ def rollback(nodes: Mapping[str, Reading], label: str | None) -> Act:
     if max(node.changed_secrets for node in running.values()) > undone[0].deploy.time:
         before = standing[-1].deploy.label if standing else AS_FOUND
         raise FleetError(
-            "The latest deploy changed only keys or secrets, which a rollback never brings back, so nothing was "
-            f"changed. To change them again, deploy. To undo the deploy {undone[0].deploy.label} before it, and "
-            f"keep the inventory's keys, add `-e vllm_rollback_to={before}`."
+            "The latest deploy changed only keys, secrets or certificates, which a rollback never brings back, so "
+            f"nothing was changed. To change them again, deploy. To undo the deploy {undone[0].deploy.label} "
+            f"before it, and keep those, add `-e vllm_rollback_to={before}`."
         )
     return Act(Intent.ROLLBACK, _new_id(), when, undone[0].deploy.label, undo=[each.deploy.id for each in undone])
 

@@ -9,7 +9,7 @@ from typing import Any, Collection, Iterator, Mapping
 from ...module_utils._base.errors import FleetError, given, refuse
 from ...module_utils._operations import claims
 from .._inputs.variables import Variables
-from . import deploys, replicas, verbs
+from . import deploys, replicas, stops, verbs
 from . import plan as planning
 from .ledger import Ledger
 from .outcome import Failure, Outcome, Progress
@@ -32,6 +32,8 @@ class Fleet:
             if node.host in lost and node.progress not in (Progress.ENDED, Progress.BROKEN, Progress.UNREACHABLE):
                 node.failure, node.progress = node.failure or Failure(LOST), Progress.ENDED
                 node.turn.watch = node.snapshot = None
+        for node in stops.excuse(self.nodes):
+            ledger.save(node)
         replicas.share_failures(self.nodes)
 
     def choose_rollback(self) -> dict[str, Any]:
@@ -69,17 +71,26 @@ class Fleet:
                 self.plan = verb.make_plan(self._sound, settings, so_far)
                 planning.make(self.plan, self.nodes, settings, self.check_mode)
         peers = self._left_out() if any(self.plan.examples_wanted.values()) else []
-        return {"has_work": planning.has_work(self.plan, self.nodes), "peers": peers}
+        has_news = self.plan.rolls and not self.plan.halted and bool(stops.news(self.nodes))
+        return {"has_work": planning.has_work(self.plan, self.nodes) or has_news, "peers": peers}
 
     def next_turn(self) -> dict[str, Any]:
         with self._deciding():
             moving = [node.host for node in planning.next_turn(self.plan, self.nodes)]
             self.plan.is_complete = self.plan.rolls and self._sound == self.nodes
+            self.plan.news = stops.news(self.nodes) if self.plan.rolls and not moving else []
         return {
             "moving": moving,
             "watched": [node.host for node in planning.watched(self.plan, self.nodes) if moving],
             "turns_ahead": list(range(planning.turns_ahead(self.plan) if moving else 0)),
+            "listeners": self._listeners() if self.plan.news else [],
         }
+
+    def _listeners(self) -> list[str]:
+        """The run's own come last, so that the next run finishes one that was killed. A stopped peer may be off."""
+        stopped = {host for host, news in stops.heard(self.nodes).items() if news.stop}
+        peers = [host for host in self._left_out() if host not in stopped]
+        return [*peers, *(node.host for node in stops.listeners(self.nodes))]
 
     @property
     def _sound(self) -> list[Outcome]:

@@ -8,12 +8,14 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
+from ...module_utils._base.blanking import Blanker
 from ...module_utils._base.errors import given
 from ...module_utils._operations import acceptance, kept, revert, status, switch
 from ...module_utils._operations.todo import START, VERIFY, Prepared
 from ...module_utils._records.calls import Cause, Revert, Switch, Watch
 from ...module_utils._records.phases import Phase
 from ...module_utils._records.service import Intent, Stop
+from ...module_utils._slot import secrets
 from ...module_utils._verify.examination import SIGN_OF_LIFE, Findings, Questions
 from .._inputs import loads
 from .._inputs.settings import Hook
@@ -181,7 +183,7 @@ class Moving:
         node, hook, self.turn.hook = self.node, self.turn.hook, None
         if not (hook and failure):
             return None
-        message = f"The {self.settings.name_of(hook)} failed: {failure}"
+        message = f"The {self.settings.name_of(hook)} failed: {Blanker(secrets.unseal(self.link.secrets))(failure)}"
         if self._is_reverting and node.failure:
             node.failure.then = message
             node.progress = Progress.ENDED if hook is Hook.PUT_BACK else node.progress

@@ -109,6 +109,9 @@ class Outcome:
     settings: Optional[Settings] = None
     progress: Progress = Progress.IDLE
     snapshot: Optional[Snapshot] = None  # the latest
+    may_be_off: bool = False  # if it is stopped, since the playbook then has nothing to do there
+    heard_stop: Optional[Stop] = None  # of a host that is off, as the others know it
+    awaits_model: bool = False  # before it is staged
     reading: Optional[Reading] = None
     prepared: Optional[Prepared] = None
     kernels: Rehearsed = field(default_factory=lambda: Rehearsed([], []))
@@ -142,7 +145,7 @@ class Outcome:
 
     @property
     def stop(self) -> Stop | None:
-        return self.snapshot.stop if self.snapshot else None
+        return self.snapshot.stop if self.snapshot else self.heard_stop
 
     @property
     def is_passed_over(self) -> bool:

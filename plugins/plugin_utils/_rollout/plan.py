@@ -18,7 +18,9 @@ from ...module_utils._operations import todo
 from ...module_utils._operations.todo import Prepared
 from ...module_utils._records.calls import Cause
 from ...module_utils._records.service import Act, Intent
+from ...module_utils._slot.stops import News
 from .._inputs.settings import Settings, count
+from . import deploys
 from .outcome import Failure, Outcome, Progress
 
 EXAMPLES = 3  # of each configuration
@@ -30,7 +32,8 @@ class Plan:
     is_resumed: bool = False  # it finishes an earlier rollback
     budget: int = 0
     batch_size: int = 1
-    min_available: int = 0
+    min_available: str = "0"
+    counts_by_model: bool = False  # for that. Otherwise the run's nodes count as one pool, whose model may change.
     undoes: bool = False  # once the budget is spent
     has_canaries: bool = True
     prepares: bool = False
@@ -47,6 +50,7 @@ class Plan:
     donors: Dict[str, List[str]] = field(default_factory=dict)
     examples: List[str] = field(default_factory=list)  # idle nodes whose answers new servers must match
     examples_wanted: Dict[str, int] = field(default_factory=dict)  # by configuration, from outside --limit
+    news: List[News] = field(default_factory=list)  # of stops, for the fleet
     testers: List[str] = field(default_factory=list)  # whose GPU may meet an untried kernel
 
 
@@ -55,7 +59,7 @@ def make(plan: Plan, nodes: Sequence[Outcome], settings: Settings, check_mode: b
     total = len(_leads(nodes))
     plan.budget = count(settings.failure_budget, total, 0)
     plan.batch_size = count(settings.batch_size, total, 1)
-    plan.min_available = count(settings.min_available, total + len(plan.peers) + plan.silent_peers, 0, math.ceil)
+    plan.min_available = settings.min_available
     plan.prepares, plan.rolls = not check_mode, not (check_mode or settings.rehearse_only)
     _share_kernels(plan, nodes)
     _choose_examples(plan, nodes, settings)
@@ -178,21 +182,37 @@ def _to_undo(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     return list(filter(has_it, _leads(nodes)))
 
 
+def _without(plan: Plan, nodes: Sequence[Outcome], leaving: list[Outcome], of: Outcome) -> tuple[int, int]:
+    """How many servers of the pool of `of` would serve without those that are leaving, and how many have to."""
+
+    def counts(other: Prepared | None) -> bool:
+        return deploys.is_alike(of.prepared, other) if plan.counts_by_model and of.prepared and other else True
+
+    gone = {node.host for node in leaving}
+    serving = [node.is_available and node.host not in gone for node in _leads(nodes) if counts(node.prepared)]
+    serving += [peer.snapshot.is_available for peer in plan.peers.values() if counts(peer)]
+    return sum(serving), count(plan.min_available, len(serving) + plan.silent_peers, 0, math.ceil)
+
+
 def _batch(plan: Plan, nodes: Sequence[Outcome], candidates: list[Outcome]) -> list[Outcome]:
     """As many as may move at once. Nodes that are down come first, and cost nothing."""
-    available = sum(node.is_available for node in _leads(nodes))
-    available += sum(peer.snapshot.is_available for peer in plan.peers.values())
-    spare = max(available - plan.min_available, 0)
     down, serving = ([node for node in candidates if node.is_available is wanted] for wanted in (False, True))
     staying = [
         node for node in serving if node.progress is Progress.WAITING and node.prepared and node.prepared.only_keys
     ]
-    batch = [*down, *(staying or serving[:spare])][: plan.batch_size]
-    if plan.is_for_good and len(serving) > spare:  # stopping some of them would help nobody
+    spare: list[Outcome] = []
+    needed: list[Outcome] = []
+    for node in serving:
+        left, least = _without(plan, nodes, [*spare, node], node)
+        (spare if left >= least else needed).append(node)
+        if len(spare) == plan.batch_size and not plan.is_for_good:
+            break
+    batch = [*down, *(staying or spare)][: plan.batch_size]
+    if plan.is_for_good and needed:  # stopping some of them would help nobody
         batch = []
     if candidates and not batch:
-        left = available - (len(serving) if plan.is_for_good else 1)
-        why = f"that would leave {left} of these nodes serving, and vllm_min_available is {plan.min_available}"
+        left, least = _without(plan, nodes, serving if plan.is_for_good else needed[:1], needed[0])
+        why = f"that would leave {left} of these nodes serving, and vllm_min_available is {least}"
         what = "The deploy was not undone here" if plan.halted else "Its server was not stopped"
         way_on = "stop fewer nodes" if plan.is_for_good else "bring more nodes into the run"
         for node in _whole(candidates if plan.halted or plan.is_for_good else candidates[:1], nodes):
@@ -207,7 +227,8 @@ def watched(plan: Plan, nodes: Sequence[Outcome]) -> list[Outcome]:
     resting = [
         node for node in nodes if node.progress in (Progress.DONE, Progress.ENDED, Progress.WAITING, Progress.IDLE)
     ]
-    return [node for node in resting if node.turn.watch or (plan.min_available and node.snapshot and not node.stop)]
+    has_minimum = count(plan.min_available, 1, 0, math.ceil) > 0
+    return [node for node in resting if node.turn.watch or (has_minimum and node.snapshot and not node.stop)]
 
 
 def turns_ahead(plan: Plan) -> int:

@@ -42,6 +42,7 @@ class Verb:
     done: ClassVar[str] = ""  # the result of a host that has had its turn
     starts: ClassVar[bool] = True  # otherwise its turn is `end`, in place of a switch
     tries: ClassVar[bool] = False  # its server has more to prove than its checks
+    passes_over: ClassVar[bool] = False  # a node that is stopped
 
     def __init__(self, node: Outcome, link: Link, ledger: Ledger) -> None:
         self.node, self.link, self.ledger, self.plan = node, link, ledger, ledger.plan()
@@ -50,6 +51,10 @@ class Verb:
     def begin(self) -> Result:
         """A host's first step."""
         raise NotImplementedError
+
+    @property
+    def may_be_off(self) -> bool:
+        return self.passes_over
 
     def noting(self, result: str = "") -> Link:
         """For a call that notes in the node's history that this has begun, or with `result` how it has ended."""
@@ -69,7 +74,7 @@ class Verb:
             commit=runs.inventory_commit(self.link.line.task_vars),
             release=node.prepared.release if node.prepared else None,
             changes=wording.differences(node.prepared)[:LONGEST] if node.prepared and self.starts else "",
-            failure=wording.headline(node.failure.message) if node.failure else "",
+            failure=wording.headline(node.failure.message, None) if node.failure else "",
         )
 
     def end(self) -> None:
@@ -110,17 +115,28 @@ class Verb:
         """In a task that is delegated to it. One that cannot be asked does not serve."""
         variables, plan = self.link.line.task_vars, self.plan
         host = variables["vllm_server_peer"]
-        if sum(each.snapshot.is_available for each in plan.peers.values()) >= plan.peers_wanted:
+        staged = (each and each.prepared for each in map(self.ledger.outcome, variables["ansible_play_batch"]))
+        ours = [each for each in staged if each and each.todo]
+        serving = [each for each in plan.peers.values() if each.snapshot.is_available]
+        if all(sum(deploys.is_alike(each, peer) for peer in serving) >= plan.peers_wanted for each in ours):
             return None
         try:
             peer = self.link.to(host).ask(status.standing)
-            ours = (each and each.prepared for each in map(self.ledger.outcome, variables["ansible_play_batch"]))
-            if any(each and each.todo and deploys.is_alike(each, peer) for each in ours):
+            if any(deploys.is_alike(each, peer) for each in ours):
                 plan.peers[host] = peer
         except (FleetError, AnsibleError) as error:
             self.say(f"{host} counts as not serving: {wording.headline(str(error))}")
             plan.silent_peers += 1
         self.ledger.save(plan)
+        return {}
+
+    def tell_peer(self) -> Result:
+        """Of the stops, in a task that is delegated to it. One that is not told learns of them in a later run."""
+        host = self.link.line.task_vars["vllm_server_peer"]
+        try:
+            self.link.to(host).ask(stopping.hear, self.plan.news)
+        except (FleetError, AnsibleError) as error:
+            self.say(f"{host} was not told which servers are stopped: {wording.headline(str(error))}")
         return {}
 
     def offer_kernels(self) -> Result:
@@ -222,6 +238,18 @@ class Verb:
 class Deploy(Verb):
     intent, done, tries = Intent.DEPLOY, "deployed", True
 
+    @property
+    def may_be_off(self) -> bool:
+        return not self.link.variables["vllm_start_stopped"]
+
+    def before_model(self) -> Result:
+        """A first step where the model has a source. A node that is passed over gets none."""
+        found = self.link.ask(status.standing)
+        self.node.snapshot, self.node.awaits_model = found.snapshot, not (found.snapshot.stop and self.may_be_off)
+        if not self.node.awaits_model:
+            self._take(found)
+        return {"awaits_model": self.node.awaits_model}
+
     def begin(self) -> Result:
         result = self._stage(self._request)
         if given(self.node.prepared).rank:
@@ -278,7 +306,7 @@ class Deploy(Verb):
 
 
 class Rollback(Verb):
-    intent, done = Intent.ROLLBACK, "restored"
+    intent, done, passes_over = Intent.ROLLBACK, "restored", True
 
     def begin(self) -> Result:
         libraries.require("jmespath")  # verify needs it, and by then the old server has stopped
@@ -299,7 +327,7 @@ class Rollback(Verb):
 
 
 class Restart(Verb):
-    intent, done, tries = Intent.RESTART, "restarted", True
+    intent, done, tries, passes_over = Intent.RESTART, "restarted", True, True
     is_start: ClassVar[bool] = False
 
     def begin(self) -> Result:
@@ -310,7 +338,7 @@ class Restart(Verb):
 
     @staticmethod
     def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
-        return replace(so_far, act=deploys.unordered(Intent.RESTART))
+        return replace(so_far, act=deploys.unordered(Intent.RESTART), counts_by_model=True)
 
     @classmethod
     def verdict(cls, node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
@@ -319,17 +347,17 @@ class Restart(Verb):
 
 
 class Start(Restart):
-    done, is_start = "started", True
+    done, is_start, passes_over = "started", True, False
 
     @staticmethod
     def peers_wanted(nodes: Sequence[Outcome], settings: Settings) -> float:
-        return PEERS_TO_COMPARE * any(node.stop for node in nodes)
+        return PEERS_TO_COMPARE * any(node.progress is Progress.WAITING for node in nodes)
 
     @staticmethod
     def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
         others = {**so_far.peers, **{node.host: node.prepared for node in nodes if node.prepared}}
         for node in nodes:
-            ahead = deploys.moved_on(node.prepared, others) if node.stop and node.prepared else None
+            ahead = deploys.moved_on(node.prepared, others) if node.prepared and node.prepared.todo else None
             if ahead:
                 node.notes.append(f"The fleet has moved on: {ahead}. A deploy brings this node in line")
         return Restart.make_plan(nodes, settings, so_far)
@@ -337,6 +365,7 @@ class Start(Restart):
 
 class Stop(Verb):
     reads, has_secrets, intent, done, starts = Stopping, False, Intent.STOP, "stopped", False
+    passes_over = True
 
     def begin(self) -> Result:
         least = self.link.variables["vllm_min_available"]
@@ -349,7 +378,8 @@ class Stop(Verb):
 
     @staticmethod
     def make_plan(nodes: Sequence[Outcome], settings: Settings, so_far: Plan) -> Plan:
-        return replace(so_far, act=deploys.unordered(Intent.STOP), has_canaries=False, is_for_good=True)
+        act = deploys.unordered(Intent.STOP)
+        return replace(so_far, act=act, has_canaries=False, is_for_good=True, counts_by_model=True)
 
     @classmethod
     def verdict(cls, node: Outcome, prepared: Prepared, plan: Plan) -> Verdict:
@@ -382,7 +412,7 @@ class Remove(Verb):
 
 
 class Status(Verb):
-    reads, has_secrets = Looking, False
+    reads, has_secrets, passes_over = Looking, False, True
 
     def begin(self) -> Result:
         node, reading = self.node, self.link.ask(status.describe, self.link.expected)

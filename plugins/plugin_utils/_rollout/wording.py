@@ -25,9 +25,9 @@ def _split(message: str) -> tuple[str, list[str]]:
     return (f"{first} {rest[0][2:]}", rest[1:]) if rest and rest[0].startswith("- ") else (first, rest)
 
 
-def headline(message: str) -> str:
+def headline(message: str, longest: int | None = HEADLINE) -> str:
     """A failure's first line, with the first item if that line only introduces a list."""
-    return re.sub(r":$", ".", _split(message)[0][:HEADLINE])
+    return re.sub(r":$", ".", _split(message)[0][:longest])
 
 
 def below_headline(message: str) -> list[str]:

@@ -36,3 +36,12 @@
 - name: Let go of the node
   fleetops.vllm.rollout:
     step: close
+
+- name: Tell the fleet which servers are stopped
+  fleetops.vllm.rollout:
+    step: tell_peer
+  delegate_to: "{{ vllm_server_peer }}"
+  loop: "{{ vllm_server_turn.listeners }}"
+  loop_control:
+    loop_var: vllm_server_peer
+  run_once: true

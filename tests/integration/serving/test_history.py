@@ -42,6 +42,26 @@ def test_it_has_deploys_failures_reverts_stops_and_rollbacks_and_no_run_that_did
     assert row.split()[2:] == ["stop", *stop["who"].split(), "-", "node2", "stopped", "driver"]
 
 
+def test_it_has_a_deploy_that_fails_on_its_models_source(trio, tmp_path):
+    trio.deploy(2, vllm_model=None, vllm_model_source={"controller": str(tmp_path / "gone")}, vllm_label="weights")
+    last = runs(trio)[-1]
+    assert (last["label"], endings(last)) == ("weights", ("deploy", dict.fromkeys(trio.hosts, "failed")))
+    assert "gone" in last["nodes"]["node1"]["failure"]
+
+
+@pytest.mark.parametrize("padding", [0, 220])
+def test_a_hooks_failure_is_in_it_without_secrets(trio, padding):
+    held, todays = "held-s3cret" * 9, "new-s3cret"
+    trio.deploy(1, vllm_secret_env={"TOKEN": held})
+    trio.hook = lambda host, word: {"failed": True, "msg": f"{'.' * padding} {shown} is wrong"}
+    shown = held
+    trio.play("stop", ["node1"], **trio.hooks)
+    shown = todays
+    assert todays not in trio.deploy(2, vllm_secret_env={"TOKEN": todays}, **trio.hooks).summary("node1")
+    assert ["****" in run["nodes"]["node1"]["failure"] for run in runs(trio)[-2:]] == [True, True]
+    assert b"s3cret" not in (trio.hosts["node1"].state / events.FILE).read_bytes()
+
+
 def test_a_run_that_died_has_not_finished_and_a_late_death_replaces_a_success(trio):
     trio.once("after", "node2", "switch", lambda: trio.servers.pop("node1"))
     trio.deploy(2)

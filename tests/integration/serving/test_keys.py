@@ -7,6 +7,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._slot import secrets
 
 from tests.integration.serving.test_replicas import join
 from tests.support.played_fleet import PlayedFleet
+from tests.support.simulated_fleet import SimulatedFleet
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +94,19 @@ def test_a_replica_keeps_running_too(fleet_of):
     for result in ("deployed", "unchanged"):
         assert fleet.deploy(1, "thinks", vllm_api_key="new").results == dict.fromkeys(fleet.hosts, result)
     assert (accepted(head), head.debug()["pid"]) == (["new"], pid)
+
+
+@pytest.mark.parametrize("listed", ["old", ["old", "new"]])
+def test_a_rollback_from_an_older_inventory_brings_no_key_back(fleet, listed):
+    fleet.deploy(2, vllm_api_key="new")
+    run = fleet.play("rollback", vllm_api_key=listed)
+    assert run.results == {"node1": "restored"} and "Only a deploy adds one" in run.summary("node1")
+    assert (accepted(fleet.hosts["node1"]), fleet.versions()) == (["new"], ["1"])
+
+
+def test_a_renewed_certificate_counts_as_a_rotation(fleet_of, tmp_path):
+    fleet, file = fleet_of(1, SimulatedFleet), tmp_path / "authorities.pem"
+    for version, text in ((1, "old"), (2, "old"), (2, "new")):
+        file.write_text(text)
+        assert fleet.deploy(version, vllm_args={"ssl_ca_certs": str(file)}).results == {"node1": "deployed"}
+    assert "vllm_rollback_to" in fleet.play("rollback").summary("node1") and fleet.versions() == ["2"]

@@ -43,6 +43,59 @@ def test_every_other_playbook_passes_over_it_and_runs_no_hook_for_it(stopped):
     assert (stopped.versions(), stopped.out) == (["1", None, "1"], {"node2"})
 
 
+@pytest.mark.slow
+def test_they_pass_over_it_too_while_it_is_switched_off(stopped):
+    stopped.unreachable.add("node2")
+    for run, result in (
+        (stopped.deploy(2, **stopped.hooks), "deployed"),
+        (stopped.play("restart"), "restarted"),
+        (stopped.play("rollback"), "restored"),
+        (stopped.play("status"), "ok"),
+    ):
+        assert (list(run.results.values()), run.failed) == ([result, "skipped", result], [])
+        assert "it cannot be reached, stopped by operator" in run.summary("node2")
+    assert stopped.play("stop", ["node2", "node3"]).results == {"node2": "unchanged", "node3": "stopped"}
+    for run in (stopped.play("start"), stopped.deploy(3, vllm_start_stopped=True), stopped.play("remove")):
+        assert (run.results["node2"], run.failed) == ("unreachable", ["node2"])
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda fleet: fleet.play("start", ["node2"]),
+        lambda fleet: fleet.deploy(1, limit=["node2"], vllm_start_stopped=True),
+        lambda fleet: fleet.play("remove", ["node2"]),
+    ],
+)
+def test_once_its_stop_has_ended_it_may_not_be_off_although_a_node_has_missed_that(stopped, end):
+    stopped.unreachable = {"node1"}
+    assert not end(stopped).failed
+    stopped.unreachable = {"node2"}
+    assert stopped.deploy(2).results == {"node1": "held", "node2": "unreachable", "node3": "held"}
+
+
+@pytest.mark.slow
+def test_a_node_that_has_missed_a_stop_is_told_by_the_next_deploy_and_only_once(trio):
+    trio.unreachable = {"node1"}
+    assert not trio.play("stop", ["node2"]).failed
+    trio.unreachable = set()
+    trio.deploy(1), trio.events.clear(), trio.deploy(1)
+    assert trio.events == [(host, "stage") for host in ALL]
+    trio.unreachable = {"node2"}
+    assert trio.deploy(2, limit=["node1", "node2"]).results == {"node1": "deployed", "node2": "skipped"}
+
+
+@pytest.mark.slow
+def test_it_gets_no_model_until_it_is_deployed(stopped):
+    source = {"vllm_model": None, "vllm_model_source": {"controller": str(stopped.hosts["node1"].model)}}
+    assert list(stopped.deploy(2, **source).results.values()) == ["deployed", "skipped", "deployed"]
+    assert [what for host, what in stopped.events if host == "node2"] == ["standing"]
+    stopped.unreachable.add("node2")
+    assert stopped.deploy(2, **source).results["node2"] == "skipped"
+    stopped.unreachable.clear()
+    assert stopped.deploy(2, vllm_start_stopped=True, **source).results["node2"] == "deployed"
+
+
 def test_a_deploy_does_not_even_probe_it(stopped, monkeypatch):
     monkeypatch.setattr(node, "observe", lambda *arguments: pytest.fail("probed"))
     assert stopped.deploy(2, limit=["node2"]).results == {"node2": "skipped"}
@@ -88,6 +141,23 @@ def test_a_server_that_answers_wrongly_after_the_stop_stays_down(stopped):
     assert stopped.play("start", **stopped.hooks).results["node2"] == "started"
 
 
+@pytest.mark.slow
+def test_a_server_that_has_become_far_slower_stays_down_and_a_restart_lowers_no_mark(stopped):
+    answer, speeds = stopped.answer, stopped.slot("node1").service.speeds
+    stopped.answer = lambda port, request: {**answer(port, request), "times": [10, 20], "seconds": 20}
+    assert "times as slow" in stopped.play("start").summary("node2") and "node2" not in stopped.servers
+    assert not stopped.play("restart").failed and stopped.slot("node1").service.speeds == speeds
+    assert stopped.play("start", vllm_max_slowdown=100).results["node2"] == "started"
+
+
+def test_a_server_that_had_died_starts_with_todays_secrets_and_says_that_it_is_behind(trio):
+    trio.servers.pop("node2")
+    trio.deploy(2, limit=["node1", "node3"], vllm_label="two")
+    run = trio.play("start", ["node2"], vllm_secret_env={"TOKEN": "today's"})
+    assert "moved on: node1 serves the deploy two" in run.summary("node2")
+    assert trio.servers["node2"].secrets == {"TOKEN": "today's"}
+
+
 def test_a_deploy_may_be_told_to_start_it_and_a_bad_one_leaves_it_stopped(stopped):
     run = stopped.deploy(2, "nonsense", limit=["node2"], vllm_start_stopped=True)
     assert (run.results, "node2" in stopped.servers) == ({"node2": "failed"}, False)
@@ -125,6 +195,14 @@ def test_a_server_that_cannot_be_reached_or_has_another_model_does_not_count(tri
     (trio.hosts["node3"].model / "pytorch_model.bin").write_text("other weights")
     assert not trio.deploy(1, limit=["node3"]).failed
     assert trio.play("stop", ["node1"], vllm_min_available=2).failed == ["node1"]
+
+
+def test_the_minimum_holds_for_each_model(trio):
+    (trio.hosts["node3"].model / "pytorch_model.bin").write_text("other weights")
+    trio.deploy(1, limit=["node3"]), trio.starts.clear()
+    assert trio.play("stop", ["node1", "node3"], vllm_min_available=1).failed == ["node1", "node3"]
+    assert trio.play("restart", vllm_min_available=1).failed == ["node3"] and ("node3", "1") not in trio.starts
+    assert trio.play("stop", ["node1"], vllm_min_available="50%").results == {"node1": "stopped"}
 
 
 def test_a_hook_that_fails_keeps_the_server_in_service(trio):

@@ -53,3 +53,9 @@ def test_the_address_is_one_that_a_client_can_use(trio):
     urls = [f"http://127.0.0.1:{port}/v1" for port in (8000, 8001, 8002)]
     assert run.report[-1] == f"Call the model chat at {', '.join(urls)}"
     assert [(node["model"], node["url"]) for node in run.data["nodes"].values()] == [("chat", url) for url in urls]
+
+
+def test_what_was_checked_stands_below_the_nodes_line(fleet_of):
+    run = fleet_of(1, PlayedFleet).deploy(1)
+    assert run.report[0].startswith("node1  deployed") and "Works" not in run.report[0]
+    assert run.report[1].startswith("    Works for clients: chats") and "Works for clients" in run.summary("node1")

@@ -54,7 +54,9 @@ def test_a_node_that_has_a_kernel_gives_it_to_a_new_one():
 
 def test_percentages_round_to_the_safe_side_and_a_batch_has_at_least_one_node():
     made = plan([staged(str(n)) for n in range(7)], failure_budget="30%", batch_size="10%", min_available="30%")
-    assert (made.budget, made.batch_size, made.min_available) == (2, 1, 3)
+    assert (made.budget, made.batch_size) == (2, 1)
+    nodes = [staged(str(n)) for n in range(7)]
+    assert list(map(len, turns(plan(nodes, batch_size="100%", min_available="30%"), nodes))) == [1, 7 - 3, 2]
 
 
 def test_the_queue_of_turns_nests_only_a_few_levels_deep():
