@@ -34,6 +34,7 @@ def main() -> int:
         "--boot",
         "--register=no",
         "--keep-unit",
+        "--capability=CAP_NET_ADMIN",  # over its own network only. Docker sets its loopback up.
         "--console=read-only",
         "--link-journal=no",
         "--resolv-conf=off",
