@@ -1,5 +1,5 @@
 ---
-# Images: the stand-in under Podman and systemd in the lab, then real current vLLM under Docker on this machine.
+# Images: the stand-in under each engine and systemd in the lab, then real current vLLM under Docker on this machine.
 prerun: false
 ansible:
   executor:
@@ -7,7 +7,7 @@ ansible:
       ansible_playbook:
         - --inventory=${MOLECULE_PROJECT_DIRECTORY}/inventories/lab
         - --inventory=${MOLECULE_SCENARIO_DIRECTORY}/inventory
-        - --limit=localhost,node1
+        - --limit=localhost,node1,node2
   cfg:
     defaults:
       collections_path: ${MOLECULE_PROJECT_DIRECTORY}/collections

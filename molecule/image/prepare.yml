@@ -1,5 +1,5 @@
 ---
-- name: Give the node Podman, and an image with the stand-in
+- name: Give each node its engine, and an image with the stand-in
   hosts: gpu-nodes
   gather_facts: false
   vars:
@@ -7,7 +7,7 @@
     parcel: "{{ lookup('ansible.builtin.env', 'MOLECULE_EPHEMERAL_DIRECTORY') }}/parcel"
     packages: >-
       podman conmon crun netavark golang-github-containers-common golang-github-containers-image libassuan0
-      libglib2.0-0 libgpgme11 libsubid4 libyajl2
+      libglib2.0-0 libgpgme11 libsubid4 libyajl2 docker.io containerd runc
   tasks:
     - name: Fetch Debian's packages and make the image, since the node has no network
       ansible.builtin.shell:
@@ -18,6 +18,7 @@
       environment:
         PYTHONPATH: "{{ checkout }}:{{ checkout }}/collections"
       delegate_to: localhost
+      run_once: true  # noqa: run-once[task]
       vars:
         ansible_become: false
       changed_when: true
@@ -37,13 +38,34 @@
         executable: /bin/bash
         creates: /usr/bin/podman
 
-    - name: Fit Podman to the lab
+    - name: Make the engines' folders
+      ansible.builtin.file:
+        path: "{{ item }}"
+        state: directory
+        mode: "0755"
+      loop: [/etc/containers, /etc/docker]
+
+    - name: Fit the engines to the lab
       ansible.builtin.copy:
-        src: "{{ item | basename }}"
-        dest: "{{ item }}"
+        src: "{{ item.value }}"
+        dest: "{{ item.key }}"
         mode: preserve
-      loop: [/etc/containers/containers.conf, /etc/containers/storage.conf, /usr/local/bin/podman]
+      loop: "{{ fittings | dict2items }}"
+      vars:
+        fittings:
+          /etc/containers/containers.conf: containers.conf
+          /etc/containers/storage.conf: storage.conf
+          /etc/docker/daemon.json: daemon.json
+          /usr/local/bin/crun: crun
+          /usr/local/bin/docker: engine
+          /usr/local/bin/podman: engine
+
+    - name: Start Docker, as its package would
+      ansible.builtin.shell:
+        cmd: groupadd --force --system docker && systemctl daemon-reload && systemctl enable --now docker
+      when: lab_engine == 'docker'
+      changed_when: true
 
     - name: Load the image
-      ansible.builtin.command: podman load --input /opt/parcel/image.tar
+      ansible.builtin.command: "{{ lab_engine }} load --input /opt/parcel/image.tar"
       changed_when: true

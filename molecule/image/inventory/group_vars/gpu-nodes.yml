@@ -4,7 +4,7 @@ ansible_become: true
 
 vllm_runtime:
   image: localhost/vllm:stable
-  engine: podman
+  engine: "{{ lab_engine }}"
 vllm_python: python3
 vllm_env: {}
 vllm_packs: []
