@@ -64,6 +64,7 @@ def test_a_wrong_release_reverts(node, tmp_path):
 def test_a_stop_and_remove_leave_nothing(node):
     node.host.check_output("systemctl stop vllm")
     assert containers(node) == [] and not node.host.run("pgrep -u vllm").succeeded
+    assert node.unit("Result") != "timeout"
     run("remove", node).expect(True, **{node.name: "removed"})
     assert not node.host.file(lab.STATE).exists
 

@@ -17,8 +17,8 @@ from .._probe.platforms import service_environment
 from .._records.release import Rank, Server
 from .._records.request import RankRequest, Request, ServerRequest
 from .._supervisor import registry
-from .._supervisor.containers import Engine
-from .._supervisor.hand_started import ENGINE_SECONDS, container_commands
+from .._supervisor.containers import ENGINE_SECONDS, Engine
+from .._supervisor.hand_started import container_commands
 
 
 def environment(request: Request) -> dict[str, str]:

@@ -29,6 +29,7 @@ from . import container_init
 FOLDER = "images"  # in the state folder
 NAMES = ("docker", "podman")
 TIMEOUT = 120
+ENGINE_SECONDS = 30  # what an engine may take to stop a container, beyond the server's own time
 ROOT = Account(0, 0, [])
 # By platform, the devices that a container needs. NVIDIA's come from the engine, with the driver's libraries.
 DEVICES = {"amd": ("/dev/kfd", "/dev/dri"), "corex": ("/dev/iluvatar[0-9]*", "/dev/itrctl")}

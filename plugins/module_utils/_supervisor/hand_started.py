@@ -19,7 +19,6 @@ from .process_group import Logged
 
 # Not under vLLM's own name: a server that had no key must not come back with one.
 KEY = "FLEETOPS_VLLM_API_KEY"
-ENGINE_SECONDS = 30  # what an engine may take to stop a container, beyond the server's own time
 _MANAGERS = ("PODMAN_SYSTEMD_UNIT", "io.kubernetes.pod.name", "com.docker.swarm.service.name")  # labels
 _STARTS = re.compile(r"\b(docker|podman)(-compose)?\s(.*\s)?(run|start|restart|up)\b|/conmon\s")
 

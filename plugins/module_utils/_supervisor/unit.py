@@ -7,6 +7,7 @@ from typing import Iterable
 
 from .._records.release import Server
 from .._store.store import Store
+from .containers import ENGINE_SECONDS
 from .systemctl import HEADER, is_plain, word
 
 REFUSED = 78  # the launcher's exit status when a restart cannot help
@@ -61,7 +62,7 @@ Restart=always
 RestartSec=2
 RestartPreventExitStatus={REFUSED}
 KillMode=control-group
-TimeoutStopSec={server.stop_timeout}
+TimeoutStopSec={server.stop_timeout + ENGINE_SECONDS * bool(server.image)}
 LimitMEMLOCK=infinity
 LimitNOFILE=1048576
 TasksMax=infinity
