@@ -7,7 +7,6 @@ stock vLLM of $STOCK_PYTHON.
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import shutil
 import statistics
@@ -21,7 +20,8 @@ import torch._dynamo  # noqa: F401 - before Ansible, beside whose sys.intern it 
 import yaml
 
 from tests.support import stock_node
-from tests.support.gpu_node import PACKS, ROOT, Node, Server, seeded_prompt, write_tokenizer
+from tests.support.gpu_node import PACKS, ROOT, Node, Server, seeded_prompt
+from tests.support.qwen3_5_full_size import write_shape
 from tests.support.qwen3_5_reference import Reference
 
 SHORT, MEDIUM, LONG, TURN, BATCH = 128, 8192, 131072, 256, 16
@@ -49,21 +49,6 @@ STOCK_FLAGS = {
     "gdn_prefill_backend": "triton",  # so that it needs no FlashInfer
 }
 SERVERS = ("graphs", "eager", "portable-eager", "stock")
-
-
-def write_model(folder: Path) -> None:
-    """In the reference's process, whose defaults are this model's shape."""
-    import transformers
-
-    rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
-    text = {"max_position_embeddings": 262144, "eos_token_id": 0, "rope_parameters": rope}
-    config = transformers.Qwen3_5MoeConfig(text_config=text, architectures=["Qwen3_5MoeForConditionalGeneration"])
-    config.save_pretrained(folder)
-    write_tokenizer(folder)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary.update({f"<{number}>": number for number in range(len(vocabulary), config.text_config.vocab_size)})
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 def portable_pack(folder: Path) -> str:
@@ -107,7 +92,7 @@ def measure(server: Server) -> dict[str, str]:
         "One sequence, tokens a second": rate(short[:1], 256),
         f"{BATCH} sequences": rate(short, 128),
         f"First token after {MEDIUM} tokens, s": f"{median(lambda n: seconds([seeded_prompt(MEDIUM, 200 + n)])):.2f}",
-        f"After {LONG}": f"{seconds([long]):.2f}",
+        f"After {LONG}, the better of two": f"{min(seconds([seeded_prompt(LONG, seed=101)]), seconds([long])):.2f}",
         f"After {TURN} more": f"{median(lambda n: seconds([long + seeded_prompt(TURN, 300 + n)])):.2f}",
         f"One sequence at {LONG}, tokens a second": rate([long], 256),
     }
@@ -123,7 +108,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         model = Path(work, "model")
         with Reference() as reference:
-            reference.run(write_model, model)
+            reference.run(write_shape, model)
         nodes = {name: Node(Path(work, name), model) for name in options.only}
         with ThreadPoolExecutor() as pool:  # builds the kernels side by side
             list(pool.map(lambda name: deploy(nodes[name], name, vllm_rehearse_only=True), set(nodes) - {"stock"}))

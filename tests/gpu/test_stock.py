@@ -1,6 +1,7 @@
 """deploy.yml with default settings, on stock vLLM with SmolLM2 in bfloat16: no false alarm, and no wrong release stays.
 
-Twelve nodes share the GPU, about 3 GiB each, and each lives through one story. With `-s` every report is printed.
+Nineteen nodes share the GPU, about 3 GiB each, and live through their stories side by side.
+With `-s` every report is printed.
 """
 
 import json
@@ -31,6 +32,8 @@ REVERTED = [
     ("zeroed_layers", "template_without_system"),
     ("logit_scale_and_dtype", "template_without_questions"),
 ]
+# On a server with the tool parser hermes.
+BESIDE_TOOLS = [("calls_left_as_text", "stops_ignored"), ("streamed_arguments_cut", "schema_ignored")]
 
 
 class Story:
@@ -52,6 +55,36 @@ def wrong_releases(story, names):
     story.deploy("good", GOOD)
     for name in names:
         story.deploy(name, WRONG[name])
+
+
+def eager(change):
+    """It starts sooner, for stories in which the compiled graph plays no part."""
+    return replace(change, flags={**change.flags, **HARMLESS["eager"].flags})
+
+
+def with_tools(story, names):
+    story.deploy("good", eager(HARMLESS["tool_parser"]))
+    for name in names:
+        story.deploy(name, eager(replace(WRONG[name], flags=HARMLESS["tool_parser"].flags)))
+
+
+def with_thinking(story):
+    story.deploy("good", eager(HARMLESS["reasoning_parser"]))
+
+
+def one_among_four(story):
+    """Each is deployed alone, with nothing to be compared with."""
+    four = {f"node{n}": Story(story.node.folder / f"node{n}", story.pack) for n in (1, 2, 3, 4)}
+    changes = map(eager, [GOOD, GOOD, WRONG["logit_scale"], GOOD])
+    try:
+        with ThreadPoolExecutor(len(four)) as pool:
+            list(pool.map(lambda each, change: each.deploy("first", change), four.values(), changes))
+        hosts = {name: each.node.given for name, each in four.items()}
+        story.reports = stock_node.play("verify", story.node.folder, hosts)
+        print(f"\nverify: {json.dumps(story.reports)}\n", end="")
+    finally:
+        for each in four.values():
+            each.node.stop()
 
 
 def with_a_reference(story):
@@ -76,7 +109,7 @@ def quantised(story):
 def with_experts(story):
     model = write_mixture(story.node.folder / "mixture")
     other_kernels(story, {}, model)
-    story.deploy("rotary_base", Change(flags={**WRONG["rotary_base"].flags, **HARMLESS["eager"].flags}), model)
+    story.deploy("rotary_base", eager(WRONG["rotary_base"]), model)
 
 
 def write_mixture(folder, experts=8, noise=0.1):
@@ -105,7 +138,10 @@ def write_mixture(folder, experts=8, noise=0.1):
 STORIES = {
     **{name: (back_and_forth, name) for name in SETTINGS},
     **{names[0]: (wrong_releases, names) for names in REVERTED},
-    **{story.__name__: (story,) for story in (with_a_reference, quantised, with_experts)},
+    **{names[0]: (with_tools, names) for names in BESIDE_TOOLS},
+    **{
+        story.__name__: (story,) for story in (with_thinking, one_among_four, with_a_reference, quantised, with_experts)
+    },
 }
 
 
@@ -144,9 +180,28 @@ def test_a_harmless_change_agrees_three_times(reports, name):
         require_a_match(reports(name)[number])
 
 
-@pytest.mark.parametrize(("story", "name"), [(names[0], name) for names in REVERTED for name in names])
+@pytest.mark.parametrize(("story", "name"), [(names[0], name) for names in REVERTED + BESIDE_TOOLS for name in names])
 def test_a_wrong_release_reverts(reports, story, name):
     require_a_revert(reports(story)[name], WRONG[name])
+
+
+def test_a_server_with_a_tool_parser_deploys(reports):
+    report = reports(BESIDE_TOOLS[0][0])["good"]
+    assert report["result"] == "deployed" and "the tool parser" in report["agreement"]["works"], report
+
+
+def test_a_server_with_a_reasoning_parser_deploys_unless_it_streams_the_end_token(reports):
+    report = reports("with_thinking")["good"]
+    if any(stock_node.stock_site().glob("vllm-0.26.*")):  # whose parser does that
+        assert "Streamed: 'The capital of France is Paris.<|im_end|>'" in report["failure"]
+    else:
+        assert report["result"] == "deployed", report
+
+
+def test_verify_names_the_wrong_node_among_four(reports):
+    found = reports("one_among_four")
+    assert [found[name]["result"] for name in sorted(found)] == ["verified", "verified", "failed", "verified"], found
+    assert "node3 answers otherwise than node1, node2 and node4" in found["node3"]["failure"]
 
 
 def test_a_first_deploy_is_held_to_transformers(reports):

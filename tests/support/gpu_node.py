@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support.local_node import GPU_ENV, LocalNode
+
 ROOT = Path(__file__).resolve().parents[2]
 PRISTINE_SITE = ROOT / ".local" / "vendor" / "site"
 PACKS = ("honor_host", "engine_fixes", "hot_path", "paged_attention_v2")
@@ -104,37 +106,25 @@ def _token_id(token):
     return int(token.split("token_id:")[1])
 
 
-class Node:
+class Node(LocalNode):
     def __init__(self, folder, model):
-        self.folder, self.model, self.state = folder, model, folder / "state"
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            super().__init__(folder, listener.getsockname()[1])
+        self.model = model
         search = os.pathsep.join([str(ROOT / ".local" / "venv" / "bin"), os.environ["PATH"]])
         self.playbook = shutil.which("ansible-playbook", path=search)
         assert self.playbook and PRISTINE_SITE.is_dir(), "Ansible or the pristine vLLM is missing. Run `make install`."
         shutil.copytree(PRISTINE_SITE, folder / "site")
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
 
     def deploy(self, args=None, env=None, packs=PACKS, **variables):
         """`args` and `env` add to the server's flags and environment. Returns the verified server."""
         host = {
-            "ansible_connection": "local",
-            "ansible_become": False,
-            "ansible_python_interpreter": "{{ ansible_playbook_python }}",
-            "vllm_service_manager": "process",
-            "vllm_state_dir": str(self.state),
-            "vllm_port": self.port,
+            **self.place,
             "vllm_python": sys.executable,
             "vllm_packs": list(packs),
             "vllm_model": str(self.model),
             "vllm_checks": ["models", "streaming", "two_choices"],  # the others need a trained model
-            "vllm_env": {
-                "PYTHONPATH": str(self.folder / "site"),
-                **{
-                    name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES") if name in os.environ
-                },
-                "PATH": os.environ["PATH"],
-                **(env or {}),
-            },
+            "vllm_env": {"PYTHONPATH": str(self.folder / "site"), **GPU_ENV, **(env or {})},
             "vllm_args": {
                 "served_model_name": "seeded",
                 "dtype": "float16",
@@ -162,9 +152,3 @@ class Node:
     def records(self, name):
         """What the running server's processes published under this name."""
         return [json.loads(path.read_text()) for path in self.state.rglob(f"*.{name}.json")]
-
-    def stop(self):
-        """For good: a server that is only stopped keeps its share of the GPU."""
-        if (self.state / "process.json").exists():
-            subprocess.run([sys.executable, self.state / "launcher", "stop"], check=True)
-        shutil.rmtree(self.state, ignore_errors=True)

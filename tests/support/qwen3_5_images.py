@@ -35,12 +35,12 @@ def write_seeing(reference, folder, settings, tower=None, processor=None, **opti
     vision = {**TOWER, "out_hidden_size": settings["hidden_size"], **(tower or {})}
     whole = {"vision_config": vision, **{name: VOCABULARY + number for number, name in enumerate(MARKS)}}
     model = reference.write(folder, {**settings, "vocab_size": VOCABULARY + 8}, whole=whole, **options)
-    reference.run(_add_marks, model)
+    reference.run(add_marks, model)
     Path(model, "preprocessor_config.json").write_text(json.dumps(PROCESSOR if processor is None else processor))
     return model
 
 
-def _add_marks(model):
+def add_marks(model):
     import transformers
 
     tokenizer = transformers.TokenizersBackend.from_pretrained(model, chat_template=TEMPLATE)

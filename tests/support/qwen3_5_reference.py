@@ -95,12 +95,12 @@ def _write(folder, settings, text_only=False, fused=True, dtype=torch.float32, s
     model = getattr(transformers, family + ("ForCausalLM" if text_only else "ForConditionalGeneration"))(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            _seed(name, weight)
+            seed_weight(name, weight)
     model.to(dtype).save_pretrained(folder, save_original_format=not fused, max_shard_size=shard)
     write_tokenizer(folder)
 
 
-def _seed(name, weight):
+def seed_weight(name, weight):
     """No weight keeps its initial value, and some heads remember thousands of tokens."""
     if name.endswith("A_log"):
         weight.copy_(torch.linspace(-8, 1, len(weight))[torch.randperm(len(weight))])
@@ -154,7 +154,11 @@ def _distances(folder, prompt, ids, top, images, piece=4096):
         for start in range(0, last, piece):
             cache = model(tokens[:, start : start + piece], past_key_values=cache, logits_to_keep=1).past_key_values
         expected = model(tokens[:, last:], past_key_values=cache, logits_to_keep=len(ids), **seen).logits[0]
-    steps = zip(expected.log_softmax(-1).cpu(), top, strict=True)
+    return differences(expected, top)
+
+
+def differences(logits, top):
+    steps = zip(logits.log_softmax(-1).cpu(), top, strict=True)
     return [
         float((row[list(step)] - torch.tensor(list(step.values()))).abs().nan_to_num(1e9).max()) for row, step in steps
     ]
