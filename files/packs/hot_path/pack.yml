@@ -45,6 +45,7 @@ kernels:
       - hot_path_sum_experts
       - hot_path_delta_rule
       - hot_path_weigh_scores
+      - hot_path_launch_all
     self_test: vllm.hot_path.self_test
 
   # Optional because CUDA 11 cannot build it, and only Hopper GPUs use it. On those, the self-test fails without it.

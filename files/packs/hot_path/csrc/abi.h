@@ -121,6 +121,11 @@ struct PrefillPlan {
   float scale;
 };
 
+// A call of one of the ops below, less its executor. Each argument has the size of a pointer.
+struct Launch {
+  uintptr_t op, count, arguments[8];
+};
+
 }  // namespace hot_path
 
 #pragma GCC visibility push(default)
@@ -171,6 +176,9 @@ hot_path::Error hot_path_delta_rule(const hot_path::DeltaPlan*, const hot_path::
 hot_path::Error hot_path_weigh_scores(const hot_path::ScoresPlan*, void* scores, float* state, const void* shifts,
                                       const float* slopes, hot_path::Executor);
 
+// Makes the calls in order. After an error, `*at` says which one failed.
+hot_path::Error hot_path_launch_all(const hot_path::Launch*, uintptr_t count, uintptr_t* at, hot_path::Executor);
+
 // GPUs only. Sets each row's shift to what would bring its largest score to zero.
 hot_path::Error hot_path_shift_scores(const hot_path::ScoresPlan*, const void* scores, void* shifts,
                                       hot_path::Executor);
@@ -188,6 +196,26 @@ hot_path::Error hot_path_grouped_experts(const hot_path::ExpertsPlan*, void* res
 #pragma GCC visibility pop
 
 namespace hot_path {
+
+template <class... Words>
+Error call_op(uintptr_t op, Words... words) {
+  return reinterpret_cast<Error (*)(Words...)>(op)(words...);
+}
+
+inline Error launch_all(const Launch* launches, uintptr_t count, uintptr_t& at, Executor e) {
+  for (at = 0; at < count; ++at) {
+    const uintptr_t op = launches[at].op, *a = launches[at].arguments;
+    Error error = "no op takes this number of arguments";
+    switch (launches[at].count) {
+      case 2: error = call_op(op, a[0], a[1], e); break;
+      case 4: error = call_op(op, a[0], a[1], a[2], a[3], e); break;
+      case 5: error = call_op(op, a[0], a[1], a[2], a[3], a[4], e); break;
+      case 8: error = call_op(op, a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], e); break;
+    }
+    if (error) return error;
+  }
+  return nullptr;
+}
 
 inline Error check_pairs(const BlockPlan& plan, const int64_t* pairs) {
   for (int64_t i = 0; i < plan.pairs; ++i) {

@@ -1,11 +1,13 @@
 """A model's step for the few tokens that `projection.takes`, with as little Python for each token as can be.
 
-Without CUDA graphs that time decides. So the ops' checks are made once, and what is left is a list of launches.
+Without CUDA graphs that time decides. So the ops' checks are made once, and what is left is a list of launches,
+which the library goes through.
 """
 
 from __future__ import annotations
 
-import functools
+import ctypes
+import struct
 from typing import Any, Callable, Sequence
 
 import torch
@@ -13,9 +15,31 @@ from torch import Tensor
 
 from . import delta_rule, experts, ops, plans, projection, record
 from .layouts import Argument, layout
-from .library import DEVICE, Entry, executor, failure
+from .library import DEVICE, Entry, entry, executor, failure
 
 _OPS = ("project", "rms_norm", "fused_add_rms_norm", "rotary_embedding")
+
+_LAUNCH = struct.Struct("10P")  # as in csrc/abi.h
+_launch_all = entry("launch_all", 4)
+
+
+class _Launches:
+    """Consecutive kernels, which Python starts with one call."""
+
+    def __init__(self) -> None:
+        self._ops: list[str] = []
+        self._packed, self._at = b"", (ctypes.c_size_t * 1)()
+        self._held: list[int | bytes] = []
+
+    def add(self, op: str, kernel: Any, arguments: list[int | bytes]) -> None:
+        self._ops.append(op)
+        self._held += arguments
+        address, *words = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (kernel, *arguments))
+        self._packed += _LAUNCH.pack(address, len(words), *words, *[0] * (8 - len(words)))
+
+    def __call__(self, stream: int) -> None:
+        if error := _launch_all(self._packed, len(self._ops), self._at, stream):
+            raise failure(self._ops[self._at[0]], error)
 
 
 class Program:
@@ -27,7 +51,7 @@ class Program:
     def __init__(self, x: Tensor) -> None:
         Argument("project", "x", layout(x)).leading(DEVICE).shaped(None, None)
         self.x = x
-        self._launches: list[tuple[str, Callable[[int], bytes | None]]] = []
+        self._parts: list[Callable[[int], object]] = []
         self._held: list[Tensor] = []
 
     @staticmethod
@@ -37,17 +61,12 @@ class Program:
 
     def __call__(self) -> None:
         stream = executor(self.x.device.index or 0)
-        for op, launch in self._launches:
-            if error := launch(stream):
-                raise failure(op, error)
+        for part in self._parts:
+            part(stream)
 
     def call(self, function: Callable[[], object]) -> None:
         """For what changes from step to step, or has no kernel."""
-
-        def launch(_stream: int) -> None:
-            function()
-
-        self._launches.append(("call", launch))
+        self._parts.append(lambda _stream: function())
 
     def project(self, out: Tensor, rows: Tensor, weight: Tensor) -> None:
         plan = projection.plan(layout(out), layout(rows), layout(weight))
@@ -122,5 +141,7 @@ class Program:
 
     def _add(self, op: str, kernel: Entry, *arguments: Any) -> None:
         record.note(op)
-        addressed = (self._hold(each) if isinstance(each, Tensor) else each for each in arguments)
-        self._launches.append((op, functools.partial(kernel, *addressed)))
+        launches = self._parts[-1] if self._parts else None
+        if not isinstance(launches, _Launches):
+            self._parts.append(launches := _Launches())
+        launches.add(op, kernel, [self._hold(each) if isinstance(each, Tensor) else each for each in arguments])

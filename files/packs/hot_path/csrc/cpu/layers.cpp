@@ -82,6 +82,10 @@ const char* hot_path_device() { return "cpu"; }
 
 const char* hot_path_variant() { return HOT_PATH_HAS_AVX2 ? "avx2" : "portable"; }
 
+Error hot_path_launch_all(const Launch* launches, uintptr_t count, uintptr_t* at, Executor threads) {
+  return launch_all(launches, count, *at, threads);
+}
+
 Error hot_path_rms_norm(const RowPlan* plan, void* out, const void* input, const void* weight, Executor threads) {
   const RowPlan p = *plan;
   return with_dtype(p.dtype, [&](auto type) {

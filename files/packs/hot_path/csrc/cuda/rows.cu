@@ -115,6 +115,10 @@ const char* hot_path_device() { return "cuda"; }
 
 const char* hot_path_variant() { return HOT_PATH_NVIDIA ? "nvidia" : "portable"; }
 
+Error hot_path_launch_all(const Launch* launches, uintptr_t count, uintptr_t* at, Executor stream) {
+  return launch_all(launches, count, *at, stream);
+}
+
 Error hot_path_rms_norm(const RowPlan* plan, void* out, const void* input, const void* weight, Executor stream) {
   return norm<false>(*plan, out, const_cast<void*>(input), weight, stream);
 }
