@@ -89,7 +89,7 @@ steps:
         bind_block_manager(BlockSpaceManagerV2)
     why: >-
       A request that is cancelled in mid-prefill leaves unwritten blocks in the cache, and its retry gets a wrong answer.
-      It can go when vLLM caches a block only after computing it.
+      So does an answer that a waiting prompt repeats. It can go when vLLM caches a block only after computing it.
   - append:
       path: vllm/core/scheduler.py
       content: |
@@ -280,6 +280,30 @@ steps:
     why: >-
       Reports cached_tokens for a streamed completion, and counts every prompt and choice where vLLM counts the last.
       It can go when vLLM does both.
+
+  - edit:
+      path: vllm/entrypoints/openai/protocol.py
+      find: "continuous_usage_stats: Optional[bool] = True"
+      replace: "continuous_usage_stats: Optional[bool] = False"
+    why: Each chunk of a stream would count the prompt again. It can go when vLLM, as OpenAI, gives the usage once.
+  - edit:
+      path: vllm/entrypoints/openai/serving_chat.py
+      find: |2
+                                # handle usage stats if requested & if continuous
+                                if (request.stream_options
+                                        and request.stream_options.include_usage):
+                                    if request.stream_options.continuous_usage_stats:
+                                        completion_tokens = len(output.token_ids)
+      replace: |2
+                                if request.stream_options and request.stream_options.include_usage:
+                                    if request.stream_options.continuous_usage_stats:
+                                        completion_tokens = previous_num_tokens[i]
+    why: With continuous_usage_stats, a chat's chunk counts only its own tokens. It can go when vLLM gives the sum so far.
+  - edit:
+      path: vllm/entrypoints/openai/serving_chat.py
+      find: "completion_tokens = len(output.token_ids)"
+      replace: "completion_tokens = previous_num_tokens[i]"
+    why: The same for a choice's last chunk. It can go with the previous step.
 
   # max_completion_tokens
   - edit:

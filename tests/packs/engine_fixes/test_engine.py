@@ -181,6 +181,14 @@ def sharing_a_prompt_that_is_preempted_halfway(model):
     generate(model, engine, tokens(20, 150))
 
 
+def answering_beside_the_next_turn(model):
+    """As in a replay: the second prompt holds the first one's answer, in a block that its chunks have not reached."""
+    prompt = tokens(21, 6 * CHUNK - BLOCK - 2)
+    (alone,) = generate(model, engine_for(model), prompt)
+    turn = [*prompt, *alone.outputs[0].token_ids, *tokens(22, 4)]
+    generate(model, engine_for(model, **CACHING), prompt, turn, max_tokens=6)
+
+
 @pytest.mark.parametrize(
     ("scenario", "error", "message"),
     [
@@ -194,6 +202,7 @@ def sharing_a_prompt_that_is_preempted_halfway(model):
         (choices_of_a_long_prompt, RecursionError, "maximum recursion depth"),
         (choices_behind_a_chunked_prompt, AssertionError, "^$"),
         (sharing_a_prompt_that_is_preempted_halfway, AssertionError, "wrong log-probabilities"),
+        (answering_beside_the_next_turn, AssertionError, "wrong log-probabilities"),
         (cancelling_choices_that_are_swapped_out, KeyError, r"^\d+$"),
     ],
 )

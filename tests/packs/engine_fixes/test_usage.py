@@ -42,6 +42,13 @@ def test_cached_tokens(clients, ask, stream):
     assert [ask(untouched, text, stream, max_tokens=2).prompt_tokens_details for _ in range(2)] == [None, None]
 
 
+@pytest.mark.parametrize(("more", "counts"), [({}, [3]), ({"continuous_usage_stats": True}, [0, 1, 2, 3, 3])])
+def test_a_stream_gives_its_usage_once_or_as_the_sum_so_far(clients, more, counts):
+    request = {**COMMON, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "stream": True}
+    events = clients[0].chat.completions.create(**request, stream_options={"include_usage": True, **more})
+    assert [event.usage.completion_tokens for event in events if event.usage] == counts
+
+
 def test_prefill_chunks_are_not_completion_tokens(clients):
     patched, untouched = (complete(client, " long" * 200, stream=True, max_tokens=3) for client in clients)
     assert (patched.prompt_tokens, patched.completion_tokens) == (200, 3)

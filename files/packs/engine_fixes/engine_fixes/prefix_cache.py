@@ -26,20 +26,33 @@ def bind_input_builder(builder: Any) -> None:
 
 
 def bind_block_manager(manager: Any) -> None:
-    """Makes `BlockSpaceManagerV2` forget the blocks that an aborted or preempted prefill never reached.
+    """Keeps sequences of `BlockSpaceManagerV2` away from blocks that a prefill has not reached.
 
-    All blocks of a prompt enter the cache with its first chunk. If they stayed, a retry would attend to stale memory.
+    All blocks of a prompt enter the cache with its first chunk. If they stayed after an abort or a preemption, a retry
+    would attend to stale memory. So would an answer that swaps a block of its own for an equal one of those.
     """
-    free = manager.free
+    allocate, append_slots, free = manager.allocate, manager.append_slots, manager.free
+
+    @functools.wraps(allocate)
+    def allocate_and_note(self: Any, seq_group: Any) -> None:
+        allocate(self, seq_group)
+        vars(self).setdefault("_admitted", {}).update((seq.seq_id, seq) for seq in seq_group.seqs)
+
+    @functools.wraps(append_slots)
+    def append_apart(self: Any, seq: Any, num_lookahead_slots: int) -> Any:
+        if self.enable_caching:
+            _keep_apart(self, seq)
+        return append_slots(self, seq, num_lookahead_slots)
 
     @functools.wraps(free)
     def free_and_forget(self: Any, seq: Any) -> None:
         unwritten = _unwritten_blocks(self, seq)
         free(self, seq)
+        vars(self).get("_admitted", {}).pop(seq.seq_id, None)
         for block_id in unwritten:
             _forget(self.block_allocator._allocators[Device.GPU], block_id)
 
-    manager.free = free_and_forget
+    manager.allocate, manager.append_slots, manager.free = allocate_and_note, append_apart, free_and_forget
 
 
 def bind_preemption(scheduler: Any, recompute: Any) -> None:
@@ -63,6 +76,20 @@ def _unwritten_blocks(manager: Any, seq: Any) -> list[int]:
     hits, __ = manager._computed_blocks_tracker._cached_computed_seq_blocks[seq.seq_id]
     written = max(len(hits), seq.data.get_num_computed_tokens() // manager.block_size)
     return list(manager.block_tables[seq.seq_id].physical_block_ids[written:])
+
+
+def _keep_apart(manager: Any, seq: Any) -> None:
+    """Gives the block that `seq` is about to fill a hash of its own, if the cache's equal one is still unwritten."""
+    table, size = manager.block_tables[seq.seq_id], manager.block_size
+    index, held = divmod(table.num_full_slots, size)
+    if not held or seq.get_len() < (index + 1) * size:
+        return
+    block = table.blocks[index]
+    tokens = [*block.token_ids, *seq.get_token_ids()[table.num_full_slots : (index + 1) * size]]
+    content = block.hash_block_tokens(index == 0, block.prev_block.content_hash if index else None, tokens)
+    equal = manager.block_allocator._allocators[Device.GPU]._cached_blocks.get(content)
+    if equal is not None and any(equal in _unwritten_blocks(manager, other) for other in manager._admitted.values()):
+        block.token_ids[0] = f"only of sequence {seq.seq_id}"
 
 
 def _forget(allocator: Any, block_id: int) -> None:
