@@ -27,6 +27,11 @@ DEFINITIONS = {"a/b": {"type": "object"}, "Loop": {"anyOf": [{"$ref": "#/$defs/L
         ({"allOf": [{"$ref": "#/$defs/a~1b"}]}, "{}", {}),
         ({"$ref": "#/$defs/Loop"}, "1", 1),
         ({}, "[1]", [1]),
+        ({"type": "int"}, "3", 3),
+        ({"type": "INTEGER"}, "3", 3),
+        ({"type": "float"}, "3.5", 3.5),
+        ({"type": "dict"}, "{'a': 1}", {"a": 1}),
+        ({"type": "List[int]"}, "[1]", [1]),
         ({"type": [{}], "enum": [], "anyOf": 3, "$ref": "other.json"}, "1", 1),
     ],
 )
@@ -39,6 +44,7 @@ def test_typed_by_the_schema(schema, text, value):
     ("schema", "text"),
     [
         ({"type": "string"}, "true"),
+        ({"type": "str"}, "1"),
         ({"type": ["string", "null"]}, "12"),
         ({"type": ["string", "null"]}, "none"),
         ({"type": ["string", "null"]}, '"quoted"'),
@@ -72,3 +78,8 @@ def test_left_as_text(schema, text):
 @pytest.mark.parametrize("tool_schema", [None, {}, {"properties": ["key"]}, {"properties": {"other": {}}}])
 def test_an_undeclared_parameter_is_a_string(tool_schema):
     assert typed("1", "key", tool_schema) == "1"
+
+
+def test_further_parameters_have_the_type_of_additional_properties():
+    schema = {"properties": {"name": {"type": "string"}}, "additionalProperties": {"type": "integer"}}
+    assert [typed("1", key, schema) for key in ("name", "key")] == ["1", 1]

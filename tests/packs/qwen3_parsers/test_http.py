@@ -127,9 +127,12 @@ def test_without_tools_a_call_is_text(server):
 @pytest.mark.parametrize(
     "guide", [{"response_format": {"type": "json_object"}}, {"extra": {"guided_regex": ".*"}}], ids=["json", "regex"]
 )
-def test_guided_output_follows_the_reasoning_unless_there_is_no_room(server, guide):
+def test_guided_output_follows_the_reasoning_unless_there_is_no_room(server, patched, guide):
     assert server.ask("Hm.</think>{}", thinking=True, **guide) == ("Hm.", "{}", [], "stop")
-    assert server.ask("{}", thinking=True, max_tokens=31, **guide) == ("", "{}", [], "stop")
+    assert server.ask("{}", max_tokens=31, **guide) == ("", "{}", [], "stop")
+    assert patched.run(last_prompt).endswith("</think>\n\n")
+    with pytest.raises(openai.BadRequestError, match="Switch it off, or raise max_tokens"):
+        server.ask("{}", thinking=True, max_tokens=31, **guide)
 
 
 @pytest.mark.parametrize("flags", [REASONING, REASONING + CODER], ids=["alone", "with qwen3_coder"])

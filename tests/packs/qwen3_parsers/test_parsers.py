@@ -96,6 +96,17 @@ def test_a_string_arrives_as_written(value):
     assert parse_every_way(call(path=value)) == ("", "", [("write", {"path": value})])
 
 
+@pytest.mark.parametrize("line", ["<parameter=count>", "<parameter=path>", "<parameter=other>", "<parameter="])
+def test_a_line_in_a_value_neither_cuts_it_nor_replaces_an_argument(line):
+    arguments = {"count": 1, "path": f"Format:\n{line}\n2"}
+    assert parse_every_way(call(**arguments)) == ("", "", [("write", arguments)])
+
+
+def test_a_call_with_two_values_for_a_parameter_is_text():
+    text = call(path="a\n<parameter=count>\n2", count=1)
+    assert parse_every_way(text) == ("", text, [])
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -16,6 +16,12 @@ _JSON_TYPES = {
     list: "array",
     dict: "object",
 }
+_TYPE_NAMES = {
+    **{name: name for name in _JSON_TYPES.values()},
+    **{kind.__name__: name for kind, name in _JSON_TYPES.items()},  # tools that were written by hand use Python's
+    **{"long": "integer", "int32": "integer", "int64": "integer", "double": "number", "tuple": "array"},
+    **{"text": "string", "enum": "string"},
+}
 # Qwen's chat templates write earlier calls with Python's spelling, and the model follows them.
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
@@ -51,20 +57,29 @@ def _load(text: str, allowed: set[str]) -> Any:
 
 
 def allowed_types(key: str, tool_schema: Any) -> set[str]:
-    """Empty for any type. A parameter that the tool does not declare is a string."""
-    declared = [
-        schema["properties"][key]
-        for schema in _alternatives([tool_schema], tool_schema)
-        if isinstance(schema.get("properties"), dict) and key in schema["properties"]
+    """Empty for any type. A parameter for which the tool has no schema is a string."""
+    objects = _alternatives([tool_schema], tool_schema)
+    declared = _declared(key, objects) or [
+        schema["additionalProperties"] for schema in objects if isinstance(schema.get("additionalProperties"), dict)
     ]
     if not declared:
         return {"string"}
     allowed: set[str] = set()
     for schema in _alternatives(declared, tool_schema):
-        allowed.update(name for name in _as_list(schema.get("type")) if isinstance(name, str))
+        names = (name.lower() for name in _as_list(schema.get("type")) if isinstance(name, str))
+        allowed.update(_TYPE_NAMES[name] for name in names if name in _TYPE_NAMES)
         examples = [schema["const"]] if "const" in schema else _as_list(schema.get("enum", []))
         allowed.update(_JSON_TYPES[type(example)] for example in examples)
     return allowed
+
+
+def is_declared(key: str, tool_schema: Any) -> bool:
+    return bool(_declared(key, _alternatives([tool_schema], tool_schema)))
+
+
+def _declared(key: str, objects: list[dict[str, Any]]) -> list[Any]:
+    listed = (schema.get("properties") for schema in objects)
+    return [properties[key] for properties in listed if isinstance(properties, dict) and key in properties]
 
 
 def _alternatives(schemas: list[Any], root: Any) -> list[dict[str, Any]]:

@@ -20,7 +20,7 @@ import json
 import re
 from typing import Any, Mapping, NamedTuple
 
-from .arguments import typed
+from .arguments import is_declared, typed
 from .scanner import Scanner
 from .trimming import Trimmer
 
@@ -166,13 +166,17 @@ def _parse(body: str, schemas: Mapping[str, Any]) -> list[Call] | None:
         if function is None or not (name := function[1].strip()):
             return None
         position = function.end()
-        arguments = {}
+        arguments, schema = {}, schemas.get(name)
         while parameter := _PARAMETER.match(body, position):
-            end = _END_VALUE.search(body, parameter.end())
+            key = parameter[1].strip()
+            if key in arguments:
+                return None
+            arguments[key] = None
+            ends = _END_VALUE.finditer(body, parameter.end())
+            end = next((each for each in ends if _ends_value(each, arguments, schema)), None)
             if end is None:
                 return None
-            key = parameter[1].strip()
-            arguments[key] = typed(_unframe(body[parameter.end() : end.start()]), key, schemas.get(name))
+            arguments[key] = typed(_unframe(body[parameter.end() : end.start()]), key, schema)
             position = end.end()
         end = _END_FUNCTION.match(body, position)
         if end is None:
@@ -180,6 +184,14 @@ def _parse(body: str, schemas: Mapping[str, Any]) -> list[Call] | None:
         position = end.end()
         calls.append(Call(name, json.dumps(arguments, ensure_ascii=False)))
     return calls
+
+
+def _ends_value(end: re.Match[str], given: Mapping[str, Any], schema: Any) -> bool:
+    """Without a closing tag, a line that opens a parameter is text, unless the call still lacks that parameter."""
+    if end[0] or not end.string.startswith(PARAMETER, end.end()):
+        return True
+    following = _PARAMETER.match(end.string, end.end())
+    return following is not None and (key := following[1].strip()) not in given and is_declared(key, schema)
 
 
 def _unframe(value: str) -> str:

@@ -6,7 +6,10 @@ import functools
 from typing import Any
 
 from .messages import fit_system_messages, tidy
+from .protocol import GUIDING_FIELDS
 from .tool_parser import Qwen3CoderToolParser
+
+ROOM_TO_THINK = 32  # under so few tokens, an answer of a fixed form needs them all
 
 
 def prepare(server: Any, request: Any, tokenizer: Any) -> str | None:
@@ -19,6 +22,7 @@ def prepare(server: Any, request: Any, tokenizer: Any) -> str | None:
         request.tools = request.tools or None
         if hasattr(request, "tool_choice"):
             _settle_tool_choice(server, request)
+            _settle_room_to_think(request)
     except ValueError as error:
         return str(error)
     return None
@@ -64,6 +68,21 @@ def bind_tokenization(serving: Any) -> None:
 def _template_arguments(request: Any) -> dict[str, Any]:
     ours = {"reasoning_effort": request.reasoning_effort, "enable_thinking": wants_thinking(request)}
     return {**(request.chat_template_kwargs or {}), **{key: value for key, value in ours.items() if value is not None}}
+
+
+def _settle_room_to_think(request: Any) -> None:
+    """Where a form leaves none, the template must close the thinking, or the answer would begin as a thought."""
+    forms = (getattr(request, name) for name in GUIDING_FIELDS)
+    has_form = any(form is not None and getattr(form, "type", None) != "text" for form in forms)
+    is_forced = request._must_call or not isinstance(request.tool_choice, str)
+    is_short = request.max_tokens is not None and request.max_tokens < ROOM_TO_THINK
+    if request.guided_grammar is not None or (is_short and (has_form or is_forced)):
+        if request.chat_template_kwargs.get("enable_thinking"):
+            raise ValueError(
+                f"Thinking cannot go with guided_grammar, nor with another form in under {ROOM_TO_THINK} tokens. "
+                "Switch it off, or raise max_tokens."
+            )
+        request.chat_template_kwargs["enable_thinking"] = False
 
 
 def _settle_tool_choice(server: Any, request: Any) -> None:

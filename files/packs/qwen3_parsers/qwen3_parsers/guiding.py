@@ -7,7 +7,7 @@ import importlib.util
 import json
 from typing import Any
 
-from .chats import require_qwen3_coder, wants_thinking
+from .chats import ROOM_TO_THINK, require_qwen3_coder, wants_thinking
 from .guides.forms import Form, Tool
 from .guides.guide import Guide, Thinking
 from .protocol import GUIDING_FIELDS
@@ -15,7 +15,6 @@ from .reasoning import END_THINK, THINK
 from .tool_parser import Qwen3CoderToolParser
 
 _PROMPT_TAIL = 16  # tokens: enough for a tag and some newlines in any vocabulary
-_ROOM_TO_THINK = 32  # under so few tokens, an answer of a fixed form needs them all
 
 
 def guide_completion(request: Any, params: Any) -> None:
@@ -32,7 +31,7 @@ def guide_chat(server: Any, request: Any, params: Any, tokenizer: Any, prompt: l
     if budget is not None and (budget < 1 or server.reasoning_parser is None):
         raise ValueError("thinking.budget_tokens must be at least 1, and needs a server with --reasoning-parser qwen3.")
     may_think = server.reasoning_parser is not None and not tail.endswith(END_THINK)
-    if request.guided_grammar is not None or (form.is_fixed and params.max_tokens < _ROOM_TO_THINK):
+    if request.guided_grammar is not None or (form.is_fixed and params.max_tokens < ROOM_TO_THINK):
         may_think = False
     request._starts_in_reasoning = may_think and opened
     thinking = None
