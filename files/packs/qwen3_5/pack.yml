@@ -155,6 +155,24 @@ steps:
                         tokens, mm_data = media.place(prompt_inputs["prompt_token_ids"])
                         prompt_inputs = self._validate_input(request, tokens, prompt_inputs["prompt"])
     why: A picture's tokens count towards the context's length. It can go with the previous step.
+  - append:
+      path: vllm/entrypoints/openai/serving_chat.py
+      content: |
+
+
+        from vllm.qwen3_5.sampling import bind_serving
+
+        bind_serving(OpenAIServingChat)
+    why: vLLM ignores the sampling that the checkpoint asks for. It can go when vLLM reads that.
+  - append:
+      path: vllm/entrypoints/openai/serving_completion.py
+      content: |
+
+
+        from vllm.qwen3_5.sampling import bind_serving
+
+        bind_serving(OpenAIServingCompletion)
+    why: The same for a completion. It can go with the previous step.
   - edit:
       path: vllm/entrypoints/openai/serving_tokenization.py
       find: "            conversation, mm_data_future = parse_chat_messages_futures(\n"

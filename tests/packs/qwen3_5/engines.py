@@ -152,6 +152,7 @@ class Driver:
         scheduler, worker = self._engine.scheduler[0], self._engine.model_executor.driver_worker
         return {
             "preemptions": scheduler.num_cumulative_preemption,
+            "unfinished": scheduler.get_num_unfinished_seq_groups(),
             "swapped": len(scheduler.swapped),
             "free_slots": len(scheduler._free_slots),
             "parked": len(worker.model_runner.model.states._parked),

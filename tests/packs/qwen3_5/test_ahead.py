@@ -53,10 +53,17 @@ def test_mixed_traffic_in_a_small_cache(patched, model, mode):
     require_the_same_tokens(lambda: Engine(patched, model, **CROWDED, **mode))
 
 
+def test_an_answer_keeps_its_block_while_a_prompt_that_repeats_it_waits(patched, model, matching):
+    prompt = tokens(23 * BLOCK - 2)
+    (alone,) = Engine(patched, model).generate(prompt)
+    engine = Engine(patched, model, {"FLEETOPS_QWEN3_5_SNAPSHOTS": "0"}, **CACHING)
+    matching(engine.generate(prompt, prompt + alone.ids + tokens(BLOCK), tokens=8))
+
+
 def test_the_next_turn_finds_the_blocks_of_such_an_answer(patched, model, matching):
     engine, prompt = Engine(patched, model, **CACHING, overlap_output=True), tokens(5)
     engine.count_steps_ahead()
     (first,) = engine.generate(prompt, tokens=3 * BLOCK, logprobs=None)
-    assert engine.count_steps_ahead() > 2 * BLOCK
+    assert engine.count_steps_ahead() >= 3 * BLOCK - 1
     (second,) = matching(engine.generate(prompt + first.ids))
     assert second.cached == 3 * BLOCK

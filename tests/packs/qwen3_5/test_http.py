@@ -1,6 +1,7 @@
 """The model behind vLLM's HTTP server, with a tokenizer that transformers 5 has saved."""
 
 import json
+import shutil
 import urllib.error
 
 import pytest
@@ -63,6 +64,21 @@ def test_the_parts_of_a_message_are_joined_as_by_the_template(server):
     contents = [{"type": "text", "text": " one"}, {"type": "text", "text": " cache"}], " one cache"
     parts, whole = (server.post("/tokenize", messages=[{"role": "user", "content": each}]) for each in contents)
     assert parts == whole
+
+
+def test_sampling_that_a_request_leaves_out_is_the_checkpoints(patched, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 2.0, "top_k": 1}))
+    server = Server(patched.run(start, str(folder)).removesuffix("/v1"), "")
+    for path, body in (
+        ("/v1/completions", {"prompt": "one"}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "one"}]}),
+    ):
+        greedy, default, wide = (
+            server.post(path, **body, max_tokens=12, ignore_eos=True, seed=1, **more)["choices"]
+            for more in ({"temperature": 0}, {}, {"top_k": -1})
+        )
+        assert greedy == default != wide
 
 
 def encode(folder):

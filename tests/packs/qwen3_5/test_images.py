@@ -1,5 +1,6 @@
 """Chats with images in vLLM's engine, against transformers 5."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -99,10 +100,29 @@ def test_a_picture_of_many_slabs_and_tiles(patched, reference, matching, tmp_pat
 def test_kinds_of_file(patched, seeing, matching):
     turned = Image.Exif()
     turned[0x0112] = 6
-    files = [picture(90, 50, mode=mode) for mode in ("RGBA", "L", "P", "1")]
+    files = [picture(90, 50, mode=mode) for mode in ("L", "P", "1")]
     files += [picture(90, 50, kind=kind) for kind in ("WEBP", "GIF", "BMP")]
     files += [picture(150, 50, kind="JPEG", exif=turned), picture(90, 50, mode="CMYK", kind="JPEG"), picture(400, 2)]
     matching(Engine(patched, seeing).generate([chat(*files)]), seeing)
+
+
+def test_transparency_is_white_and_16_bits_are_scaled(patched, seeing):
+    def saved(image, **options):
+        image.save(file := io.BytesIO(), "PNG", **options)
+        return file.getvalue()
+
+    size = 64, 64
+    pairs = [
+        (saved(Image.new("RGBA", size, (0, 0, 0, 0))), "white"),
+        (saved(Image.new("LA", size, (0, 51))), (204, 204, 204)),
+        (saved(Image.new("P", size, 0), transparency=0), "white"),
+        (saved(Image.new("RGBA", size, (9, 99, 199, 255))), (9, 99, 199)),
+        (saved(Image.new("I;16", size, 100 * 257)), (100, 100, 100)),
+    ]
+    engine = Engine(patched, seeing)
+    for file, colour in pairs:
+        found, expected = (engine.generate([chat(each)])[0] for each in (file, saved(Image.new("RGB", size, colour))))
+        assert found.top == expected.top, colour
 
 
 VARIANTS = {

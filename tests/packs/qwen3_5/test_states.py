@@ -96,6 +96,15 @@ def test_a_prompt_is_scored_whole_though_it_is_cached(patched, model, matching, 
         assert cached(matching(engine.generate(prompt, prompt_logprobs=1))) == [0, 0]
 
 
+def test_a_step_scores_few_tokens_of_all_prompts(patched, model, matching):
+    engine = Engine(patched, model, **{**CACHING, "max_num_batched_tokens": 1024})
+    for seed in (1, 2):
+        engine.submit(tokens(300, seed=seed), tokens=1, prompt_logprobs=1)
+    engine.step(4)
+    assert engine.census()["unfinished"] > 0  # of 600 tokens, at 128 a step
+    assert len(matching(engine.finish())) == 4
+
+
 @every_mode
 def test_choices_part_ways_from_one_state(patched, model, matching, mode):
     answers = matching(Engine(patched, model, **MODES[mode]).generate(tokens(90), tokens=20, n=3, **SAMPLED))

@@ -18,11 +18,10 @@ from vllm.sequence import CompletionSequenceGroupOutput, Logprob, SequenceOutput
 _STAND_IN = 0
 
 
-def may_run_ahead(entry: Any, block_size: int) -> bool:
-    """Whether nothing needs the next token of this one sequence until then. A block's hash needs its last."""
-    params, (data,) = entry.sampling_params, entry.seq_data.values()
-    fills_block = (data.get_len() + 1) % block_size == 0
-    return not (entry.is_prompt or fills_block or params.logits_processors or params.logprobs is not None)
+def needs_only_token(group: Any) -> bool:
+    """Whether this is one sequence that decodes, and nothing needs its logits."""
+    params = group.sampling_params
+    return params.n == 1 and not (group.is_prompt or params.logits_processors or params.logprobs is not None)
 
 
 class Unread:

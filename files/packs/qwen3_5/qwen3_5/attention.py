@@ -66,15 +66,25 @@ class GatedAttention(torch.nn.Module):
 
     def forward(self, hidden: Tensor, positions: Tensor, angles: Tensor, kv_cache: Tensor, metadata: Any) -> Tensor:
         """`angles` has a row of cosines and sines for each position."""
+        query, gate, key, value = self._inputs(hidden, positions, angles)
+        attended = self.attend.forward(query, key, value, kv_cache, metadata)
+        return linear(gate.sigmoid().mul_(attended), self.project_out, self.bias_out)  # type: ignore[no-any-return]
+
+    def remember(self, hidden: Tensor, positions: Tensor, angles: Tensor, kv_cache: Tensor, metadata: Any) -> None:
+        """Only caches the keys and values, which is all that later chunks of a prompt need of the last layer."""
+        key, value = (rows.unflatten(1, (-1, self.head_size)) for rows in self._inputs(hidden, positions, angles)[2:])
+        caches = PagedAttention.split_kv_cache(kv_cache, key.shape[1], self.head_size)
+        ops.reshape_and_cache(key, value, *caches, metadata.slot_mapping, self.cache_dtype, 1.0, 1.0)
+
+    def _inputs(self, hidden: Tensor, positions: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         query, gate, key, value = linear(hidden, self.project_in, self.bias_in).split(self.widths, dim=-1)
         query = self.query_norm(query.reshape(-1, self.head_size)).view(query.shape)
         key = self.key_norm(key.reshape(-1, self.head_size)).view(key.shape)
         ops.rotary_embedding(positions, query, key, self.head_size, angles, True)
-        attended = self.attend.forward(query, key, value, kv_cache, metadata)
-        return linear(gate.sigmoid().mul_(attended), self.project_out, self.bias_out)  # type: ignore[no-any-return]
+        return query, gate, key, value
 
     def add_to(self, few: Few, angles: Tensor, kv_cache: Tensor) -> None:
-        if not self._suits_kernels():
+        if not self.suits_kernels():
             few.call(lambda: few.x.copy_(self.forward(few.x, few.positions, angles, kv_cache, few.metadata)))
             return
         scales, size = (self.query_norm.scale, self.key_norm.scale), self.head_size
@@ -97,7 +107,7 @@ class GatedAttention(torch.nn.Module):
         few.call(attend)
         few.project(few.x, out.flatten(1), self.project_out)
 
-    def _suits_kernels(self) -> bool:
+    def suits_kernels(self) -> bool:
         """Other backends lay the cache out otherwise, and the fork's own ops take other arguments."""
         is_paged = type(self.attend.impl).__name__ == "XFormersImpl"
         return is_paged and self.bias_in is None and all(map(record.has, _ATTENTION_OPS))

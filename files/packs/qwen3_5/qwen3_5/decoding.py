@@ -61,7 +61,16 @@ def _upright(data: bytes) -> Any:
             raise BadImage(f"has {width}x{height} pixels: one side is over {MAX_ASPECT} times the other. Crop it.")
         header.verify()  # PNG's checksums, which loading passes over
     with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return _in_rgb(ImageOps.exif_transpose(image))
+
+
+def _in_rgb(image: Any) -> Any:
+    """As a viewer shows it. Pillow by itself would clip 16 bits, and uncover what is transparent, often black."""
+    if image.mode in ("I", "I;16"):
+        return image.convert("I").point(lambda grey: grey * (1 / 257) + 0.5).convert("RGB")
+    if "A" in image.getbands() or "transparency" in image.info:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _grid(height: int, width: int, vision: Vision) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.sampler import Sampler
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from . import weights
-from .ahead import Unread, sample
+from .ahead import Unread, needs_only_token, sample
 from .attention import GatedAttention
 from .checkpoint import HEAD, TOWER, Checklist
 from .config import FULL, LINEAR, Qwen35Config
@@ -49,7 +49,7 @@ class Layer(torch.nn.Module):
 
 class Qwen35ForCausalLM(torch.nn.Module):
     states: States
-    runs_ahead = False  # in the current step
+    may_run_ahead, needs_logits = False, True  # in the current step
     unread: Unread | None = None  # the last step's tokens, if that ran ahead
 
     def __init__(self, config: Qwen35Config, cache_config: Any = None, quant_config: Any = None) -> None:
@@ -95,6 +95,9 @@ class Qwen35ForCausalLM(torch.nn.Module):
         for layer in self.layers:  # a module's __call__ would cost each token half as much as a launch
             hidden, mixer = layer.mixer_norm.add(update, residual), layer.mixer
             if isinstance(mixer, GatedAttention):
+                if layer is self.layers[-1] and not self.needs_logits and mixer.suits_kernels():
+                    mixer.remember(hidden, positions, angles, kv_caches[layer.number], attn_metadata)
+                    return hidden  # type: ignore[no-any-return]  # of which no row is read
                 update = mixer.forward(hidden, positions, angles, kv_caches[layer.number], attn_metadata)
             else:
                 update = mixer.forward(hidden, attn_metadata.num_prefill_tokens, self.states, layer.number)
@@ -121,8 +124,15 @@ class Qwen35ForCausalLM(torch.nn.Module):
         return self.logits_processor(self.lm_head, hidden_states, sampling_metadata)
 
     def sample(self, logits: Tensor, sampling_metadata: Any) -> Any:
-        self.unread = Unread(self.sampler, logits, sampling_metadata) if self.runs_ahead else None
-        return self.unread.output() if self.unread else sample(self.sampler, logits, sampling_metadata)
+        self.unread = None
+        if not all(map(needs_only_token, sampling_metadata.seq_groups)):
+            return sample(self.sampler, logits, sampling_metadata)
+        tokens = Unread(self.sampler, logits, sampling_metadata)
+        if self.may_run_ahead:
+            self.unread = tokens
+        else:
+            tokens.read()
+        return tokens.output()
 
     def load_weights(self, checkpoint: Iterable[tuple[str, Tensor]]) -> None:
         places = {

@@ -50,7 +50,7 @@ class Prefixes:
 
     def decode(self, seq_id: int, blocks: Sequence[Any], position: int, slot: int) -> list[Copy]:
         """Keeps one snapshot at the answer's last whole block, for the next turn or for a preemption."""
-        self.note_written(blocks, position, position + 1)
+        self.note_written(blocks, position - 1, position + 1)  # a block has its hash a step after its last token
         if position % self._block_size:
             return []
         if seq_id in self._latest:

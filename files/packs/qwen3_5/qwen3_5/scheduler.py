@@ -8,10 +8,13 @@ from vllm.core.scheduler import Scheduler
 from vllm.engine_fixes import prompt_logprobs
 from vllm.sequence import SequenceStatus
 
-from .ahead import may_run_ahead, mend_block
+from .ahead import mend_block
 from .layout import KEY, CachedAs, Planner, Run, pictures_of
 from .prefixes import Prefixes
 from .steps import Clear, Copy, Move, Park, Segment, Sights, Step, Unpark, slots_for
+
+# For prompt_logprobs and echo, in one step. vLLM holds several copies of their logits, and reserves memory for none.
+MOST_SCORED_TOKENS = 128
 
 
 class StateScheduler(Scheduler):  # type: ignore[misc]
@@ -25,6 +28,7 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
         self._parked: set[int] = set()
         self._moves: list[Move] = []  # since the last step that ran the model
         self._skipped: dict[int, int] = {}  # without chunked prefill: the restored tokens of this step's prompts
+        self._scored = 0  # tokens, in this step
         self._planner = Planner()
         allocate = self.block_manager._allocate_sequence
         self.block_manager._allocate_sequence = lambda seq: allocate(CachedAs(seq))
@@ -38,8 +42,10 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
         batch, outputs, allow_async = super().schedule()
         if batch:
             sights = self._plan_pictures(batch, outputs)
-            runs_ahead = allow_async and all(may_run_ahead(entry, self.cache_config.block_size) for entry in batch)
-            batch[0].state_step = self._plan(batch, sights)._replace(runs_ahead=runs_ahead)
+            needs_logits = any(entry.do_sample or entry.sampling_params.prompt_logprobs is not None for entry in batch)
+            batch[0].state_step = self._plan(batch, sights)._replace(
+                needs_logits=needs_logits, may_run_ahead=allow_async
+            )
         return batch, outputs, allow_async
 
     def fork_seq(self, parent_seq: Any, child_seq: Any) -> None:
@@ -53,6 +59,7 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
         self._release(seq)
 
     def _schedule(self) -> Any:
+        self._scored = 0
         outputs = super()._schedule()
         for scheduled in outputs.scheduled_seq_groups[: outputs.num_prefill_groups]:
             if scheduled.seq_group.seqs[0].seq_id not in self._slots:
@@ -67,10 +74,20 @@ class StateScheduler(Scheduler):  # type: ignore[misc]
             self._release(group.seqs[0])
         return outputs
 
+    def _get_num_new_tokens(self, seq_group: Any, status: Any, enable_chunking: bool, budget: Any) -> int:
+        tokens = int(super()._get_num_new_tokens(seq_group, status, enable_chunking, budget))
+        if enable_chunking and prompt_logprobs.are_pending(seq_group):
+            if tokens > (room := MOST_SCORED_TOKENS - self._scored):
+                tokens = room - room % self.cache_config.block_size
+            self._scored += tokens
+        return tokens
+
     def _append_slots(self, seq_group: Any, *args: Any, **kwargs: Any) -> None:
         if self._prefixes and len(seq_group.seqs) == 1:
             (seq,) = seq_group.seqs
             mend_block(self.block_manager.block_tables[seq.seq_id], seq, self.cache_config.block_size)
+            if seq.get_len() % self.cache_config.block_size == 0 and not seq.is_prefill():
+                return  # its slot is there. A full block is hashed at once, so it gets its last token a step later.
         super()._append_slots(seq_group, *args, **kwargs)
 
     def _swap_out(self, seq_group: Any, blocks_to_swap_out: Any) -> None:

@@ -95,4 +95,5 @@ class Step(NamedTuple):
     segments: list[Segment]  # cover the batch's prompt tokens, in order
     decoding: list[int]  # a slot for each of the tokens that follow those
     sights: Sights | None = None  # if any of the sequences has pictures
-    runs_ahead: bool = False  # whether the next step may start before this one's tokens are read
+    needs_logits: bool = True  # not if it holds only chunks from the midst of prompts
+    may_run_ahead: bool = False  # whether the next step may start before this one's tokens are read

@@ -45,7 +45,7 @@ def bind_worker(worker: Any) -> None:
         if (step := worker_input.state_step) is not None:
             model = self.model_runner.model
             model.states.begin(step)
-            model.runs_ahead = step.runs_ahead
+            model.may_run_ahead, model.needs_logits = step.may_run_ahead, step.needs_logits
             if model.sight:
                 model.sight.views = step.sights.views if step.sights else []
 
