@@ -6,6 +6,7 @@
     - name: Verify the server
       vars:
         vllm_server_reports: true
+        vllm_server_may_be_off: true
       block:
         - name: Verify the server
           ansible.builtin.import_role:

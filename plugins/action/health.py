@@ -34,6 +34,7 @@ class ActionModule(HealthAction):
         if findings.numbers:
             peers.add(findings.numbers)
         measured = {"speed": findings.speed, "agreement": codec.encode(findings.agreement)}
+        measured |= {"heard": codec.encode(findings.heard)} if step else {}
         return {"changed": False, "release": findings.release, "passed": passed, "warnings": self.warnings, **measured}
 
     def _compare(self, peers: references.Peers, result: dict[str, Any]) -> dict[str, Any]:
@@ -46,6 +47,6 @@ class ActionModule(HealthAction):
             result["agreement"] = codec.encode(found)
         return {
             name: result[name]
-            for name in ("changed", "note", "release", "passed", "speed", "agreement")
+            for name in ("changed", "note", "release", "passed", "speed", "agreement", "heard")
             if name in result
         }

@@ -48,7 +48,7 @@ class ActionModule(NodeAction):
         if "verb" in args or step == "note":
             if "verb" in args or not node.awaits_model:  # a model that fails to come is a failure of its deploy
                 node = Outcome(self.host, args.get("verb", ""), self._task._uuid, self.address)
-            node.awaits_model = False
+            node.awaits_model, node.may_be_off = False, bool(self.task_vars.get("vllm_server_may_be_off"))
             with self._noting_failure(node):
                 return report.note(node, self._in_full(args["result"])) if step == "note" else self._begin(node, step)
             return {}

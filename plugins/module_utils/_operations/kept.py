@@ -18,7 +18,7 @@ from .._slot.slot import Slot
 from .._slot.staged import Staged
 from .._verify import checks, snapshot
 from .._verify.snapshot import Health, Snapshot
-from . import obstacles, revert, status, todo
+from . import models, obstacles, revert, status, todo
 from .todo import Prepared
 from .visit import Visit
 
@@ -44,7 +44,10 @@ def stage_rollback(visit: Visit, asked: Rollback) -> Prepared:
         entry = replace(_entry(slot, Intent.ROLLBACK, release, asked.allowed), as_of=asked.as_of)
         if {*secrets.keys(visit.secrets)} - {*secrets.keys(revert.secrets_at_switch(slot, entry, visit.secrets))}:
             visit.said.notes.append("vllm_api_key lists a key that this server lacks. Only a deploy adds one")
-        return _stage(visit, slot, entry, seen, asked.allowed)
+        prepared = _stage(visit, slot, entry, seen, asked.allowed)
+    if not (visit.check_mode or asked.rehearse_only):
+        models.read_ahead(release)
+    return prepared
 
 
 def stage_restart(visit: Visit, expected: Expected, is_start: bool, allowed: Allowed) -> Prepared:

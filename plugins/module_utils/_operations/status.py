@@ -17,11 +17,11 @@ from .._files import markers
 from .._files.survey import SERVICE, Survey
 from .._model import contents
 from .._probe import node
-from .._records.calls import Event, Expected, Log
+from .._records.calls import Event, Expected
 from .._records.phases import Phase
 from .._records.service import Act, Deploy, Stop
 from .._runtime import runtime
-from .._slot import events, history, holder, secrets, staged
+from .._slot import events, history, holder, secrets, staged, stops
 from .._slot.slot import Slot
 from .._store import releases
 from .._supervisor.registry import supervisor_of
@@ -71,6 +71,19 @@ class Reading:
     newest_time: float
     changed_secrets: float = 0
     facts: Optional[Dict[str, Any]] = None  # the probe's
+
+
+@dataclass(frozen=True)
+class Log:
+    text: str
+    release: Optional[str]
+    heard: List[stops.News]
+
+
+@dataclass(frozen=True)
+class Past:
+    events: List[Event]
+    heard: List[stops.News]
 
 
 def describe(visit: Visit, expected: Expected) -> Reading:
@@ -147,7 +160,7 @@ def standing(visit: Visit) -> Prepared:
     return replace(place, model=model, earlier_models=[*models.values()])
 
 
-def read_events(visit: Visit, expected: Expected) -> List[Event]:
+def read_events(visit: Visit, expected: Expected) -> Past:
     """Of a deploy that is older than these records, only the time and the label are known."""
     slot, found = Slot(visit.store), events.read(visit.store)
     refuse_other_state(slot, roots_if_new(visit, expected))
@@ -157,7 +170,7 @@ def read_events(visit: Visit, expected: Expected) -> List[Event]:
         for each in slot.service.history
         if each.time and each.id not in acts
     ]
-    return [*older, *found][-events.KEPT :]
+    return Past([*older, *found][-events.KEPT :], stops.read(slot.store))
 
 
 def stand_sentry(visit: Visit, seen: Snapshot, seconds: float) -> bool:
@@ -215,7 +228,7 @@ def log(visit: Visit, expected: Expected, lines: int) -> Log:
     slot = Slot(visit.store)
     refuse_other_state(slot, roots_if_new(visit, expected))
     text = log_tail(_last_supervisor(slot), Blanker(visit.secrets, *secrets.known(slot.store)), 0, lines)
-    return Log(text, slot.service.release)
+    return Log(text, slot.service.release, stops.read(slot.store))
 
 
 def _last_supervisor(slot: Slot) -> Supervisor:

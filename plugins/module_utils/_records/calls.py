@@ -46,12 +46,6 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Log:
-    text: str
-    release: Optional[str]
-
-
-@dataclass(frozen=True)
 class Rehearsed:
     left_out: List[str]  # optional kernels, each with its reason
     untested: List[str]

@@ -19,7 +19,7 @@ from .._engine.traits import API_KEY
 from .._launcher import launcher, tether
 from .._probe import selection
 from .._records.service import Intent
-from .._slot import secrets
+from .._slot import secrets, stops
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
 from . import baseline, evidence, exposure, numerics, outcomes, reference
@@ -55,6 +55,7 @@ class Findings:
     rank: int = 0
     slowdown: Optional[float] = None  # of a new release, as a factor
     task: Optional[Task] = None
+    heard: List[stops.News] = field(default_factory=list)
     steps_done: int = 0
     next_step: str = ""  # which a further call begins with
 
@@ -100,7 +101,7 @@ class Examination:
         patience = min(questions.ready_timeout, SIGN_OF_LIFE)
         ready = bool(so_far) or processes.wait_until(self._is_ready, patience, interval=0.1)
         pid, start = (self.main.pid, self.main.start) if self.main else (None, None)
-        found = so_far or Findings(self.release.id, ready, pid, start, "")
+        found = so_far or Findings(self.release.id, ready, pid, start, "", heard=stops.read(self.slot.store))
         if ready and questions.planned_load:
             trial = Trial(self.client, questions.planned_load, self.server.args, self._model_card(), {})
             refuse("vllm_load cannot be used:", [each[:500] for each in self.blank(trial.obstacles())])

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any, Mapping, Sequence
+from typing import Any, List, Mapping, Sequence
 
 from ...module_utils._base.errors import FleetError
 from ...module_utils._operations.todo import VERIFY
 from ...module_utils._records.service import Intent
+from ...module_utils._slot.stops import News
 from ...module_utils._store import codec
 from ...module_utils._verify.agreement import Agreement
 from .._inputs.variables import Variables
@@ -24,6 +25,7 @@ AGREEMENT = ("works", "not_shown", "matches", "sizes", "limit", "notes", "second
 def note(node: Outcome, result: Mapping[str, Any]) -> dict[str, Any]:
     """Take the result of a task that a playbook has run itself."""
     message = str(result.get("msg") or "A task failed. Its error is above.")
+    node.heard = codec.decode(List[News], result.get("heard", []))
     if "note" in result:
         node.verdict = codec.decode(Verdict, result["note"])
     if result.get("node_unreachable"):
@@ -141,7 +143,7 @@ def build(nodes: Sequence[Outcome], plan: Plan, variables: Variables) -> dict[st
         above = tables.status(nodes)
     elif any(node.events is not None for node in nodes):
         data["history"] = runs = tables.merged_events(nodes)
-        above = tables.of_events(runs)
+        above, listed = tables.of_events(runs), [node for node in nodes if node.events is None]
     else:
         details = dict.fromkeys(tuple(node.verdict.details) for node in nodes if node.verdict)
         above, listed = [line for each in details for line in each], list(nodes)

@@ -10,6 +10,7 @@ from ...module_utils._operations.status import Reading
 from ...module_utils._operations.todo import Prepared
 from ...module_utils._records.calls import Cause, Event, Rehearsed, Watch
 from ...module_utils._records.service import Stop
+from ...module_utils._slot.stops import News
 from ...module_utils._verify.agreement import Agreement
 from ...module_utils._verify.snapshot import Snapshot
 from .._inputs.settings import Hook, Settings
@@ -110,6 +111,7 @@ class Outcome:
     progress: Progress = Progress.IDLE
     snapshot: Optional[Snapshot] = None  # the latest
     may_be_off: bool = False  # if it is stopped, since the playbook then has nothing to do there
+    heard: List[News] = field(default_factory=list)  # of the fleet's stops, where there is no snapshot
     heard_stop: Optional[Stop] = None  # of a host that is off, as the others know it
     awaits_model: bool = False  # before it is staged
     reading: Optional[Reading] = None

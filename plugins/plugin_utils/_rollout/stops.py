@@ -10,7 +10,7 @@ from .outcome import Outcome, Progress
 
 
 def heard(nodes: Sequence[Outcome]) -> dict[str, News]:
-    return latest(each for node in nodes if node.snapshot for each in node.snapshot.heard)
+    return latest(each for node in nodes for each in (node.snapshot or node).heard)
 
 
 def excuse(nodes: Sequence[Outcome]) -> list[Outcome]:

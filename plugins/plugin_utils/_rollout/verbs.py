@@ -426,21 +426,23 @@ class Status(Verb):
 
 
 class Logs(Verb):
-    reads = Looking
+    reads, passes_over = Looking, True
 
     def begin(self) -> Result:
         log = self.link.ask(status.log, self.link.expected, self.settings.log_lines)
         lines = [f"{self.node.host} | {line}" for line in log.text.splitlines()]
         self.node.verdict = Verdict("ok", f"{len(lines)} lines", log.release, lines, {"log": log.text})
+        self.node.heard = log.heard
         return {}
 
 
 class History(Verb):
-    reads, has_secrets = Looking, False
+    reads, has_secrets, passes_over = Looking, False, True
 
     def begin(self) -> Result:
-        self.node.events = self.link.ask(status.read_events, self.link.expected)
-        self.node.verdict = Verdict("ok", wording.counted(len(self.node.events), "run"))
+        past = self.link.ask(status.read_events, self.link.expected)
+        self.node.events, self.node.heard = past.events, past.heard
+        self.node.verdict = Verdict("ok", wording.counted(len(past.events), "run"))
         return {}
 
 

@@ -50,13 +50,26 @@ def test_they_pass_over_it_too_while_it_is_switched_off(stopped):
         (stopped.deploy(2, **stopped.hooks), "deployed"),
         (stopped.play("restart"), "restarted"),
         (stopped.play("rollback"), "restored"),
-        (stopped.play("status"), "ok"),
+        *((stopped.play(playbook), "ok") for playbook in ("status", "history", "logs")),
     ):
         assert (list(run.results.values()), run.failed) == ([result, "skipped", result], [])
         assert "it cannot be reached, stopped by operator" in run.summary("node2")
+    assert stopped.play("history").report[-1].startswith("node2  skipped  it cannot be reached")
     assert stopped.play("stop", ["node2", "node3"]).results == {"node2": "unchanged", "node3": "stopped"}
     for run in (stopped.play("start"), stopped.deploy(3, vllm_start_stopped=True), stopped.play("remove")):
         assert (run.results["node2"], run.failed) == ("unreachable", ["node2"])
+
+
+@pytest.mark.slow
+def test_verify_passes_over_a_node_that_is_off_only_if_it_is_stopped(fleet_of):
+    fleet = fleet_of(2)
+    assert fleet.run("deploy").status == fleet.run("stop", "-l", "node2").status == 0
+    off = {"ansible_connection": "ssh", "ansible_host": "127.0.0.1", "ansible_port": fleet.hosts["node2"].port}
+    fleet.hosts["node2"].variables = off
+    run = fleet.run("verify")
+    assert (run.status, run.results) == (0, {"node1": "verified", "node2": "skipped"}), run.output
+    fleet.hosts["node1"].variables, fleet.hosts["node2"].variables = off, {}
+    assert fleet.run("verify").results == {"node1": "unreachable", "node2": "skipped"}
 
 
 @pytest.mark.parametrize(
