@@ -2,6 +2,8 @@
 - name: Install the routers
   hosts: "{{ groups['all'] | fleetops.vllm.all_hosts }}"
   gather_facts: false
+  vars:
+    vllm_router_says_failures: true
   tasks:
     - name: Find the hosts that servers name as their router
       fleetops.vllm.router:

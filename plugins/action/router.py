@@ -40,6 +40,14 @@ class ActionModule(NodeAction):
             raise FleetError(f"`step` is {args.get('step')!r}. Give one of {', '.join(steps)}.")
         return steps[args["step"]](args)
 
+    def _failing(self, result: dict[str, Any]) -> dict[str, Any]:
+        """The router's playbook has no report. Where a server cannot be located, a later task says so."""
+        if not self.task_vars.get("vllm_router_says_failures") or self._task.args.get("step") == "locate":
+            return super()._failing(result)
+        self.say(result["msg"], color="red")
+        self._task._ds = None  # type: ignore[attr-defined]
+        return {"failed": True, "msg": "The lines above say why."}
+
     def _find(self, args: dict[str, Any]) -> dict[str, Any]:
         routers = self.inventory.routers()
         if not routers:

@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,8 @@ def test_a_long_drain_shows_progress_and_a_failure_is_said_once(fleet_of, tmp_pa
     fleet = fleet_of(1, PlayedFleet)
     fleet.programs = environments.programs(core) if core else fleet.programs
     node, body = fleet.hosts["node1"], json.dumps({"prompt": "France", "seconds_per_token": 600})
+    if core == "core-newest":  # which runs no module on Python 3.8
+        node.variables["ansible_python_interpreter"] = sys.executable
     fleet.deploy(1)
     with socket.create_connection(("127.0.0.1", node.port)) as client:
         client.sendall(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -40,6 +43,17 @@ def test_a_long_drain_shows_progress_and_a_failure_is_said_once(fleet_of, tmp_pa
 
     output = printed(fleet, "export", vllm_export_release="no-such-label", vllm_export_dir=str(tmp_path / "exports"))
     assert (output.count("no-such-label"), "^ column" in output) == (1, False), output
+
+
+@pytest.mark.slow
+def test_the_router_says_its_failure_once(fleet_of):
+    fleet = fleet_of(1)
+    for given, why in (
+        ({}, "No host names a router"),
+        ({"vllm_router_host": "node1", "vllm_router_port": "x"}, 'is "x"'),
+    ):
+        output = printed(fleet, "router", **given)
+        assert (output.count(why), "^ column" in output, "failed=1" in output) == (1, False, True), output
 
 
 def test_a_failure_that_nodes_share_is_said_for_the_first(trio):
