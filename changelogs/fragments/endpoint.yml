@@ -29,8 +29,8 @@ major_changes:
 minor_changes:
   - The servers of one router may have different keys, and the router may use a port below 1024.
   - >-
-    A stopped node may be switched off. ``deploy``, ``rollback``, ``restart``, ``stop`` and ``status`` pass over it, since ``stop``
-    tells the fleet's other nodes.
+    A stopped node may be switched off. ``deploy``, ``rollback``, ``restart``, ``stop``, ``status``, ``verify``, ``logs``
+    and ``history`` pass over it, since ``stop`` tells the fleet's other nodes.
 security_fixes:
   - >-
     A client without a key gets at most 64 KiB of the router's buffers. For that the router has a second unit, whose name ends in

@@ -51,3 +51,8 @@ def test_new_weights_are_read_while_the_old_server_serves_if_they_fit(fleet_of, 
     monkeypatch.setattr(machine, "available_mib", lambda: room)
     assert fleet.deploy(2).failed == []
     assert ((str(weights), 1) in sent) == is_read
+
+    sent.clear()
+    fleet.once("before", "node1", "out", lambda: sent.append("taken out"))
+    assert fleet.play("rollback", **fleet.hooks).failed == []
+    assert ((str(weights), 2) in sent[: sent.index("taken out")]) == is_read
