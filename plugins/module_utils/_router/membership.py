@@ -11,7 +11,7 @@ from typing import Iterator
 from .._base import processes
 from .._base.errors import FleetError
 from .._store.store import Store
-from . import asking, haproxy, roster, service
+from . import asking, haproxy, migration, roster
 from .haproxy import HAProxy
 from .roster import Member, Roster
 from .service import Outcome
@@ -105,11 +105,8 @@ class Membership:
     def _roster(self) -> Iterator[Roster | None]:
         with self.store.locked(create=False):
             found = roster.read(self.store, self.move.router)
-            if found is None and os.path.exists(self.store.path(service.FORMER_SETTINGS)):
-                raise FleetError(
-                    f"{self.move.router} still runs vllm-router, which this version of the collection does not drive. "
-                    "Run router.yml once, which puts HAProxy in its place, and then run this again."
-                )
+            if found is None:
+                migration.refuse_unmigrated(self.store, self.move.router)
             if found is None and os.path.exists(self.store.path(haproxy.FILE)):
                 raise FleetError(f"{self.store.path(roster.FILE)} is missing on {self.move.router}. Run router.yml.")
             yield found

@@ -15,14 +15,11 @@ from .._base import durable, ports, processes
 from .._base.errors import FleetError, refuse
 from .._store.store import Store
 from .._supervisor import systemctl
-from . import asking, configuration, haproxy, roster
+from . import asking, configuration, haproxy, migration, roster
 from .haproxy import HAProxy
 from .roster import Member, Roster, Settings
 
 OURS = (roster.FILE, haproxy.FILE, haproxy.CORE_FILE, configuration.PARTS)
-# What is there while vllm-router runs, which earlier versions of the collection installed.
-FORMER_MEMBERS, FORMER_SETTINGS = "members.json", "settings.json"
-FORMER = (FORMER_MEMBERS, FORMER_SETTINGS, "keeper.py", "runtimes", "wheels")
 Units = Dict[systemctl.Unit, Dict[str, str]]  # each with its files
 
 
@@ -45,16 +42,6 @@ class Outcome:
     restarted: Optional[bool] = None
     lacks_haproxy: bool = False
     has_other_keys: bool = False  # than those of this run
-
-
-@dataclass(frozen=True)
-class _FormerMembers:
-    members: Dict[str, Member]
-
-
-@dataclass(frozen=True)
-class _FormerSettings(Settings):
-    key: str  # several are a line each
 
 
 class Service:
@@ -99,8 +86,7 @@ class Service:
                 return Outcome(changed, warnings=self.warnings, restarted=starts)
             self.haproxy.apply(wanted)
             self._start(units) if starts else _install(units)
-            for path in map(self.store.path, FORMER):
-                shutil.rmtree(path) if os.path.isdir(path) else durable.remove(path)
+            migration.finish(self.store)
         states = self._states(wanted)
         serving = [wanted.members[name] for name, state in states.items() if state == "in"]
         if not serving:
@@ -110,7 +96,7 @@ class Service:
     def remove(self, check_mode: bool) -> Outcome:
         with self.store.locked(create=False):
             self._refuse_foreign_folder()
-            installed = self.store.read_disposable(Roster, roster.FILE) or self._former()
+            installed = self.store.read_disposable(Roster, roster.FILE) or migration.read(self.store, self.order.router)
             names = {self.settings.service_name, *([installed.settings.service_name] if installed else [])}
             named = (systemctl.Unit(name + end) for name in names for end in ("", configuration.CORE))
             units = [unit for unit in named if unit.is_ours(self.mark)]
@@ -124,12 +110,7 @@ class Service:
         return Outcome(changed, "the router is removed" if changed else "there is no router")
 
     def _before(self) -> Roster | None:
-        return roster.read(self.store, self.order.router) or self._former()
-
-    def _former(self) -> Roster | None:
-        settings = self.store.read_disposable(_FormerSettings, FORMER_SETTINGS)
-        listed = self.store.read_disposable(_FormerMembers, FORMER_MEMBERS) or _FormerMembers({})
-        return Roster(self.order.router, settings, listed.members, settings.key.splitlines()) if settings else None
+        return roster.read(self.store, self.order.router) or migration.read(self.store, self.order.router)
 
     def _refuse_host(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_./-]+", self.store.folder):
@@ -152,7 +133,7 @@ class Service:
         refuse(
             f"{self.store.folder} must be the router's alone, and nothing was changed. Move these away, or choose "
             "another vllm_router_state_dir:",
-            sorted(set(found) - {name + end for name in (*OURS, *FORMER) for end in ("", ".new")})[:5],
+            sorted(set(found) - {name + end for name in (*OURS, *migration.FILES) for end in ("", ".new")})[:5],
         )
 
     def _refuse_change(self, before: Roster) -> None:
@@ -215,7 +196,8 @@ class Service:
 
     def _start(self, units: Units) -> None:
         """If vllm-router ran before, it comes back should HAProxy fail."""
-        former, began = systemctl.text(self.unit.file) if self._former() else None, time.time()
+        former = systemctl.text(self.unit.file) if migration.read(self.store, self.order.router) else None
+        began = time.time()
         self.unit.stop(self.settings.stop_timeout)
         _install(units)
         try:
