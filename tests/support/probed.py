@@ -4,7 +4,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._engine import tasks
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify import numerics
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.agreement import Probes, Wanted
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.asking import Asker
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify.features import Subject
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify.clients.talk import Subject
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._packs import checks
 
 FEATURES = [check["name"] for check in checks.catalogue()["checks"] if check.get("feature")]

@@ -13,7 +13,8 @@ from .._engine.tasks import Task
 from . import baseline, features, pooled, sampler, samples, texts
 from .asking import Asker, Broken, Declined, TooLong, Unsuitable
 from .baseline import CHAT, CHAT_ODDS, FIXED, ODDS, VECTORS, Baseline, key
-from .features import Feature, Features, Finding, Subject
+from .clients.talk import Subject
+from .features import Feature, Features, Finding
 from .samples import Gap, Sample
 
 LONG_TOKENS = 28
@@ -198,7 +199,7 @@ class Probes:
             return self._against_old()
         trial, before = Features(self.asker, self.subject), self.old.features if self.old else {}
         findings = trial.attempt(before)
-        self.own.adapters = trial.adapters
+        self.own.adapters = trial.talk.adapters
         self._against_old()
         for feature, finding in findings.items():
             self._judge_feature(feature, finding, before.get(feature.name))

@@ -27,7 +27,7 @@ from .agreement import IF_MEANT, LAST_GOOD, Agreement, Probes, Step, Wanted
 from .asking import SERIAL, Asker
 from .baseline import Answers, Baseline
 from .checks import Brief, brief, is_on_trial, judged, run_command
-from .features import Subject
+from .clients.talk import Subject
 from .load import Load, Trial
 from .reference import Fingerprint
 from .speed import Pace

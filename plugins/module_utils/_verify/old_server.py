@@ -20,7 +20,8 @@ from .._slot.slot import Slot
 from . import baseline, load, numerics
 from .asking import Asker, Busy
 from .baseline import Baseline
-from .features import NOT_SHOWN, Features, Subject
+from .clients.talk import Subject
+from .features import NOT_SHOWN, Features
 from .numerics import Numerics
 
 

@@ -19,7 +19,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._verify import (
 )
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.agreement import Probes, Wanted
 from ansible_collections.fleetops.vllm.plugins.module_utils._verify.asking import Asker
-from ansible_collections.fleetops.vllm.plugins.module_utils._verify.features import Subject
+from ansible_collections.fleetops.vllm.plugins.module_utils._verify.clients.talk import Subject
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._judge import references
 
 from tests.support.fleet import FAKE_VLLM
