@@ -15,7 +15,7 @@ from tests.support.pack_files import write_files, write_pack
 ROOT = Path(__file__).resolve().parents[2]
 FAKE_VLLM = Path(__file__).with_name("fake_vllm")
 # coverage.py is only in this environment.
-MODULES_PYTHON = ("COVERAGE_PROCESS_START" not in os.environ and os.environ.get("FLEETOPS_PYTHON38")) or sys.executable
+MODULES_PYTHON = ("FLEETOPS_COVERAGE_START" not in os.environ and os.environ.get("FLEETOPS_PYTHON38")) or sys.executable
 
 
 def free_port():
@@ -141,7 +141,7 @@ class Fleet:
         env["ANSIBLE_CONFIG"] = str(self.checkout / "ansible.cfg")
         env["ANSIBLE_LOCAL_TEMP"] = env["ANSIBLE_REMOTE_TMP"] = str(self.folder / "tmp")
         if self.checkout != ROOT:  # its modules have today's names, and other lines
-            env.pop("COVERAGE_PROCESS_START", None)
+            env.pop("FLEETOPS_COVERAGE_START", None)
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return {"cwd": self.checkout, "env": env, "text": True, **streams}
 

@@ -31,7 +31,7 @@ class _Launches:
         self._packed, self._at = b"", (ctypes.c_size_t * 1)()
         self._held: list[int | bytes] = []
 
-    def add(self, op: str, kernel: Any, arguments: list[int | bytes]) -> None:
+    def add(self, op: str, kernel: Any, arguments: list[Any]) -> None:
         self._ops.append(op)
         self._held += arguments
         address, *words = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (kernel, *arguments))

@@ -92,10 +92,11 @@ class Qwen35ForCausalLM(torch.nn.Module):
             positions, angles = self.sight.angles(positions, angles)
         update = torch.zeros_like(residual)
         layer: Any
+        cut_short: Any = None if self.needs_logits else self.layers[-1]
         for layer in self.layers:  # a module's __call__ would cost each token half as much as a launch
             hidden, mixer = layer.mixer_norm.add(update, residual), layer.mixer
             if isinstance(mixer, GatedAttention):
-                if layer is self.layers[-1] and not self.needs_logits and mixer.suits_kernels():
+                if layer is cut_short and mixer.suits_kernels():
                     mixer.remember(hidden, positions, angles, kv_caches[layer.number], attn_metadata)
                     return hidden  # type: ignore[no-any-return]  # of which no row is read
                 update = mixer.forward(hidden, positions, angles, kv_caches[layer.number], attn_metadata)

@@ -166,7 +166,8 @@ def _parse(body: str, schemas: Mapping[str, Any]) -> list[Call] | None:
         if function is None or not (name := function[1].strip()):
             return None
         position = function.end()
-        arguments, schema = {}, schemas.get(name)
+        arguments: dict[str, Any] = {}
+        schema = schemas.get(name)
         while parameter := _PARAMETER.match(body, position):
             key = parameter[1].strip()
             if key in arguments:
