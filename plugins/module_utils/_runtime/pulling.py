@@ -234,7 +234,7 @@ class Depot:
 
     def _served(self, meant: _Meant | None) -> _Meant | None:
         """The server's image, if it has come from a registry under the wanted name."""
-        server = read_service(self.store.load()["service"], self.store.path("state.json")).installed
+        server = read_service(self.store.load(), self.store.path("state.json")).installed
         image = server.image if server else None
         kept = _kept(self.store, image.id) if image and image.engine == self.engine.name else None
         if not (image and kept):
