@@ -39,6 +39,16 @@ def read_model(model: str) -> None:
             open(path, "rb").close()
 
 
+def search(folder: str) -> None:
+    """Python passes over one that is closed, and takes a package from further on."""
+    try:
+        os.listdir(folder)
+    except PermissionError:
+        raise Refused(f"{folder} is closed to it. Open that folder, or set vllm_user to its owner.") from None
+    except OSError:
+        pass
+
+
 def find_named(named: list[str]) -> None:
     if not os.access(named[1], os.R_OK):
         raise Refused(f"--{named[0]} names {named[1]}, which neither this node nor the image has. Correct vllm_args.")
@@ -263,6 +273,7 @@ def compile_template(origin: str, template: str) -> None:
 
 
 def trials(request: dict[str, Any]) -> Iterator[tuple[str, Callable[[Any], object], Any]]:
+    yield from (("searching for packages", search, each) for each in os.getenv("PYTHONPATH", "").split(os.pathsep))
     yield from ((f"compiling {path}", compile_file, path) for path in request["compile"])
     yield from ((f"reading the model {path}", read_model, path) for path in request["models"])
     yield from (("looking for the flags' files", find_named, each) for each in request["named"])

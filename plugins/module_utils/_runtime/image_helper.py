@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import json
 import os
+import pwd
 import shutil
 import sys
 import tempfile
 from typing import Any, Iterable, Mapping
 
-from .._base import paths
-from .._base.errors import FleetError
+from .._base import children, paths
+from .._base.errors import MAKE_ROOM, FleetError
 from .._base.module import explain
 from .._probe import compilers, distributions, node, platforms
 from .._probe.installs import Installs
@@ -29,10 +30,25 @@ def observe(request: Mapping[str, Any]) -> dict[str, Any]:
     folders = os.pathsep.join([own.get("PATH", usual["PATH"]), usual["PATH"]]).split(os.pathsep)
     own["PATH"] = os.pathsep.join(dict.fromkeys(folders))
     facts = node.observe(request["python"], {**own, **request["env"]})
+    if site := _user_site(request["user"], facts["python"]["executable"]):
+        before = own.get("PYTHONPATH") or facts["env"].get("PYTHONPATH")
+        own["PYTHONPATH"] = os.pathsep.join(filter(None, [before, site]))
+        facts = node.observe(request["python"], {**own, **request["env"]})
+    own["PATH"] = platforms.search_path([os.path.dirname(facts["python"]["executable"])], own["PATH"])
     facts["env"].update(own)
     env = platforms.service_environment(facts["env"], request["env"])
     facts["python"]["lacks"] = compilers.lack_for_extensions(facts["python"]["include"], env)
     return facts
+
+
+def _user_site(user: Mapping[str, Any], python: str) -> str | None:
+    """What `pip install --user` has filled. The server has another home, and would run older packages in silence."""
+    name = user["name"].partition(":")[0] or "root"
+    homes = (each.pw_dir for each in pwd.getpwall() if name in (each.pw_name, str(each.pw_uid)))
+    env = {"HOME": next(homes, "/"), **user["env"]}
+    asked = "import site; print(site.ENABLE_USER_SITE and site.getusersitepackages() or '')"
+    site = children.run_checked([python, "-c", asked], 60, env).splitlines()[-1]
+    return site if os.path.isdir(site) and os.listdir(site) else None
 
 
 def describe(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,7 +104,7 @@ def _copy_whole(path: str, copy: str) -> None:
     if size + SPARE > free:
         raise FleetError(
             f"The disk of {copy} has {free >> 20} MiB free, and a copy of the image's {path} would take {size >> 20} "
-            f"MiB and leave under {SPARE >> 20}. Nothing was stopped. Free some space, or lower vllm_keep_releases."
+            f"MiB and leave under {SPARE >> 20}. Nothing was stopped. {MAKE_ROOM}"
         )
     with tempfile.TemporaryDirectory(dir=os.getcwd()) as work:
         for each in found:

@@ -145,8 +145,9 @@ def observe(image: Image, python: str | None, env: Mapping[str, Any], afresh: bo
     durable.make_folder(image.copy)
     facts = _recall(file)
     if facts is None or (not tool and facts["platform"] != "cpu" and (afresh or _is_ailing(facts))):
-        named = python or _python_of_entrypoint(image)
-        question = {"python": named, "env": wanted}
+        config = settings(image)
+        named = python or _python_of_entrypoint(config)
+        question = {"python": named, "env": wanted, "user": {"name": config.get("User") or "", "env": _env(config)}}
         facts = ask(image, named or "python3", "observe", question, "cpu" if tool else by_devices)
         durable.write_json(file, facts)
     if tool:
@@ -155,8 +156,7 @@ def observe(image: Image, python: str | None, env: Mapping[str, Any], afresh: bo
         facts["platform"] = platforms.choose(vendor.platform, "corex" in facts["toolchains"], facts["torch"])
     gives_devices = any(each.startswith(("--device=", "--runtime=", "--privileged")) for each in image.options)
     facts["has_other_gpus"] = gives_devices and not (facts["gpus"] or facts["gpu_error"])  # which no tool of ours lists
-    owner = next((each for each in gpus.VENDORS if each.platform == facts["platform"]), None)
-    facts["gpu_groups"] = gpus.device_groups(owner) if owner else []
+    facts["gpu_groups"] = gpus.device_groups(facts["platform"])
     facts["toolchain"] = platforms.TOOLCHAINS[facts["platform"]]
     facts["service_manager"] = "systemd" if systemctl.is_running() else "process"
     for root in (root for roots in facts["roots"].values() for root in roots):
@@ -181,12 +181,15 @@ def settings(image: Image) -> dict[str, Any]:
     return (Engine.running(image).inspect(image.id) or {}).get("Config") or {}
 
 
-def _python_of_entrypoint(image: Image) -> str | None:
+def _env(config: Mapping[str, Any]) -> dict[str, str]:
+    return dict(each.partition("=")[::2] for each in config.get("Env") or [])
+
+
+def _python_of_entrypoint(config: Mapping[str, Any]) -> str | None:
     """For an image that starts from a virtual environment which is not on its PATH, or that has no `python3`."""
-    own = settings(image)
-    program = (own.get("Entrypoint") or own.get("Cmd") or [""])[0]
+    program = (config.get("Entrypoint") or config.get("Cmd") or [""])[0]
     folder, name = os.path.split(program)
-    path = dict(each.partition("=")[::2] for each in own.get("Env") or []).get("PATH", children.SYSTEM_PATH)
+    path = _env(config).get("PATH", children.SYSTEM_PATH)
     if name == "vllm" and os.path.isabs(folder) and folder not in path.split(os.pathsep):
         return os.path.join(folder, "python3")
     return str(program) if re.fullmatch(r"python[\d.]*", name) else None

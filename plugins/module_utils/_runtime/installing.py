@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional
 
 from .._base import children, durable, jobs
-from .._base.errors import FleetError
+from .._base.errors import MAKE_ROOM, FleetError
 from .._probe.platforms import service_environment
 from .._store import codec
 from .._store.store import Store
@@ -94,7 +94,7 @@ def refuse_size(what: str, size: int, free: int, folder: str) -> None:
     if size + SPARE > free:
         raise FleetError(
             f"The disk of {folder} has {free >> 20} MiB free, and {what} would take {size >> 20} MiB and leave under "
-            f"{SPARE >> 20}. Nothing was stopped. Free some space, or lower vllm_keep_releases."
+            f"{SPARE >> 20}. Nothing was stopped. {MAKE_ROOM}"
         )
 
 

@@ -24,7 +24,7 @@ from typing import Any, Callable, Collection, Dict, List, Optional
 
 from .._base import digests, durable, jobs, locks, paths
 from .._base.children import Finished
-from .._base.errors import FleetError, given
+from .._base.errors import MAKE_ROOM, FleetError, given
 from .._records.needs import Lacking, Need, Needs
 from .._records.service import read_service
 from .._store import codec
@@ -41,7 +41,7 @@ _PULLED = OURS + "pulled:"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # What an engine prints, and what to do about it.
 _ADVICE = {
-    r"no space left": "The engine's disk is full. Free some space, or lower vllm_keep_releases.",
+    r"no space left": f"The engine's disk is full. {MAKE_ROOM}",
     r"no matching manifest|no image found in (manifest list|image index)": "It is for another architecture.",
     r"unauthorized|denied|authentication required|no basic auth|invalid username": (
         "The registry refused the login, or has no such image. Check vllm_registry_login and the image's name."
@@ -403,8 +403,7 @@ class Depot:
             if size and size + SPARE > free:
                 raise FleetError(
                     f"The disk of {folder} has {free >> 20} MiB free, and the image {self.wanted.image} needs about "
-                    f"{(size + SPARE) >> 20} MiB there. Nothing was stopped. Free some space, or lower "
-                    "vllm_keep_releases."
+                    f"{(size + SPARE) >> 20} MiB there. Nothing was stopped. {MAKE_ROOM}"
                 )
 
 

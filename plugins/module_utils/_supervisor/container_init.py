@@ -22,9 +22,8 @@ def is_vain_cache(name: str, folder: str) -> bool:
     """One that the image names, which has nothing to read, and is closed to our account or goes with the container."""
     if not (CACHES.fullmatch(name) and os.path.isabs(folder)):
         return False
-    with suppress(OSError):
-        if os.path.isfile(folder) or os.listdir(folder):
-            return False
+    if os.path.isfile(folder) or any(files for __, __, files in os.walk(folder, followlinks=True)):
+        return False
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)
     return not os.access(folder, os.W_OK) or os.stat(folder).st_dev == os.stat("/").st_dev

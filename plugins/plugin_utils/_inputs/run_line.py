@@ -47,11 +47,9 @@ _INSTEAD = {
 }
 _FOR_THE_ENGINE = re.compile(r"(NVIDIA|IX|ASCEND)_VISIBLE_DEVICES=|NVIDIA_(DRIVER_CAPABILITIES|DISABLE_REQUIRE)=")
 CACHES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "MODELSCOPE_CACHE", "VLLM_CACHE_ROOT")
-_IN_ROOTS_HOME = {
-    "HF_HOME": "/root/.cache/huggingface",
-    "HF_HUB_CACHE": "/root/.cache/huggingface/hub",
-    "VLLM_CACHE_ROOT": "/root/.cache/vllm",
-}
+_IN_ROOTS_HOME = {"HF_HOME": "/root/.cache/huggingface", "HF_HUB_CACHE": "/root/.cache/huggingface/hub"}
+# The collection keeps these itself, and shares them only between releases with the same code.
+_COMPILED = re.compile(r"/root/(\.cache/(vllm|flashinfer)|\.triton)(/.*)?")
 _PUBLISHED = re.compile(r"(?:(?:\[(?P<six>[^]]+)\]|(?P<four>[\d.]*)):)?(?P<outer>\d{1,5}):(?P<inner>\d{1,5})(?:/tcp)?")
 _CDI = "nvidia.com/gpu="
 
@@ -85,7 +83,7 @@ class RunLine:
             is_spent = volume.target in self.reached and volume.target not in named_too
             if not paths.is_within(volume.target, "/root"):
                 options += [] if volume.target in mounted or (is_in_the_way and is_spent) else volume.words
-            elif volume.target not in self.reached:
+            elif volume.target not in self.reached and not _COMPILED.fullmatch(volume.target):
                 raise refusal(
                     f"has a volume at {volume.target}, and /root is not the server's home. Mount it elsewhere, and "
                     "name that place in a flag or a variable."

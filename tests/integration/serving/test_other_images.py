@@ -1,9 +1,7 @@
 """Images that are laid out unlike the official one, and what is refused of an image before the stop."""
 
-import os
 import shutil
 import tarfile
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,14 +14,6 @@ from tests.support.played_fleet import PlayedFleet
 
 pytestmark, engine = [pytest.mark.slow, pytest.mark.long], containers.engine
 TAG = "localhost/vllm:usual"
-
-
-@pytest.fixture
-def open_folder():
-    """pytest's own are closed to other accounts."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
-        yield Path(folder)
 
 
 @pytest.fixture
@@ -89,6 +79,7 @@ def test_it_is_patched_and_serves_from_a_read_only_root_with_no_setting(fleet, e
     python = Path(f"/proc/{engine('inspect', '--format={{.State.Pid}}', container).strip()}/cmdline").read_text()
     assert engine("exec", container, python.partition("\0")[0], "-c", ask) == "1\n"
     assert started["env"]["HOME"] == str(fleet.node.state / "home")
+    assert ("/opt/venv/bin" in started["env"]["PATH"].split(":")) == ("venv" in kind)
     assert fleet.play("remove").results == {"node1": "removed"}
     assert engine.containers() == [] and engine("volume", "ls", "--quiet") == ""
 
@@ -97,10 +88,27 @@ def test_a_cache_that_the_image_names_stays_only_if_it_is_of_use(fleet, engine, 
     (open_folder / "volume").mkdir()
     (open_folder / "volume").chmod(0o777)
     env = ["HF_HOME=/root/hf", "XDG_CACHE_HOME=/tmp/cache", "TIKTOKEN_CACHE_DIR=/baked", "TORCH_HOME=/volume/torch"]
-    engine.load("localhost/caches:1", env=env, files={"/baked/tokens": ""})
+    (open_folder / "made/hub").mkdir(parents=True)
+    empty = [containers.layer_of(open_folder / "made", "/tmp/cache")]
+    engine.load("localhost/caches:1", env=env, files={"/baked/tokens": ""}, layers=empty)
     runtime = {"image": "localhost/caches:1", "options": ["-v", f"{open_folder}/volume:/volume"]}
     deployed(fleet.deploy(1, vllm_runtime=runtime))
     assert [each for each in env if each.partition("=")[0] in fleet.node.debug()["env"]] == env[2:]
+
+
+def test_what_its_user_has_installed_goes_before_the_systems(fleet, engine, tmp_path):
+    site = f"/home/app/.local/lib/{PYTHON}/site-packages"
+    home = shutil.copytree(FAKE_VLLM, tmp_path / site[1:]).parents[3]
+    for tag, mode in (("closed", 0o700), ("open", 0o755)):
+        home.chmod(mode)
+        layers = [containers.layer_of(home.parent, "/home")]
+        engine.load(f"localhost/user:{tag}", layers=layers, env=["HOME=/home/app"], settings={"User": "2000"})
+    refused = fleet.deploy(1, vllm_runtime={"image": "localhost/user:closed"})
+    assert f"{site} is closed to it" in refused.data["nodes"]["node1"]["failure"]
+    deployed(fleet.deploy(1, vllm_runtime={"image": "localhost/user:open"}))
+    (container,) = engine.containers()
+    assert site in fleet.node.debug()["env"]["PYTHONPATH"].split(":")
+    assert "RELEASE" in engine("exec", container, "cat", f"{site}/vllm/__init__.py")
 
 
 def test_two_servers_share_an_image_and_leave_each_other_alone(fleet_of, engine):
@@ -132,6 +140,7 @@ def test_what_an_image_cannot_do_is_refused_while_the_old_server_runs(fleet, eng
         ({"vllm_runtime": {"image": TAG, "options": ["--no-such", "1"]}}, "no-such"),
         ({"vllm_runtime": {"image": TAG, "options": ["-v", f"{hub}:{SITE}/vllm/x"]}}, "among the image's packages"),
         ({"vllm_args": {"distributed_executor_backend": "ray"}}, "cannot join this node's Ray cluster"),
+        ({"vllm_model": "/within"}, "A model within the image is not served"),
         ({"vllm_model": str(comma)}, "has a comma or a quote"),
         ({"vllm_model": "org/m", "vllm_env": {"HF_HOME": str(hub)}}, "cannot read the hub's token"),
     ):

@@ -94,11 +94,12 @@ def test_a_model_that_keeps_its_path_or_has_a_name_needs_no_other():
 @pytest.mark.parametrize(
     ("volume", "env"),
     [
-        ("/c:/root/.cache", {"HF_HOME": "/c/huggingface", "VLLM_CACHE_ROOT": "/c/vllm"}),
+        ("/c:/root/.cache", {"HF_HOME": "/c/huggingface"}),
+        ("compiled:/root/.cache/vllm", {}),
         ("/c:/root/.cache/huggingface/hub/", {"HF_HUB_CACHE": "/c"}),
     ],
 )
-def test_caches_in_roots_home_are_still_used(volume, env):
+def test_downloads_in_roots_home_are_still_used_and_compiled_code_is_not(volume, env):
     assert read(f"docker run -v {volume} image org/m").env == env
 
 
@@ -170,7 +171,7 @@ def test_a_secret_in_the_line_is_in_no_request():
         ("-v ~/m:/m image /m", "starts with ~"),
         ("-v ./m:/m image /m", "depends on the working folder"),
         ("-v weights:/m image /m", "the model in the engine's own volume weights"),
-        ("-v /t:/root/.triton image m", "volume at /root/.triton"),
+        ("-v /t:/root/data image m", "volume at /root/data"),
         ("-v /d:/m -v /c.json:/m/config.json image /m/", "volume at /m/config.json, within the model"),
         ("-v /d:/m -v /w:/m/a/w image org/m --lora-modules a=/m/a", "volume at /m/a/w, within /m/a"),
         ("image /m", "the model /m in no volume"),
