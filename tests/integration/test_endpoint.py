@@ -364,7 +364,8 @@ def test_a_server_with_tls_must_show_the_certificate_that_its_node_has(gate, tmp
     assert gate.answering() == {"a"}
 
 
-def test_a_private_authority_is_taken_from_the_servers_chain(gate, tmp_path):
+@pytest.mark.parametrize("vouching", ["cert.pem", "authorities/ca-certificates.crt"])
+def test_an_authority_is_taken_from_the_servers_chain_or_from_the_machine(gate, tmp_path, monkeypatch, vouching):
     root = certificates.issue(tmp_path)
     new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
     subprocess.run(f"{new} -subj /CN=root -keyout ca.key -out ca.pem".split(), cwd=tmp_path, check=True)
@@ -373,7 +374,10 @@ def test_a_private_authority_is_taken_from_the_servers_chain(gate, tmp_path):
     gate.server("a", tls=root)
     with pytest.raises(FleetError, match="append its authority's certificate"):
         gate.install(timeout=1)
-    with open(tmp_path / "cert.pem", "a") as chain:
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent"))
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path / "authorities"))
+    (tmp_path / "authorities").mkdir()
+    with open(tmp_path / vouching, "a") as chain:
         chain.write((tmp_path / "ca.pem").read_text())
     gate.install()
     assert gate.answering() == {"a"}
@@ -414,6 +418,7 @@ def test_a_rotation_is_followed_server_by_server_and_a_stopped_one_keeps_no_key_
     gate.about(stopped).take_out()
     first.keys = [KEY, "new"]
     assert not gate.about(first, first.keys).put_back().has_other_keys
+    assert not gate.about(first, [KEY]).put_back().has_other_keys  # a restart, from a checkout that lacks the new one
     assert (gate.answering(), gate.answering(key="new")) == ({"a", "b"}, {"a"})
     second.keys = ["new"]
     assert gate.about(second, ["new"]).put_back().has_other_keys

@@ -271,9 +271,7 @@ frontend metrics
             yield f"  server {server_name(name)} {member.address}:{urlsplit(given(member.url)).port}{tls}{options}"
 
     def _verifying(self, name: str, trust: Trust) -> str:
-        authorities = (
-            self._part(trust.authorities, "pem") if trust.authorities else ssl.get_default_verify_paths().cafile
-        )
+        authorities = self._part(trust.authorities, "pem") if trust.authorities else _machines_authorities()
         if not authorities:
             raise FleetError(
                 f"Nothing here can vouch for the certificate of {name}. Append its authority's certificate to its "
@@ -281,3 +279,10 @@ frontend metrics
             )
         host = "".join(f"\\x{byte:02x}" for byte in trust.name.encode())
         return f" ssl verify required ca-file {authorities} alpn http/1.1" + f" verifyhost {host}" * bool(host)
+
+
+def _machines_authorities() -> str | None:
+    """Debian and Ubuntu keep theirs in OpenSSL's folder, and not all of them give it a file of its own."""
+    usual = ssl.get_default_verify_paths()
+    bundle = os.path.join(usual.capath or usual.openssl_capath, "ca-certificates.crt")
+    return usual.cafile or (bundle if os.path.isfile(bundle) else None)

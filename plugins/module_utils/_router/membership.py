@@ -70,7 +70,8 @@ class Membership:
             raise self._failure(haproxy.advice(move.name, member, why) if running.is_running else stopped)
         is_usable = any(map(member.accepts, after.keys or [""]))
         warnings = [f"{move.name} refuses every key that the router has, and gets no request. Deploy it."]
-        has_other_keys = any(map(member.accepts, self.keys)) and not set(after.keys) <= set(self.keys)
+        dropped = [key for key in after.keys if key not in self.keys and not member.accepts(key)]
+        has_other_keys = any(map(member.accepts, self.keys)) and bool(dropped)
         return Outcome(changed, message, [] if is_usable else warnings, has_other_keys=has_other_keys)
 
     def keep_keys(self) -> Outcome:

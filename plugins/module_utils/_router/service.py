@@ -41,7 +41,7 @@ class Outcome:
     proved: List[str] = field(default_factory=list)
     restarted: Optional[bool] = None
     lacks_haproxy: bool = False
-    has_other_keys: bool = False  # than those of this run
+    has_other_keys: bool = False  # which neither this run nor its server has any more
 
 
 class Service:
