@@ -14,8 +14,8 @@ breaking_changes:
     The role ``vllm_server`` rolls out like the deploy playbook, with a canary and then one node at a time. For larger
     steps, set ``vllm_batch_size``.
   - >-
-    A deploy or a rollback without ``vllm_api_key`` is refused for a server that has a key. To take a key away, set
-    ``vllm_allow_unauthenticated``, and for the router ``vllm_router_allow_unauthenticated``.
+    A deploy or a rollback without ``vllm_api_key`` is refused for a server that has a key. To take a key away, or to
+    roll back to a hand-started server that had none, set ``vllm_allow_unauthenticated``, and for the router ``vllm_router_allow_unauthenticated``.
   - >-
     A variable whose name is a slip for one of the collection's, such as ``vllm_apikey``, is refused. Correct it, or give
     your own another name.
@@ -40,5 +40,7 @@ security_fixes:
     with ``vllm_force_restart``. A release that holds another port beyond loopback fails. To allow one, name it in the
     flags or in ``vllm_env``, or set ``VLLM_HOST_IP`` to the node's address.
 bugfixes:
+  - At boot a server also waits for the file systems of its adapters, its flags' files and its caches.
+  - A lower ``vllm_keep_releases`` takes effect without a new release.
   - "``remove`` leaves your own files in the state folder's ``logs`` and ``kernels``."
   - With a mistyped ``vllm_state_dir``, a run names the folder whose server has the port.

@@ -6,6 +6,8 @@ from typing import Any, Iterable, TypeVar
 
 _T = TypeVar("_T")
 
+MAKE_ROOM = "Free some space, or first deploy the release in service with a lower vllm_keep_releases."
+
 
 class FleetError(Exception):
     """A refusal or failure whose message says what was found, where, and what to do next.

@@ -47,12 +47,13 @@ def recover(store: Store) -> None:
 
 def _current(store: Store) -> tuple[State, Release, Server]:
     state = store.load()
-    release_id = read_service(state, store.path("state.json")).release
-    release = releases.load(store, Release, release_id) if release_id else None
+    service = read_service(state, store.path("state.json"))
+    release = releases.load(store, Release, service.release) if service.release else None
     if not (release and release.server and release.server.argv):
         raise FleetError(f"{store.folder} has no release to serve. Run the deploy playbook.")
-    # This is its first record, and a kernel that was built again since lies in another view.
-    return state, replace(release, roots={**release.roots, **views.committed(state)}), release.server
+    # This is its first record. Since then a kernel may lie in another view, and the GPUs belong to another group.
+    server = replace(release.server, groups=(service.installed or release.server).groups)
+    return state, replace(release, roots={**release.roots, **views.committed(state)}), server
 
 
 def _refuse_stopped(store: Store) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 from .._base import digests
+from .._engine.client import Client, NoAnswer
 from .._files.base import Base
 from .._files.changes import Changes, base_changes
 from .._files.survey import SERVICE, Survey
@@ -30,6 +32,13 @@ def is_needed(slot: Slot, survey: Survey, hand_started: Server | None) -> bool:
     return bool(last_good and base_changes(survey, last_good.roots))
 
 
+def asks_for_key(server: Server) -> bool | None:
+    """None if it does not answer."""
+    with suppress(NoAnswer):
+        return Client(server).send({"path": "/v1/models"}, 10)["status"] in (401, 403)
+    return None
+
+
 def record(slot: Slot, changes: Changes, successor: Release, hand_started: Server | None) -> None:
     """Make the files as they are the last good release. Only markers are written to the roots."""
     survey = changes.survey
@@ -52,6 +61,7 @@ def record(slot: Slot, changes: Changes, successor: Release, hand_started: Serve
         locked={},
         contents={},
         root=None,
+        was_open=hand_started is not None and asks_for_key(hand_started) is False,
     )
     capture = Changes(survey, roots, changes.blobs)
     capture.store_contents()

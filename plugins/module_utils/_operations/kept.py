@@ -41,6 +41,7 @@ def stage_rollback(visit: Visit, asked: Rollback) -> Prepared:
             return replace(todo.nothing(slot, seen), kind=release.kind)
         if release.server is None:
             raise FleetError("This node served nothing before that deploy. Leave it out with --limit, or run remove.")
+        obstacles.refuse_open_original(slot, release, asked.allowed.unauthenticated)
         entry = replace(_entry(slot, Intent.ROLLBACK, release, asked.allowed), as_of=asked.as_of)
         if {*secrets.keys(visit.secrets)} - {*secrets.keys(revert.secrets_at_switch(slot, entry, visit.secrets))}:
             visit.said.notes.append("vllm_api_key lists a key that this server lacks. Only a deploy adds one")

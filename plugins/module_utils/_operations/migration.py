@@ -76,7 +76,7 @@ def committed(
     if moved and not read_only:
         _move_to_secrets(slot.store, old.id, moved)
     if now != old and not read_only:
-        slot.describe_anew(old.id, releases.save(slot.store, now))
+        slot.describe_anew(old.id, releases.save(slot.store, now, _mode(now.env)))
     return now
 
 
@@ -96,8 +96,13 @@ def _move_to_secrets(store: Store, release_id: str, moved: Mapping[str, str]) ->
         file = store.path("releases", f"{name}.json")
         record = durable.read_json(file)
         record["env"] = {name: value for name, value in record["env"].items() if name not in moved}
-        durable.write_json(file, record)
-    secrets.close_records(store, owner)
+        mode = _mode(record["env"])
+        durable.write(file, json.dumps(record).encode(), mode, owner if mode == 0o400 else None)
+
+
+def _mode(env: Mapping[str, str]) -> int:
+    """Of a record. It may still hold a secret that today's inventory lacks."""
+    return 0o400 if secrets.among(env) else 0o644
 
 
 def _with_contents(slot: Slot, old: Release, new: Release, hashes: Hashes) -> Release:

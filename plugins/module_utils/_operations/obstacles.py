@@ -10,7 +10,6 @@ from typing import Iterable, Iterator, Mapping
 
 from .._base import children, ports
 from .._base.errors import FleetError, refuse
-from .._engine.client import Client, NoAnswer
 from .._engine.traits import API_KEY
 from .._files import markers
 from .._files.changes import Changes, base_changes
@@ -23,7 +22,7 @@ from .._store import releases
 from .._supervisor import accounts, neighbours
 from .._supervisor.containers import Engine
 from .._supervisor.registry import serves, supervisor_of
-from . import models
+from . import as_found, models
 
 _HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _STRANGER = children.Account(65534, 65534, [])  # has the rights of an account that is yet to be made
@@ -72,13 +71,21 @@ def refuse_opening(slot: Slot, old: Server | None, secret_env: Mapping[str, str]
     if supervisor_of(slot.store, old).runs_launcher:
         has_key = bool(secrets.load(slot.store).get(API_KEY))
     else:
-        has_key = False
-        with suppress(NoAnswer):
-            has_key = Client(old).send({"path": "/v1/models"}, 10)["status"] in (401, 403)
+        has_key = bool(as_found.asks_for_key(old))
     if has_key:
         raise FleetError(
             "The server has a key, and vllm_api_key is unset or empty in this run, so nothing was stopped. Give the "
             "run that variable, or set vllm_allow_unauthenticated to take the key away."
+        )
+
+
+def refuse_open_original(slot: Slot, release: Release, is_allowed: bool) -> None:
+    """Nor must a rollback to the server that the user started, which never gets the inventory's key."""
+    is_ours = slot.supervisor is not None and slot.supervisor.runs_launcher
+    if release.was_open and is_ours and secrets.load(slot.store).get(API_KEY) and not is_allowed:
+        raise FleetError(
+            "The server has a key, and the one that ran before the first deploy asks for none, so nothing was stopped. "
+            "To go back to it anyway, set vllm_allow_unauthenticated."
         )
 
 

@@ -107,14 +107,15 @@ def problems(
     """Every reason to refuse. Without a model nothing is served here, as in an image build, and GPUs do not count."""
     found = [*_software(facts), *_disk(state_dir, STATE_DIR_MIB)]
     for root in facts["roots"]["vllm"]:
-        if os.access(root["path"], os.W_OK) and not facts.get(
-            "image"
-        ):  # otherwise it is served beside, or refused as read-only
+        is_in_place = os.access(root["path"], os.W_OK) and not facts.get("image")
+        if is_in_place:  # otherwise it is served beside, or refused as read-only
             found += _disk(root["path"], ROOT_MIB)
     if model is not None:
         texts = {name: str(value) for name, value in env.items()}
         found += [*gpus(facts, args, texts), *_tritons_compiler(facts, args, texts)]
         found += model_folder.problems(model, args, vllm_folder(facts))
+        if facts.get("image") and os.path.isabs(model) and not os.path.exists(model):
+            found.append("A model within the image is not served from there. Copy it out, as with `docker cp`.")
     return found
 
 

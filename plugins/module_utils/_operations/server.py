@@ -12,12 +12,14 @@ from .._base.errors import FleetError, refuse
 from .._engine import argv, parallelism, reading, traits
 from .._engine.dialect import Dialect
 from .._files.tree import Tree
+from .._model import named
 from .._probe.node import vllm_folder
 from .._probe.platforms import service_environment
-from .._records.release import Rank, Server
+from .._records.release import Rank, Release, Server
 from .._records.request import RankRequest, Request, ServerRequest
 from .._supervisor import registry
-from .._supervisor.containers import ENGINE_SECONDS, Engine
+from .._supervisor.container_init import CACHES
+from .._supervisor.containers import ENGINE_SECONDS, Engine, mounted_by
 from .._supervisor.hand_started import container_commands
 
 
@@ -85,6 +87,21 @@ def describe(given: ServerRequest, request: Request, tree: Tree, used_paths: lis
     return replace(server, needs_tmp=not request.image and needs_tmp(flags, [tree.survey.store.folder, *words]))
 
 
+def needed_paths(release: Release) -> list[str]:
+    """Where the things lie whose file systems a start must wait for."""
+    server = release.server
+    if server is None:
+        return []
+    found = [server.model or "", str(server.args.get("download-dir"))]
+    found += [each.path for each in named.by(server.args) if each.role is not named.Role.OTHER]
+    found += [folder for name, folder in release.env.items() if CACHES.fullmatch(name)]
+    if server.image:
+        found += mounted_by(server.image.options).values()
+    else:
+        found += [*server.argv[:1], *release.roots, *release.env.get("PYTHONPATH", "").split(os.pathsep)]
+    return list(filter(os.path.isabs, found))
+
+
 def needs_tmp(flags: Mapping[str, Any], used_paths: list[str]) -> bool:
     """Ray's cluster has its sockets in /tmp/ray."""
     is_in_tmp = any(paths.is_within(path, tmp) for path in used_paths for tmp in ("/tmp", "/var/tmp"))
@@ -102,10 +119,10 @@ def _rank_environment(asked: RankRequest) -> dict[str, str]:
 
 
 def _refuse_gpu_names(dialect: Dialect, visible: str) -> None:
-    named = re.search(r"(?:GPU|MIG)-[^,]*", visible)
-    if named and dialect.needs_gpu_numbers:
+    name = re.search(r"(?:GPU|MIG)-[^,]*", visible)
+    if name and dialect.needs_gpu_numbers:
         raise FleetError(
-            f"CUDA_VISIBLE_DEVICES names {named[0]}, and this vLLM reads only numbers there: it would crash as it "
+            f"CUDA_VISIBLE_DEVICES names {name[0]}, and this vLLM reads only numbers there: it would crash as it "
             "starts. Give the GPUs' numbers in vllm_env, with CUDA_DEVICE_ORDER: PCI_BUS_ID."
         )
 

@@ -11,6 +11,7 @@ from .._files import report
 from .._model.shelf import Shelf
 from .._records import needs
 from .._records.needs import Lacking, Need, Needs
+from .._records.release import Release
 from .._records.request import Request
 from .._records.service import Intent
 from .._runtime import environments, images, runtime
@@ -151,10 +152,11 @@ def stage(
         assembly.hashes.save()
         if release.server:
             Shelf(slot.store).turn_to(release.server.model)
-        # Where links lead may be new although the release is not, and so may a payload's commit.
-        relinked = bool(not reasons and slot.supervisor and slot.supervisor.install(release.paths()))
+        relinked = not reasons and _install_anew(slot, release)
         if not prepared.todo:
-            slot.describe_anew(release.id, releases.save(slot.store, release))
+            slot.describe_anew(release.id, releases.save(slot.store, release))  # a payload's commit may be new
+            if slot.keeps_more_than(request.keep_releases) and not (run and holder.is_held_by(slot.store, run)):
+                retention.collect(slot, request.keep_releases)
             return replace(result, changed=relinked)
         entry = Staged(
             Intent.DEPLOY,
@@ -179,6 +181,14 @@ def stage(
         if not (run and holder.is_held_by(slot.store, run)):  # as when it compares several releases
             retention.collect(slot, request.keep_releases)
         return replace(result, changed=relinked or earlier is None)
+
+
+def _install_anew(slot: Slot, release: Release) -> bool:
+    """For the server's next start. The GPUs' groups and where links lead may be new although the release is not."""
+    installed, server = slot.service.installed, release.server
+    if installed and server and serves(server) and installed.groups != server.groups:
+        slot.install(replace(installed, groups=server.groups))
+    return bool(slot.supervisor and slot.supervisor.install(servers.needed_paths(release)))
 
 
 def _without_runtime(store: Store, patience: Patience) -> Answer:

@@ -13,6 +13,7 @@ from .._engine.traits import API_KEY
 from .._files.changes import Changes, base_changes
 from .._files.survey import SERVICE, Survey
 from .._launcher import draining, launcher_files
+from .._probe import gpus
 from .._records.calls import Inquiry, Switch
 from .._records.phases import Phase
 from .._records.service import Attempt, Intent
@@ -26,6 +27,7 @@ from .._supervisor.registry import serves
 from .._verify import exposure, old_server
 from .._verify.examination import Findings, Questions
 from . import acceptance, as_found, edits, models, obstacles, rehearsal, retention, revert, todo
+from .server import needed_paths
 from .visit import Visit
 
 
@@ -79,7 +81,9 @@ class _Switching:
     def __init__(self, visit: Visit, slot: Slot, blobs: Blobs, asked: Switch) -> None:
         self.visit, self.slot, self.store, self.blobs, self.asked = visit, slot, slot.store, blobs, asked
         self.entry = entry = staged.load(slot, asked.release, asked.intent)
-        self.release, self.server = entry.release, entry.release.server
+        self.release, server = entry.release, entry.release.server
+        # A new driver may have given the GPUs to another group since this release was recorded.
+        self.server = server and replace(server, groups=gpus.device_groups(self.release.platform))
         self.is_revert = entry.intent is Intent.REVERT
         self.secrets = revert.secrets_at_switch(slot, entry, visit.secrets)
 
@@ -205,7 +209,7 @@ class _Switching:
             owner = account[:2] if account else None
             secrets.save(store, self.secrets, owner)
             secrets.close_records(store, owner)
-        supervisor.install(self.release.paths())
+        supervisor.install(needed_paths(self.release))
 
     def _commit(self) -> None:
         on_other_model = self.is_revert and models.reverts_to_other_model(self.slot, self.release)

@@ -216,10 +216,11 @@ def identified(gpus: Sequence[Gpu]) -> list[Gpu]:
     return [gpu for gpu in gpus if gpu["arch"] or not gpu["fault"]]
 
 
-def device_groups(vendor: Vendor) -> list[str]:
+def device_groups(platform: str) -> list[str]:
     """The groups that an account must join to open the GPUs."""
     names = set()
-    for device in (path for pattern in vendor.devices for path in glob.glob(pattern)):
+    patterns = {pattern for vendor in VENDORS if vendor.platform == platform for pattern in vendor.devices}
+    for device in (path for pattern in patterns for path in glob.glob(pattern)):
         gid = os.stat(device).st_gid
         if gid:
             with suppress(KeyError):  # a container may get devices of a group that it has no name for

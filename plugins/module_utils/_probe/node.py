@@ -45,11 +45,6 @@ def tool_environment(env: Mapping[str, str]) -> dict[str, str]:
     return {**env, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
 
 
-def _is_idle(vendor: gpus.Vendor, platform: str) -> bool:
-    """Many CPUs have AMD graphics. The groups are part of a release, which those must not change."""
-    return vendor.platform == "amd" and platform != "amd"
-
-
 def _describe(top: str, root: Root, active: bool) -> dict[str, Any]:
     described = {**root._asdict(), "active": active}
     if top == "vllm":
@@ -102,7 +97,7 @@ def observe(python: str | None, env: Mapping[str, Any], gpu_deadline: float = gp
         "machine": machine.observe_machine(),
         "gpus": cards,
         "gpu_error": gpu_error,
-        "gpu_groups": gpus.device_groups(vendor) if tool and not _is_idle(vendor, platform) else [],
+        "gpu_groups": gpus.device_groups(platform),
         "driver": next((card["driver"] for card in cards if card["driver"]), None),
         "corex": corex,
         "packages": {top: found[0].version if found else None for top, found in roots.items()},

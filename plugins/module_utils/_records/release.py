@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
@@ -84,6 +83,7 @@ class Release:
     further_contents: Optional[Dict[str, str]] = None
     numbers: Dict[str, str] = field(default_factory=dict)  # digests of the model's weights, config and tokenizer
     shape: Optional[str] = None  # of a model whose content is not known
+    was_open: bool = False  # a hand-started server answered without a key
     packed: str = ""  # a digest of `roots` without the kernels' files
 
     @property
@@ -96,9 +96,3 @@ class Release:
         if self.root and self.image:
             return self.image.inside(self.root)
         return self.root and (view_of(self.roots[self.root]) or self.root)
-
-    def paths(self) -> list[str]:
-        """Where the things lie that the server cannot start without."""
-        named = [*self.server.argv[:1], self.server.model or ""] if self.server else []
-        found = named[1:] if self.image else [*named, *self.roots, *self.env.get("PYTHONPATH", "").split(":")]
-        return list(filter(os.path.isabs, found))

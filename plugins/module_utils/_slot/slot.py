@@ -99,6 +99,10 @@ class Slot:
         names = [*ids, *(name for release_id, name in variants if release_id in ids)]
         return set(filter(None, [*names, service.attempt.record if service.attempt else None]))
 
+    def keeps_more_than(self, count: int) -> bool:
+        older = self.records_to_keep(len(self.service.history)) - self.records_to_keep(count)
+        return not older.isdisjoint(releases.records(self.store))
+
     def find(self, zero: Release, begins_history: bool, commit: Commit) -> None:
         """Make release zero, the node as it is, the last good one."""
         self._set(release=zero.id, last_good=zero.id, checkpoint=None)

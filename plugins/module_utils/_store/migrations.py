@@ -1,7 +1,7 @@
-"""What earlier releases of the collection stored, in today's shape. Nothing else knows their shapes.
+"""What earlier releases of the collection stored, in today's shape.
 
 Records are migrated as they are read, and stay as they are on the disk until something changes them.
-_operations/migration.py does what needs the node itself.
+_operations/migration.py does what needs the node itself, and _verify/earlier.py what needs the next release.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ class Contents:
     server: Optional[Dict[str, Any]] = None
 
 
-def save(store: Store, release: object) -> str:
+def save(store: Store, release: object, mode: int = 0o644) -> str:
     """Returns the record's name."""
     record: dict[str, Any] = {**codec.encode(release), "format": migrations.SERVICE_FORMAT}
     for name in (record["id"], f"{record['id']}.{digests.of_value(record)[:ID_LENGTH]}"):
@@ -41,7 +41,7 @@ def save(store: Store, release: object) -> str:
         except Damaged:
             found = None
         if found is None:
-            store.write(record, "releases", name + ".json")
+            store.write(record, "releases", name + ".json", mode=mode)
         if found in (None, record):
             break
     return str(name)

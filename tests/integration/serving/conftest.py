@@ -1,9 +1,21 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.support.fleet import Fleet
 from tests.support.played_fleet import PlayedFleet
 from tests.support.played_node import PlayedNode
 from tests.support.simulated_fleet import SimulatedFleet
+
+
+@pytest.fixture
+def open_folder():
+    """pytest's own are closed to other accounts."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
 
 
 @pytest.fixture

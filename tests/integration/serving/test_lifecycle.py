@@ -25,8 +25,8 @@ def stamp(file):
     return status[: stat.ST_ATIME], status.st_mtime_ns, status.st_ctime_ns
 
 
-def roll_back(node, to=None):
-    return node.play("rollback", vllm_rollback_to=to)
+def roll_back(node, to=None, **variables):
+    return node.play("rollback", vllm_rollback_to=to, **variables)
 
 
 def reverted(node, *packs, **variables):
@@ -221,7 +221,9 @@ def test_a_hand_started_server_is_release_zero_and_its_commands_can_be_corrected
 
         node.deploy(node.pack())
         assert node.debug()["pid"] == node.status()["pid"]
-        roll_back(node)
+        node.deploy(node.pack(), vllm_api_key="k3y-one")
+        assert "asks for none" in refusal(roll_back, node, "as-found", vllm_api_key="k3y-one")
+        roll_back(node, "as-found", vllm_allow_unauthenticated=True)
         assert node.debug()["pid"] == int(pid_file.read_text())
     finally:
         if is_alive(int(pid_file.read_text())):
@@ -270,6 +272,13 @@ def test_only_the_latest_releases_are_kept(node):
     ids = [node.deploy(node.pack(), vllm_keep_releases=2, vllm_label=label)["release"] for label in "abc"]
     assert node.status()["releases"] == sorted(ids[1:])
     assert "no longer holds" in refusal(roll_back, node, "a")
+
+
+def test_a_lower_count_makes_room_without_a_new_release(node):
+    packs = [node.pack() for __ in range(3)]
+    ids = [node.deploy(pack)["release"] for pack in packs]
+    assert node.deploy(packs[-1], vllm_keep_releases=2)["result"] == "unchanged"
+    assert node.status()["releases"] == sorted(ids[1:])
 
 
 def test_a_lost_state_folder_is_not_taken_for_a_new_node(node):

@@ -1,12 +1,16 @@
-"""What keeps a restart short: compile caches that are shared, and weights that are read ahead."""
+"""What a restart finds: compile caches that are shared, weights that are read ahead, and today's GPUs."""
 
+import grp
 import os
+import re
 from pathlib import Path
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._probe import machine
+from ansible_collections.fleetops.vllm.plugins.module_utils._probe import gpus, machine
 
+from tests.support.fleet import wait_for
 from tests.support.pack_files import write_files
+from tests.support.played_fleet import PlayedFleet
 from tests.support.simulated_fleet import SimulatedFleet
 
 CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
@@ -33,6 +37,34 @@ def test_caches_are_shared_while_the_files_are_the_same_and_go_with_their_last_r
     single.deploy(2, vllm_args={"max_num_seqs": 3}, **few)
     single.deploy(2, **few)
     assert (warm(node), os.path.exists(first)) == ({True}, False)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="starts the server in other groups")
+def test_each_start_gets_the_group_that_a_new_driver_has_given_the_gpus(open_folder, monkeypatch, request):
+    fleet = PlayedFleet(open_folder, 1, monkeypatch)
+    request.addfinalizer(fleet.stop)
+    node = fleet.hosts["node1"]
+    node.python, node.variables["vllm_user"] = "/usr/bin/python3", "nobody"  # ours may lie in a closed home
+
+    def groups_after(name, act):
+        monkeypatch.setattr(gpus, "device_groups", lambda platform: [name])
+        act()
+        status = Path("/proc", str(node.debug()["pid"]), "status").read_text()
+        return {grp.getgrgid(int(gid)).gr_name for gid in re.search(r"Groups:(.*)", status)[1].split()} - {
+            "nogroup",
+            "nobody",
+        }
+
+    def deploy_and_reboot():
+        assert fleet.deploy(1).results == {"node1": "unchanged"}
+        node.launcher("stop")
+        node.launcher("start")
+        wait_for(node.listens)
+
+    assert groups_after("daemon", lambda: fleet.deploy(1)) == {"daemon"}
+    assert groups_after("bin", deploy_and_reboot) == {"bin"}
+    assert groups_after("sys", lambda: fleet.play("restart")) == {"sys"}
 
 
 @pytest.mark.parametrize(("room", "is_read"), [(1000, True), (0, False)])

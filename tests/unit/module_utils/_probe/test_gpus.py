@@ -65,8 +65,9 @@ def test_a_hanging_tool_is_a_finding(tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="changes a file's group")
-def test_device_groups_leave_out_root_and_unnamed_ones(tmp_path):
+def test_device_groups_leave_out_root_and_unnamed_ones(tmp_path, monkeypatch):
     for number, gid in enumerate((0, 1, 54321)):
         (tmp_path / f"card{number}").touch()
         os.chown(tmp_path / f"card{number}", 0, gid)
-    assert gpus.device_groups(gpus.NVIDIA._replace(devices=[f"{tmp_path}/card*"])) == [(tmp_path / "card1").group()]
+    monkeypatch.setattr(gpus, "VENDORS", [gpus.NVIDIA._replace(devices=[f"{tmp_path}/card*"])])
+    assert (gpus.device_groups("nvidia"), gpus.device_groups("cpu")) == ([(tmp_path / "card1").group()], [])

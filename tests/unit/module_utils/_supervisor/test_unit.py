@@ -4,12 +4,14 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations.server import needed_paths
+from ansible_collections.fleetops.vllm.plugins.module_utils._records.image import Image
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import systemd, unit
 
 from tests.support.nodes import program
 from tests.support.pack_files import refusal
-from tests.support.records import server
+from tests.support.records import release, server
 
 SERVER = server()
 
@@ -82,3 +84,16 @@ def test_only_another_command_or_account_in_the_unit_asks_for_a_restart(monkeypa
     monkeypatch.setattr(systemd.systemctl, "text", lambda path: edit(supervisor.text))
     monkeypatch.setattr(systemd.Unit, "show", lambda unit, name: ["enabled"])
     assert supervisor.is_installed() == is_installed
+
+
+@pytest.mark.parametrize(
+    ("image", "own"),
+    [
+        (None, "/usr/bin/python3"),
+        (Image("docker", "id", "ref", ["--volume=/nfs/data:/data", "--volume=v:/v"], ""), "/nfs/data"),
+    ],
+)
+def test_a_boot_waits_for_adapters_caches_and_volumes(image, own):
+    flags = {"lora-modules": ["a=/nfs/adapter"], "download-dir": "/nfs/downloads", "root-path": "/v2"}
+    needing = release(server=server(model="/nfs/model", args=flags, image=image), env={"HF_HOME": "/nfs/hub"})
+    assert set(needed_paths(needing)) == {"/nfs/model", "/nfs/adapter", "/nfs/downloads", "/nfs/hub", own}
