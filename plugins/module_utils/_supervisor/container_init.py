@@ -22,7 +22,7 @@ def is_vain_cache(name: str, folder: str) -> bool:
     """One that the image names, which has nothing to read, and is closed to our account or goes with the container."""
     if not (CACHES.fullmatch(name) and os.path.isabs(folder)):
         return False
-    if os.path.isfile(folder) or any(files for __, __, files in os.walk(folder, followlinks=True)):
+    if os.path.isfile(folder) or any(files for __, _folders, files in os.walk(folder, followlinks=True)):
         return False
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)
