@@ -11,6 +11,7 @@ runtimes staging beside against in place; making an environment against pip alon
 model    a model to eight nodes against one; what the origin sends; hashing against sha256sum; memory
 endpoint what the router adds to a small request; its memory with 1,000 streams
 images   with Docker and Podman: deploy.yml with nothing to do; a changed pack against the node's own install
+gpu      with STOCK_PYTHON: the outage of a flag's change, against a restart by hand with warm caches
 """
 
 from __future__ import annotations
@@ -25,13 +26,14 @@ from functools import partial
 from pathlib import Path
 
 from tools import install
-from tools.commands import output, run_tool
+from tools.commands import ToolError, output, run_tool
 from tools.lab import host
 from tools.layout import CHECKOUT, CONTROLLER
 
 from . import fleet_files, fleet_model, fleet_serving, shell
 
 PARTS = ("files", "idle", "local", "restart", "scale", "calls", "shell", "runtimes", "model", "endpoint", "images")
+GPU = "gpu"
 
 
 def _positive(text: str) -> int:
@@ -43,7 +45,8 @@ def _positive(text: str) -> int:
 def _on_controller(name: str, *arguments: object) -> None:
     """Under the controller's interpreter, which has Ansible and the pip that we use."""
     argv = [str(CONTROLLER / "bin" / "python"), "-m", f"benchmarks.{name}", *map(str, arguments)]
-    subprocess.run(argv, env={**os.environ, "PYTHONPATH": str(CHECKOUT / "collections")}, check=True)
+    if subprocess.call(argv, env={**os.environ, "PYTHONPATH": str(CHECKOUT / "collections")}):
+        raise ToolError(f"The benchmark {name} failed. Its own message is above.")
 
 
 def main() -> None:
@@ -53,8 +56,8 @@ def main() -> None:
     parser.add_argument("--no-copy-loop", action="store_true", help="leave out the baseline that takes minutes")
     parser.add_argument("--sizes", type=_positive, nargs=2, default=[4, 20], metavar="NODES", help="default: 4 20")
     arguments = parser.parse_args()
-    if unknown := [part for part in arguments.part if part not in PARTS]:
-        parser.error(f"there is no part {', '.join(unknown)}. Choose from: {' '.join(PARTS)}")
+    if unknown := [part for part in arguments.part if part not in (*PARTS, GPU)]:
+        parser.error(f"there is no part {', '.join(unknown)}. Choose from: {' '.join(PARTS)} {GPU}")
     tools = [tool for tool in fleet_files.TOOLS if not (arguments.no_copy_loop and tool == "copy loop")]
     parts = {
         "files": partial(fleet_files.measure, tools=tools),
@@ -68,7 +71,9 @@ def main() -> None:
         "model": fleet_model.measure,
         "images": lambda folder, rounds: _on_controller("images", rounds),
         "endpoint": lambda folder, rounds: _on_controller("endpoint", rounds),
+        GPU: lambda folder, rounds: _on_controller("gpu_restart", "--rounds", rounds),
     }
+    chosen = arguments.part or ([*PARTS, GPU] if "STOCK_PYTHON" in os.environ else PARTS)
     host.prepare()
     install.controller()
     install.vendor()
@@ -76,7 +81,7 @@ def main() -> None:
         f"{os.cpu_count()} {platform.machine()} cores for the controller and all nodes, load {os.getloadavg()[0]:.1f}"
     )
     try:
-        for part in arguments.part or PARTS:
+        for part in chosen:
             with tempfile.TemporaryDirectory() as folder:
                 parts[part](Path(folder), arguments.rounds)
     finally:

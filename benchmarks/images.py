@@ -1,4 +1,4 @@
-"""What an image costs, under each engine: the stand-in server, in a package of the size of vLLM's."""
+"""What an image costs, under each engine: the stand-in server, in a package of the size of vLLM's, from a registry."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +15,6 @@ from tests.support.fleet import Fleet, release_pack
 
 from . import fleet_lab as lab
 
-TAG = "localhost/vllm:bench"
 SMALL_FILES, BINARY_MIB = 4000, 400
 
 
@@ -27,11 +27,10 @@ def _ballast(site: Path) -> Path:
     return site
 
 
-def _measure(folder: Path, engine: containers.Engine, ballast: Path, rounds: int) -> None:
+def _measure(folder: Path, engine: containers.Engine, image: str, ballast: Path, rounds: int) -> None:
     fleets = {name: Fleet(folder / name, 1) for name in ("host", "image")}
     shutil.copytree(ballast, fleets["host"].hosts["node1"].site, dirs_exist_ok=True)
-    engine.load(TAG, layers=[containers.layer_of(ballast, containers.SITE)])
-    runtime = {"image": TAG, "engine": engine.name}
+    runtime = {"image": image, "engine": engine.name}
     fleets["image"].hosts["node1"].variables = {"vllm_runtime": runtime, "vllm_python": None, "vllm_env": {}}
     (folder / "ping.yml").write_text("- {hosts: all, gather_facts: false, tasks: [ping: {}]}\n")
 
@@ -73,15 +72,17 @@ def _measure(folder: Path, engine: containers.Engine, ballast: Path, rounds: int
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         ballast = _ballast(Path(scratch, "ballast"))
+        layers = [containers.layer_of(ballast, containers.SITE)]
         for name in containers.ENGINES:
             print(
                 f"An image under {name}, over a local connection: {SMALL_FILES} files and {BINARY_MIB} MiB in its vLLM"
             )
-            engine = containers.Engine(name)
-            try:
-                _measure(Path(scratch, name), engine, ballast, int(sys.argv[1]))
-            finally:
-                engine.destroy()
+            with ExitStack() as stack:
+                engine = stack.enter_context(containers.running(name))
+                registry = containers.Registry(Path(scratch, f"{name}-registry"))
+                stack.callback(registry.stop)
+                image, _ = registry.publish(engine, "vllm:bench", layers=layers)
+                _measure(Path(scratch, name), engine, image, ballast, int(sys.argv[1]))
 
 
 if __name__ == "__main__":
