@@ -51,8 +51,12 @@ def test_an_edit_of_the_script_is_deployed_and_rolled_back():
     assert node.installed_files() == before and node.server()["argv"][1] == MODEL
 
 
-def test_rollback_returns_to_the_server_that_was_started_by_hand():
+def test_rollback_returns_to_the_server_that_was_started_by_hand_once_it_may_be_open():
+    before = node.server()["pid"]
     run = node.playbook("rollback")
+    assert run.status != 0 and "vllm_allow_unauthenticated" in run.output and node.server()["pid"] == before
+
+    run = node.playbook("rollback", vllm_allow_unauthenticated=True)
     assert run.status == 0, run.output
     assert node.installed_files() == node.as_found()
     assert "by-hand" in node.server()["argv"]
