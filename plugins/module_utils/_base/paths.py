@@ -1,4 +1,4 @@
-"""Rules for relative paths that come from packs, diffs and archives."""
+"""Paths, and the rules for relative ones that come from packs, diffs and archives."""
 
 from __future__ import annotations
 
@@ -39,6 +39,11 @@ def shown(path: str) -> str:
 def existing(path: str) -> str:
     """Itself, or else the nearest folder above it that is there."""
     return path if os.path.exists(path) else existing(os.path.dirname(path) or "/")
+
+
+def names(folder: str) -> list[str]:
+    """What a folder holds, in order. One that is not there holds nothing."""
+    return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
 
 
 def is_within(path: str, folder: str) -> bool:

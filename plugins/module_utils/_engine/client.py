@@ -12,6 +12,7 @@ from typing import Any, Iterator, List, Mapping, TypedDict
 
 from .._base import ports
 from .._base.errors import FleetError
+from .._base.json_text import parsed
 from .._records.release import Server
 
 MAX_BYTES = 16 << 20
@@ -145,13 +146,6 @@ def _read(response: http.client.HTTPResponse, sock: socket.socket, deadline: flo
         yield piece
 
 
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
 def _generated(value: Any) -> str:
     """The first choice's text, from a completion, a chat answer or a chunk of either."""
     choices = value.get("choices") if isinstance(value, dict) else None
@@ -163,13 +157,13 @@ def _generated(value: Any) -> str:
 
 def _decode(status: int, seconds: float, pieces: list[tuple[float, bytes]], is_stream: bool) -> Answer:
     if not is_stream:
-        body = _json(b"".join(piece for __, piece in pieces).decode(errors="replace"))
+        body = parsed(b"".join(piece for __, piece in pieces).decode(errors="replace"))
         return Answer(status=status, seconds=seconds, body=body, text=_generated(body), events=[], times=[], done=False)
     timed, rest = [], b""
     for when, piece in pieces:
         *lines, rest = (rest + piece).split(b"\n")
         timed += [
-            (when, _json(line[5:].decode(errors="replace").strip())) for line in lines if line.startswith(b"data:")
+            (when, parsed(line[5:].decode(errors="replace").strip())) for line in lines if line.startswith(b"data:")
         ]
     done = bool(timed) and timed[-1][1] == "[DONE]"
     times, events = ([pair[side] for pair in timed[: len(timed) - done]] for side in (0, 1))

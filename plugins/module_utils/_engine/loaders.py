@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import fnmatch
-import json
 import os
 import re
 from typing import Any, Mapping, NamedTuple
+
+from .._base.json_text import mapping
 
 INDEX = "model.safetensors.index.json"
 NOT_WEIGHTS = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
@@ -29,15 +30,6 @@ _FORMATS = {
     "npcache": [_PICKLED],
     "gguf": [Layout("*.gguf")],
 }
-
-
-def mapping(value: object) -> Mapping[str, Any]:
-    """A flag's JSON object, which may be given as text. The rehearsal refuses one that is neither."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
 
 
 def layouts(flags: Mapping[str, Any], vllm: str | None) -> list[Layout] | None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Any, Iterator, Mapping, NamedTuple
 
 from .._base.errors import refuse
-from . import argv, loaders
+from .._base.json_text import mapping, parsed
+from . import argv
 from .dialect import Dialect, Option, Takes
-from .loaders import mapping
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _PARTS = {
@@ -102,19 +101,12 @@ def _nested(flags: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in flags.items():
         if name not in nested and value is not None:
             head, *keys = _PARTS.get(name, name).split(".")
-            nested[head] = _with(nested.get(head), keys, value if name in _PARTS else _decoded(value))
+            nested[head] = _with(nested.get(head), keys, value if name in _PARTS else parsed(value))
     return nested
 
 
 def _with(outer: object, keys: list[str], value: object) -> object:
     return {**mapping(outer), keys[0]: _with(mapping(outer).get(keys[0]), keys[1:], value)} if keys else value
-
-
-def _decoded(value: object) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
 
 
 def model_among(args: Mapping[str, Any], dialect: Dialect) -> tuple[str | None, dict[str, Any]]:
@@ -168,7 +160,7 @@ def _texts(key: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, list):
         for item in value:
             yield from _texts(key, item)
-    elif inner := loaders.mapping(value):
+    elif inner := mapping(value):
         for name, item in inner.items():
             if key != "lora-modules" or name == "path":
                 yield from _texts(key if key == "lora-modules" else str(name), item)

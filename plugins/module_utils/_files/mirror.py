@@ -82,7 +82,7 @@ class Mirror:
         """`changed` has the modules whose bytecode is not to be shown."""
 
     def _update_folder(self, source: str, target: str, files: Files) -> None:
-        names = os.listdir(source) if os.path.isdir(source) else []
+        names = paths.names(source)
         below: dict[str, dict[str, Entry | None]] = {
             name: {} for name in names if name != bytecode.CACHE and not name.startswith(paths.RESERVED_PREFIX)
         }

@@ -122,7 +122,7 @@ def build(store: Store, state: State, sources: Iterable[tuple[Base, ViewedRecord
 
 def detach(store: Store, blobs: Blobs) -> None:
     """A view without a listing may have hard links to the vendor's files. Give it files of its own."""
-    for name in _names(store.path(FOLDER)):
+    for name in paths.names(store.path(FOLDER)):
         packages = store.path(FOLDER, name, "packages")
         if os.path.isdir(packages) and not _has_listing(packages):
             mirror = SolidMirror(blobs, packages, _other_packages(packages))
@@ -136,17 +136,13 @@ def detach(store: Store, blobs: Blobs) -> None:
 
 def collect(store: Store, kept: Iterable[Roots]) -> None:
     needed = {os.path.basename(folder_of(record)) for roots in kept for record in among(roots).values()}
-    for name in set(_names(store.path(FOLDER))) - needed:
+    for name in set(paths.names(store.path(FOLDER))) - needed:
         shutil.rmtree(store.path(FOLDER, name))
-
-
-def _names(folder: str) -> list[str]:
-    return os.listdir(folder) if os.path.isdir(folder) else []
 
 
 def _other_packages(folder: str) -> list[str]:
     views = os.path.dirname(os.path.dirname(folder))
-    others = (os.path.join(views, name, "packages") for name in _names(views))
+    others = (os.path.join(views, name, "packages") for name in paths.names(views))
     return [other for other in others if other != folder and _has_listing(other)]
 
 
@@ -217,7 +213,7 @@ def _originals_in_store(base: Base) -> dict[str, Entry | None]:
 def _make_importable(mirror: Mirror, packages: str, records: list[ViewedRecord]) -> None:
     tops = {record["top"] for record in records}
     present = {top for top in tops if os.path.lexists(os.path.join(packages, top))}
-    neighbours = {name: site for site in sorted({record["site"] for record in records}) for name in _names(site)}
+    neighbours = {name: site for site in sorted({record["site"] for record in records}) for name in paths.names(site)}
     for name in set(neighbours) - tops:
         mirror.point(os.path.join(packages, name), os.path.join(neighbours[name], name))
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Sequence
 
-from .._base import ports
+from .._base import paths, ports
 from .._base.errors import FleetError, refuse
 from .._engine.traits import API_KEY
 from .._files import views
@@ -93,7 +93,7 @@ def environment(store: Store, release: Release, inherited: dict[str, str]) -> di
 
 def _tidy(store: Store) -> None:
     for folder, keep in ((store.path("run"), []), (store.path(*caches.FOLDER), caches.in_use(store))):
-        for name in set(os.listdir(folder) if os.path.isdir(folder) else []).difference(keep):
+        for name in set(paths.names(folder)).difference(keep):
             path = os.path.join(folder, name)
             shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
 

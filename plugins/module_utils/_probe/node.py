@@ -49,7 +49,7 @@ def _describe(top: str, root: Root, active: bool) -> dict[str, Any]:
     described = {**root._asdict(), "active": active}
     if top == "vllm":
         models = os.path.join(root.path, "model_executor", "models")
-        names = os.listdir(models) if os.path.isdir(models) else []
+        names = paths.names(models)
         described["model_modules"] = sorted(name for name in names if name.endswith(".py"))
     return described
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Dict, List, Optional
 
-from .._base import durable, ports, processes
+from .._base import durable, paths, ports, processes
 from .._base.errors import FleetError, refuse
 from .._store.store import Store
 from .._supervisor import systemctl
@@ -129,7 +129,7 @@ class Service:
             )
 
     def _refuse_foreign_folder(self) -> None:
-        found = os.listdir(self.store.folder) if os.path.isdir(self.store.folder) else []
+        found = paths.names(self.store.folder)
         refuse(
             f"{self.store.folder} must be the router's alone, and nothing was changed. Move these away, or choose "
             "another vllm_router_state_dir:",

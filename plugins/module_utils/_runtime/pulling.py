@@ -429,7 +429,7 @@ def collect(store: Store, used: Collection[str]) -> None:
 
 
 def _names(folder: str, *endings: str) -> list[str]:
-    return [name for name in sorted(os.listdir(folder)) if name.endswith(endings)] if os.path.isdir(folder) else []
+    return [name for name in paths.names(folder) if name.endswith(endings)]
 
 
 def _kept(store: Store, image_id: str) -> _Kept | None:

@@ -6,7 +6,7 @@ import os
 import shutil
 from typing import Collection, Mapping
 
-from .._base import digests, durable
+from .._base import digests, durable, paths
 from .._store.parcels import Inbox, Receipt
 from .._store.store import Store
 
@@ -23,14 +23,14 @@ class WheelCache:
 
     def find(self, sha: str) -> str | None:
         folder = os.path.join(self.folder, sha)
-        return next((os.path.join(folder, name) for name in _names(folder)), None)
+        return next((os.path.join(folder, name) for name in paths.names(folder)), None)
 
     def named(self, name: str) -> list[str]:
-        return [sha for sha in _names(self.folder) if name in _names(os.path.join(self.folder, sha))]
+        return [sha for sha in paths.names(self.folder) if name in paths.names(os.path.join(self.folder, sha))]
 
     def sound(self, shas: Collection[str]) -> dict[str, str]:
         """The file's name for each of `shas` that is here."""
-        found = {sha: self.find(sha) for sha in _names(self.folder) if sha in shas}
+        found = {sha: self.find(sha) for sha in paths.names(self.folder) if sha in shas}
         return {sha: os.path.basename(path) for sha, path in found.items() if path and digests.of_file(path) == sha}
 
     def take(self, parcel: str, names: Mapping[str, str]) -> Receipt:
@@ -44,17 +44,13 @@ class WheelCache:
 
     def begun(self) -> dict[str, int]:
         """By hash, how many bytes have arrived of those that are not whole."""
-        parts = (name for name in _names(self.folder) if name.endswith(_PART))
+        parts = (name for name in paths.names(self.folder) if name.endswith(_PART))
         return {name[: -len(_PART)]: os.path.getsize(os.path.join(self.folder, name)) for name in parts}
 
     def collect(self, kept: Collection[str]) -> None:
-        for name in set(_names(self.folder)).difference(kept):
+        for name in set(paths.names(self.folder)).difference(kept):
             self._delete(name)
 
     def _delete(self, name: str) -> None:
         path = os.path.join(self.folder, name)
         shutil.rmtree(path) if os.path.isdir(path) else durable.remove(path)
-
-
-def _names(folder: str) -> list[str]:
-    return os.listdir(folder) if os.path.isdir(folder) else []

@@ -5,11 +5,10 @@ Each server has a file of its own, so that telling a node needs no lock.
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import Iterable, Optional
 
-from .._base import digests
+from .._base import digests, paths
 from .._records.service import Stop
 from .._store.store import Store
 
@@ -24,7 +23,7 @@ class News:
 
 
 def read(store: Store) -> list[News]:
-    names = sorted(os.listdir(store.path(FOLDER))) if os.path.isdir(store.path(FOLDER)) else []
+    names = paths.names(store.path(FOLDER))
     found = (store.read_disposable(News, FOLDER, name) for name in names if name.endswith(".json"))
     return list(filter(None, found))
 

@@ -10,7 +10,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Collection, Dict, Iterable, List, Mapping, Optional, TypeVar
 
-from .._base import digests, durable
+from .._base import digests, durable, paths
 from .._base.errors import Damaged, FleetError
 from . import codec, migrations
 from .records import RootRecord, State, view_of
@@ -79,7 +79,7 @@ def collect(store: Store, state: State, owner: str, keep: Collection[str], also:
         else:
             durable.remove(store.path("releases", name + ".json"))
     needed = contents(state["roots"]).union(also, *(contents(each.roots).union(each.blobs) for each in kept))
-    for name in set(_names(store.path("blobs"))) - needed:
+    for name in set(paths.names(store.path("blobs"))) - needed:
         durable.remove(store.path("blobs", name))
     return kept
 
@@ -107,8 +107,4 @@ def _id_of(name: str) -> str:
 
 
 def records(store: Store) -> list[str]:
-    return [name[: -len(".json")] for name in _names(store.path("releases")) if name.endswith(".json")]
-
-
-def _names(folder: str) -> list[str]:
-    return os.listdir(folder) if os.path.isdir(folder) else []
+    return [name[: -len(".json")] for name in paths.names(store.path("releases")) if name.endswith(".json")]

@@ -93,7 +93,7 @@ def predecessors(slot: Slot) -> list[str]:
 
 def collect(store: Store, keep: Iterable[str]) -> None:
     """The latest numbers outlive their release."""
-    names = os.listdir(store.path(FOLDER)) if os.path.isdir(store.path(FOLDER)) else []
+    names = paths.names(store.path(FOLDER))
     unused = set(names).difference(f"{release_id}.json" for release_id in keep)
     if unused:
         known = (each for each in predecessors(Slot(store)) if (found := load(store, each)) and found.has_numbers)

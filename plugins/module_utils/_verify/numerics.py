@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from .._base import digests
+from .._base.json_text import mapping
 
 # In the unit of samples.distance. docs/figures.md has the measurements.
 LIMITS = {"float32": 0.001, "float16": 0.001, "bfloat16": 0.006}
@@ -144,7 +144,7 @@ def read_checkpoint(path: str | None, flags: Mapping[str, Any]) -> Checkpoint:
     top = _local(path) or Path(os.devnull)
     config = _json((_local(flags.get("hf-config-path")) or top) / "config.json") or _json(top / "params.json")
     overrides = flags.get("hf-overrides")
-    entries = list(_entries([overrides if isinstance(overrides, dict) else _parsed(str(overrides)), config]))
+    entries = list(_entries([mapping(overrides), config]))
     described = [value for name, value in entries if name in _QUANTISATION_KEYS and value]
     described += filter(None, (_json(top / f"{name}.json") for name in _QUANTISATION_FILES))
     said = dict(reversed(list(_entries(described))))
@@ -210,12 +210,5 @@ def _text(path: Path) -> str:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    return _parsed(_text(path))
-
-
-def _parsed(text: str) -> dict[str, Any]:
     """The server runs, so a file that is no JSON object is one that it does not read."""
-    with suppress(ValueError):
-        value = json.loads(text)
-        return value if isinstance(value, dict) else {}
-    return {}
+    return mapping(_text(path))

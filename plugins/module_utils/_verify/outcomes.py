@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional
 
+from .._base.json_text import parsed
 from .._engine.client import Answer
 from . import replies
 
@@ -75,7 +76,7 @@ def of(body: Mapping[str, Any], answer: Answer) -> Outcome:
     shape = body.get("response_format")
     wanted = shape.get("json_schema") if isinstance(shape, dict) else None
     schema = wanted.get("schema") if isinstance(wanted, dict) else None
-    is_shaped = bool(schema) and reply.has_ended and replies.fits(replies.parsed(reply.content), schema)
+    is_shaped = bool(schema) and reply.has_ended and replies.fits(parsed(reply.content), schema)
     fits = is_shaped or replies.calls_fit(reply, body.get("tools"))
     return Outcome(reply.has_ended, bool(reply.calls), fits, reply.prompt_tokens, reply.tokens)
 

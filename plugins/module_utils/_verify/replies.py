@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._base.json_text import parsed
 from .._engine.client import Answer
 
 SHOWN = 200
@@ -77,14 +77,6 @@ def read(answer: Answer) -> Reply:
         raise ValueError(str(answer["body"] or answer["events"][-3:])[: 2 * SHOWN]) from error
     reply.calls = list(calls.values())
     return reply
-
-
-def parsed(text: str) -> object:
-    """The text itself, if it is no JSON."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def fits(value: object, schema: object) -> bool:

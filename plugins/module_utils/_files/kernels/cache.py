@@ -10,7 +10,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from typing import Collection, ContextManager, Iterator
 
-from ..._base import digests, durable, locks
+from ..._base import digests, durable, locks, paths
 from ..._base.errors import Damaged, FleetError
 from ..._store import codec
 from .spec import Result
@@ -47,11 +47,8 @@ class Cache:
     def file(self, key: str, sha: str) -> str:
         return os.path.join(self.entry(key), sha)
 
-    def _names(self) -> list[str]:
-        return sorted(os.listdir(self.folder)) if os.path.isdir(self.folder) else []
-
     def keys(self) -> list[str]:
-        return [name for name in self._names() if _SHA.fullmatch(name)]
+        return [name for name in paths.names(self.folder) if _SHA.fullmatch(name)]
 
     def locked(self, key: str, timeout: float = LOCK_TIMEOUT) -> ContextManager[object]:
         """Keys share 256 lock files, so that none need ever be deleted under someone who waits for it."""
@@ -59,7 +56,7 @@ class Cache:
         return locks.locked(os.path.join(self.folder, "locks", key[:2]), timeout)
 
     def _remove_workspaces(self, key: str) -> None:
-        for name in self._names():
+        for name in paths.names(self.folder):
             if name.startswith(key + "."):
                 # The compiler of a killed build may still write here. Its folder goes the next time.
                 shutil.rmtree(os.path.join(self.folder, name), ignore_errors=True)
@@ -120,7 +117,7 @@ class Cache:
 
     def collect(self, keep: Collection[str]) -> None:
         """Delete every other entry, and what killed builds left. A build that is still running is left alone."""
-        for key in {name[:64] for name in self._names() if _SHA.match(name)}:
+        for key in {name[:64] for name in paths.names(self.folder) if _SHA.match(name)}:
             with suppress(FleetError), self.locked(key, timeout=0):
                 if key not in keep and os.path.isdir(self.entry(key)):
                     os.rename(self.entry(key), os.path.join(tempfile.mkdtemp(prefix=key + ".", dir=self.folder), "old"))

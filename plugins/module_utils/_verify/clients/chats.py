@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from ..._base.json_text import parsed
 from .. import replies, texts
 from ..asking import Declined, Unsuitable
 from ..replies import Reply
@@ -132,12 +133,12 @@ def json_schema(talk: Talk) -> bool:
         if not reply.content.strip():
             raise Unsuitable(f"asked for JSON, a client gets {reply}")
         is_unfinished = reply.content.lstrip()[0] == "{" and not reply.has_ended  # a small model goes on with blanks
-        if not (is_unfinished or replies.fits(replies.parsed(reply.content), SCHEMA)):
+        if not (is_unfinished or replies.fits(parsed(reply.content), SCHEMA)):
             if talk.is_early_vllm:
                 raise Unsuitable("this vLLM takes a json_schema and ignores it", is_news=True)
             # vLLM enforces a schema from the end of the reasoning, which a model that does not think never writes.
             kind = Unsuitable if talk.flags.get(THINKING_FLAG) and not reply.reasoning else Wrong
             raise kind(f"asked for JSON with one key, city, a client gets {reply}")
     answers = [answers[-1], talk.ask(second)]
-    shown = [replies.fits(replies.parsed(each.content), SCHEMA) for each in answers]
+    shown = [replies.fits(parsed(each.content), SCHEMA) for each in answers]
     return talk.firmly(shown, f"asked for JSON with one key, city, a client gets {answers[0]}", answers)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Collection, Iterator, Mapping, Sequence
 
 from ..._base.errors import FleetError
+from ..._base.json_text import parsed
 from ..._engine.tasks import Task
 from .. import replies
 from ..asking import NEUTRAL, Asker, Declined, TooLong, Unsuitable
@@ -64,7 +65,7 @@ def user(text: object) -> list[dict[str, Any]]:
 def _gist(reply: Reply) -> str:
     """What a stream must share with the plain answer. Parsers trim differently, and may be cut off anywhere."""
     parts = [THINKING.sub("", text).replace("\ufffd", "").strip() for text in (reply.reasoning, reply.content)]
-    calls = [(call.name, replies.parsed(call.arguments)) for call in reply.calls]
+    calls = [(call.name, parsed(call.arguments)) for call in reply.calls]
     said = [parts, calls] if reply.has_ended else "".join(parts)
     return json.dumps([said, reply.has_ended or reply.endings], sort_keys=True)
 
