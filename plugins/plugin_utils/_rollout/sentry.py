@@ -44,6 +44,7 @@ def place(post: Path, caller: Caller, args: dict[str, Any]) -> None:
             return
         try:
             os.setsid()
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, its ssh would ignore the signal that ends it
             _let_go_of_all_but(stream.fileno())
             threading.Thread(target=_attend, args=(post, playbook, stream.fileno()), daemon=True).start()
             caller.call_apart(args)

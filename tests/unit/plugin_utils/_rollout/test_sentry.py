@@ -10,6 +10,13 @@ from ansible_collections.fleetops.vllm.plugins.plugin_utils._rollout import sent
 from tests.support.fleet import is_alive, wait_for
 
 
+@pytest.fixture(autouse=True)
+def under_nohup():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 @pytest.mark.parametrize("is_slim", [False, True])
 @pytest.mark.parametrize("ending", ["the call returns", "the post is gone"])
 def test_a_sentry_stands_as_long_as_its_call_and_leaves_no_process(tmp_path, monkeypatch, is_slim, ending):
