@@ -70,8 +70,7 @@ def test_a_comparison_names_the_playbook_that_ends_a_stop(trio):
     assert "Run the start playbook first" in run.summary("node2")
 
 
-def test_a_node_that_is_off_halts_a_deploy_which_says_how_to_go_on(trio):
-    trio.play("stop", ["node2"])
+def test_a_node_that_is_off_and_was_not_stopped_halts_a_deploy_which_says_how_to_go_on(trio):
     trio.unreachable.add("node2")
     run = trio.deploy(2)
     assert list(run.results.values()) == ["held", "unreachable", "held"]

@@ -158,7 +158,7 @@ def test_reinstalled_files_are_not_served_and_a_deploy_repairs_them(node):
     refused = node.launcher("serve", timeout=60)
     assert (refused.returncode, "__init__.py was reinstalled" in refused.stderr) == (78, True)
     assert [drift["kind"] for drift in node.status()["drift"]] == ["reinstalled"]
-    assert "(files drifted, not running)" in node.deploy(pack)["summary"]
+    assert "(files drifted, it was not running)" in node.deploy(pack)["summary"]
     assert node.status()["drift"] == []
 
 

@@ -96,10 +96,10 @@ def test_what_the_servers_account_cannot_read_is_refused(one, user):
         models.refuse_unusable(replace(found, server=replace(found.server, user=user)), is_to_start=True)
 
 
-def test_a_renewed_certificate_restarts_the_same_release_and_no_rollback_minds(one):
+def test_a_renewed_certificate_restarts_the_same_release_and_outlasts_a_rollback(one):
     tls = one.node.model / "tls"
     options = {"vllm_args": certificates.issue(tls)}
-    one.deploy(1, **options)
+    one.deploy(1, vllm_label="first", **options)
     one.deploy(2, **options)
     before = release(one).id
     certificates.issue(tls)
@@ -111,7 +111,9 @@ def test_a_renewed_certificate_restarts_the_same_release_and_no_rollback_minds(o
 
     certificates.issue(tls)
     newest = (tls / "cert.pem").read_text()
-    assert (result(one.play("rollback")), (tls / "cert.pem").read_text()) == ("restored", newest)
+    assert "vllm_rollback_to=first" in failure(one.play("rollback"))
+    run = one.play("rollback", vllm_rollback_to="first")
+    assert (result(run), (tls / "cert.pem").read_text()) == ("restored", newest), run.report
     assert result(one.deploy(1, **options)) == "unchanged"
 
 

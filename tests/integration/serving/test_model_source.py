@@ -217,13 +217,17 @@ def test_too_little_disk_is_found_before_anything_is_sent(fleet_for, monkeypatch
         (None, {"vllm_model": "/mine"}, "and so does vllm_model"),
         (None, {"vllm_command": "vllm serve /mine"}, "and so does vllm_command"),
         (None, {"vllm_command": "vllm serve --load-format mistral"}, "no weights that vLLM would load"),
-        (None, {"vllm_model_bandwidth": -1}, "vllm_model_bandwidth is -1"),
     ],
 )
 def test_refusals_reach_only_a_nodes_history(fleet_for, source, options, message):
     fleet = fleet_for(1)
     assert message in failure(fleet.bring(source, **options))
     assert [what for __, what in fleet.events] == ["standing", "note"] and not fleet.hosts["node1"].state.exists()
+
+
+def test_a_wrong_setting_reaches_no_node(fleet_for):
+    fleet = fleet_for(1)
+    assert "vllm_model_bandwidth is -1" in failure(fleet.bring(vllm_model_bandwidth=-1)) and not fleet.events
 
 
 def test_all_workers_together_keep_to_the_limit(tmp_path, monkeypatch):
