@@ -10,7 +10,7 @@ from tests.support.lab import Node
 
 INVENTORY = Path(__file__).parents[1] / "inventory"
 ENGINES = {"node1": "podman", "node2": "docker"}
-SERVER = "python3 localhost/vllm:stable -m vllm.entrypoints.openai.api_server --model /models --host 0.0.0.0"
+SERVER = "python3 localhost/vllm:stable -m vllm.entrypoints.openai.api_server --model /models"
 OWN_UNIT = """[Service]
 ExecStart=/usr/local/bin/{start}
 ExecStop=/usr/local/bin/{engine} stop -t 1 mine
@@ -71,7 +71,9 @@ def test_a_stop_and_remove_leave_nothing(node):
 
 def test_a_container_of_the_users_own_unit_is_replaced_only_through_that_unit(node):
     engine = ENGINES[node.name]
-    node.host.check_output(f"{engine} create --name mine --network host --entrypoint {SERVER}")
+    node.host.check_output(
+        f"{engine} create --name mine --network host --entrypoint {SERVER} --host 0.0.0.0 --port 8000"
+    )
 
     def write(path, text):
         node.host.check_output("printf %%s %s > %s && chmod 755 %s", text, path, path)
