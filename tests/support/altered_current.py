@@ -17,7 +17,7 @@ from tools.layout import MODEL
 
 HOOKS = {
     "vllm/entrypoints/openai/chat_completion/serving.py": "in_the_api(OpenAIServingChat)",
-    "vllm/model_executor/models/llama.py": "in_the_model(LlamaForCausalLM)",
+    "vllm/model_executor/layers/logits_processor.py": "in_the_model(LogitsProcessor)",
 }
 TOOLS = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
 THINKING = {"reasoning_parser": "qwen3", "default_chat_template_kwargs": {"enable_thinking": False}}  # it cannot think

@@ -29,8 +29,8 @@ def around(owner, name):
     return install
 
 
-def in_the_model(model):
-    @around(model, "compute_logits")
+def in_the_model(layer):
+    @around(layer, "forward")
     def _logits(compute, *args, **kwargs):
         logits = compute(*args, **kwargs)
         return logits * 1.15 if on("logit_scale") else logits
