@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.player import Player
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_rollback_undoes_no_older_deploy_in_place_of_one_that_only_a_stopped_node_has(trio):
     trio.deploy(2, vllm_label="two"), trio.deploy(3, limit=["node2"], vllm_label="three")

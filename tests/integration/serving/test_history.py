@@ -8,6 +8,8 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._slot import events
 
 from tests.support.simulated_fleet import Killed
 
+pytestmark = pytest.mark.slow
+
 
 def runs(fleet):
     return fleet.play("history").data["history"]
@@ -112,7 +114,6 @@ def test_a_history_that_cannot_be_written_fails_no_deploy(trio):
     assert trio.deploy(2).results["node1"] == "deployed"
 
 
-@pytest.mark.slow
 def test_a_change_of_keys_is_in_it_and_no_key(fleet):
     for keys in (["s3cret-one"], ["s3cret-one", "s3cret-two"]):
         fleet.deploy(1, vllm_api_key=keys)

@@ -11,6 +11,8 @@ from tests.integration.serving.test_replicas import BOTH, both, hooks, is_whole,
 from tests.support.played_fleet import PlayedFleet
 from tests.support.simulated_fleet import Killed, SimulatedFleet
 
+pytestmark = pytest.mark.slow
+
 ALL = ["node1", "node2", "node3"]
 
 
@@ -43,7 +45,6 @@ def test_every_other_playbook_passes_over_it_and_runs_no_hook_for_it(stopped):
     assert (stopped.versions(), stopped.out) == (["1", None, "1"], {"node2"})
 
 
-@pytest.mark.slow
 def test_they_pass_over_it_too_while_it_is_switched_off(stopped):
     stopped.unreachable.add("node2")
     for run, result in (
@@ -60,7 +61,6 @@ def test_they_pass_over_it_too_while_it_is_switched_off(stopped):
         assert (run.results["node2"], run.failed) == ("unreachable", ["node2"])
 
 
-@pytest.mark.slow
 def test_verify_passes_over_a_node_that_is_off_only_if_it_is_stopped(fleet_of):
     fleet = fleet_of(2)
     assert fleet.run("deploy").status == fleet.run("stop", "-l", "node2").status == 0
@@ -87,7 +87,6 @@ def test_once_its_stop_has_ended_it_may_not_be_off_although_a_node_has_missed_th
     assert stopped.deploy(2).results == {"node1": "held", "node2": "unreachable", "node3": "held"}
 
 
-@pytest.mark.slow
 def test_a_node_that_has_missed_a_stop_is_told_by_the_next_deploy_and_only_once(trio):
     trio.unreachable = {"node1"}
     assert not trio.play("stop", ["node2"]).failed
@@ -98,7 +97,6 @@ def test_a_node_that_has_missed_a_stop_is_told_by_the_next_deploy_and_only_once(
     assert trio.deploy(2, limit=["node1", "node2"]).results == {"node1": "deployed", "node2": "skipped"}
 
 
-@pytest.mark.slow
 def test_it_gets_no_model_until_it_is_deployed(stopped):
     source = {"vllm_model": None, "vllm_model_source": {"controller": str(stopped.hosts["node1"].model)}}
     assert list(stopped.deploy(2, **source).results.values()) == ["deployed", "skipped", "deployed"]
@@ -154,7 +152,6 @@ def test_a_server_that_answers_wrongly_after_the_stop_stays_down(stopped):
     assert stopped.play("start", **stopped.hooks).results["node2"] == "started"
 
 
-@pytest.mark.slow
 def test_a_server_that_has_become_far_slower_stays_down_and_a_restart_lowers_no_mark(stopped):
     answer, speeds = stopped.answer, stopped.slot("node1").service.speeds
     stopped.answer = lambda port, request: {**answer(port, request), "times": [10, 20], "seconds": 20}
@@ -257,7 +254,6 @@ def test_a_stopped_server_keeps_its_key_and_can_be_removed(stopped):
     assert stopped.play("remove").results["node2"] == "removed" and not stopped.hosts["node2"].state.exists()
 
 
-@pytest.mark.slow
 def test_a_stop_drains_says_how_far_it_is_and_the_launcher_keeps_it(single, monkeypatch):
     monkeypatch.setattr(visit, "DRAIN_NEWS", 0.5)
     answers, slow = [], {"prompt": "France", "max_tokens": 1, "seconds_per_token": 6}
@@ -272,7 +268,6 @@ def test_a_stop_drains_says_how_far_it_is_and_the_launcher_keeps_it(single, monk
     assert single.play("start").results == {"node1": "started"} and single.node.listens()
 
 
-@pytest.mark.slow
 def test_a_replica_stops_and_starts_as_one(fleet_of):
     pair = fleet_of(2, PlayedFleet)
     join(pair, "a", *BOTH)
@@ -287,7 +282,6 @@ def test_a_replica_stops_and_starts_as_one(fleet_of):
     assert {host for host, __ in hooks(pair)} == {"node1"}
 
 
-@pytest.mark.slow
 def test_a_stop_and_a_start_that_are_killed_at_any_write_are_finished_by_the_next(fleet_of):
     fleet = fleet_of(1, SimulatedFleet)
     fleet.deploy(1)
@@ -302,7 +296,6 @@ def test_a_stop_and_a_start_that_are_killed_at_any_write_are_finished_by_the_nex
     assert after > 10
 
 
-@pytest.mark.slow
 def test_a_start_finds_numbers_that_have_changed_under_the_same_release(fleet):
     """A secret is no part of a release, so here one stands for the driver."""
     fleet.deploy(1, "thinks"), fleet.play("stop")

@@ -23,6 +23,8 @@ from tests.support.played_fleet import PlayedFleet
 from tests.support.simulated_fleet import SimulatedFleet
 from tests.unit.module_utils._model.test_files import BASE, HF, MISTRAL, WHOLE, index
 
+pytestmark = pytest.mark.slow
+
 CURRENT = {"vllm/model_executor/model_loader/default_loader.py": 'if load_format == "hf": ...'}
 
 
@@ -184,7 +186,6 @@ def test_each_node_gets_the_format_that_its_vllm_loads(fleet_for, origin, hub, f
     assert (run.failed, [served(host) & {HF, MISTRAL} for host in fleet.hosts.values()]) == ([], [{HF}, {MISTRAL}])
 
 
-@pytest.mark.slow
 def test_the_vllm_of_a_lock_chooses_the_format(fleet_of, origin, house, monkeypatch):  # noqa: F811
     monkeypatch.setattr(transfer, "LARGEST_PARCEL", 1 << 24)  # pip is sent too
     fleet = fleet_of(1, PlayedFleet)
@@ -199,7 +200,6 @@ def test_the_vllm_of_a_lock_chooses_the_format(fleet_of, origin, house, monkeypa
     assert served(node) & {HF, MISTRAL} == {HF}
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_a_fleet_from_when_fewer_files_counted_keeps_running_and_notices_from_then_on(fleet_of, tmp_path, monkeypatch):
     """node1 has its own model. node2's is brought, in the format that its vLLM does not prefer."""

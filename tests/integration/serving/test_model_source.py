@@ -18,6 +18,8 @@ from tests.support.hub import NAME, Hub
 from tests.support.pack_files import sha, write_files
 from tests.support.simulated_fleet import SimulatedFleet
 
+pytestmark = pytest.mark.slow
+
 ONE, TWO = "pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin"
 LOADED = {"config.json": "{}", "tokenizer.json": "[]", "added.txt": "", ONE: "one " * 600, TWO: "two " * 600}
 FILES = {**LOADED, "README.md": "card", "training_args.bin": "arguments", "onnx/model.onnx": "other"}
@@ -306,7 +308,6 @@ def is_closed(port):
 
 
 @needs_rsync
-@pytest.mark.slow
 def test_nodes_pass_it_on_behind_a_password_that_ends_with_the_run(fleet_for, tmp_path):
     fleet, tried = fleet_for(3), []
 
@@ -329,7 +330,6 @@ def test_nodes_pass_it_on_behind_a_password_that_ends_with_the_run(fleet_for, tm
 
 
 @needs_rsync
-@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "message"), [("dies", "rsync exited"), ("rots", f"Its {ONE} arrived corrupt")])
 def test_a_peer_that_fails_is_given_up(fleet_for, fault, message):
     fleet = fleet_for(2)
@@ -350,7 +350,6 @@ def test_a_peer_that_fails_is_given_up(fleet_for, fault, message):
     assert (f"giving up on node1. {message}" in "\n".join(run.lines), served(fleet.hosts["node2"])) == (True, LOADED)
 
 
-@pytest.mark.slow
 def test_ansible_brings_it_from_one_host(fleet_of, origin, tmp_path):
     fleet = fleet_of(2)
     source = {"host": "node2", "path": str(origin)}
