@@ -51,7 +51,7 @@ def _measure(folder: Path, engine: containers.Engine, image: str, ballast: Path,
             )
             for _ in range(rounds)
         ]
-        calls = play("image", "deploy", " unchanged  release", 0, "-vvv").output.count("Using module file")
+        calls = play("image", "deploy", " changed=0 ", 0, "-vvv").output.count("Using module file")
         started = sum(call.startswith("run ") for call in engine.calls()[before:])
         changed = [
             [play(name, "deploy", " deployed  release", version).seconds for name in fleets]
