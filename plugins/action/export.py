@@ -12,8 +12,8 @@ from ansible.utils.display import Display
 from ..module_utils._operations.export import Export
 from ..module_utils._store import codec
 from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._base.board import Board
 from ..plugin_utils._export import contents, folder, texts
-from ..plugin_utils._packs.loader import run_folder
 
 
 class ActionModule(NodeAction):
@@ -29,11 +29,11 @@ class ActionModule(NodeAction):
         export = codec.decode(Export, answer["export"])
         dest = os.path.abspath(os.path.expanduser(variables["vllm_export_dir"] or "exports"))
         path = Path(dest, f"{quote(self.host, safe='')}-{export.release}")
-        fetched = run_folder() / "exported"
+        fetched = Board("exported")
         contents.fetch(export.files, fetched, lambda pieces: self.call({**args, "pieces": pieces})["content"])
         export = contents.with_guard(export, fetched)
         beside = texts.all_of(export, variables["vllm_export_image"] or export.base)
-        changed = folder.write(path, export, beside, fetched, self.check_mode)
+        changed = folder.write(path, export, beside, fetched.folder, self.check_mode)
         result = "unchanged" if not changed else "would change" if self.check_mode else "exported"
         summary = f"release {export.release}, {len(export.files)} files and {len(export.deleted)} deletions: {path}"
         note = {"result": result, "summary": summary, "release": export.release}

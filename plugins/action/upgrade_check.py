@@ -10,8 +10,8 @@ from ..module_utils._base import digests
 from ..module_utils._base.errors import FleetError
 from ..module_utils._store import codec
 from ..plugin_utils._actions.action import NodeAction
+from ..plugin_utils._base.board import Board
 from ..plugin_utils._packs import checksums, loader, refs, templates
-from ..plugin_utils._supply.board import Board
 from ..plugin_utils._upgrade import candidate, review, wording
 from ..plugin_utils._upgrade.review import Review, Verdict
 

@@ -47,9 +47,9 @@ def write_pack(folder, steps=(), files=None, pins=None, **keys):
     return folder
 
 
-def load(*entries, **options):
+def load(*entries):
     entries = [str(entry) if isinstance(entry, Path) else entry for entry in entries]
-    return loader.load(entries, os.path.abspath, lambda path: Path(path).read_text(), **options)
+    return loader.load(entries, os.path.abspath, lambda path: Path(path).read_text())
 
 
 def refusal(action, *arguments, **options):

@@ -10,7 +10,7 @@ PLUGINS = Path(__file__).parents[2] / "plugins"
 LAYERS = {
     "module_utils": "_base _store _records _engine _probe _supervisor _runtime _files _model _slot _launcher _verify "
     "_operations _router",
-    "plugin_utils": "_inputs _packs _supply _judge _rollout _reports _compare _export _upgrade _router _actions",
+    "plugin_utils": "_base _inputs _packs _supply _judge _rollout _reports _compare _export _upgrade _router _actions",
 }
 
 

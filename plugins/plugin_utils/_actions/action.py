@@ -15,8 +15,8 @@ from ansible.plugins.action import ActionBase
 from ansible.utils.display import Display
 
 from ...module_utils._base.errors import FleetError
+from .._base.board import Board
 from .._inputs.variables import Variables
-from .._supply.board import Board
 
 SEE_RESULT = "The result below says why."
 

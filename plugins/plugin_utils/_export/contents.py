@@ -6,25 +6,24 @@ import base64
 import io
 import zlib
 from dataclasses import replace
-from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
-from ...module_utils._base import digests, durable, locks
+from ...module_utils._base import digests, durable
 from ...module_utils._base.errors import FleetError
 from ...module_utils._engine.traits import API_KEY
 from ...module_utils._launcher.launcher_files import witness_files
 from ...module_utils._operations.export import Export, File
+from .._base.board import Board
 
 CALL_BYTES = 16 << 20
-LOCK_TIMEOUT = 3600
 
 Piece = tuple[str, int, int]  # a blob's hash, an offset and a length
 
 
-def fetch(files: Sequence[File], into: Path, ask: Callable[[list[Piece]], str]) -> None:
-    """Leaves each file in `into`, named by its hash."""
-    into.mkdir(exist_ok=True)
-    with locks.locked(str(into), LOCK_TIMEOUT):
+def fetch(files: Sequence[File], board: Board, ask: Callable[[list[Piece]], str]) -> None:
+    """Leaves each file in the board's folder, named by its hash."""
+    into = board.folder
+    with board.turn("files"):
         lacking = {file.sha: file for file in files if not (into / file.sha).exists()}
         for sha in lacking:
             (into / f"{sha}.part").write_bytes(b"")
@@ -42,15 +41,15 @@ def fetch(files: Sequence[File], into: Path, ask: Callable[[list[Piece]], str]) 
             (into / f"{sha}.part").rename(into / sha)
 
 
-def with_guard(export: Export, into: Path) -> Export:
+def with_guard(export: Export, board: Board) -> Export:
     """vLLM alone asks for its key on only some routes, so a server with one takes the launcher's guard along."""
     if API_KEY not in export.secrets:
         return export
     files = list(export.files)
-    with locks.locked(str(into), LOCK_TIMEOUT):
+    with board.turn("files"):
         for name, content in witness_files().items():
             files.append(File(f"{export.witness}/{name}", digests.of_bytes(content), 0o644, len(content)))
-            durable.write(str(into / files[-1].sha), content)
+            durable.write(str(board.folder / files[-1].sha), content)
     search = ":".join(filter(None, (export.witness, export.env.get("PYTHONPATH"))))
     return replace(export, files=files, env={**export.env, "PYTHONPATH": search})
 

@@ -14,8 +14,8 @@ from ...module_utils._verify import agreement, reference
 from ...module_utils._verify.agreement import LONG, Agreement, Difference
 from ...module_utils._verify.baseline import CHAT, FIXED, VECTORS, Answers, Baseline
 from ...module_utils._verify.reference import Reference
+from .._base.board import run_folder
 from .._inputs import text
-from .._packs.loader import run_folder
 
 FILE = "vllm_reference"
 MOST_BYTES = 8 << 20

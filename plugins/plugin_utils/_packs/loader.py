@@ -29,12 +29,10 @@ def load(
     entries: Sequence[str | Mapping[str, Any]],
     find: Callable[[str], str],
     render: Callable[[str], str],
-    workspace: Path | None = None,
 ) -> Bundle:
     """Read the packs, or raise a FleetError with every problem.
 
     `find` makes a user's relative path absolute, and `render` gives the text of the template at an absolute path.
-    Git payloads are fetched into `workspace`: by default Ansible's own folder for this run, which it deletes.
     """
     if not isinstance(entries, (list, tuple)):
         raise FleetError(f"The packs must be a list, found {describe(entries)}. Write [] for none.")
@@ -48,7 +46,7 @@ def load(
     def add(entry: object, where: str) -> None:
         fields = _entry(entry, where, problems)
         with fields.guard():
-            folder, payload = _folder(fields, find), _payload(fields, find, workspace)
+            folder, payload = _folder(fields, find), _payload(fields, find)
             if folder and (payload or "payload" not in fields):
                 sources = Sources(folder, payload, blobs)
                 sources.for_shell = {key: fields.texts(key) for key in _FOR_SHELL if key in fields}
@@ -77,13 +75,6 @@ def load(
     packs = [each.pack for each in manifests]
     listed = [pack for name in names for pack in packs if pack["name"] == name]
     return Bundle(packs, blobs.by_sha, [each.folder for each in manifests], warnings, listed)
-
-
-def run_folder() -> Path:
-    """Ansible's temporary folder on the controller, which all hosts of a run share."""
-    from ansible import constants
-
-    return Path(constants.DEFAULT_LOCAL_TMP)  # type: ignore[attr-defined]
 
 
 def _entry(entry: object, where: str, problems: list[str]) -> Fields:
@@ -123,7 +114,7 @@ def _folder(fields: Fields, find: Callable[[str], str]) -> Path | None:
     return SHIPPED / value
 
 
-def _payload(fields: Fields, find: Callable[[str], str], workspace: Path | None) -> Path | None:
+def _payload(fields: Fields, find: Callable[[str], str]) -> Path | None:
     if "payload" not in fields:
         return None
     if not isinstance(fields.raw["payload"], Mapping):
@@ -135,7 +126,7 @@ def _payload(fields: Fields, find: Callable[[str], str], workspace: Path | None)
     if not (url and ref):
         return None
     is_remote = ":" in url.split("/")[0]
-    return payloads.fetch(url if is_remote else str(_existing(url, find)), ref, workspace or run_folder())
+    return payloads.fetch(url if is_remote else str(_existing(url, find)), ref)
 
 
 def _order_problems(manifests: list[Manifest], complete: bool) -> list[str]:

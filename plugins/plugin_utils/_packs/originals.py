@@ -6,16 +6,16 @@ import os
 import re
 import shutil
 import tarfile
+import tempfile
 import zipfile
 from pathlib import Path
 from typing import IO, Callable, Iterator, NamedTuple
 
-from ...module_utils._base import digests, locks, paths
+from ...module_utils._base import digests, paths
 from ...module_utils._base.errors import FleetError
 from ...module_utils._files.base import walk
 from ...module_utils._files.tree import portable_mode
-
-UNPACK_TIMEOUT = 3600
+from .._base.board import Board
 
 
 class Originals(NamedTuple):
@@ -23,15 +23,15 @@ class Originals(NamedTuple):
     sources: dict[str, Path]
 
 
-def read(given: object, find: Callable[[str], str], workspace: Path) -> Originals:
-    """`given` is a path or a list of them. Archives are unpacked into `workspace`, once for all hosts."""
+def read(given: object, find: Callable[[str], str]) -> Originals:
+    """`given` is a path or a list of them. Archives are unpacked once for all hosts."""
     supplied = Originals({}, {})
     for entry in filter(None, given if isinstance(given, list) else [given]):
         expanded = os.path.expanduser(str(entry))
         path = Path(expanded if os.path.isabs(expanded) else find(expanded))
         if not path.exists():
             raise FleetError(f"The originals {path} do not exist. Give a folder or an archive on the controller.")
-        packages = _packages(path if path.is_dir() else _unpacked(path, workspace))
+        packages = _packages(path if path.is_dir() else _unpacked(path))
         if not packages:
             raise FleetError(f"{path} holds no Python package. Supply the whole package from the vendor's image.")
         for package in packages:
@@ -69,22 +69,22 @@ def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
                     yield info.filename, info.external_attr >> 16, zipped.open(info)
 
 
-def _unpacked(archive: Path, workspace: Path) -> Path:
-    home = workspace / f"originals-{digests.of_value(str(archive))[:16]}"
-    # An archive of a package's content is named after the package.
-    folder = home / re.split(r"[-.]", archive.name)[0]
-    with locks.locked(f"{home}.lock", UNPACK_TIMEOUT):
-        if not folder.exists():
-            partial = home / ".partial"
-            partial.mkdir(parents=True, exist_ok=True)
-            try:
-                for name, mode, stream in _members(archive):
-                    file = partial / paths.relative(name)
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    with stream, file.open("wb") as target:
-                        shutil.copyfileobj(stream, target)
-                    file.chmod(portable_mode(mode))
-            except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
-                raise FleetError(f"{archive} is not a whole tar or zip archive ({error}). Make it again.") from error
-            partial.rename(folder)
-    return folder
+def _unpacked(archive: Path) -> Path:
+    board = Board("originals")
+
+    def unpack() -> str:
+        # An archive of a package's content is named after the package.
+        folder = Path(tempfile.mkdtemp(dir=board.folder), re.split(r"[-.]", archive.name)[0])
+        folder.mkdir(exist_ok=True)
+        try:
+            for name, mode, stream in _members(archive):
+                file = folder / paths.relative(name)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with stream, file.open("wb") as target:
+                    shutil.copyfileobj(stream, target)
+                file.chmod(portable_mode(mode))
+        except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+            raise FleetError(f"{archive} is not a whole tar or zip archive ({error}). Make it again.") from error
+        return str(folder)
+
+    return Path(board.once(str(archive), unpack))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import subprocess
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Mapping, Sequence
 from urllib.parse import unquote
 
-from ...module_utils._base import digests, locks, paths
+from ...module_utils._base import digests, paths
 from ...module_utils._base.errors import FleetError, tail
+from .._base.board import Board
 from .sources import Sources
 
 FETCH_SECONDS = 1800
@@ -56,28 +57,21 @@ def _git(
     return os.fsdecode(done.stdout)
 
 
-def fetch(url: str, ref: str, workspace: Path) -> Path:
-    """A checkout of `ref` in `workspace`. The first caller fetches; all others get its checkout, or its error.
+def fetch(url: str, ref: str) -> Path:
+    """A checkout of `ref` that lasts for the run. Every host gets the same commit, even if a branch moves meanwhile."""
+    board = Board("payloads")
 
-    So every host of a run gets the same commit, even if a branch moves meanwhile.
-    """
-    folder = workspace / f"payload-{digests.of_value([url, ref])[:16]}"
-    failure = folder.with_suffix(".failed")
-    with locks.locked(f"{folder}.lock", 2 * FETCH_SECONDS):
-        if not folder.exists() and not failure.exists():
-            unfinished = folder.with_suffix(".partial")
-            if unfinished.exists():
-                shutil.rmtree(unfinished)
-            unfinished.mkdir()
-            try:
-                _check_out(url, ref, unfinished)
-                unfinished.rename(folder)
-            except FleetError as error:
-                message = f"Cannot fetch {ref!r} from {hidden(url)}. Check both, and the controller's access. {error}"
-                failure.write_bytes(os.fsencode(message))
-        if failure.exists():
-            raise FleetError(os.fsdecode(failure.read_bytes()))
-    return folder
+    def check_out() -> str:
+        folder = tempfile.mkdtemp(dir=board.folder)
+        try:
+            _check_out(url, ref, Path(folder))
+        except FleetError as error:
+            raise FleetError(
+                f"Cannot fetch {ref!r} from {hidden(url)}. Check both, and the controller's access. {error}"
+            ) from error
+        return folder
+
+    return Path(board.once(digests.of_value([url, ref]), check_out, attempts=1))  # no URL's login goes on the board
 
 
 def _check_out(url: str, ref: str, folder: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...module_utils._base import digests
 from ...module_utils._store import codec
-from .._packs.loader import run_folder
+from .._base.board import run_folder
 from .outcome import Outcome
 from .plan import Plan
 

@@ -11,8 +11,7 @@ from typing import Any, Mapping
 
 from ...module_utils._base import digests, processes
 from ...module_utils._slot.holder import Run
-from .._packs.loader import run_folder
-from .._supply.board import Board
+from .._base.board import Board, run_folder
 
 
 def _machine() -> str:

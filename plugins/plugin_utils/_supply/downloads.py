@@ -14,8 +14,8 @@ from packaging.utils import parse_wheel_filename
 from ...module_utils._base import children, digests
 from ...module_utils._base.errors import FleetError
 from ...module_utils._runtime import environments, installing
+from .._base.board import Board
 from . import pips
-from .board import Board
 from .lock import Lock, Package
 
 AT_ONCE = 16  # wheels for one run of pip, which takes a second to start

@@ -17,8 +17,8 @@ from ...module_utils._model import choosing, hashes, weights
 from ...module_utils._model.choosing import Choices
 from ...module_utils._model.shelf import File, refuse_outside
 from ...module_utils._store.store import Store
+from .._base.board import Board
 from .._inputs import libraries
-from .board import Board
 from .settings import Settings
 
 

@@ -8,8 +8,8 @@ import re
 from typing import Any, Mapping
 
 from ...module_utils._base.errors import FleetError
+from .._base.board import Board
 from . import transfer
-from .board import Board
 from .transfer import Line
 
 

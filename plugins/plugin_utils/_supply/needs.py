@@ -15,10 +15,10 @@ from ...module_utils._operations.stage import Answer
 from ...module_utils._records.needs import Need, Needs
 from ...module_utils._records.request import Request
 from ...module_utils._store import codec
+from .._base.board import Board, FailedElsewhere
 from .._inputs import libraries
 from .._packs import checks, loader, originals, refs, templates
 from . import runtimes, transfer
-from .board import Board, FailedElsewhere
 from .transfer import Line, amount
 
 
@@ -86,7 +86,7 @@ class _Supplier:
         provide_runtime: Callable[[], object] = dict,
     ) -> None:
         self.line, self.call, self.state_dir, self.provide_runtime = line, call, state_dir, provide_runtime
-        found = originals.read(given_originals, line.find, loader.run_folder())
+        found = originals.read(given_originals, line.find)
         self.sources = {**found.sources, **bundle.sources}
         packs = [{**pack, "checks": list(map(checks.ordered, pack["checks"]))} for pack in bundle.packs]
         self.supplied: dict[str, Any] = {"packs": packs, "originals": found.files}

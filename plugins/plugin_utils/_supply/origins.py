@@ -16,8 +16,8 @@ from ...module_utils._model.shelf import Listing, Shelf
 from ...module_utils._store import codec
 from ...module_utils._store.parcels import Piece, Receipt
 from ...module_utils._store.store import Store
+from .._base.board import Board
 from . import transfer
-from .board import Board
 from .hub import Hub
 from .settings import Settings
 from .transfer import Item, Transfer, amount

@@ -20,9 +20,9 @@ from ...module_utils._runtime.pulling import Found, Standing, Variant, Verb, Wan
 from ...module_utils._store import codec
 from ...module_utils._store.parcels import Receipt
 from ...module_utils._supervisor import containers
+from .._base.board import Board
 from .._inputs.fields import Fields
 from . import downloads, lock, registry
-from .board import Board
 from .downloads import File, Target
 from .registry import NoAnswer, Registry
 from .transfer import Item, Line, Transfer, amount

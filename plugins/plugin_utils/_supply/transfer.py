@@ -12,8 +12,8 @@ from ansible.errors import AnsibleConnectionFailure, AnsibleError
 from ...module_utils._base.errors import FleetError
 from ...module_utils._store import parcels
 from ...module_utils._store.parcels import Piece, Receipt, Source
+from .._base.board import run_folder
 from .._inputs.variables import Variables
-from .._packs.loader import run_folder
 
 LARGEST_PARCEL = 256 << 20  # what a lost connection may cost, and what the node's temporary folder holds at once
 PARCEL_SECONDS = 4  # under a limit, so that no burst is long

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._model import shelf
-from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import board, transfer
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._base import board
+from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import transfer
 
 from tests.support.fleet import release_pack, wait_for
 from tests.support.hub import NAME, Hub

@@ -43,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     commit_all(write_files(tmp_path / "checkout", {"a.py": ""}))
-    write_files(tmp_path, {"home/.gitconfig": "[credential]\nhelper = store\n", "run/.keep": ""})
+    write_files(tmp_path, {"home/.gitconfig": "[credential]\nhelper = store\n"})
     for name, value in {"HOME": tmp_path / "home", "no_proxy": "*", "GIT_CONFIG_NOSYSTEM": 1}.items():
         monkeypatch.setenv(name, str(value))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -56,7 +56,7 @@ def server(tmp_path, monkeypatch):
 def fetch(server, login):
     pack = write_pack(server.folder / "p", [{"copy": {"src": "a.py", "dest": "vllm/"}}])
     payload = {"git": f"http://{login}@127.0.0.1:{server.server_port}/checkout", "ref": "main"}
-    return load({"path": str(pack), "payload": payload}, workspace=server.folder / "run")
+    return load({"path": str(pack), "payload": payload})
 
 
 @pytest.mark.parametrize(

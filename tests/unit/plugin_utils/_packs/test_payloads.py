@@ -47,31 +47,32 @@ def test_a_broken_checkout_warns(repository, entry):
 
 
 @pytest.mark.parametrize("ref", ["branch", "tag", "full", "short"])
-def test_fetching_a_ref(tmp_path, repository, entry, ref):
+def test_fetching_a_ref(repository, entry, ref):
     commit_all(write_files(repository, {".gitattributes": "*.py eol=crlf\n"}))
     wanted = head(repository)
     git(repository, "branch", "branch")
     git(repository, "tag", "-m", "annotated", "tag")
     commit_all(write_files(repository, {"d/a.py": "two\n"}))
     payload = {"git": f"file://{repository}", "ref": {"full": wanted, "short": wanted[:8]}.get(ref, ref)}
-    pack = load(entry(payload), workspace=tmp_path).packs[0]
+    pack = load(entry(payload)).packs[0]
     assert (pack["commit"], pack["steps"][0]["files"][0]["sha"]) == (wanted, sha("one\n"))
 
 
-def test_a_run_sees_one_commit_although_the_branch_moves(tmp_path, repository, entry):
+def test_a_run_sees_one_commit_although_the_branch_moves(repository, entry, new_run):
     moving = entry({"git": str(repository), "ref": "main"})
-    first = load(moving, workspace=tmp_path).packs
+    first = load(moving).packs
     commit_all(write_files(repository, {"d/a.py": "two\n"}))
-    assert load(moving, workspace=tmp_path).packs == first
-    assert load(moving, workspace=write_files(tmp_path / "next", {})).packs[0]["commit"] == head(repository)
+    assert load(moving).packs == first
+    new_run()
+    assert load(moving).packs[0]["commit"] == head(repository)
 
 
-def test_a_failed_fetch_is_the_same_for_every_host(tmp_path, repository, entry):
+def test_a_failed_fetch_is_the_same_for_every_host(repository, entry):
     missing = entry({"git": f"file://user:secret@{repository}", "ref": "later"})
-    message = refusal(load, missing, workspace=tmp_path)
+    message = refusal(load, missing)
     assert "Cannot fetch 'later'" in message and "secret" not in message
     git(repository, "branch", "later")
-    assert refusal(load, missing, workspace=tmp_path) == message
+    assert refusal(load, missing) == message
 
 
 def test_a_git_payload_needs_a_ref(entry):

@@ -11,9 +11,15 @@ from typing import Any, Callable, ContextManager, Iterator
 
 from ...module_utils._base import digests, durable, locks
 from ...module_utils._base.errors import FleetError
-from .._packs.loader import run_folder
 
 PATIENCE = 7 * 24 * 3600  # a lock dies with its worker, so only work keeps the others waiting
+
+
+def run_folder() -> Path:
+    """Ansible's temporary folder on the controller, which all hosts of a run share."""
+    from ansible import constants
+
+    return Path(constants.DEFAULT_LOCAL_TMP)  # type: ignore[attr-defined]
 
 
 class FailedElsewhere(FleetError):
