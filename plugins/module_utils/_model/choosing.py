@@ -27,7 +27,7 @@ class Choice:
     model: Optional[Listing] = None
     problem: str = ""  # why there is none
     left_out: Dict[str, str] = field(default_factory=dict)  # why, by name
-    core: str = ""  # the id of a copy with only the core of the files, as the collection once made them
+    core: str = ""  # the id that a copy of only the core of the files has, for _store/migrations.py
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from .._base.errors import given
 from .._engine import loaders
 from .._records.image import Image
 from .._runtime import images, runtime
-from .._store import codec, parcels
+from .._store import codec, migrations, parcels
 from .._store.parcels import Piece
 from .._store.store import Store
 from .._supervisor.containers import Engine
@@ -90,7 +90,7 @@ def want(shelf: Shelf, model: Listing, check_mode: bool, core: str = "") -> dict
     if not check_mode:
         shelf.want(model, core)
     is_there = not lacking and os.path.exists(shelf.path(model))
-    narrow = shelf.narrow_copy(model, core) if check_mode and not is_there else None
+    narrow = migrations.narrow_copy(shelf.path(model), core) if check_mode and not is_there else None
     return {"path": narrow or shelf.path(model), "lacking": lacking, "is_there": is_there or bool(narrow)}
 
 

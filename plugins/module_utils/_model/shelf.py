@@ -1,7 +1,7 @@
 """The models that were brought to a node. Each is a folder of links, so that a file is stored once.
 
 ID/NAME       a link to the file
-ID.whole      a link to the copy with all of that model's files. It is another if ID has only their core.
+ID.whole      a link to a copy that is kept as long as this one: see _store/migrations.py
 files/SHA     whole and verified
 incoming/SHA  the start of one
 wanted        a link to the model that the inventory names, which stays although no release has it
@@ -18,7 +18,7 @@ from typing import Dict, Iterable, Iterator, Mapping
 
 from .._base import digests, durable, locks
 from .._base.errors import FleetError, refuse
-from .._store import codec
+from .._store import codec, migrations
 from .._store.parcels import Inbox, Receipt
 from .._store.releases import ID_LENGTH
 from .._store.store import Store
@@ -27,7 +27,6 @@ from . import hashes
 FOLDER = "fleet-models"  # a user may keep a `models` beside our files
 SPARE = 512 << 20  # bytes that stay free, for the running server's log and for the deploy itself
 _ID = re.compile(r"[0-9a-f]{12}")
-_WHOLE = ".whole"
 _LOCK_SECONDS = 3600
 
 
@@ -96,19 +95,7 @@ class Shelf:
                 durable.make_folder(folder)
             own = self.store.path(FOLDER, model.id)
             links = {os.path.join(own, name): os.path.join(self.files, file.sha) for name, file in model.files.items()}
-            marks = (copy + _WHOLE for copy in (own, self.narrow_copy(model, core)) if copy)
-            _link({self._wanted: own, **links, **{mark: own for mark in marks if not os.path.islink(mark)}})
-
-    def narrow_copy(self, model: Listing, core: str) -> str | None:
-        """The copy of only its core, if the node has one that is not known to be of another model."""
-        copy = os.path.normpath(self.store.path(FOLDER, core))
-        is_free = not os.path.islink(copy + _WHOLE) or self.stands_for(copy, self.path(model))
-        return copy if core not in ("", model.id) and os.path.isdir(copy) and is_free else None
-
-    def stands_for(self, copy: str, model: str) -> bool:
-        """Whether `copy` is the core of `model`, which is another copy."""
-        link = copy + _WHOLE
-        return copy != model and os.path.islink(link) and os.path.realpath(link) == os.path.realpath(model)
+            _link({self._wanted: own, **links, **migrations.marks(own, core)})
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
@@ -143,14 +130,14 @@ class Shelf:
         if not os.path.isdir(self.files):
             return
         kept = [*map(os.path.realpath, map(_folder_of, used)), os.path.realpath(self._wanted)]
-        kept += [os.path.realpath(folder + _WHOLE) for folder in kept]
+        kept += [os.path.realpath(folder + migrations.WHOLE) for folder in kept]
         needed: set[str] = set()
         for folder in (
             self.store.path(FOLDER, name) for name in os.listdir(self.store.path(FOLDER)) if _ID.fullmatch(name)
         ):
             if os.path.realpath(folder) not in kept:
                 shutil.rmtree(folder)
-                durable.remove(folder + _WHOLE)
+                durable.remove(folder + migrations.WHOLE)
                 continue
             links = (os.path.join(inner, name) for inner, __, names in os.walk(folder) for name in names)
             needed.update(os.path.basename(os.path.realpath(link)) for link in links)

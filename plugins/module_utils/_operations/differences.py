@@ -15,7 +15,6 @@ from .._records.release import Rank, Release, Server
 from .._records.request import ServerRequest
 from .._store import entries
 from .._store.releases import ID_LENGTH
-from . import models
 
 # A server's plain settings, with the variables that set them.
 _SETTINGS = {
@@ -115,7 +114,7 @@ def _locked(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Differen
 
 def _packs(old: Release, new: Release) -> Iterator[Difference]:
     after = {pack.name: pack.digest for pack in new.packs}
-    # Without a digest, as in the first records, the files below tell what has changed in a pack.
+    # Where a digest is not known, the files below tell what has changed in a pack.
     before = {pack.name: pack.digest or after.get(pack.name) for pack in old.packs}
     yield from named("pack", before, after)
     if [name for name in before if name in after] != [name for name in after if name in before]:
@@ -143,7 +142,7 @@ def _contents(old: Release, new: Release, before: Server, after: Server) -> Iter
         core = new.contents.get(part)
         return [core, further[part]] if part in further else core
 
-    if before.model == after.model and (MODEL in changed or models.has_other_shape(old)):
+    if before.model == after.model and MODEL in changed:
         yield Difference(f"model {_shown(after.model)} has other files", now(MODEL))
     for flag in sorted(changed - {MODEL}):
         if before.args.get(flag) == after.args.get(flag):

@@ -240,7 +240,7 @@ def _forms(secret: str) -> set[str]:
 
 
 def _is_secret(name: str, value: str, known: list[tuple[str, str]]) -> bool:
-    """A release of an earlier collection has its tokens in its own environment."""
+    """Staging keeps secrets out of a release. An export goes into an image, and so does not rely on that."""
     return looks_secret(name, value) or any(_holds(value, secret) for __, secret in known)
 
 

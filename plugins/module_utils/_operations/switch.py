@@ -26,7 +26,7 @@ from .._supervisor import accounts
 from .._supervisor.registry import serves
 from .._verify import exposure, old_server
 from .._verify.examination import Findings, Questions
-from . import acceptance, as_found, edits, models, obstacles, rehearsal, retention, revert, todo
+from . import acceptance, as_found, edits, migration, models, obstacles, rehearsal, retention, revert, todo
 from .server import needed_paths
 from .visit import Visit
 
@@ -208,7 +208,7 @@ class _Switching:
         if supervisor.serves_here:
             owner = account[:2] if account else None
             secrets.save(store, self.secrets, owner)
-            secrets.close_records(store, owner)
+            migration.close_records(store, owner)
         supervisor.install(needed_paths(self.release))
 
     def _commit(self) -> None:

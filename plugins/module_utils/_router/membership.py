@@ -10,8 +10,9 @@ from typing import Iterator
 
 from .._base import processes
 from .._base.errors import FleetError
+from .._store import migrations
 from .._store.store import Store
-from . import asking, haproxy, migration, roster
+from . import asking, haproxy, roster
 from .haproxy import HAProxy
 from .roster import Member, Roster
 from .service import Outcome
@@ -107,7 +108,7 @@ class Membership:
         with self.store.locked(create=False):
             found = roster.read(self.store, self.move.router)
             if found is None:
-                migration.refuse_unmigrated(self.store, self.move.router)
+                migrations.refuse_former_router(self.store, self.move.router)
             if found is None and os.path.exists(self.store.path(haproxy.FILE)):
                 raise FleetError(f"{self.store.path(roster.FILE)} is missing on {self.move.router}. Run router.yml.")
             yield found

@@ -13,9 +13,10 @@ from typing import Dict, List, Optional
 
 from .._base import durable, paths, ports, processes
 from .._base.errors import FleetError, refuse
+from .._store import migrations
 from .._store.store import Store
 from .._supervisor import systemctl
-from . import asking, configuration, haproxy, migration, roster
+from . import asking, configuration, haproxy, roster
 from .haproxy import HAProxy
 from .roster import Member, Roster, Settings
 
@@ -86,7 +87,7 @@ class Service:
                 return Outcome(changed, warnings=self.warnings, restarted=starts)
             self.haproxy.apply(wanted)
             self._start(units) if starts else _install(units)
-            migration.finish(self.store)
+            migrations.remove_former_router(self.store)
         states = self._states(wanted)
         serving = [wanted.members[name] for name, state in states.items() if state == "in"]
         if not serving:
@@ -96,7 +97,7 @@ class Service:
     def remove(self, check_mode: bool) -> Outcome:
         with self.store.locked(create=False):
             self._refuse_foreign_folder()
-            installed = self.store.read_disposable(Roster, roster.FILE) or migration.read(self.store, self.order.router)
+            installed = self.store.read_disposable(Roster, roster.FILE) or self._former()
             names = {self.settings.service_name, *([installed.settings.service_name] if installed else [])}
             named = (systemctl.Unit(name + end) for name in names for end in ("", configuration.CORE))
             units = [unit for unit in named if unit.is_ours(self.mark)]
@@ -110,7 +111,10 @@ class Service:
         return Outcome(changed, "the router is removed" if changed else "there is no router")
 
     def _before(self) -> Roster | None:
-        return roster.read(self.store, self.order.router) or migration.read(self.store, self.order.router)
+        return roster.read(self.store, self.order.router) or self._former()
+
+    def _former(self) -> Roster | None:
+        return migrations.roster(self.store, Roster, self.order.router)
 
     def _refuse_host(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_./-]+", self.store.folder):
@@ -133,7 +137,7 @@ class Service:
         refuse(
             f"{self.store.folder} must be the router's alone, and nothing was changed. Move these away, or choose "
             "another vllm_router_state_dir:",
-            sorted(set(found) - {name + end for name in (*OURS, *migration.FILES) for end in ("", ".new")})[:5],
+            sorted(set(found) - {name + end for name in (*OURS, *migrations.ROUTER_FILES) for end in ("", ".new")})[:5],
         )
 
     def _refuse_change(self, before: Roster) -> None:
@@ -196,7 +200,7 @@ class Service:
 
     def _start(self, units: Units) -> None:
         """If vllm-router ran before, it comes back should HAProxy fail."""
-        former = systemctl.text(self.unit.file) if migration.read(self.store, self.order.router) else None
+        former = systemctl.text(self.unit.file) if self._former() else None
         began = time.time()
         self.unit.stop(self.settings.stop_timeout)
         _install(units)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import glob
 import hashlib
 import json
 import os
@@ -12,7 +11,7 @@ from typing import Any, Dict, Mapping
 
 from .._base import durable, ports
 from .._base.blanking import looks_secret
-from .._base.errors import Damaged, FleetError
+from .._base.errors import FleetError
 from .._engine.traits import API_KEY, FURTHER_KEYS
 from .._records.release import Server
 from .._store.store import Store, decoded
@@ -138,7 +137,7 @@ def differ(store: Store, env: Mapping[str, str]) -> bool:
 
 
 def can_follow(store: Store, server: Server, env: Mapping[str, str]) -> bool:
-    """Whether the running server can take `env` without a restart. One that an earlier collection started cannot."""
+    """Whether the running server can take `env` without a restart. Its guard says whether it reads keys anew."""
     held, wanted = ({name: it for name, it in each.items() if name not in _KEYS} for each in (load(store), env))
     follows = server.is_headless or os.path.exists(store.path(*GUARD_FOLLOWS))
     return follows and held == wanted and bool(keys(env))
@@ -149,15 +148,6 @@ def described(old: Mapping[str, str], new: Mapping[str, str]) -> str:
     counts = {"added": len({*keys(new)} - {*keys(old)}), "removed": len({*keys(old)} - {*keys(new)})}
     said = [f"{count} key{'s' * (count > 1)} {how}" for how, count in counts.items() if count]
     return ", ".join(said) or "keys changed"
-
-
-def close_records(store: Store, owner: tuple[int, int] | None) -> None:
-    """A release that was stored with a secret in its environment is for the server's account alone to read."""
-    for path in glob.glob(os.path.join(glob.escape(store.path("releases")), "*.json")):
-        with suppress(Damaged, AttributeError):  # which is named where it is needed
-            if among(durable.read_json(path).get("env") or {}):
-                durable.set_owner(path, *(owner or (os.geteuid(), os.getegid())))
-                os.chmod(path, 0o400)
 
 
 def confirm(store: Store) -> None:

@@ -14,8 +14,7 @@ from .._records.phases import Move, Phase
 from .._records.release import Release, Server
 from .._records.service import EMPTY, Act, Attempt, Checkpoint, Deploy, Intent, Stop, read_service
 from .._store import codec, releases
-from .._store.migrations import SERVICE_FORMAT
-from .._store.records import State
+from .._store.records import SERVICE_FORMAT, State
 from .._store.store import Store
 from .._supervisor.registry import supervisor_of
 from .._supervisor.supervisor import Supervisor

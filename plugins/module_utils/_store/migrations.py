@@ -1,19 +1,28 @@
-"""What earlier releases of the collection stored, in today's shape.
+"""What earlier releases of the collection stored, as today's records. Only this and _operations/migration.py know it.
 
 Records are migrated as they are read, and stay as they are on the disk until something changes them.
-_operations/migration.py does what needs the node itself, and _verify/earlier.py what needs the next release.
+_operations/migration.py does what needs the server, or the content of its model.
 """
 
 from __future__ import annotations
 
 import os
-from typing import Any, Mapping
+import shutil
+from contextlib import suppress
+from typing import Any, Dict, Mapping, TypeVar
 
-from .._base import digests
+from .._base import digests, durable
+from .._base.errors import FleetError
+from . import codec
+from .records import SERVICE_FORMAT
+from .store import Store
 
-# Of the service's part of state.json, and of release records. Every other record still has format 1.
-SERVICE_FORMAT = 2
 TICK = 0.001  # the least distance between two deploys' times
+UNKNOWN = "unknown"  # a digest that no file has
+WHOLE = ".whole"  # beside a model's copy, a link to the copy with all of that model's files
+_ROUTER_MEMBERS, _ROUTER_SETTINGS = "members.json", "settings.json"
+ROUTER_FILES = (_ROUTER_MEMBERS, _ROUTER_SETTINGS, "keeper.py", "runtimes", "wheels")
+_T = TypeVar("_T")
 
 
 def release(record: dict[str, Any]) -> dict[str, Any]:
@@ -23,9 +32,24 @@ def release(record: dict[str, Any]) -> dict[str, Any]:
     migrated = {name: value for name, value in record.items() if name != "bare_id"}
     if isinstance(server, dict):
         migrated["server"] = _server(server)
-        if server.get("model_id") and not record.get("contents"):
-            migrated["shape"] = server["model_id"]
+        shape = None if record.get("contents") else server.get("model_id")
+        if shape and shape != _shape(str(server.get("model"))):
+            migrated["contents"] = {"model": UNKNOWN}  # whatever its files were, they are not those that are there
     return {**migrated, "format": SERVICE_FORMAT}
+
+
+def _shape(model: str) -> str | None:
+    """All that the first release knew of a model: its configuration, and the names and sizes of its weights."""
+    try:
+        if not os.path.isdir(model):
+            return digests.of_value(os.path.getsize(model))
+        weights = [name for name in os.listdir(model) if name.endswith((".safetensors", ".bin", ".pt", ".gguf"))]
+        sizes = {name: os.path.getsize(path) for name in weights if os.path.exists(path := os.path.join(model, name))}
+        config = os.path.join(model, "config.json")
+        has_config = os.path.isfile(config) and os.access(config, os.R_OK)
+        return digests.of_value([sizes, digests.of_file(config) if has_config else None])
+    except OSError:  # the record must open all the same
+        return None
 
 
 def service(state: Mapping[str, Any]) -> Any:
@@ -67,14 +91,52 @@ def _named(deploy: dict[str, Any]) -> dict[str, Any]:
     return deploy if deploy.get("id") else {**deploy, "id": f"{deploy['time']:.3f}", "marks": [deploy["label"]]}
 
 
-def has_shape(model: str, shape: str) -> bool:
-    """All that the first release knew of a model: its configuration, and the names and sizes of its weights."""
-    if not os.access(model, os.R_OK):
-        return False
-    if not os.path.isdir(model):
-        return shape == digests.of_value(os.path.getsize(model))
-    weights = [name for name in os.listdir(model) if name.endswith((".safetensors", ".bin", ".pt", ".gguf"))]
-    sizes = {name: os.path.getsize(path) for name in weights if os.path.exists(path := os.path.join(model, name))}
-    config = os.path.join(model, "config.json")
-    has_config = os.path.isfile(config) and os.access(config, os.R_OK)
-    return shape == digests.of_value([sizes, digests.of_file(config) if has_config else None])
+def baseline(record: dict[str, Any]) -> dict[str, Any]:
+    """The first ones do not say which probes the server took. Their samples show it."""
+    shown = {"log-probabilities": "fixed", "a chat": "chat", "a chat's log-probabilities": "chat"}
+    return {"offers": {probe: True for probe, samples in shown.items() if record.get(samples)}, **record}
+
+
+def narrow_copy(whole: str, core: str) -> str | None:
+    """Copies of models once had only the core of the files. That of `whole` has the id `core`, if the node has it."""
+    copy = os.path.join(os.path.dirname(whole), core)
+    is_free = not os.path.islink(copy + WHOLE) or stands_for(copy, whole)  # not known to be of another model
+    return copy if core and copy != whole and os.path.isdir(copy) and is_free else None
+
+
+def marks(whole: str, core: str) -> dict[str, str]:
+    """The links that are yet to be made, to tell `whole` from a narrow copy, and to tie its own to it."""
+    links = (copy + WHOLE for copy in (whole, narrow_copy(whole, core)) if copy)
+    return {link: whole for link in links if not os.path.islink(link)}
+
+
+def stands_for(copy: str, whole: str) -> bool:
+    """Whether `copy` is the narrow one of `whole`."""
+    link = copy + WHOLE
+    return copy != whole and os.path.islink(link) and os.path.realpath(link) == os.path.realpath(whole)
+
+
+def roster(store: Store, kind: type[_T], router: str) -> _T | None:
+    """Of vllm-router, which was installed in HAProxy's place. Its settings count even if its members are damaged."""
+    settings: dict[str, Any] = store.read_disposable(Dict[str, Any], _ROUTER_SETTINGS) or {}
+    listed: dict[str, Any] = store.read_disposable(Dict[str, Any], _ROUTER_MEMBERS) or {}
+    keys = str(settings.get("key", "")).splitlines()
+    bare: dict[str, Any] = {"router": router, "settings": settings, "keys": keys, "members": {}}
+    for record in ({**bare, **listed}, bare):
+        with suppress(codec.Malformed):
+            return codec.decode(kind, record)
+    return None
+
+
+def refuse_former_router(store: Store, router: str) -> None:
+    if os.path.exists(store.path(_ROUTER_SETTINGS)):
+        raise FleetError(
+            f"{router} still runs vllm-router, which this version of the collection does not drive. "
+            "Run router.yml once, which puts HAProxy in its place, and then run this again."
+        )
+
+
+def remove_former_router(store: Store) -> None:
+    """Once HAProxy runs."""
+    for path in map(store.path, ROUTER_FILES):
+        shutil.rmtree(path) if os.path.isdir(path) else durable.remove(path)

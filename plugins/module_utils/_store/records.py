@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypedDict, cast
 
 FORMAT = 1
+SERVICE_FORMAT = 2  # of the service's part of state.json, and of release records
 
 
 class Access(TypedDict):

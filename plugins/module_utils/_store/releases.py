@@ -13,7 +13,7 @@ from typing import Any, Collection, Dict, Iterable, List, Mapping, Optional, Typ
 from .._base import digests, durable, paths
 from .._base.errors import Damaged, FleetError
 from . import codec, migrations
-from .records import RootRecord, State, view_of
+from .records import SERVICE_FORMAT, RootRecord, State, view_of
 from .store import Store, decoded, read_record
 
 ID_LENGTH = 12
@@ -34,7 +34,7 @@ class Contents:
 
 def save(store: Store, release: object, mode: int = 0o644) -> str:
     """Returns the record's name."""
-    record: dict[str, Any] = {**codec.encode(release), "format": migrations.SERVICE_FORMAT}
+    record: dict[str, Any] = {**codec.encode(release), "format": SERVICE_FORMAT}
     for name in (record["id"], f"{record['id']}.{digests.of_value(record)[:ID_LENGTH]}"):
         try:
             found = _read(store, name)

@@ -7,14 +7,13 @@ import os
 import tempfile
 import uuid
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterable, Iterator, TypeVar
+from typing import Any, Callable, Iterable, Iterator, TypeVar
 
 from .._base import durable, locks
 from .._base.errors import Damaged, FleetError
 from . import codec
 from .blobs import Blobs
-from .migrations import SERVICE_FORMAT
-from .records import FORMAT, State
+from .records import FORMAT, SERVICE_FORMAT, State
 
 LOCK_TIMEOUT = 600
 MAX_MISSES = 100
@@ -66,14 +65,14 @@ class Store:
         """Whether a commit has begun and not ended."""
         return os.path.exists(self.path("journal.json"))
 
-    def read(self, kind: type[_T], *parts: str) -> _T | None:
+    def read(self, kind: type[_T], *parts: str, migrate: Callable[[Any], object] = dict) -> _T | None:
         record = read_record(self.path(*parts))
-        return None if record is None else decoded(kind, record, self.path(*parts))
+        return None if record is None else decoded(kind, migrate(record), self.path(*parts))
 
-    def read_disposable(self, kind: type[_T], *parts: str) -> _T | None:
+    def read_disposable(self, kind: type[_T], *parts: str, migrate: Callable[[Any], object] = dict) -> _T | None:
         """For a record that the next run can make again: one that is damaged counts as none."""
         try:
-            return self.read(kind, *parts)
+            return self.read(kind, *parts, migrate=migrate)
         except Damaged:
             return None
 

@@ -13,6 +13,7 @@ from .._model import contents
 from .._records.release import Release
 from .._slot import secrets
 from .._slot.slot import Slot
+from .._store import migrations
 from .._store.records import RootRecord, view_of
 from .._store.store import Store
 from . import numerics, pooled, samples, texts
@@ -78,7 +79,9 @@ def key(prompt: object) -> str:
 
 
 def load(store: Store, release_id: str | None) -> Baseline | None:
-    return store.read_disposable(Baseline, FOLDER, f"{release_id}.json") if release_id else None
+    if not release_id:
+        return None
+    return store.read_disposable(Baseline, FOLDER, f"{release_id}.json", migrate=migrations.baseline)
 
 
 def save(store: Store, release_id: str, baseline: Baseline) -> None:
@@ -91,13 +94,24 @@ def predecessors(slot: Slot) -> list[str]:
     return list(dict.fromkeys(filter(None, [slot.service.last_good, *earlier])))
 
 
+def latest(store: Store, release_ids: Iterable[str]) -> tuple[str | None, Baseline | None]:
+    """The first numbers that any of these has given, and whose they are, with what the first known one offered."""
+    first = None
+    for release_id in release_ids:
+        found = load(store, release_id)
+        first = first or found
+        if first and found and found.has_numbers:
+            return release_id, replace(found, offers=first.offers, features=first.features, task=first.task)
+    return None, first
+
+
 def collect(store: Store, keep: Iterable[str]) -> None:
     """The latest numbers outlive their release."""
     names = paths.names(store.path(FOLDER))
     unused = set(names).difference(f"{release_id}.json" for release_id in keep)
     if unused:
-        known = (each for each in predecessors(Slot(store)) if (found := load(store, each)) and found.has_numbers)
-        for name in unused - {f"{next(known, None)}.json"}:
+        source, __ = latest(store, predecessors(Slot(store)))
+        for name in unused - {f"{source}.json"}:
             durable.remove(store.path(FOLDER, name))
 
 

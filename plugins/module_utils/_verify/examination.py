@@ -22,7 +22,7 @@ from .._records.service import Intent
 from .._slot import secrets, stops
 from .._slot.slot import Slot
 from .._supervisor.supervisor import Supervisor
-from . import baseline, earlier, evidence, exposure, numerics, outcomes, reference
+from . import baseline, evidence, exposure, numerics, outcomes, reference
 from .agreement import IF_MEANT, LAST_GOOD, Agreement, Probes, Step, Wanted
 from .asking import SERIAL, Asker
 from .baseline import Answers, Baseline
@@ -196,7 +196,7 @@ class Examination:
         is_return = service.attempt and not (self.is_new or (service.attempt.intent is Intent.RESTART and wanted))
         if is_return or not (self.supervisor.runs_launcher and (wanted or features)):
             return None
-        source, old = earlier.latest(self.slot, baseline.predecessors(self.slot) if self.is_new else [release.id])
+        source, old = baseline.latest(self.store, baseline.predecessors(self.slot) if self.is_new else [release.id])
         subject = Subject(
             baseline.numerics_of(self.store, release),
             numerics.read_checkpoint(baseline.model_folder(self.store, release), self.server.args),

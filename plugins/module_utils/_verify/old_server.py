@@ -17,7 +17,7 @@ from .._records.calls import Inquiry
 from .._records.release import Release, Server
 from .._slot import secrets
 from .._slot.slot import Slot
-from . import baseline, earlier, load, numerics
+from . import baseline, load, numerics
 from .asking import Asker, Busy
 from .baseline import Baseline
 from .clients.talk import Subject
@@ -83,7 +83,7 @@ def _is_due_to(error: FleetError, *kinds: type) -> bool:
 
 def _is_needed(slot: Slot, old: Release, new: Release) -> bool:
     """Not if an earlier release's answers will do, or the model is another one anyway."""
-    if earlier.latest(slot, baseline.predecessors(slot))[0]:
+    if baseline.latest(slot.store, baseline.predecessors(slot))[0]:
         return False
     if not (old.server and old.server.argv):
         return True

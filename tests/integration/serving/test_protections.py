@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.error import HTTPError
 
 import pytest
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import migration
 from ansible_collections.fleetops.vllm.plugins.module_utils._slot import secrets
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 
@@ -85,7 +86,7 @@ def test_a_stored_release_with_a_secret_is_closed_to_other_users(tmp_path):
     records = {"a.json": {"env": {"HF_TOKEN": "hf_old"}}, "b.json": {"env": {"HF_HOME": "/hub"}}}
     write_files(tmp_path / "releases", {"c.json": "{", **{name: json.dumps(each) for name, each in records.items()}})
     before = os.stat(tmp_path / "releases" / "b.json").st_mode
-    secrets.close_records(Store(str(tmp_path)), None)
+    migration.close_records(Store(str(tmp_path)), None)
     assert stat.S_IMODE(os.stat(tmp_path / "releases" / "a.json").st_mode) == 0o400
     assert os.stat(tmp_path / "releases" / "b.json").st_mode == before
 
