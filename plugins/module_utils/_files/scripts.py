@@ -20,7 +20,7 @@ from . import carried, elf, printed, rebuilt, wheels
 from .sandbox import contained, copied, overlaid, world
 from .sandbox.job import Job, Outcome
 from .sharing import Sharing
-from .spec import PYTHON_SCRIPT, Pack, ScriptStep
+from .spec import Pack, ScriptStep, stated
 from .tree import Tree
 
 LOCK = "script.lock"
@@ -51,8 +51,7 @@ class Scripts:
 
     def apply(self, step: ScriptStep, pack: Pack) -> None:
         tree, tops = self.tree, self._tops(step, pack)
-        setting = {name: value for name, value in step.items() if name not in ("label", "why", "when", "accept")}
-        step = cast(ScriptStep, {**PYTHON_SCRIPT, **step})
+        setting = {name: it for name, it in stated(step).items() if name not in ("label", "why", "when", "accept")}
         met = [self._node(), {top: world.fingerprint(tree, top) for top in tops}]
         key = digests.of_value([setting, met])
         # A script may reach for further packages, which differ between roots. So a key has several results.
@@ -165,18 +164,16 @@ class Scripts:
             raise FleetError(f"the script {ending}{printed.whole(output)}{hint}")
         lost = self._lost(outcome)
         elsewhere = lost[:_LISTED] + [f"and {len(lost) - _LISTED} more"] * (len(lost) > _LISTED)
-        lines = []
-        if step["kind"] == "shell":
-            lines = printed.suspects(output, step["fail_on"])
-            if printed.unaccepted(lines, step["accept"]):
-                lines = printed.beyond(lines, printed.suspects(usual(), step["fail_on"]))
-            lines += [f"{_NOT_TAKEN} {path}" for path in lost]
-            printed.refuse_trouble(lines, step["accept"], output, hint)
-        elif lost:
+        if lost and step["kind"] == "script":  # which has no `accept`
             raise FleetError(
                 f"the script wrote {', '.join(elsewhere)}, outside the packages and the model, so the release would "
                 "lack that. Have it write into a package, or run it from a `shell` step and `accept` that."
             )
+        lines = printed.suspects(output, step["fail_on"])
+        if printed.unaccepted(lines, step["accept"]):
+            lines = printed.beyond(lines, printed.suspects(usual(), step["fail_on"]))
+        lines += [f"{_NOT_TAKEN} {path}" for path in lost]
+        printed.refuse_trouble(lines, step["accept"], output, hint)
         if all(staged == tree.get(path) for path, staged in written.items()):
             raise FleetError(
                 "the script changed nothing in a package or in the model. Fix its anchor, or drop the step. "

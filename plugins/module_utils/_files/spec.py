@@ -7,6 +7,10 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypedDict, Union
 
+from .._base import digests
+
+_SET_BY_SHELL = ("interpreter", "executables", "links", "at", "fail_on", "accept", "pinned")
+
 
 class _Limit(TypedDict, total=False):
     when: dict[str, str]  # import name to version specifier
@@ -63,11 +67,7 @@ class _Call(TypedDict, total=False):
 
 
 class ScriptStep(_Step, _Call):
-    """A `script` or a `shell`.
-
-    The former arrives without the keys of PYTHON_SCRIPT. Its result is stored under a digest of the keys that it has,
-    and a script that ran again could give other bytes, and so a restart.
-    """
+    """A `script` or a `shell`."""
 
     kind: Literal["script", "shell"]
     main: str  # a key of `files`
@@ -80,17 +80,6 @@ class ScriptStep(_Step, _Call):
     fail_on: list[str] | None  # None for the usual words
     accept: list[str]
     pinned: list[str] | None  # the packages in which its changes need pins; None for all
-
-
-PYTHON_SCRIPT: dict[str, Any] = {
-    "interpreter": [],
-    "executables": [],
-    "links": {},
-    "at": "",
-    "fail_on": [],
-    "accept": [],
-    "pinned": None,
-}
 
 
 class WheelStep(_Step):
@@ -116,3 +105,13 @@ class Pack(TypedDict):
     forbid_log: list[str]
     require_log: list[str]
     blobs: list[str]  # SHA-256 of every source that the steps name
+
+
+def stated(step: Step) -> dict[str, Any]:
+    """What digests are made of. One that changed would run a script again, whose other bytes could mean a restart."""
+    return {name: value for name, value in step.items() if not (step["kind"] == "script" and name in _SET_BY_SHELL)}
+
+
+def digest(pack: Pack) -> str:
+    """Of its content, whichever commit that comes from."""
+    return digests.of_value({**pack, "commit": None, "steps": list(map(stated, pack["steps"]))})

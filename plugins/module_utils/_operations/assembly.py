@@ -6,9 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Iterator, Mapping, NamedTuple
 
-from .._base import digests
 from .._base.errors import Damaged, FleetError
-from .._files import views
+from .._files import spec, views
 from .._files.changes import Changes
 from .._files.kernels import plan as kernel_plan
 from .._files.kernels import spec as kernel_spec
@@ -169,10 +168,7 @@ def _without_kernels(request: Request, plan: Plan, env: dict[str, str], kernels:
         forbid_log=sorted({*request.forbid_log, *(line for pack in packs for line in pack["forbid_log"])}),
         require_log=sorted({*request.require_log, *(line for pack in packs for line in pack["require_log"])}),
         allow_log=sorted(request.allow_log),
-        packs=[
-            PackUsed(pack["name"], pack["commit"], digests.of_value({**pack, "commit": None})[:ID_LENGTH])
-            for pack in packs
-        ],
+        packs=[PackUsed(pack["name"], pack["commit"], spec.digest(pack)[:ID_LENGTH]) for pack in packs],
         root=active[0].path,
         kind=request.node["kind"],
         platform=request.node["platform"],

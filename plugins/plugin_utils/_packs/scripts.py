@@ -24,6 +24,16 @@ _FOLDER = Spelling(
     "/.+",
     "{key!r} is {text!r}. Give the absolute path of a folder, such as /workspace.",
 )
+# A `script` is a `shell` that the service's Python runs, in any folder, whatever it prints.
+_PLAIN: Body = {
+    "interpreter": [],
+    "executables": [],
+    "links": {},
+    "at": "",
+    "fail_on": [],
+    "accept": [],
+    "pinned": None,
+}
 
 
 class _Words(Key[list[str]]):
@@ -67,7 +77,7 @@ class Script(StepKind):
     def _body(self, files: list[Source]) -> Body:
         call = {name: value for name, value in (("args", self.args), ("env", self.env)) if value}
         shas = {file.name: file.sha for file in files}
-        return {"main": files[0].name if files else "", "files": shas, "packages": self.packages, **call}
+        return {"main": files[0].name if files else "", "files": shas, "packages": self.packages, **call, **_PLAIN}
 
 
 class Shell(Script):

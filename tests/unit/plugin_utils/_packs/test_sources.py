@@ -2,6 +2,7 @@ import os
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
+from ansible_collections.fleetops.vllm.plugins.module_utils._files import spec
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._inputs import limits
 
 from tests.support.pack_files import load, refusal, sha, write_files, write_pack
@@ -118,6 +119,17 @@ def test_a_script_keeps_its_siblings_beside_it(tmp_path, need):
     steps = [{"script": {"src": "s/fix.py", "needs": [need]}}]
     step = load(write_pack(tmp_path / "p", steps, {"s/fix.py": "f", "s/util.py": "u"})).packs[0]["steps"][0]
     assert (step["main"], step["files"]) == ("s/fix.py", {"s/fix.py": sha("f"), "s/util.py": sha("u")})
+
+
+def test_a_script_and_a_shell_are_one_record_and_keep_the_digests_that_nodes_have_stored(tmp_path):
+    steps = [{"script": {"src": "fix.py"}}, {"shell": {"src": "fix.sh"}}]
+    script, shell = load(write_pack(tmp_path / "a", steps, {"fix.py": "f", "fix.sh": "s"})).packs[0]["steps"]
+    assert script.keys() == shell.keys() == spec.stated(shell).keys()
+    assert spec.stated(script).keys() == {"kind", "label", "why", "main", "files", "packages"}
+
+    steps[0]["script"]["args"] = [1]
+    (pack,) = load(write_pack(tmp_path / "p", steps, {"fix.py": "f", "fix.sh": "s"})).packs
+    assert spec.digest({**pack, "commit": "any"}).startswith("73fb1cab45b1")
 
 
 def test_a_wheel_is_exactly_one_well_named_file(tmp_path):
