@@ -12,7 +12,7 @@ from ..module_utils._store import codec
 from ..plugin_utils._actions.action import NodeAction
 from ..plugin_utils._base.board import Board
 from ..plugin_utils._packs import checksums, loader, refs, templates
-from ..plugin_utils._upgrade import candidate, review, wording
+from ..plugin_utils._upgrade import candidate, review
 from ..plugin_utils._upgrade.review import Review, Verdict
 
 
@@ -30,8 +30,8 @@ class ActionModule(NodeAction):
         verdicts = {finding.verdict for finding in found.findings}
         needs_work = verdicts & {Verdict.NEW_PINS, Verdict.UPSTREAM}
         result = "to update" if needs_work else "checked"
-        summary, data = wording.summary(found, written), codec.encode(found)
-        note = {"result": result, "summary": summary, "details": wording.lines(found), "data": {"upgrade": data}}
+        summary, data = found.summary(written), codec.encode(found)
+        note = {"result": result, "summary": summary, "details": found.lines(), "data": {"upgrade": data}}
         failure = f"The packs conflict with {summary}." if Verdict.CONFLICTS in verdicts else None
         return {"changed": bool(written), "written": written, **data, "note": note, "failure": failure}
 

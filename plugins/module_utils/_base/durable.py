@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from contextlib import suppress
 from typing import Any
 
@@ -72,3 +73,11 @@ def read_json(path: str) -> Any:
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def remove_whole(path: str) -> None:
+    """Whatever is there: a file, or a folder with all that it holds. Of a link, only the link."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        remove(path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 
 from . import durable
 from .errors import Damaged, FleetError
@@ -53,7 +52,7 @@ def delete(path: str) -> None:
     """One of our folders. What someone else has put among our logs or kernels stays."""
     ours = {"logs": _LOGS, "kernels": _EARLY_FOLDERS["kernels"]}.get(os.path.basename(path), r"(?s).*")
     for entry in [each for each in os.scandir(path) if re.fullmatch(ours, each.name)]:
-        shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)
+        durable.remove_whole(entry.path)
     if not (os.listdir(path) or os.path.islink(path) or os.path.ismount(path)):
         os.rmdir(path)
 

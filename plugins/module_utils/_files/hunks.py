@@ -37,7 +37,7 @@ def apply(data: bytes, hunks: list[Hunk], path: str) -> bytes:
     for number, hunk in enumerate(hunks, 1):
         old, new = (_lines(convert(_encoded(side))) for side in (hunk["old"], hunk["new"]))
         stated = max(hunk["new_start"] - bool(new) - shift, 0)
-        at = next((at for at in _places(hunk, stated, len(old), len(lines)) if _matches(unpatched, at, old)), None)
+        at = next((at for at in _places(hunk, len(old), len(lines)) if _matches(unpatched, at, old)), None)
         has_context = hunk["leading"] or hunk["trailing"]
         if at is None or not (has_context or at == stated):  # git would put such a hunk at the end of the file
             cause = _explain(lines, old, new, stated, hunk) if len(problems) < 5 else ""
@@ -54,7 +54,7 @@ def _matches(lines: list[bytes | None], at: int, old: list[bytes]) -> bool:
     return not old or (lines[at] == old[0] and lines[at : at + len(old)] == old)
 
 
-def _places(hunk: Hunk, stated: int, length: int, total: int) -> Iterator[int]:
+def _places(hunk: Hunk, length: int, total: int) -> Iterator[int]:
     """Where to try: outwards from the stated line, later before earlier. Missing context means the file's edge."""
     last = total - length
     if last < 0:

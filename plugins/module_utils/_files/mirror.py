@@ -67,7 +67,7 @@ class Mirror:
 
     def discard(self, path: str) -> None:
         if os.path.lexists(path):
-            shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+            durable.remove_whole(path)
             self.written.add(os.path.dirname(path))
 
     def flush(self) -> None:
@@ -190,11 +190,8 @@ def _give(path: str, uid: int, gid: int) -> None:
 
 
 def _signature(path: str) -> tuple[int, ...] | None:
-    try:
-        found = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return found.st_mode, found.st_size, found.st_mtime_ns
+    found = entries.about(path)
+    return (found.st_mode, found.st_size, found.st_mtime_ns) if found else None
 
 
 def _is_equal(source: str, twin: str) -> bool:

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import os
 import resource
-import shutil
 import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import Sequence
 
-from .._base import paths, ports
+from .._base import durable, paths, ports
 from .._base.errors import FleetError, refuse
 from .._engine.traits import API_KEY
 from .._files import views
@@ -94,8 +93,7 @@ def environment(store: Store, release: Release, inherited: dict[str, str]) -> di
 def _tidy(store: Store) -> None:
     for folder, keep in ((store.path("run"), []), (store.path(*caches.FOLDER), caches.in_use(store))):
         for name in set(paths.names(folder)).difference(keep):
-            path = os.path.join(folder, name)
-            shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+            durable.remove_whole(os.path.join(folder, name))
 
 
 def serve(store: Store, extra: Sequence[str]) -> None:

@@ -43,6 +43,11 @@ def by(flags: Mapping[str, Any]) -> list[Named]:
     ]
 
 
+def read_by(flags: Mapping[str, Any]) -> list[str]:
+    """The paths that the server must be able to read."""
+    return [each.path for each in by(flags) if each.role is not Role.OTHER]
+
+
 def _texts(keys: list[str], value: object) -> Iterator[tuple[list[str], str]]:
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(ValueError):  # a template

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Dict, Iterable, Iterator, Mapping
 
-from .._base import digests, durable, locks
+from .._base import digests, durable, locks, paths
 from .._base.errors import FleetError, refuse
 from .._store import codec, migrations
 from .._store.parcels import Inbox, Receipt
@@ -78,10 +78,7 @@ class Shelf:
         return {sha: self.inbox.arrived(sha, size) for sha, size in model.sizes.items() if sha not in whole}
 
     def require_room(self, needed: int) -> None:
-        existing = self.files
-        while not os.path.exists(existing):
-            existing = os.path.dirname(existing)
-        free = shutil.disk_usage(existing).free
+        free = shutil.disk_usage(paths.existing(self.files)).free
         if needed and needed + SPARE > free:
             raise FleetError(
                 f"The disk of {self.store.path(FOLDER)} has {free >> 20} MiB free, and the model needs "

@@ -40,9 +40,8 @@ def between(old: Release, new: Release) -> list[Difference]:
         found += _servers(old.server, new.server)
     # A variable's value is not shown: people do put tokens there.
     found += named("variable", old.env, new.env)
-    versions = [each.roots[each.root]["base_version"] if each.root else None for each in (old, new)]
-    if None not in versions and versions[0] != versions[1]:
-        found.insert(0, Difference(f"vLLM {versions[0]} -> {versions[1]}", None))
+    if old.vendors_version and new.vendors_version and old.vendors_version != new.vendors_version:
+        found.insert(0, Difference(f"vLLM {old.vendors_version} -> {new.vendors_version}", None))
     if not (old.image or new.image):
         ways = ("in_place" if each.imported == each.root else "beside" for each in (old, new))
         found += _changed("vllm_install", *ways)
@@ -65,7 +64,7 @@ def configuration(release: Release) -> str:
     server = release.server
     parts = [
         [pack.digest for pack in release.packs],
-        release.roots[release.root]["base_version"] if release.root else None,
+        release.vendors_version,
         {name: value for name, value in release.env.items() if name not in _PLACES},
         server and [server.args, MODEL in release.contents or server.model, server.manager, server.user],
         release.locked,

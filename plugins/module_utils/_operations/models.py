@@ -103,7 +103,7 @@ def _unreadable(release: Release, server: Server) -> Iterator[str]:
     if not (server.user and os.geteuid() == 0):
         return
     account = accounts.lookup(server) if accounts.exists(server.user) else _NEW_ACCOUNT
-    flagged = [each.path for each in named.by(server.args) if each.role is not named.Role.OTHER]
+    flagged = named.read_by(server.args)
     files = [*filter(os.path.exists, flagged), *filter(contents.is_opened, contents.paths(core(release)))]
     found = children.run(["/bin/sh", "-c", _NAME_UNREADABLE, "sh", *files], 600, {}, account=account)
     for file in found.output.splitlines()[:10]:

@@ -93,7 +93,7 @@ def needed_paths(release: Release) -> list[str]:
     if server is None:
         return []
     found = [server.model or "", str(server.args.get("download-dir"))]
-    found += [each.path for each in named.by(server.args) if each.role is not named.Role.OTHER]
+    found += named.read_by(server.args)
     found += [folder for name, folder in release.env.items() if CACHES.fullmatch(name)]
     if server.image:
         found += mounted_by(server.image.options).values()

@@ -90,8 +90,13 @@ class Release:
         return self.server.image if self.server else None
 
     @property
+    def vendors_version(self) -> str | None:
+        """Of its vLLM, before any pack."""
+        return self.roots[self.root]["base_version"] if self.root else None
+
+    @property
     def imported(self) -> str | None:
-        """Where the server finds that vLLM: the root itself, its view, or where an image has it."""
+        """Where the server finds its vLLM: the root itself, its view, or where an image has it."""
         if self.root and self.image:
             return self.image.inside(self.root)
         return self.root and (view_of(self.roots[self.root]) or self.root)

@@ -26,13 +26,18 @@ def access(path: str) -> Access:
     return {"mode": stat.S_IMODE(found.st_mode), "uid": found.st_uid, "gid": found.st_gid}
 
 
-def regular(path: str) -> os.stat_result | None:
-    """Of the regular file at `path`. Anything else, a link included, is None."""
+def about(path: str) -> os.stat_result | None:
+    """Of a link, and not of what it leads to. None if nothing is there."""
     try:
-        found = os.lstat(path)
+        return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return found if stat.S_ISREG(found.st_mode) else None
+
+
+def regular(path: str) -> os.stat_result | None:
+    """Of the regular file at `path`. Anything else, a link included, is None."""
+    found = about(path)
+    return found if found and stat.S_ISREG(found.st_mode) else None
 
 
 def observe(path: str) -> Entry | None:

@@ -7,7 +7,6 @@ _operations/migration.py does what needs the server, or the content of its model
 from __future__ import annotations
 
 import os
-import shutil
 from contextlib import suppress
 from typing import Any, Dict, Mapping, TypeVar
 
@@ -138,5 +137,5 @@ def refuse_former_router(store: Store, router: str) -> None:
 
 def remove_former_router(store: Store) -> None:
     """Once HAProxy runs."""
-    for path in map(store.path, ROUTER_FILES):
-        shutil.rmtree(path) if os.path.isdir(path) else durable.remove(path)
+    for name in ROUTER_FILES:
+        durable.remove_whole(store.path(name))

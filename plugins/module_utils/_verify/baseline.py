@@ -119,9 +119,9 @@ def setup_of(release: Release) -> str:
     """Its environment is left out, which says more of the node than of the answers."""
     server = given(release.server)
     flags = {name: it for name, it in server.args.items() if name not in _PLACES and not os.path.isabs(str(it))}
-    version = release.roots[release.root]["base_version"] if release.root else None
     model = release.contents.get(contents.MODEL) or server.model
-    return key([model, release.contents, flags, [pack.digest for pack in release.packs], version, release.locked])
+    packs = [pack.digest for pack in release.packs]
+    return key([model, release.contents, flags, packs, release.vendors_version, release.locked])
 
 
 def in_service(slot: Slot) -> Answers | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -24,6 +25,7 @@ from ...module_utils._files.survey import STANDALONE, InterpreterSurvey
 from ...module_utils._files.tree import Tree
 from ...module_utils._store.store import Store
 from .._packs.loader import Bundle
+from .._reports import tables
 from . import imports, upstream
 from .candidate import Candidate
 
@@ -53,6 +55,18 @@ class Finding:
 class Review:
     version: str
     findings: List[Finding]
+
+    def lines(self) -> list[str]:
+        rows = tables.aligned([[each.verdict.value, each.pack, each.step] for each in self.findings])
+        shown = [f"On vLLM {self.version}:"]
+        for row, finding in zip(rows, self.findings):
+            shown += [row, *(f"    {line}" for detail in finding.details for line in detail.splitlines())]
+        return shown
+
+    def summary(self, written: list[str]) -> str:
+        counts = Counter(finding.verdict for finding in self.findings)
+        listed = ", ".join(f"{verdict.value} {counts[verdict]}" for verdict in Verdict if counts[verdict]) or "no step"
+        return f"vLLM {self.version}: {listed}" + (f". New pins: {', '.join(written)}" if written else "")
 
 
 def packages_read(packs: Sequence[Pack]) -> list[str]:

@@ -22,11 +22,8 @@ Signature = Tuple[int, ...]
 
 def signature(path: str) -> Signature | None:
     """Differs after any write. A file that the script gets is dated 1970, so a coarse clock hides none."""
-    try:
-        found = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    found = entries.about(path)
+    return (found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns) if found else None
 
 
 def files_of(tree: Tree, top: str) -> list[str]:
