@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.pack_files import refusal
+
 FROZEN = Path(__file__).resolve().parents[2] / "data" / "state-format-1"
 
 
@@ -34,6 +36,9 @@ def test_format_1_shows_its_status_rolls_back_and_restores_the_vendor(node):
     assert (status["phase"], status["drift"], len(status["history"])) == ("in service", [], 3)
     assert patched.read_text().endswith("RELEASE = '6'\n")
 
+    (node.model / "other.safetensors").write_text("weights")
+    assert f"The model {node.model} has changed or is gone" in refusal(node.play, "rollback")
+    (node.model / "other.safetensors").unlink()
     node.play("rollback")
     assert patched.read_text().endswith("RELEASE = '1'\n")
 
