@@ -190,7 +190,7 @@ def probe(options: dict[str, Any]) -> dict[str, Any]:
     facts = runtime.observe(options["python"], options["env"], image, options["gpu_timeout"])
     model, args = preflight.model_and_args(facts, options["model"], options["args"])
     if options["preflight"]:
-        preflight.refuse_unready(facts, model, args, options["env"], options["state_dir"])
+        preflight.refuse_unready(facts, model, args, options["env"], options["state_dir"], image)
     return {"changed": False, "node": facts, "model": model}
 
 

@@ -65,6 +65,7 @@ def facts(**changes):
             "include": "/usr/local/include/python3.10",
             "has_headers": True,
         },
+        "env": {},
         "machine": {"arch": "x86_64", "libc": "glibc 2.31", "cpu_features": "aaaa"},
         "gpus": [gpu(index) for index in range(8)],
         "gpu_error": None,

@@ -8,12 +8,13 @@ from fnmatch import fnmatchcase
 from typing import Collection, Iterable, Sequence
 
 from .._base.errors import FleetError, refuse
+from .._records.needs import Lacking
 from .._store.blobs import Blobs
 from .._store.records import Entry, Managed, RootRecord
 from . import pins, steps, versions
 from .base import Base
 from .scripts import Scripts
-from .sharing import Due, Sharing
+from .sharing import Sharing
 from .spec import Pack
 from .survey import InterpreterSurvey
 from .tree import Staged, Tree
@@ -118,7 +119,7 @@ class Plan:
                 try:
                     if steps.is_due(step, tree):
                         steps.apply(step, pack, tree, scripts)
-                except Due:
+                except Lacking:  # no problem of the step's: it ends the call
                     raise
                 except FleetError as error:
                     why = f"\nWhy this step exists: {step['why']}" if step["why"] else ""

@@ -32,7 +32,7 @@ class Sharing:
 
     def before_running(self, key: str) -> None:
         if self.order.get("ask"):
-            raise Due(key)
+            raise _due(key)
 
     def note(self, key: str, result: Any, contents: Iterable[str]) -> None:
         self._used.setdefault(key, []).append(result)
@@ -45,11 +45,8 @@ class Sharing:
             self.blobs.keep([*self._contents, *(MEMO + key for key in self._used)])
         index, parcel = self.blobs.add_bytes(json.dumps(self._used).encode()), io.BytesIO()
         parcels.pack(parcel, {sha: self.blobs.path(sha) for sha in sorted({index, *self._contents})})
-        raise Due(index, base64.b64encode(parcel.getvalue()).decode())
+        raise _due(index, base64.b64encode(parcel.getvalue()).decode())
 
 
-class Due(Lacking):
-    """No step's problem: it ends the call."""
-
-    def __init__(self, key: str, made: str = "") -> None:
-        super().__init__(Needs(Need.SCRIPT, "A script has yet to run. Run again.", key, made=made))
+def _due(key: str, made: str = "") -> Lacking:
+    return Lacking(Needs(Need.SCRIPT, "A script has yet to run. Run again.", key, made=made))

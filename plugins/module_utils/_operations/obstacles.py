@@ -20,7 +20,6 @@ from .._slot import secrets
 from .._slot.slot import Slot
 from .._store import releases
 from .._supervisor import accounts, neighbours
-from .._supervisor.containers import Engine
 from .._supervisor.registry import serves, supervisor_of
 from . import as_found, models
 
@@ -145,11 +144,12 @@ def _missing(release: Release) -> Iterator[str]:
     if server.model and os.path.isabs(server.model) and serves(server) and not os.path.exists(server.model):
         yield f"The model {server.model} has changed or is gone."
     yield from models.missing(release)
-    if server.image and not Engine.running(server.image).inspect(server.image.id):
-        yield f"{server.image.engine} no longer has its image, {server.image.ref} with the id {server.image.id}."
+    installs = runtime.of_release(release, server.argv[0])
+    if absence := installs.absence():
+        yield absence
         return
     try:
-        found = [root.path for root in runtime.of_release(release, server.argv[0]).find("vllm")]
+        found = [root.path for root in installs.find("vllm")]
     except FleetError as error:
         yield f"Its interpreter does not run. {error}"
         return

@@ -11,13 +11,15 @@ from .._base.errors import FleetError, refuse
 from .._engine import parallelism, reading
 from .._engine.dialect import Dialect
 from .._model import folder as model_folder
-from .._probe import compilers
 from .._probe.node import vllm_folder
-from .._probe.platforms import service_environment
 from .._probe.selection import device_ids, offered_gpus, selectors, visible_gpus
+from .._records.image import Image
+from .._runtime import runtime as runtimes
+from .._runtime.runtime import Runtime
 
 STATE_DIR_MIB = 256
 ROOT_MIB = 64
+NOT_READY = "This node is not ready. Nothing was changed."
 
 
 def _software(facts: Mapping[str, Any]) -> Iterator[str]:
@@ -76,19 +78,16 @@ def gpus(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, st
             )
 
 
-def _tritons_compiler(facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]) -> Iterator[str]:
+def _tritons_compiler(
+    runtime: Runtime, facts: Mapping[str, Any], args: Mapping[str, Any], env: Mapping[str, str]
+) -> Iterator[str]:
     """Triton compiles its driver at first use, which comes after the old server's stop."""
     if facts["platform"] not in ("nvidia", "amd") or not facts["roots"]["triton"] or not _uses_gpus(args, env):
         return
     if not Dialect.installed(vllm_folder(facts)).needs_triton(args, env):
         return
-    python = facts["python"]
-    if facts.get("image"):
-        lack = python["lacks"] and f"in the image {python['lacks']}"
-    else:
-        lack = compilers.lack_for_extensions(python["include"], service_environment(facts["env"], env))
-    if lack:
-        series = ".".join(python["version"].split(".")[:2])
+    if lack := runtime.lack_for_extensions(facts):
+        series = ".".join(facts["python"]["version"].split(".")[:2])
         yield (
             f"This vLLM needs Triton, which compiles C code as the server starts, and {lack} Install gcc, libc6-dev "
             f"and python{series}-dev, or with dnf gcc and python{series}-devel. CC in vllm_env names another compiler."
@@ -102,20 +101,26 @@ def _disk(path: str, needed_mib: int) -> Iterator[str]:
 
 
 def problems(
-    facts: Mapping[str, Any], model: str | None, args: Mapping[str, Any], env: Mapping[str, Any], state_dir: str
+    facts: Mapping[str, Any],
+    model: str | None,
+    args: Mapping[str, Any],
+    env: Mapping[str, Any],
+    state_dir: str,
+    image: Image | None = None,
 ) -> list[str]:
     """Every reason to refuse. Without a model nothing is served here, as in an image build, and GPUs do not count."""
     found = [*_software(facts), *_disk(state_dir, STATE_DIR_MIB)]
     for root in facts["roots"]["vllm"]:
-        is_in_place = os.access(root["path"], os.W_OK) and not facts.get("image")
+        is_in_place = os.access(root["path"], os.W_OK) and not paths.is_within(root["path"], state_dir)
         if is_in_place:  # otherwise it is served beside, or refused as read-only
             found += _disk(root["path"], ROOT_MIB)
     if model is not None:
+        runtime = runtimes.of_facts(facts, env, image)
         texts = {name: str(value) for name, value in env.items()}
-        found += [*gpus(facts, args, texts), *_tritons_compiler(facts, args, texts)]
+        found += [*gpus(facts, args, texts), *_tritons_compiler(runtime, facts, args, texts)]
         found += model_folder.problems(model, args, vllm_folder(facts))
-        if facts.get("image") and os.path.isabs(model) and not os.path.exists(model):
-            found.append("A model within the image is not served from there. Copy it out, as with `docker cp`.")
+        if os.path.isabs(model) and not os.path.exists(model):
+            found += runtime.if_model_is_missing
     return found
 
 
@@ -129,8 +134,13 @@ def model_and_args(
 
 
 def refuse_unready(
-    facts: Mapping[str, Any], model: str | None, args: Mapping[str, Any], env: Mapping[str, Any], state_dir: str
+    facts: Mapping[str, Any],
+    model: str | None,
+    args: Mapping[str, Any],
+    env: Mapping[str, Any],
+    state_dir: str,
+    image: Image | None = None,
 ) -> None:
     flags = reading.read(args, Dialect.installed(vllm_folder(facts))).read
-    found = problems(facts, model or None, flags, env, state_dir)
-    refuse("This node is not ready. Nothing was changed.", found, node=facts)
+    found = problems(facts, model or None, flags, env, state_dir, image)
+    refuse(NOT_READY, found, node=facts)

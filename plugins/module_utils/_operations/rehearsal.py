@@ -2,146 +2,42 @@
 
 from __future__ import annotations
 
-import os
-import re
-import shutil
-import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Iterator, NamedTuple
+from typing import Iterator
 
-from .._base import children, durable, paths
+from .._base import durable
 from .._base.children import Account
 from .._base.errors import FleetError, given, refuse
 from .._engine import argv
-from .._files import views
 from .._files.changes import Changes
 from .._files.kernels import trials
 from .._files.kernels.spec import Planned
 from .._files.kernels.trials import Trials
-from .._files.mirror import Files, Mirror
-from .._launcher import contained
-from .._model import named, patched
+from .._model import patched
 from .._model.contents import MODEL
 from .._probe.selection import offered_gpus, selecting
 from .._records.calls import Rehearsed
-from .._records.image import Image
 from .._records.release import Release
 from .._records.request import Request
 from .._records.service import Intent
-from .._runtime import images
 from .._runtime import runtime as runtimes
-from .._runtime.runtime import Runtime
 from .._slot import staged
 from .._slot.slot import Slot
-from .._store import entries
 from .._store.store import Store
 from .._supervisor import accounts, registry
-from .._supervisor.containers import Mount
 from . import preflight, rehearsal_helper
+from . import preview as previews
 from .assembly import assemble, kernel_cache
+from .preview import Preview
 
 SELF_TEST_MIB = 1024  # a GPU context, and a few small tensors
-_ON_THE_HUB = re.compile(r"[\w.-]+(/[\w.-]+)?")
-_COMPILED = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-
-
-class Preview(NamedTuple):
-    """A release's packages, for processes that must see them before they are committed."""
-
-    env: dict[str, str]
-    prefix: str  # of its paths, which messages leave out
-    changed: list[str]  # the files in it that differ from the live ones
-    removed: list[str]  # top-level names that the release lacks
-
-
-@contextmanager
-def _previewed(store: Store, changes: Changes, imported: dict[str, str], env: dict[str, str]) -> Iterator[Preview]:
-    """`imported` maps top-level names to the roots that the service imports. Unchanged files are only linked."""
-    if os.path.isdir(store.path("overlays")):  # what a killed run left. The caller holds the store's lock.
-        shutil.rmtree(store.path("overlays"))
-    durable.make_folder(store.path("overlays"))  # not in /tmp, which may forbid loading a library
-    with tempfile.TemporaryDirectory(dir=store.path("overlays")) as site, tempfile.TemporaryDirectory() as home:
-        os.chmod(site, 0o755)
-        mirror = Mirror(changes.blobs)
-        changed: list[str] = []
-        sources = _sources(changes, imported)
-        for top, (source, files) in sources.items():
-            mirror.update(source, os.path.join(site, top), files)
-            changed += [entries.join(os.path.join(site, top), path) for path, entry in files.items() if entry]
-        removed = [top for top in sources if not os.path.exists(os.path.join(site, top))]
-        search = os.pathsep.join(filter(None, (site, *views.search_path(changes.views), env.get("PYTHONPATH"))))
-        yield Preview(
-            {"HOME": home, **env, "PYTHONPATH": search, "PYTHONDONTWRITEBYTECODE": "1"}, site + os.sep, changed, removed
-        )
-
-
-@contextmanager
-def _as_mounted(release: Release, image: Image) -> Iterator[Preview]:
-    """In a container, the release's views are where the server will have them."""
-    viewed = {
-        path: record
-        for path, record in release.roots.items()
-        if not record["top"].startswith((paths.MODEL, views.PAYLOAD))
-    }
-    changed = [
-        entries.join(image.inside(path), name)
-        for path, record in viewed.items()
-        for name, file in record["files"].items()
-        if file["current"]
-    ]
-    search = os.pathsep.join(filter(None, (*contained.search_path(release), release.env.get("PYTHONPATH"))))
-    with tempfile.TemporaryDirectory(dir=image.folder) as home:
-        env = {
-            "HOME": home,
-            **contained.user_of(release),
-            **release.env,
-            "PYTHONPATH": search,
-            "PYTHONDONTWRITEBYTECODE": "1",
-        }
-        yield Preview(env, "", changed, [])
-
-
-def closed_caches(store: Store, release: Release, account: Account | None) -> Iterator[str]:
-    """The server opens them only after the stop. Those of a container that was started by hand belong to root."""
-    server, env = given(release.server), release.env
-    needs = {env[name]: "write" for name in _COMPILED if name in env}
-    homes = [f"{env['HF_HOME']}/hub"] if "HF_HOME" in env else []
-    hubs = [server.args.get("download-dir"), env.get("HF_HUB_CACHE"), env.get("HUGGINGFACE_HUB_CACHE"), *homes]
-    hub = next(filter(None, hubs), None)
-    if hub and server.model and _ON_THE_HUB.fullmatch(server.model) and "VLLM_USE_MODELSCOPE" not in env:
-        held = f"{hub}/models--{server.model.replace('/', '--')}"
-        needs.update({held: "read"} if os.path.isdir(held) else {str(hub): "write"})
-    on_node = [cache for cache in contained.caches(release) if not paths.is_within(cache, store.folder)]
-    for folder, access in needs.items():
-        around = [cache for cache in on_node if paths.is_within(os.path.normpath(folder), cache)]
-        if not (account and around):
-            continue
-        # The engine mounts a folder whoever may enter those above it, but an image has a closed /root of its own.
-        mounted = (cache for cache in around if os.path.isdir(cache) and not paths.is_within(cache, "/root"))
-        start = max(mounted, default="/")
-        test = f'test -x "$0" && test -{access[0]} "$0"'
-        way = os.path.join(".", os.path.relpath(paths.existing(folder), start))
-        if not children.run(["/bin/sh", "-c", test, way], 60, {}, start, account).ok:
-            yield (
-                f"The server's account cannot {access} the cache {folder}. Give it that folder, outside of /root, "
-                "or set vllm_user to its owner."
-            )
-
-
-def _sources(changes: Changes, imported: dict[str, str]) -> dict[str, tuple[str, Files]]:
-    """By top-level name: a folder, and how the commit will change it. A view that is in use may await a repair."""
-    sources: dict[str, tuple[str, Files]] = {}
-    for top, root in imported.items():
-        inside = (operation for operation in changes.files if paths.is_within(operation["path"], root))
-        sources[top] = root, {operation["path"][len(root) + 1 :]: operation["after"] for operation in inside}
-    sources.update((record["top"], (record["view"], views.changed_files(record))) for record in changes.views.values())
-    return {top: source for top, source in sources.items() if not top.startswith((paths.MODEL, views.PAYLOAD))}
 
 
 class Rehearsal:
-    def __init__(self, store: Store, runtime: Runtime, release: Release, preview: Preview, timeout: float) -> None:
-        self.store, self.runtime, self.release, self.preview, self.timeout = store, runtime, release, preview, timeout
+    def __init__(self, store: Store, release: Release, preview: Preview, timeout: float) -> None:
+        self.store, self.release, self.preview, self.timeout = store, release, preview, timeout
+        self.runtime = preview.runtime
         self.warnings: list[str] = []
         self.account: Account | None = accounts.prepare(store, release.server)
         if self.account and "HOME" not in release.env:
@@ -149,13 +45,6 @@ class Rehearsal:
 
     def try_python(self) -> None:
         server = self.release.server
-        runner: children.Runner = self.runtime.run
-        below = self.store.path("overlays")  # a unit has a /tmp of its own
-        if self.release.image:
-            below = self.release.image.folder
-        elif server:
-            runner = registry.supervisor_of(self.store, server).run_like_the_server
-        flagged = named.by(server.args) if server and server.image and registry.serves(server) else []
         request = {
             "compile": [path for path in self.preview.changed if path.endswith(".py")],
             "removed": [top.split(".")[0] for top in self.preview.removed],
@@ -165,17 +54,17 @@ class Rehearsal:
             "flags": server.args if server else {},
             "off": argv.switched_off(server.args) if server else [],
             "for_another_machine": not registry.serves(server),
-            "named": [each[:2] for each in flagged if each.role is not named.Role.OTHER],
+            "named": self.preview.named,
         }
-        finished, answer = children.run_helper(
-            rehearsal_helper, request, self.runtime.python, self.preview.env, self.timeout, self.account, runner, below
+        supervisor = registry.supervisor_of(self.store, server) if server else None
+        finished, answer = self.runtime.run_helper(
+            rehearsal_helper, request, self.preview.env, self.timeout, self.account, like=supervisor
         )
         self.warnings += answer["warnings"] if answer else []
         problems = list(answer["problems"]) if answer else []
         if not answer or answer["doing"]:
             problems.append(f"{answer['doing'] if answer else 'starting'}: {self.runtime.python} {finished.explain()}")
-        if server and server.image:
-            problems += [*contained.hidden(self.release), *closed_caches(self.store, self.release, self.account)]
+        problems += self.preview.problems(self.account)
         who = f" as the account {server.user}" if server and server.user else ""
         refuse(
             f"The release failed its rehearsal{who}, and nothing was changed:",
@@ -210,23 +99,8 @@ class Rehearsal:
 
 @contextmanager
 def rehearsing(changes: Changes, python: str, release: Release, timeout: float) -> Iterator[Rehearsal]:
-    runtime = runtimes.of_release(release, python)
-    if release.image:
-        with _as_mounted(release, release.image) as preview:
-            home = preview.env["HOME"]
-            caches = contained.caches(release)  # importing vLLM may write there
-            mounts = [each._replace(is_writable=each.target in caches) for each in contained.mounts(release)]
-            mounts += [Mount(home, home, is_writable=True)] * ("HOME" not in release.env)
-            yield Rehearsal(changes.survey.store, runtime.sharing(*mounts), release, preview, timeout)
-        return
-    records = {**changes.survey.state["roots"], **changes.survey.adopted, **release.roots}
-    imported: dict[str, str] = {}
-    for path, record in records.items():
-        found = runtime.find(record["top"])
-        if record["owner"] == release.owner and (not found or found[0].path == path):
-            imported.setdefault(record["top"], path)
-    with _previewed(changes.survey.store, changes, imported, release.env) as preview:
-        yield Rehearsal(changes.survey.store, runtime, release, preview, timeout)
+    with previews.of(release, python, changes) as preview:
+        yield Rehearsal(changes.survey.store, release, preview, timeout)
 
 
 def can_self_test(kernels: list[Planned], request: Request, release: Release, first_of_kind: bool) -> bool:
@@ -237,6 +111,16 @@ def can_self_test(kernels: list[Planned], request: Request, release: Release, fi
     if not (first_of_kind and gpus):
         return False
     return (gpus[0]["memory_total_mib"] or 0) - (gpus[0]["memory_used_mib"] or 0) >= SELF_TEST_MIB
+
+
+def _with_todays_gpus(request: Request, release: Release) -> Request:
+    """Where staging has only remembered them, they are judged here."""
+    server, runtime = release.server, runtimes.of_release(release, request.python)
+    if not (server and registry.serves(server) and (fresh := runtime.fresh_gpus(request.interpreter, request.env))):
+        return request
+    facts = {**request.node, **fresh}
+    refuse(preflight.NOT_READY, preflight.gpus(facts, server.args, release.env))
+    return replace(request, node=facts)
 
 
 def rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float) -> tuple[Rehearsed, list[str]]:
@@ -263,13 +147,7 @@ def _rehearse(store: Store, release_id: str, first_of_kind: bool, timeout: float
         refuse("These kernels are not built. Run the deploy again:", (planned["name"] for planned in assembly.unbuilt))
         assembly.store_contents()
         refuse("The release failed its rehearsal, and nothing was changed:", patched.problems(release))
-        if request.image and release.server and registry.serves(release.server):  # whose GPUs were only remembered
-            fresh = images.observe(request.image, request.interpreter, request.env, afresh=True)
-            request = replace(request, node={**request.node, **{name: fresh[name] for name in ("gpus", "gpu_error")}})
-            refuse(
-                "This node is not ready. Nothing was changed.",
-                preflight.gpus(request.node, release.server.args, release.env),
-            )
+        request = _with_todays_gpus(request, release)
         self_test = can_self_test(entry.kernels, request, release, first_of_kind)
         with rehearsing(changes, request.python, release, timeout) as trial:
             if trial.leaves_out_one_of(entry.kernels):

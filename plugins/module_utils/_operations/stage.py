@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Mapping, Optional
 
@@ -10,12 +9,12 @@ from .._base.errors import FleetError
 from .._files import report
 from .._model.shelf import Shelf
 from .._records import needs
-from .._records.needs import Lacking, Need, Needs
+from .._records.needs import Needs
 from .._records.release import Release
 from .._records.request import Request
 from .._records.service import Intent
-from .._runtime import environments, images, runtime
-from .._runtime.pulling import Depot, Found, Wanted
+from .._runtime import runtime
+from .._runtime.pulling import Found
 from .._slot import holder, secrets, staged
 from .._slot.holder import Run
 from .._slot.slot import Slot
@@ -52,40 +51,18 @@ def answer(options: Mapping[str, Any], check_mode: bool, diff: bool) -> dict[str
     run = codec.decode(Run, options["run"]) if options["run"] else None
     patience = codec.decode(Patience, options["patience"] or {})
 
-    def work() -> Answer:
+    def work() -> Answer | Needs:
         if request.server and not request.start_stopped and (slot := Slot(Store(request.state_dir))).service.stop:
             # Nothing is probed: its driver may be half installed.
             return Answer(todo.nothing(slot, snapshot.take(slot, patience)), changed=False)
-        try:
-            placed, image = _in_runtime(request, options["login"], check_mode)
-        except Lacking:
-            if check_mode:
-                return _without_runtime(Store(request.state_dir), patience)
-            raise
+        located = runtime.locate(request, options["login"], check_mode)
+        if isinstance(located, Needs):
+            return _without_runtime(Store(request.state_dir), patience) if check_mode else located
+        placed, image = located
         secret_env = secrets.unseal(options["secrets"])
         return replace(stage(_probed(placed), secret_env, patience, run, check_mode, diff), image=image)
 
-    return needs.answer(lambda: codec.encode(work()))
-
-
-def _in_runtime(request: Request, login: str | None, check_mode: bool) -> tuple[Request, Found | None]:
-    store = Store(request.state_dir)
-    if request.runtime and "image" in request.runtime:
-        wanted = codec.decode(Wanted, request.runtime)
-        depot = Depot(store, wanted, login)
-        found = depot.present(check_mode)
-        is_baked = request.server and request.server.manager == "baked"  # on a machine without the node's devices
-        options = [] if is_baked else wanted.options
-        image = images.opened(store, depot.engine, wanted.image, found.id, options, check_mode)
-        return replace(request, image=image), found
-    python = request.interpreter and os.path.expanduser(os.path.expandvars(request.interpreter))
-    if not request.runtime:
-        return replace(request, interpreter=python), None
-    base = environments.base_python(python, request.env)
-    environment = environments.of_lock(store, request.runtime["digest"], base)
-    if not environment.is_ready():
-        raise Lacking(Needs(Need.ENVIRONMENT, "The node lacks the lock's environment. Run again."))
-    return replace(request, interpreter=environment.python, environment=environment.name), None
+    return needs.answer(work)
 
 
 def _probed(request: Request) -> Request:
@@ -96,7 +73,7 @@ def _probed(request: Request) -> Request:
     if request.preflight:
         is_served = server and (server.manager == "auto" or BY_NAME[server.manager].serves_here)
         model, args = (server.model, server.args) if server and is_served else (None, {})
-        preflight.refuse_unready(facts, model, args, request.env, request.state_dir)
+        preflight.refuse_unready(facts, model, args, request.env, request.state_dir, request.image)
     return replace(request, node=facts, server=server)
 
 

@@ -11,8 +11,7 @@ from .._store import codec
 
 
 class Need(Enum):
-    ENVIRONMENT = "environment"  # of the lock
-    IMAGE = "image"
+    RUNTIME = "runtime"  # the environment of a lock, or an image
     BLOBS = "blobs"  # the packs' files
     SCRIPT = "script"  # the result of a shell step
     HASHES = "hashes"  # of a model's files, which are too large to read under the store's lock
@@ -29,16 +28,18 @@ class Needs:
 
 
 class Lacking(FleetError):
-    """Carries a need from where it is found to `answer`. Outside of that, it is an error like any other."""
+    """Carries a need out of an assembly, to `answer`. Where nothing serves needs, it is an error like any other."""
 
     def __init__(self, needs: Needs) -> None:
         super().__init__(needs.otherwise, needs=codec.encode(needs))
         self.needs = needs
 
 
-def answer(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def answer(work: Callable[[], object]) -> dict[str, Any]:
     """A module's result: that of `work`, or what it needs first."""
     try:
-        return work()
+        result = work()
     except Lacking as lacking:
-        return {"changed": False, "needs": codec.encode(lacking.needs)}
+        result = lacking.needs
+    encoded: dict[str, Any] = codec.encode(result)
+    return {"changed": False, "needs": encoded} if isinstance(result, Needs) else encoded

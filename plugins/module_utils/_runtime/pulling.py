@@ -25,7 +25,6 @@ from typing import Any, Callable, Collection, Dict, List, Optional
 from .._base import digests, durable, jobs, locks, paths
 from .._base.children import Finished
 from .._base.errors import MAKE_ROOM, FleetError, given
-from .._records.needs import Lacking, Need, Needs
 from .._records.service import read_service
 from .._store import codec
 from .._store.parcels import Inbox, Receipt
@@ -152,14 +151,12 @@ class Depot:
         if wanted.variants and not self.variant:
             raise self._foreign(" and ".join(sorted(wanted.variants)))
 
-    def present(self, read_only: bool) -> Found:
+    def present(self, read_only: bool) -> Found | None:
         """Only a name that the engine alone can look up is pulled here, so that nothing to do stays one call."""
         found = self.find(read_only)
         if not (found or self.variant or read_only) and self._meant() and self._attend(self._pull):
             found = self.find(read_only)
-        if found is None:
-            raise Lacking(Needs(Need.IMAGE, f"The image {self.wanted.image} has gone from the node. Run again."))
-        if self.wanted.relies_on:
+        if found and self.wanted.relies_on:
             self._refuse_entrypoint(self._details(found.id).get("Config") or {})
         return found
 

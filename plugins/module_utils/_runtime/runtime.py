@@ -12,19 +12,28 @@ from typing import Any, Mapping, Sequence
 from .._base import children, paths
 from .._base.children import Account, Finished
 from .._base.errors import refuse
-from .._probe import gpus, node, platforms
-from .._probe.installs import Installs
+from .._probe import compilers, gpus, node, platforms
+from .._probe.installs import TIMEOUT, Installs
 from .._records.image import Image
+from .._records.needs import Need, Needs
 from .._records.release import Release
+from .._records.request import Request
+from .._store import codec
+from .._store.store import Store
 from .._supervisor import containers
 from .._supervisor.containers import Container, Mount
-from . import images
+from .._supervisor.supervisor import Supervisor
+from . import environments, images
+from .pulling import Depot, Found, Wanted
 
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang++", "nvcc")
+_WHICH = "import shutil, sys; sys.exit(not shutil.which(sys.argv[1]))"
 
 
 class Runtime(Installs):
     """The node's own install, or the environment of a lock. `env` is the server's. Making one starts nothing."""
+
+    if_model_is_missing: Sequence[str] = ()  # what else its user should know then
 
     def run(
         self,
@@ -37,9 +46,21 @@ class Runtime(Installs):
         return children.run(argv, timeout, env, folder, account)
 
     def run_helper(
-        self, helper: ModuleType, request: object, env: Mapping[str, str], timeout: float, account: Account | None
+        self,
+        helper: ModuleType,
+        request: object,
+        env: Mapping[str, str],
+        timeout: float,
+        account: Account | None,
+        like: Supervisor | None = None,
     ) -> tuple[Finished, Any]:
-        return children.run_helper(helper, request, self.python, env, timeout, account, self.run)
+        """With `like`, it is confined as that one's server will be."""
+        runner, below = self._for_helper(like)
+        return children.run_helper(helper, request, self.python, env, timeout, account, runner, below)
+
+    def _for_helper(self, like: Supervisor | None) -> tuple[children.Runner, str | None]:
+        """What runs it, and where its files lie. A unit has a /tmp of its own."""
+        return (like.run_like_the_server, like.store.path("overlays")) if like else (self.run, None)
 
     def sharing(self, *mounts: Mount) -> Runtime:
         """The same, for programs that need these of the node's files."""
@@ -61,9 +82,26 @@ class Runtime(Installs):
         found = (shutil.which(name, path=self.env.get("PATH")) for name in _COMPILERS)
         return [each and os.path.getsize(each) for each in found]
 
+    def has_program(self, name: str, env: Mapping[str, str]) -> bool:
+        return self.run([self.python, "-IS", "-c", _WHICH, name], TIMEOUT, env).ok
+
+    def lack_for_extensions(self, facts: Mapping[str, Any]) -> str | None:
+        """Why its server could not compile a Python extension."""
+        return compilers.lack_for_extensions(facts["python"]["include"], self.env)
+
+    def fresh_gpus(self, python: str | None, env: Mapping[str, Any]) -> dict[str, Any]:
+        """The facts about GPUs that `observe` has only remembered for these arguments, as they are now."""
+        return {}
+
+    def absence(self) -> str | None:
+        """If the node has lost what runs its interpreter."""
+        return None
+
 
 class InImage(Runtime):
     """Its programs run in throwaway containers, and its roots are copies on the node."""
+
+    if_model_is_missing = ("A model within the image is not served from there. Copy it out, as with `docker cp`.",)
 
     def __init__(self, container: Container, env: Mapping[str, str]) -> None:
         super().__init__(container.python, env)
@@ -81,10 +119,8 @@ class InImage(Runtime):
         runtime = self if is_there else self.sharing(Mount(folder, folder, is_writable=True))
         return runtime.container.run(argv, timeout, env, folder, account)
 
-    def run_helper(
-        self, helper: ModuleType, request: object, env: Mapping[str, str], timeout: float, account: Account | None
-    ) -> tuple[Finished, Any]:
-        return children.run_helper(helper, request, self.python, env, timeout, account, self.run, self.image.folder)
+    def _for_helper(self, like: Supervisor | None) -> tuple[children.Runner, str | None]:
+        return self.run, self.image.folder
 
     def sharing(self, *mounts: Mount) -> InImage:
         return InImage(replace(self.container, mounts=[*self.container.mounts, *mounts]), self.env)
@@ -101,6 +137,19 @@ class InImage(Runtime):
 
     def tools(self) -> list[object]:
         return [self.image.id]
+
+    def lack_for_extensions(self, facts: Mapping[str, Any]) -> str | None:
+        lack = facts["python"]["lacks"]
+        return f"in the image {lack}" if lack else None
+
+    def fresh_gpus(self, python: str | None, env: Mapping[str, Any]) -> dict[str, Any]:
+        facts = images.observe(self.image, python, env, afresh=True)
+        return {name: facts[name] for name in ("gpus", "gpu_error")}
+
+    def absence(self) -> str | None:
+        image = self.image
+        is_there = self.container.engine.inspect(image.id)
+        return None if is_there else f"{image.engine} no longer has its image, {image.ref} with the id {image.id}."
 
     def is_standard(self, top: str) -> bool:
         return bool({top, top.split(".")[0] + ".py"}.intersection(self.interpreter["standard"]))
@@ -134,6 +183,32 @@ def of_release(release: Release, python: str) -> Runtime:
     return of(python, release.env, release.image, release.platform)
 
 
+def of_facts(facts: Mapping[str, Any], env: Mapping[str, Any], image: Image | None) -> Runtime:
+    return of(facts["python"]["executable"], platforms.service_environment(facts["env"], env), image)
+
+
+def locate(request: Request, login: str | None, read_only: bool) -> tuple[Request, Found | None] | Needs:
+    """The request with the interpreter or the image that its `runtime` names, once the node has that."""
+    store = Store(request.state_dir)
+    if request.runtime and "image" in request.runtime:
+        wanted = codec.decode(Wanted, request.runtime)
+        depot = Depot(store, wanted, login)
+        found = depot.present(read_only)
+        if found is None:
+            return Needs(Need.RUNTIME, f"The image {wanted.image} has gone from the node. Run again.")
+        is_baked = request.server and request.server.manager == "baked"  # on a machine without the node's devices
+        options = [] if is_baked else wanted.options
+        image = images.opened(store, depot.engine, wanted.image, found.id, options, read_only)
+        return replace(request, image=image), found
+    python = request.interpreter and os.path.expanduser(os.path.expandvars(request.interpreter))
+    if not request.runtime:
+        return replace(request, interpreter=python), None
+    environment = environments.of_lock(store, request.runtime["digest"], environments.base_python(python, request.env))
+    if not environment.is_ready():
+        return Needs(Need.RUNTIME, "The node lacks the lock's environment. Run again.")
+    return replace(request, interpreter=environment.python, environment=environment.name), None
+
+
 def observe(
     python: str | None, env: Mapping[str, Any], image: Image | None = None, gpu_deadline: float = gpus.DEADLINE
 ) -> dict[str, Any]:
@@ -141,7 +216,7 @@ def observe(
     if image is None:
         return node.observe(python, env, gpu_deadline)
     facts = images.observe(image, python, env)
-    runtime = of(facts["python"]["executable"], platforms.service_environment(facts["env"], env), image)
+    runtime = of_facts(facts, env, image)
     for root in runtime.find("vllm")[:1]:
         runtime.fetch(root.path)
     return facts

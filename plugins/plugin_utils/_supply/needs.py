@@ -97,8 +97,7 @@ class _Supplier:
     def answer(self) -> dict[str, Any]:
         """Each need is served once. One that comes back is an error."""
         servers: dict[Need, Callable[[Needs], object]] = {
-            Need.ENVIRONMENT: lambda needs: self.provide_runtime(),
-            Need.IMAGE: lambda needs: self.provide_runtime(),
+            Need.RUNTIME: lambda needs: self.provide_runtime(),
             Need.BLOBS: self._send_blobs,
             Need.SCRIPT: self._share_scripts,
             Need.HASHES: self._share_hashes,

@@ -111,7 +111,7 @@ def in_image(line: Line, given: object, home: Path) -> Iterator[Candidate]:
     try:
         if not facts["packages"]["vllm"]:
             raise FleetError(f"The python3 of {image.ref} finds no vLLM with its metadata. Name another image.")
-        yield Candidate(runtime.of(facts["python"]["executable"], service_environment(facts["env"]), image), {})
+        yield Candidate(runtime.of_facts(facts, {}, image), {})
     finally:
         pulling.collect(store, ())
 

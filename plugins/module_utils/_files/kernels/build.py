@@ -78,7 +78,7 @@ class _Job:
                 f"It most likely ran out of memory: {self.memory_mib} MiB were available for {self.jobs} job(s). "
                 "Free some memory, or lower vllm_build_jobs."
             )
-        elif "ninja" in finished.output.lower() and not shutil.which("ninja", path=self.env["PATH"]):
+        elif "ninja" in finished.output.lower() and not self.runtime.has_program("ninja", self.env):
             lines.append(f"There is no ninja in {self.env['PATH']}. Install ninja-build, or ninja with pip.")
         return "\n".join(lines)
 

@@ -10,7 +10,7 @@ import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.children import Account
 from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import contained
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations.obstacles import refuse_closed_token
-from ansible_collections.fleetops.vllm.plugins.module_utils._operations.rehearsal import closed_caches
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations.preview import closed_caches
 from ansible_collections.fleetops.vllm.plugins.module_utils._records.image import Image
 from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import image_helper, images
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
