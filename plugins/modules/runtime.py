@@ -56,15 +56,15 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base.module import STATE_DIR, conclude
-from ..module_utils._runtime import environments, installing, pulling
+from ..module_utils._runtime import bringing, environments, installing
 from ..module_utils._store import codec
 from ..module_utils._store.store import Store
 
 
 def answer(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
     if options["image"]:
-        asked = codec.decode(pulling.Step, options["image"])
-        return pulling.answer(Store(options["state_dir"]), asked, options["login"], check_mode)
+        asked = codec.decode(bringing.Step, options["image"])
+        return bringing.answer(Store(options["state_dir"]), asked, options["login"], check_mode)
     base, step = environments.base_python(options["python"], options["env"]), options["step"]
     return installing.answer(Store(options["state_dir"]), base, codec.decode(installing.Step, step), options["index"])
 

@@ -14,9 +14,10 @@ from ansible.utils.display import Display
 
 from ...module_utils._base.errors import FleetError, given, refuse
 from ...module_utils._operations.stage import Answer
-from ...module_utils._runtime import images, installing, pulling
+from ...module_utils._runtime import bringing, images, installing
+from ...module_utils._runtime.bringing import Standing, Verb
 from ...module_utils._runtime.installing import Install, Lack, Step
-from ...module_utils._runtime.pulling import Found, Standing, Variant, Verb, Wanted
+from ...module_utils._runtime.pulling import Found, Variant, Wanted
 from ...module_utils._store import codec
 from ...module_utils._store.parcels import Receipt
 from ...module_utils._supervisor import containers
@@ -245,7 +246,7 @@ class InImage(Runtime):
         sending.to_node(self.line, file, lambda parcel: given(self._ask(Verb.TAKE, parcel).receipt))
 
     def _ask(self, verb: Verb, parcel: str = "") -> Standing:
-        options = {"state_dir": self.state_dir, "image": codec.encode(pulling.Step(verb, self.wanted, parcel))}
+        options = {"state_dir": self.state_dir, "image": codec.encode(bringing.Step(verb, self.wanted, parcel))}
         return codec.decode(Standing, self.line.call({**options, "login": self.login}, "runtime"))
 
 

@@ -19,7 +19,7 @@ from ...module_utils._base.errors import FleetError
 from ...module_utils._files import wheels
 from ...module_utils._probe.platforms import service_environment
 from ...module_utils._runtime import images, pulling, runtime
-from ...module_utils._runtime.pulling import Verb
+from ...module_utils._runtime.bringing import Arrival, Verb
 from ...module_utils._runtime.runtime import Runtime
 from ...module_utils._store.store import Store
 from .._supply import lock, pips, runtimes
@@ -96,7 +96,7 @@ def in_image(line: Line, given: object, home: Path) -> Iterator[Candidate]:
     store = Store(str(home / "state"))
     wanted = cast(runtimes.InImage, runtimes.of(line, given, store.folder, None))
     try:
-        depot = pulling.Depot(store, wanted.wanted, wanted.login)
+        depot = Arrival(store, wanted.wanted, wanted.login)
         found = depot.step(Verb.LOOK, "", read_only=False).found
         while found is None:
             line.say(f"image: pulling {wanted.wanted.image}")

@@ -5,7 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import pulling
+from ansible_collections.fleetops.vllm.plugins.module_utils._runtime import bringing
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import registry as client
 from ansible_collections.fleetops.vllm.plugins.plugin_utils._supply import transfer
 
@@ -179,7 +179,7 @@ def test_what_stands_in_the_way_is_refused_before_anything_is_pulled(fleet, engi
         ({"vllm_runtime": {"image": registry.ref, "lock": "a.txt"}}, "lock"),
     ):
         assert message in failure(fleet.stage(**variables))
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=pulling.SPARE))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=bringing.SPARE))
     assert f"has 512 MiB free, and the image {registry.ref} needs about" in failure(fleet.stage())
     assert "pull" not in verbs(engine, calls) and not fleet.node.state.exists()
 
