@@ -78,7 +78,8 @@ def main() -> None:
                 f"An image under {name}, over a local connection: {SMALL_FILES} files and {BINARY_MIB} MiB in its vLLM"
             )
             with ExitStack() as stack:
-                engine = stack.enter_context(containers.running(name))
+                engine = containers.Engine(name)
+                stack.callback(engine.destroy)
                 registry = containers.Registry(Path(scratch, f"{name}-registry"))
                 stack.callback(registry.stop)
                 image, _ = registry.publish(engine, "vllm:bench", layers=layers)
