@@ -17,18 +17,20 @@ pytestmark = pytest.mark.slow
 
 PYTHON38 = os.environ.get("FLEETOPS_PYTHON38")
 WHOLE_WAY = """
-import json, os, shutil, sys
+import base64, json, os, pathlib, shutil, sys
 from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels import build, cache, plan, trials
 from ansible_collections.fleetops.vllm.plugins.module_utils._runtime.runtime import Runtime
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import node
+from ansible_collections.fleetops.vllm.plugins.module_utils._store.blobs import Blobs
 
 corex, kernels, sources = json.load(sys.stdin)
 facts = node.observe(sys.executable, {"COREX_HOME": corex})
 (planned,) = plan.plan(kernels, facts, {})
 builder, receiver, key = cache.Cache(os.path.abspath("one")), cache.Cache(os.path.abspath("two")), planned["key"]
 build.build(planned, builder, sources.get, Runtime(sys.executable, facts["env"]))
-receiver.receive(key, "archive", builder.export(key, "archive"))
+pathlib.Path("parcel").write_bytes(base64.b64decode(builder.export(key)))
+receiver.receive(key, "parcel", Blobs("blobs", "."))
 builder.collect(set())
 (file,) = receiver.result(key)["files"]
 shutil.copy(receiver.file(key, file["sha"]), os.path.join(facts["env"]["PYTHONPATH"], file["path"]))

@@ -6,9 +6,6 @@ name the same, one is called with `make`, and answers with a parcel. All are the
 
 from __future__ import annotations
 
-import base64
-import io
-import json
 from typing import Any, Iterable, Mapping
 
 from .._records.needs import Lacking, Need, Needs
@@ -27,8 +24,7 @@ class Sharing:
         self._contents: set[str] = set()
         self.received: dict[str, list[Any]] = {}
         if "archive" in self.order:
-            blobs.receive(self.order["archive"])
-            self.received = json.loads(blobs.read(self.order["index"]))
+            self.received = blobs.receive_made(self.order["archive"])
 
     def before_running(self, key: str) -> None:
         if self.order.get("ask"):
@@ -43,10 +39,8 @@ class Sharing:
             return
         if self.keeps:  # the answer may be lost
             self.blobs.keep([*self._contents, *(MEMO + key for key in self._used)])
-        index, parcel = self.blobs.add_bytes(json.dumps(self._used).encode()), io.BytesIO()
-        parcels.pack(parcel, {sha: self.blobs.path(sha) for sha in sorted({index, *self._contents})})
-        raise _due(index, base64.b64encode(parcel.getvalue()).decode())
+        raise _due(made=parcels.for_others(self._used, {sha: self.blobs.path(sha) for sha in sorted(self._contents)}))
 
 
-def _due(key: str, made: str = "") -> Lacking:
+def _due(key: str = "", made: str = "") -> Lacking:
     return Lacking(Needs(Need.SCRIPT, "A script has yet to run. Run again.", key, made=made))

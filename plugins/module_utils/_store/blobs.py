@@ -7,12 +7,12 @@ import hashlib
 import io
 import json
 import os
-import tarfile
 import tempfile
 from typing import IO, Any, Iterable
 
 from .._base import digests, durable
 from .._base.errors import Damaged, FleetError
+from . import parcels
 
 MEMO = "memo-"
 
@@ -88,18 +88,21 @@ class Blobs:
                 if self.add(source) != sha:
                     raise FleetError(f"{path} changed while it was being read. Stop what writes to it, and run again.")
 
-    def receive(self, archive: str) -> None:
-        """Take the controller's archive, in which each member is named by its hash."""
-        try:
-            with tarfile.open(archive, "r|*") as members:
-                for member in members:
-                    source = members.extractfile(member) if member.isfile() else None
-                    if source is None or self.add(source) != member.name:
-                        raise tarfile.TarError(f"{member.name} does not match its hash")
-        except (tarfile.TarError, EOFError) as error:
-            raise FleetError(
-                f"The packs' files were damaged in transfer, or changed during the run: {error}. Run again."
-            ) from error
+    def receive(self, parcel: str) -> list[str]:
+        """Takes a parcel of whole files, and returns their hashes."""
+        shas = []
+
+        def take(piece: parcels.Piece, content: IO[bytes]) -> None:
+            if self.add(content) != piece.sha:
+                raise parcels.damaged(f"{piece.sha} does not match its hash")
+            shas.append(piece.sha)
+
+        parcels.read(parcel, take)
+        return shas
+
+    def receive_made(self, parcel: str) -> Any:
+        """Takes what another node has made with `parcels.for_others`, and returns its index."""
+        return json.loads(self.read(self.receive(parcel)[0]))
 
     def recall(self, key: str) -> Any:
         path = self.find(MEMO + key)

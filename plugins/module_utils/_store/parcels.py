@@ -5,13 +5,17 @@ A whole file is SHA, and a piece of one is SHA.OFFSET.TOTAL. So many small files
 
 from __future__ import annotations
 
+import base64
+import gzip
 import io
+import json
 import os
 import shutil
 import tarfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import IO, Dict, Iterable, List, Mapping, NamedTuple, Union, cast
+from typing import IO, Callable, Dict, Iterable, List, Mapping, NamedTuple, Union, cast
 
 from .._base import digests, durable
 from .._base.errors import FleetError
@@ -58,6 +62,30 @@ def pack(target: IO[bytes], sources: Mapping[str, Source], pieces: Iterable[Piec
     target.flush()
 
 
+def for_others(index: object, sources: Mapping[str, Source]) -> str:
+    """What a node has made for the fleet, in Base64 for its answer. The first member says what the others are."""
+    text, parcel = json.dumps(index).encode(), io.BytesIO()
+    pack(parcel, {digests.of_bytes(text): text, **sources})
+    return base64.b64encode(parcel.getvalue()).decode()
+
+
+def read(parcel: str, take: Callable[[Piece, IO[bytes]], None]) -> None:
+    try:
+        with tarfile.open(parcel) as members:
+            for member in members:
+                if not member.isfile():
+                    raise tarfile.TarError(f"{member.name} is no file")
+                sha, *place = os.path.basename(member.name).split(".")
+                offset, total = map(int, place or (0, member.size))
+                take(Piece(sha, offset, member.size, total), cast(IO[bytes], members.extractfile(member)))
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise damaged(error) from error
+
+
+def damaged(how: object) -> FleetError:
+    return FleetError(f"Files were damaged in transfer, or have changed ({how}). Nothing was stopped. Run again.")
+
+
 class _Padded(NamedTuple):
     """What a file that has shrunk lacks is zeros, and its hash then shows it."""
 
@@ -83,17 +111,15 @@ class Inbox(NamedTuple):
     def unpack(self, parcel: str) -> dict[str, int]:
         """Returns the full size of each file that it had something of."""
         sizes = {}
+
+        def append(piece: Piece, content: IO[bytes]) -> None:
+            sizes[piece.sha] = piece.total
+            with open(self.path(piece.sha), "ab") as target:
+                target.truncate(piece.offset)
+                shutil.copyfileobj(content, target, digests.CHUNK)
+
         durable.make_folder(self.folder)
-        try:
-            with tarfile.open(parcel) as members:
-                for member in members:
-                    sha, *place = os.path.basename(member.name).split(".")
-                    offset, sizes[sha] = map(int, place or (0, member.size))
-                    with open(self.path(sha), "ab") as target:
-                        target.truncate(offset)
-                        shutil.copyfileobj(cast(IO[bytes], members.extractfile(member)), target, digests.CHUNK)
-        except (tarfile.TarError, EOFError) as error:
-            raise FleetError(f"Files were damaged in transfer ({error}). Nothing was stopped. Run again.") from error
+        read(parcel, append)
         return sizes
 
     def verify(self, sizes: Mapping[str, int]) -> tuple[list[str], Receipt]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import functools
 import re
 from typing import Any, Mapping
@@ -31,16 +30,14 @@ def build(line: Line, options: Mapping[str, Any]) -> dict[str, Any]:
 
     def compile_for_all(key: str) -> str:
         try:
-            exported = compile_here(key, [key])[key]
+            return str(compile_here(key, [key])[key])
         except FleetError as error:
             raise FleetError(f"The build failed on {line.host}. {error}", **error.details) from error
-        (board.folder / exported["sha"]).write_bytes(base64.b64decode(exported["content"]))
-        return str(exported["sha"])
 
     built = {}
     for key in keys:
         if key in (options.get("share") or []):
-            built[key] = board.once(key, functools.partial(compile_for_all, key), attempts)
+            built[key] = transfer.made_once(board, key, functools.partial(compile_for_all, key), attempts).name
         else:
             compile_here(key, [])
     received = []

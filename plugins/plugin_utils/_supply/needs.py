@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Mapping, cast
@@ -117,23 +116,20 @@ class _Supplier:
 
     def _share_scripts(self, needs: Needs) -> None:
         """The first node to come runs the scripts. If it fails, each of the others tries for itself."""
-        board = Board("scripts")
-        parcel = board.folder / needs.key
 
         def run() -> str:
             self.line.say("runs the packs' shell scripts, for all nodes of its kind")
             answer = self._ask(sharing={"make": True})
             if not (isinstance(answer, Needs) and answer.made):
                 raise FleetError("The node has changed while it was being prepared. Run again.")
-            parcel.write_bytes(base64.b64decode(answer.made))
-            return answer.key
+            return answer.made
 
         try:
-            index = board.once(needs.key, run, attempts=1)
+            parcel = transfer.made_once(Board("scripts"), needs.key, run, attempts=1)
         except FailedElsewhere:
             self.supplied["sharing"] = None
         else:
-            self.supplied["sharing"] = {"archive": self.line.upload(str(parcel), "results"), "index": index}
+            self.supplied["sharing"] = {"archive": self.line.upload(str(parcel), "results")}
 
     def _share_hashes(self, needs: Needs) -> None:
         def read() -> Any:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import base64
 import tempfile
 import time
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Protocol
 
 from ansible.errors import AnsibleConnectionFailure, AnsibleError
 
+from ...module_utils._base import digests, durable
 from ...module_utils._base.errors import FleetError
 from ...module_utils._store import parcels
 from ...module_utils._store.parcels import Piece, Receipt, Source
-from .._base.board import run_folder
+from .._base.board import Board, run_folder
 from .._inputs.variables import Variables
 
 LARGEST_PARCEL = 256 << 20  # what a lost connection may cost, and what the node's temporary folder holds at once
@@ -64,6 +67,18 @@ def along(line: Line, sources: Mapping[str, Source], name: str, pieces: list[Pie
             f"The controller cannot pack files in {run_folder()}, and nothing was stopped: {error}. Check those "
             "files, and the free space of that folder, which ANSIBLE_LOCAL_TEMP moves."
         ) from error
+
+
+def made_once(board: Board, about: str, make: Callable[[], str], attempts: int) -> Path:
+    """The parcel that one node makes for the others, under its hash. `make` returns it as that node has answered."""
+
+    def keep() -> str:
+        content = base64.b64decode(make())
+        sha = digests.of_bytes(content)
+        durable.write(str(board.folder / sha), content)
+        return sha
+
+    return board.folder / str(board.once(about, keep, attempts))
 
 
 class Transfer:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import tarfile
 import tempfile
 from contextlib import contextmanager, suppress
 from typing import Collection, ContextManager, Iterator
 
 from ..._base import digests, durable, locks, paths
 from ..._base.errors import Damaged, FleetError
-from ..._store import codec
+from ..._store import codec, parcels
+from ..._store.blobs import Blobs
 from .spec import Result
 
 _SHA = re.compile(r"[0-9a-f]{64}")
@@ -82,37 +82,27 @@ class Cache:
         os.rename(folder, self.entry(key))
         durable.sync(self.folder)
 
-    def export(self, key: str, archive_path: str) -> str:
-        """Pack an entry for another node, and return the archive's SHA-256."""
+    def export(self, key: str) -> str:
+        """An entry for other nodes, as `parcels.for_others` gives it."""
         result = self.result(key)
         if result is None:
             raise FleetError(f"{self.entry(key)} holds no whole kernel to pass on. Deploy again to build it.")
-        with tarfile.open(archive_path, "w:gz", compresslevel=1) as archive:
-            for name in (_RESULT, *sorted({file["sha"] for file in result["files"]})):
-                archive.add(os.path.join(self.entry(key), name), f"{key}/{name}")
-        return digests.of_file(archive_path)
+        return parcels.for_others({key: result}, {file["sha"]: self.file(key, file["sha"]) for file in result["files"]})
 
-    def receive(self, key: str, archive_path: str, sha: str) -> None:
+    def receive(self, key: str, parcel: str, blobs: Blobs) -> None:
         """Take in what another node exported."""
-        found = digests.of_file(archive_path)
-        if found != sha:
-            raise FleetError(f"The kernel in {archive_path} arrived with SHA-256 {found}, not {sha}. Deploy again.")
+        result = blobs.receive_made(parcel).get(key)
+        shas = {file["sha"] for file in result["files"]} if result else set()
+        if not result or not all(map(_SHA.fullmatch, shas)) or blobs.missing(shas):
+            raise parcels.damaged(f"kernel {key} is not whole")
         with self.locked(key), self.workspace(key) as workspace:
             if self.result(key):
                 return
             folder = os.path.join(workspace, "entry")
             os.mkdir(folder)
-            with tarfile.open(archive_path) as archive:
-                for member in archive:
-                    owner, __, name = member.name.partition("/")
-                    source = archive.extractfile(member) if member.isfile() else None
-                    if source is None or owner != key or not (name == _RESULT or _SHA.fullmatch(name)):
-                        raise FleetError(f"{archive_path} holds {member.name}, which is no part of kernel {key}.")
-                    with open(os.path.join(folder, name), "wb") as target:
-                        shutil.copyfileobj(source, target)
-            result = durable.read_json(os.path.join(folder, _RESULT))
-            if not (result and _is_whole(folder, result)):
-                raise FleetError(f"The binaries in {archive_path} do not match their hashes. Deploy again.")
+            for sha in shas:
+                with open(os.path.join(folder, sha), "wb") as target:
+                    blobs.copy_into(sha, target)
             self.publish(key, folder, result)
 
     def collect(self, keep: Collection[str]) -> None:

@@ -1,18 +1,19 @@
+import base64
 import ctypes
 import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
 from ansible_collections.fleetops.vllm.plugins.module_utils._files.kernels.cache import Cache
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import machine
+from ansible_collections.fleetops.vllm.plugins.module_utils._store import parcels
+from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
 
 from tests.support.kernels import ANSWER, LIBRARY, Bench
 from tests.support.nodes import corex_image, program, write
@@ -199,39 +200,43 @@ def test_a_damaged_binary_is_built_again(tmp_path):
 
 class TestTransfer:
     @pytest.fixture
-    def sent(self, tmp_path):
+    def bench(self, tmp_path):
         bench = command(tmp_path, "echo whole >out.bin")
         bench.build()
-        archive = str(tmp_path / "archive")
-        return bench, Cache(str(tmp_path / "other")), archive, bench.cache.export(bench.key, archive)
+        return bench
 
-    def test_another_node_gets_the_same_entry_and_collects_it(self, sent):
-        bench, other, archive, sha = sent
-        other.receive(bench.key, archive, sha)
+    @pytest.fixture
+    def other(self, tmp_path):
+        return Cache(str(tmp_path / "other"))
+
+    @pytest.fixture
+    def receive(self, tmp_path, other):
+        def receive(key, exported):
+            (tmp_path / "parcel").write_bytes(base64.b64decode(exported))
+            with Store(str(tmp_path / "state")).blobs() as blobs:
+                other.receive(key, str(tmp_path / "parcel"), blobs)
+
+        return receive
+
+    def test_another_node_gets_the_same_entry_and_collects_it(self, bench, other, receive):
+        receive(bench.key, bench.cache.export(bench.key))
         assert other.result(bench.key) == bench.build()
         other.collect(keep={bench.key})
         assert other.keys() == [bench.key]
         other.collect(keep=set())
         assert os.listdir(other.folder) == ["locks"]
 
-    def test_a_changed_archive_is_refused(self, sent):
-        bench, other, archive, sha = sent
-        with open(archive, "ab") as stream:
-            stream.write(b"x")
-        with pytest.raises(FleetError, match="arrived with SHA-256"):
-            other.receive(bench.key, archive, sha)
+    def test_a_parcel_that_was_cut_off_is_refused(self, bench, receive):
+        with pytest.raises(FleetError, match="damaged in transfer"):
+            receive(bench.key, bench.cache.export(bench.key)[:200])
 
-    def test_another_keys_archive_is_refused(self, sent):
-        _, other, archive, sha = sent
-        with pytest.raises(FleetError, match="is no part of kernel 0000"):
-            other.receive("0" * 64, archive, sha)
+    def test_another_keys_parcel_is_refused(self, bench, receive):
+        with pytest.raises(FleetError, match=r"kernel 0+ is not whole"):
+            receive("0" * 64, bench.cache.export(bench.key))
 
-    def test_a_binary_that_differs_from_its_record_is_refused(self, sent):
-        bench, other, archive, _ = sent
-        binary(bench).write_text("rot")
-        with tarfile.open(archive, "w") as tar:
-            for path in Path(bench.cache.entry(bench.key)).iterdir():
-                tar.add(path, f"{bench.key}/{path.name}")
-        with pytest.raises(FleetError, match="do not match their hashes"):
-            other.receive(bench.key, archive, digests.of_file(archive))
+    @pytest.mark.parametrize(("content", "said"), [(b"rot", "does not match its hash"), (None, "is not whole")])
+    def test_a_binary_that_differs_from_its_record_is_refused(self, bench, other, receive, content, said):
+        sources = {binary(bench).name: content} if content else {}
+        with pytest.raises(FleetError, match=said):
+            receive(bench.key, parcels.for_others({bench.key: bench.build()}, sources))
         assert other.keys() == []
