@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 
 from .errors import FleetError
 
@@ -39,6 +40,11 @@ def shown(path: str) -> str:
 def existing(path: str) -> str:
     """Itself, or else the nearest folder above it that is there."""
     return path if os.path.exists(path) else existing(os.path.dirname(path) or "/")
+
+
+def free(path: str) -> int:
+    """Bytes, on the disk where it is or would be."""
+    return shutil.disk_usage(existing(path)).free
 
 
 def names(folder: str) -> list[str]:

@@ -78,7 +78,7 @@ class Shelf:
         return {sha: self.inbox.arrived(sha, size) for sha, size in model.sizes.items() if sha not in whole}
 
     def require_room(self, needed: int) -> None:
-        free = shutil.disk_usage(paths.existing(self.files)).free
+        free = paths.free(self.files)
         if needed and needed + SPARE > free:
             raise FleetError(
                 f"The disk of {self.store.path(FOLDER)} has {free >> 20} MiB free, and the model needs "

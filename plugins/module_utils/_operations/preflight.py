@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from typing import Any, Iterator, Mapping
 
 from .._base import paths
@@ -95,7 +94,7 @@ def _tritons_compiler(
 
 
 def _disk(path: str, needed_mib: int) -> Iterator[str]:
-    free_mib = shutil.disk_usage(paths.existing(os.path.abspath(path))).free >> 20
+    free_mib = paths.free(os.path.abspath(path)) >> 20
     if free_mib < needed_mib:
         yield f"The disk of {path} has {free_mib} MiB free, and a deploy needs {needed_mib} MiB there. Free some space."
 

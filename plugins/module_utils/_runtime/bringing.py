@@ -6,7 +6,6 @@ import io
 import json
 import os
 import re
-import shutil
 import tarfile
 from dataclasses import dataclass
 from enum import Enum
@@ -68,9 +67,7 @@ class Arrival(Depot):
         if verb is Verb.LOOK:
             self._refuse_unobtainable()
             self._require_room(0)
-        return Standing(
-            self.engine.name, self.architecture, free=shutil.disk_usage(paths.existing(self._engines_folder())).free
-        )
+        return Standing(self.engine.name, self.architecture, free=paths.free(self._engines_folder()))
 
     def _refuse_unobtainable(self) -> None:
         wanted, name = self.wanted, self.engine.name
@@ -144,7 +141,7 @@ class Arrival(Depot):
         unpacked = GROWTH * sum(layer.size for layer in layers[shared:])
         is_one_disk = os.stat(engines).st_dev == os.stat(own).st_dev
         for folder, size in [(engines, unpacked + sent)] if is_one_disk else [(engines, unpacked), (own, sent)]:
-            free = shutil.disk_usage(folder).free
+            free = paths.free(folder)
             if size and size + SPARE > free:
                 raise FleetError(
                     f"The disk of {folder} has {free >> 20} MiB free, and the image {self.wanted.image} needs about "

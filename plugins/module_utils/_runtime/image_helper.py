@@ -100,7 +100,7 @@ def _below(path: str) -> Iterable[str]:
 def _copy_whole(path: str, copy: str) -> None:
     """It appears through one rename. Times are kept, for the bytecode. Of a mode, only `executable` is."""
     found = list(_below(path))
-    size, free = sum(os.lstat(each).st_size for each in found), shutil.disk_usage(copy).free
+    size, free = sum(os.lstat(each).st_size for each in found), paths.free(copy)
     if size + SPARE > free:
         raise FleetError(
             f"The disk of {copy} has {free >> 20} MiB free, and a copy of the image's {path} would take {size >> 20} "

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
-from .._base import children, durable, jobs
+from .._base import children, durable, jobs, paths
 from .._base.errors import MAKE_ROOM, FleetError
 from .._probe.platforms import service_environment
 from .._store import codec
@@ -102,17 +102,16 @@ def _describe(store: Store, base: str, hashes: list[str]) -> Lack:
     finished, target = children.run_helper(installing_helper, None, base, service_environment(), 60)
     if not finished.ok:
         raise FleetError(f"The interpreter {base} {finished.explain()}\nSet vllm_python to a working Python.")
-    existing = next(folder for folder in (Path(store.folder), *Path(store.folder).parents) if folder.exists())
     cache = WheelCache(store)
     held = cache.sound({*hashes, *cache.named(INSTALLER)})
-    return Lack(target, held, cache.begun(), shutil.disk_usage(existing).free, store.folder)
+    return Lack(target, held, cache.begun(), paths.free(store.folder), store.folder)
 
 
 def _make(environment: Environment, base: str, install: Install, index: list[str]) -> None:
     store = environment.store
     installer, *wheels = (_cached(store, sha) for sha in (install.installer, *install.wheels.values()))
     environment.delete()
-    room = shutil.disk_usage(store.folder).free
+    room = paths.free(store.folder)
     refuse_size("the environment", sum(map(_unpacked, wheels)), room, store.folder)
     lines = [
         f"{name} @ {Path(wheel).as_uri()} --hash=sha256:{sha}"
@@ -122,7 +121,7 @@ def _make(environment: Environment, base: str, install: Install, index: list[str
     try:
         children.run_checked([base, "-I", "-m", "venv", "--without-pip", environment.folder], 600, {})
         _run_pip(environment, installer, lines + install.lines, index)
-        taken = room - shutil.disk_usage(store.folder).free
+        taken = room - paths.free(store.folder)
         refuse_size("the environment", taken, room, store.folder)  # an index's wheels were not known before
         children.run_checked(["sync", "-f", environment.folder], environments.TIMEOUT, service_environment())
         record = Record(install.packages, [install.installer, *install.wheels.values()], environment.metadata())

@@ -195,7 +195,7 @@ def test_an_install_from_an_index_that_fills_the_disk_is_taken_back(bare, house,
     def usage(path):
         return SimpleNamespace(free=(1 if environments(bare) else 1024) << 20)
 
-    monkeypatch.setattr(installing.shutil, "disk_usage", usage)
+    monkeypatch.setattr(shutil, "disk_usage", usage)
     assert "would take 1023 MiB" in refusal(rehearse, bare, {**house.lock(wheel), "index": index.as_uri()})
     assert environments(bare) == []
 
@@ -204,7 +204,7 @@ def test_a_disk_without_room_is_refused_and_remove_takes_the_wheels(fleet_of, ho
     fleet = fleet_of(1, PlayedFleet)
     host, runtime = stripped(fleet.hosts["node1"]), house.lock(house.vllm("0.6.3"))
     room = iter([1 << 20, 1 << 40])
-    monkeypatch.setattr(installing.shutil, "disk_usage", lambda path: SimpleNamespace(free=next(room, 1 << 20)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=next(room, 1 << 20)))
     for what in ("the wheels", "the environment"):
         assert f"has 1 MiB free, and {what} would take" in fleet.deploy(1, vllm_runtime=runtime).summary("node1")
     assert environments(host) == []

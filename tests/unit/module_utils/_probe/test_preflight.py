@@ -1,4 +1,5 @@
 import json
+import shutil
 import struct
 from types import SimpleNamespace
 
@@ -61,7 +62,7 @@ def test_an_image_build_needs_no_gpu(tmp_path):
 
 
 def test_too_little_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(preflight.shutil, "disk_usage", lambda path: SimpleNamespace(free=100 << 20))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100 << 20))
     (problem,) = preflight.problems(facts(), None, {}, {}, str(tmp_path))
     assert f"{tmp_path} has 100 MiB free" in problem
 
