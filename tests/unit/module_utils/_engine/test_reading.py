@@ -5,6 +5,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._engine import argv,
 from ansible_collections.fleetops.vllm.plugins.module_utils._engine.dialect import Dialect
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations import preflight
 from ansible_collections.fleetops.vllm.plugins.module_utils._probe import selection
+from ansible_collections.fleetops.vllm.plugins.module_utils._records.image import Image
 
 from tests.support.nodes import facts, gpu, program, write
 from tests.support.pack_files import refusal
@@ -219,6 +220,14 @@ def test_triton_needs_a_compiler_and_pythons_headers(tmp_path, vllm, platform, h
     described = nvidia(vllm, platform=platform, python={"include": str(tmp_path)}, roots={"triton": [{"path": "/t"}]})
     found = preflight.problems(described, "org/model", {}, {"PATH": str(tmp_path)}, str(tmp_path))
     assert [problem in each for each in found] == ([True] if problem else [])
+
+
+@pytest.mark.parametrize("lacks", ["the server's PATH has no gcc or clang.", None])
+def test_an_images_own_compiler_counts_and_not_the_nodes(tmp_path, lacks):
+    described = nvidia(NEW, python={"lacks": lacks}, roots={"triton": [{"path": "/t"}]})
+    image = Image("docker", "sha256:a", "vllm:1")
+    found = preflight.problems(described, "org/model", {}, {"PATH": str(tmp_path)}, str(tmp_path), image)
+    assert [f"in the image {lacks}" in each for each in found] == [True] * bool(lacks)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.children import Account
 from ansible_collections.fleetops.vllm.plugins.module_utils._launcher import contained
+from ansible_collections.fleetops.vllm.plugins.module_utils._operations import rehearsal
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations.obstacles import refuse_closed_token
 from ansible_collections.fleetops.vllm.plugins.module_utils._operations.preview import closed_caches
 from ansible_collections.fleetops.vllm.plugins.module_utils._records.image import Image
@@ -17,7 +19,7 @@ from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import 
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor import containers, hand_started, systemctl
 from ansible_collections.fleetops.vllm.plugins.module_utils._supervisor.containers import Container, Engine
 
-from tests.support.nodes import program
+from tests.support.nodes import facts, gpu, program
 from tests.support.pack_files import refusal, write_files
 from tests.support.records import release, server
 
@@ -249,3 +251,10 @@ def test_a_missing_or_stopped_engine_and_a_full_disk_are_named(tmp_path, monkeyp
     assert "This node has no docker or podman" in refusal(Engine.find, None)
     monkeypatch.setattr(image_helper, "SPARE", 1 << 60)
     assert "a copy of the image's" in refusal(image_helper.fetch, {"path": stopped.program, "copy": str(tmp_path)})
+
+
+def test_the_rehearsal_asks_anew_for_the_gpus_that_were_remembered_of_an_image(monkeypatch):
+    monkeypatch.setattr(images, "observe", lambda *arguments, afresh: facts(gpus=[gpu(fault="it has fallen off")]))
+    request = SimpleNamespace(python="python3", interpreter=None, env={}, node=facts())
+    assert "is sick: it has fallen off" in refusal(rehearsal._with_todays_gpus, request, in_image())
+    assert rehearsal._with_todays_gpus(request, release()) is request
