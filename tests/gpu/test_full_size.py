@@ -30,7 +30,8 @@ def test_it_answers_as_transformers_does():
             engine = Engine(process, folder, **FLAGS)
             print(f"\nWith {size / 2**30:.1f} GiB of weights the engine started in {time.monotonic() - began:.0f} s")
             (answer,) = engine.generate(seeded_prompt(700), tokens=64)
-        found = reference.run(qwen3_5_full_size.distances, Path(folder), answer)
+        found, control = (reference.run(qwen3_5_full_size.distances, Path(folder), answer, n) for n in (None, 39))
     print(f"Over {len(found)} tokens: median {statistics.median(found):.6f}, largest {max(found):.6f}")
+    print(f"With one layer spoiled in the reference: median {statistics.median(control):.6f}")
     assert size > 69e9
-    assert statistics.median(found) < 0.5  # roundings flip choices of experts; with other weights it is about 4
+    assert statistics.median(found) < statistics.median(control) / 3

@@ -12,6 +12,8 @@ from tests.support.qwen3_5_reference import differences, seed_weight
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TEXT = "model.language_model"
+# With small embeddings, 40 random layers are chaotic: transformers differs from itself by 1 once it rounds to float16.
+EMBEDDING_SPREAD = 16
 
 
 def write_shape(folder, **settings):
@@ -43,6 +45,8 @@ def write_checkpoint(folder, **settings):
         weights = {f"{name}.{key}": weight for key, weight in part.to_empty(device=DEVICE).state_dict().items()}
         for key, weight in weights.items():
             seed_weight(key, weight)
+            if name == f"{TEXT}.embed_tokens":
+                weight.normal_(0, EMBEDDING_SPREAD)
         save_file({key: weight.bfloat16() for key, weight in weights.items()}, folder / f"{name}.safetensors")
         part.to("meta")
         return dict.fromkeys(weights, f"{name}.safetensors")
@@ -55,8 +59,8 @@ def write_checkpoint(folder, **settings):
     return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
-def distances(folder, answer):
-    """As `Reference.distances`, for text."""
+def distances(folder, answer, spoiled=None):
+    """As `Reference.distances`, for text. In the layer `spoiled`, each expert gets half of its neighbour's weights."""
     model = _hollow(folder)
     text = model.model.language_model
     text.rotary_emb = type(text.rotary_emb)(text.config).to(DEVICE)
@@ -65,6 +69,8 @@ def distances(folder, answer):
     def fill(part, _inputs):
         stored = load_file(folder / f"{names[part]}.safetensors", DEVICE)
         part.load_state_dict({key: stored[f"{names[part]}.{key}"].float() for key in part.state_dict()}, assign=True)
+        if names[part] == f"{TEXT}.layers.{spoiled}":
+            part.mlp.experts.down_proj.copy_(part.mlp.experts.down_proj.roll(1, 0))
 
     def empty(part, _inputs, _output):
         part.to("meta")
