@@ -40,12 +40,13 @@ EXAMPLES = r"""
     name: fleetops.vllm.vllm_server
 """
 
+import os
+from typing import Any
+
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils._base import compiled
 from ..module_utils._base.module import SECRETS, conclude
-from ..module_utils._operations import calls
-from ..module_utils._slot import secrets
-from ..module_utils._store import codec
 
 
 class Unlogged(AnsibleModule):
@@ -53,12 +54,24 @@ class Unlogged(AnsibleModule):
         """A call may hold clients' requests. With no_log, Ansible would blank their words in the answer."""
 
 
+def answer(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
+    folder = os.path.expanduser(os.path.expandvars(options["call"]["state_dir"]))  # as Ansible does for a `path`
+    with compiled.Cache(os.path.join(folder, compiled.NAME)) as cache:
+        from ..module_utils._operations import calls
+        from ..module_utils._slot import secrets
+        from ..module_utils._store import codec
+    call = codec.decode(calls.Call, {**options["call"], "state_dir": folder})
+    result = calls.answer(call, secrets.unseal(options["secrets"]), check_mode)
+    if not (check_mode or call.reads):
+        cache.save_on_node()
+    return result
+
+
 def main() -> None:
     texts = {name: {"type": "str"} for name in ("verb", "step", "failure")}
     spec = {**SECRETS, **texts, "result": {"type": "dict"}, "call": {"type": "dict"}}
     module = Unlogged(spec, supports_check_mode=True)  # type: ignore[no-untyped-call]
-    call, secret_env = codec.decode(calls.Call, module.params["call"]), secrets.unseal(module.params["secrets"])
-    conclude(module, lambda: calls.answer(call, secret_env, module.check_mode))
+    conclude(module, lambda: answer(module.params, module.check_mode))
 
 
 if __name__ == "__main__":

@@ -49,8 +49,8 @@ def stage(options: dict[str, Any], check_mode: bool, diff: bool) -> dict[str, An
     with compiled.Cache(os.path.join(options["state_dir"], compiled.NAME)) as cache:
         from ..module_utils._operations.stage import answer
     result = answer(options, check_mode, diff)
-    if not check_mode and os.path.exists(os.path.join(options["state_dir"], "state.json")):
-        cache.save()
+    if not check_mode:
+        cache.save_on_node()
     return result
 
 

@@ -76,6 +76,11 @@ class Cache:
         if self.has_news:
             write(self.file, self.known)
 
+    def save_on_node(self) -> None:
+        """Only beside a state: not before there is one, and not after its removal."""
+        if os.path.exists(os.path.join(os.path.dirname(self.file), "state.json")):
+            self.save()
+
 
 class _Loader(SourceFileLoader):
     code: CodeType

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from dataclasses import dataclass, replace
 from typing import Any, Callable, List, Mapping, Optional, get_type_hints
@@ -28,6 +27,10 @@ class Call:
     patience: Patience
     token: str  # the same when the call is repeated
     event: Optional[Event] = None  # to note as begun, and with its result once the operation has succeeded
+
+    @property
+    def reads(self) -> bool:
+        return any(each.__name__ == self.operation for each in READING)
 
 
 def rehearse(visit: Visit, release: str, first_of_kind: bool, timeout: float) -> Rehearsed:
@@ -61,10 +64,10 @@ OPERATIONS: list[Callable[..., object]] = [
 
 
 def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[str, Any]:
-    store = Store(os.path.expanduser(os.path.expandvars(call.state_dir)))  # as Ansible does for a `path`
+    store = Store(call.state_dir)
     state_folder.refuse_foreign(store.folder)
     operation = {each.__name__: each for each in OPERATIONS}[call.operation]
-    if not (check_mode or operation in READING):
+    if not (check_mode or call.reads):
         migration.migrate(store, call.run)
     kinds = list(get_type_hints(operation).values())[1:]
     visit = Visit(store, call.run, call.patience, secret_env, check_mode, Diary(call.token))

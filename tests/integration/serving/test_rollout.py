@@ -8,7 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from ansible_collections.fleetops.vllm.plugins.module_utils._base import processes
+from ansible_collections.fleetops.vllm.plugins.module_utils._base import compiled, processes
 
 from tests.support.fleet import Run, free_port, release_pack, wait_for
 from tools import environments
@@ -49,6 +49,8 @@ def test_deploy_upgrade_fail_and_roll_back(fleet_of, core):
     assert (deployed.status, set(deployed.results.values())) == (0, {"deployed"})
     assert deployed.output.count("TASK [Drain, stop, commit, start and verify]") == 2
     assert [word for word in ("included:", "skipping:", "Plan the", "Validating") if word in deployed.output] == []
+    kept = compiled.read(str(fleet.hosts["node1"].state / compiled.NAME))
+    assert {"stage", "calls"} <= {name.rpartition("._operations.")[2] for name in kept}
     before = pids(fleet)
     again = fleet.run("deploy", "-vvv", vllm_packs=first)
     assert (again.status, set(again.results.values()), pids(fleet)) == (0, {"unchanged"}, before)
