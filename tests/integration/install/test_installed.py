@@ -70,13 +70,16 @@ def use_real_vllm(host):
     host.variables["vllm_agreement"] = False  # the demo's test covers it
 
 
-def test_the_tarball_deploys_real_vllm_on_the_oldest_core(tarball, host, tmp_path):
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_tarball_deploys_on_the_oldest_core(tarball, host, tmp_path, is_real):
     programs = environments.programs("core-oldest")
     clones.install(tarball, tmp_path / "home", programs)
     user = User(host, tmp_path / "home", programs)
     # 2.16.20 says this of the task that it makes itself from a role's argument spec.
     user.foreign_warnings = ["Using a mapping for `action` is deprecated"]
-    use_real_vllm(host)
+    host.variables.update(vllm_packs=[], vllm_args={"served_model_name": "smollm2"})
+    if is_real:
+        use_real_vllm(host)
     host.variables["vllm_packs"].append(with_template_pack(user))
 
     assert "node1  deployed" in user.play("fleetops.vllm.deploy", *hooks_that_import(tmp_path / "hooks"))
