@@ -6,7 +6,6 @@ A whole file is SHA, and a piece of one is SHA.OFFSET.TOTAL. So many small files
 from __future__ import annotations
 
 import base64
-import gzip
 import io
 import json
 import os
@@ -78,7 +77,7 @@ def read(parcel: str, take: Callable[[Piece, IO[bytes]], None]) -> None:
                 sha, *place = os.path.basename(member.name).split(".")
                 offset, total = map(int, place or (0, member.size))
                 take(Piece(sha, offset, member.size, total), cast(IO[bytes], members.extractfile(member)))
-    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+    except (tarfile.TarError, EOFError, zlib.error) as error:
         raise damaged(error) from error
 
 
