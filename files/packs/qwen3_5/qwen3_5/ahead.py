@@ -57,7 +57,8 @@ class Unread:
 
 def sample(sampler: Any, logits: Tensor, metadata: Any) -> Any:
     output = sampler(logits, metadata)
-    metadata.reuse_sampling_tensors = True  # it comes again for as long as the same sequences decode
+    # It comes again for as long as the same sequences decode. The tensor of min_p gains a dimension with each use.
+    metadata.reuse_sampling_tensors = not sampler._do_min_p
     return output
 
 
