@@ -81,6 +81,20 @@ def test_sampling_that_a_request_leaves_out_is_the_checkpoints(patched, model, t
         assert greedy == default != wide
 
 
+def test_the_checkpoints_sampling_holds_where_it_is_transformers_default_but_not_for_scores(patched, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 1.0, "top_k": 50}))
+    server = Server(patched.run(start, str(folder)).removesuffix("/v1"), "")
+    chat = {"messages": [{"role": "user", "content": "one"}], "max_tokens": 1, "seed": 1, "logprobs": True}
+    default, given = (
+        server.post("/v1/chat/completions", **chat, **more)["choices"] for more in ({}, {"temperature": 1, "top_k": 50})
+    )
+    assert default == given
+    scoring = {"prompt": seeded_prompt(20), "max_tokens": 0, "echo": True, "logprobs": 0}
+    default, whole = (server.post("/v1/completions", **scoring, **more)["choices"] for more in ({}, {"top_k": -1}))
+    assert default == whole
+
+
 def encode(folder):
     from vllm.transformers_utils.tokenizer import get_tokenizer
 
