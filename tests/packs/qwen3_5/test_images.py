@@ -3,11 +3,12 @@
 import io
 import json
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.packs.engine_fixes.gpu_engine_on_cpu import CACHING
 from tests.packs.qwen3_5.engines import Engine
@@ -104,6 +105,24 @@ def test_kinds_of_file(patched, seeing, matching):
     files += [picture(90, 50, kind=kind) for kind in ("WEBP", "GIF", "BMP")]
     files += [picture(150, 50, kind="JPEG", exif=turned), picture(90, 50, mode="CMYK", kind="JPEG"), picture(400, 2)]
     matching(Engine(patched, seeing).generate([chat(*files)]), seeing)
+
+
+def test_a_picture_is_turned_as_its_tags_say_even_if_some_are_wrong(patched, seeing):
+    def tagged(orientation):
+        entries = struct.pack("<HHII", 274, 3, 1, orientation) + struct.pack("<HHI4s", 282, 2, 3, b"72")  # as text
+        return picture(90, 50, exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4))
+
+    def turned(orientation):
+        image = Image.open(io.BytesIO(picture(90, 50)))
+        image.getexif()[274] = orientation
+        ImageOps.exif_transpose(image).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    engine = Engine(patched, seeing)
+    pairs = [(tagged(orientation), turned(orientation)) for orientation in range(1, 9)]
+    for pair in [*pairs, (picture(90, 50, exif=b"no tags at all"), picture(90, 50))]:
+        found, expected = (engine.generate([chat(file)], tokens=1)[0] for file in pair)
+        assert found.top == expected.top
 
 
 def test_transparency_is_white_and_16_bits_are_scaled(patched, seeing):

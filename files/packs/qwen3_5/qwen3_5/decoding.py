@@ -7,7 +7,7 @@ import io
 import math
 from typing import Any
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from .sources import BadImage
 from .steps import Picture
@@ -18,6 +18,12 @@ MAX_PIXELS = 8192 * 8192
 MAX_ASPECT = 200
 
 _TOO_MANY_PIXELS = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
+_ORIENTATION = 0x0112  # EXIF's tag
+_TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 
 
 def decode(data: bytes, vision: Vision) -> Picture:
@@ -61,7 +67,17 @@ def _upright(data: bytes) -> Any:
             raise BadImage(f"has {width}x{height} pixels: one side is over {MAX_ASPECT} times the other. Crop it.")
         header.verify()  # PNG's checksums, which loading passes over
     with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        return _in_rgb(ImageOps.exif_transpose(image))
+        image.load()
+        turn = _turn(image)
+        return _in_rgb(image.transpose(getattr(Image, turn)) if turn else image)
+
+
+def _turn(image: Any) -> str | None:
+    """Pillow's own function also writes the tags anew, and fails for any that a camera has got wrong."""
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION))
+    except Exception:  # the pixels are whole
+        return None
 
 
 def _in_rgb(image: Any) -> Any:
