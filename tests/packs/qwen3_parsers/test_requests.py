@@ -103,6 +103,7 @@ def test_the_switches_for_thinking(server, fields, ending):
         (calling('{"count": 1}', index=0, id="a", type="function"), 'write{"count": 1}'),
         (calling(""), "write{}"),
         (calling(None), "write{}"),
+        (calling("[]"), "write{}"),
         ({"content": "A", "tool_calls": None, "function_call": None, "annotations": [], "audio": None}, "A"),
         ({"content": None, "refusal": "No"}, "No"),
         ({"content": "A", "reasoning": "Hm."}, "<think>Hm.</think>A"),
@@ -133,6 +134,7 @@ def test_fields_about_tools_leave_the_prompt_as_it_is(server):
     ("fields", "reason"),
     [
         ({"thinking": OFF, "chat_template_kwargs": {"enable_thinking": True}}, "disagree on whether to think"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "Send true or false"),
         ({"thinking": {"type": "off"}}, "'enabled', 'adaptive' or 'disabled'"),
         ({"messages": [USER, calling("{")]}, r"The arguments of messages\[1\].tool_calls\[0\] are not JSON"),
         ({"messages": [{**USER, "contnet": "A"}]}, r"messages\[0\] has the field .*contnet"),
@@ -153,6 +155,7 @@ def test_a_prompt_that_cannot_be_made_is_refused(server, ask, fields, reason):
     [
         ({"thinking": OFF, "chat_template": "{{ '<think>' }}"}, "cannot switch thinking off"),
         ({"thinking": {**ON, "budget_tokens": 0}}, "at least 1"),
+        ({"documents": [{"text": "A"}]}, "does not show documents"),
         ({"tool_choice": "required"}, "has no tools"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "read"}}}, "read.*is not in tools"),
         ({"tools": TOOLS, "tool_choice": {}}, "Field required"),

@@ -18,6 +18,7 @@ def prepare(server: Any, request: Any, tokenizer: Any) -> str | None:
         messages = tidy(request.messages, pass_unknown=request.model_config["extra"] == "ignore")
         template = getattr(request, "chat_template", None) or server.chat_template
         request.messages = fit_system_messages(messages, tokenizer, template)
+        _require_place_for_documents(request, template or getattr(tokenizer, "chat_template", None))
         request.chat_template_kwargs = _template_arguments(request)
         request.tools = request.tools or None
         if hasattr(request, "tool_choice"):
@@ -36,10 +37,12 @@ def wants_thinking(request: Any) -> bool | None:
         said["reasoning_effort"] = False
     said = {name: value for name, value in said.items() if value is not None}
     given = (request.chat_template_kwargs or {}).get("enable_thinking")
+    if not isinstance(given, (bool, type(None))):  # Qwen's templates think unless it is false itself
+        raise ValueError(f"chat_template_kwargs.enable_thinking is {given!r}. Send true or false.")
     if not said:
         return True if request.reasoning_effort and given is None else None
     if given is not None:
-        said["chat_template_kwargs.enable_thinking"] = bool(given)
+        said["chat_template_kwargs.enable_thinking"] = given
     if len(set(said.values())) > 1:
         raise ValueError(f"The fields {' and '.join(said)} disagree on whether to think. Send one of them.")
     return all(said.values())
@@ -63,6 +66,11 @@ def bind_tokenization(serving: Any) -> None:
             return self.create_error_response(str(error))
 
     serving.create_tokenize = create_or_refuse
+
+
+def _require_place_for_documents(request: Any, template: Any) -> None:
+    if getattr(request, "documents", None) and template is not None and "documents" not in str(template):
+        raise ValueError("This model's chat template does not show documents. Put their text into a message.")
 
 
 def _template_arguments(request: Any) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def _call(call: dict[str, Any], where: str) -> dict[str, Any]:
         decoded = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except ValueError as error:
         raise ValueError(f"The arguments of {where} are not JSON: {error}. Send them as a JSON object.") from None
-    function = {**call["function"], "arguments": json.dumps({} if decoded is None else decoded)}
+    function = {**call["function"], "arguments": json.dumps(decoded or {})}
     return {**call, "function": function, "type": "function"}
 
 
