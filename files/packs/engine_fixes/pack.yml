@@ -124,6 +124,48 @@ steps:
       find: "sampling_params=seq_group.sampling_params,"
       replace: "sampling_params=prompt_logprobs.sampling_params(seq_group),"
     why: The preemption of such a request kills the engine too. It can go when vLLM scores a prompt only once.
+  - edit:
+      path: vllm/model_executor/sampling_metadata.py
+      find: "        if do_penalties:\n            for seq_group in sampling_metadata.seq_groups:\n"
+      replace: |2
+                if do_penalties:
+                    for seq_group in sampling_metadata.seq_groups:
+                        sampling_params = seq_group.sampling_params
+    why: Beside such a request, another's penalties land in the wrong row. It can go when vLLM reads each one's parameters.
+  - edit:
+      path: vllm/entrypoints/openai/serving_chat.py
+      find: &scores "prompt_logprobs=final_res.prompt_logprobs,"
+      replace: &finite_scores "prompt_logprobs=finite(final_res.prompt_logprobs),"
+    why: A prompt's token outside top_k or top_p makes the response a 500. It can go when vLLM bounds its score.
+  - edit: {path: vllm/entrypoints/openai/serving_completion.py, find: *scores, replace: *finite_scores}
+    why: The same for a completion. It can go with the previous step.
+  - append:
+      path: vllm/entrypoints/openai/serving_chat.py
+      content: &import_finite |
+
+
+        from vllm.engine_fixes.prompt_logprobs import finite
+    why: The last two steps call it, and it can go with them.
+  - append: {path: vllm/entrypoints/openai/serving_completion.py, content: *import_finite}
+    why: The same for a completion. It can go with the previous step.
+  - edit:
+      path: vllm/entrypoints/openai/serving_completion.py
+      find: "and not request.use_beam_search)"
+      replace: "and not request.use_beam_search and not request.echo)"
+    why: A stream with echo breaks off, so it comes as one chunk. It can go when vLLM streams the prompt.
+  - edit:
+      path: vllm/entrypoints/openai/protocol.py
+      find: |2
+        if self.stream \
+                        else RequestOutputKind.FINAL_ONLY,
+                    guided_decoding=guided_decoding,
+                    logit_bias=self.logit_bias,
+      replace: |2
+        if self.stream and not self.echo \
+                        else RequestOutputKind.FINAL_ONLY,
+                    guided_decoding=guided_decoding,
+                    logit_bias=self.logit_bias,
+    why: That chunk needs the whole answer. It can go with the previous step.
 
   # Several choices
   - append:
@@ -165,10 +207,46 @@ steps:
   - edit:
       path: vllm/outputs.py
       find: "        if len(seqs) == 1:\n"
-      replace: "        if len(seqs) == 1 or sampling_params.output_kind == RequestOutputKind.DELTA:\n"
+      replace: "        if len(seqs) <= (sampling_params._real_n or sampling_params.n):\n"
     why: >-
       With logprobs, a stream numbers its choices by their scores so far, so their texts change places.
       It can go when vLLM keeps each choice's index.
+  - edit:
+      path: vllm/outputs.py
+      find: "seqs.index(seq), output_text,"
+      replace: "i, output_text,"
+    why: With best_of, a chat's only choice may have the index 3. It can go when vLLM counts from 0.
+  - edit:
+      path: vllm/sampling_params.py
+      find: "            self._real_n = self.n\n"
+      replace: |2
+                    self._real_n = self._real_n or self.n
+                    if self.best_of > self.n and self.logprobs is None:
+                        self.logprobs = 0
+    why: >-
+      A copy of the parameters forgets n, so best_of returns every candidate, and without logprobs all score the same.
+      It can go when vLLM returns the best.
+
+  # Seeds
+  - append:
+      path: vllm/model_executor/layers/sampler.py
+      content: |
+
+
+        from vllm.engine_fixes.seeds import with_own_draws
+
+        _multinomial = with_own_draws(_multinomial)
+    why: >-
+      A seeded answer depends on the other requests in its batch, and kills the engine if it ends as one with n=2 begins.
+      It can go when vLLM keeps their draws apart.
+  - edit:
+      path: vllm/model_executor/sampling_metadata.py
+      find: "            if sampling_params.seed is not None:\n"
+      replace: |2
+                    if generators and seq_group_metadata.seq_data[next(iter(seq_ids))].get_output_len():
+                        generator = generators.get(seq_group_metadata.request_id)
+                    if generator is None and sampling_params.seed is not None:
+    why: After a preemption, a seeded answer draws its first numbers again. It can go when vLLM keeps the generator.
 
   # CUDA graphs
   - append:
@@ -320,6 +398,39 @@ steps:
                     self.max_tokens = self.max_completion_tokens
                 return self
     why: OpenAI's clients send this in place of max_tokens, and vLLM answers 400. It can go when vLLM knows the field.
+
+  # Fields that are null
+  - edit:
+      path: vllm/entrypoints/openai/serving_chat.py
+      find: "        error_check_ret = await self._check_model(request)\n"
+      replace: |2
+                if request.logprobs and request.top_logprobs is None:
+                    request.top_logprobs = 0
+
+                error_check_ret = await self._check_model(request)
+    why: vLLM ignores logprobs beside a top_logprobs of null. It can go when vLLM takes that for 0.
+  - edit:
+      path: vllm/entrypoints/openai/serving_completion.py
+      find: "        result_generator = merge_async_iterators(\n"
+      replace: |2
+                if request.max_tokens is None:  # from here on it is only compared with 0
+                    request.max_tokens = self.max_model_len
+
+                result_generator = merge_async_iterators(
+    why: With a max_tokens of null, vLLM makes the whole answer and then fails. It can go when vLLM sends it.
+
+  # Half a character
+  - edit:
+      path: vllm/entrypoints/openai/serving_engine.py
+      find: "        if truncate_prompt_tokens is None:\n            encoded ="
+      replace: |2-
+                prompt = prompt.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+                if truncate_prompt_tokens is None:
+                    encoded =
+    why: >-
+      An agent that shortens a tool's output may cut an emoji in two, and vLLM then answers 500 to each later turn.
+      It can go when the tokenizer takes half a surrogate pair.
 
   # json_schema
   - append:

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.packs.engine_fixes.gpu_engine_on_cpu import engine_options, start_server
+from tests.support.gpu_node import Server
 from tests.support.trees import patched_site
 from tests.support.vllm_process import VllmProcess, parse_server_args, serve
 
@@ -40,6 +41,7 @@ def client(model):
         ({**BEAMS, "stop": ["."]}, "use_beam_search cannot go with stop,"),
         ({**BEAMS, "repetition_penalty": 1.2}, "use_beam_search cannot go with repetition_penalty"),
         ({**BEAMS, "guided_choice": ["a"]}, "use_beam_search cannot go with guided_choice"),
+        ({**BEAMS, "logprobs": 0}, "use_beam_search cannot go with logprobs"),
     ],
     ids=str,
 )
@@ -52,6 +54,43 @@ def test_is_refused_alone(client, fields, message):
 def test_the_most_that_fits_is_answered(client):
     assert len(complete(client, [0, 49151], n=4, min_tokens=1, stop_token_ids=[49151])) == 4
     assert len(complete(client, **BEAMS, stop=[], top_p=1.0)) == 2
+
+
+def chat(client, **fields):
+    body = {"chat_template": "One, two,", "max_tokens": 2, **fields}
+    return client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "A"}], extra_body=body)
+
+
+def test_best_of_gives_the_likeliest(client):
+    for seed in range(4):
+        every = chat(client, n=4, seed=seed, logprobs=True).choices
+        best = max(every, key=lambda choice: sum(token.logprob for token in choice.logprobs.content))
+        (found,) = chat(client, best_of=4, seed=seed).choices
+        assert (found.index, found.message, found.logprobs) == (0, best.message, None)
+
+
+def test_a_prompt_that_top_k_rules_out_has_scores(client):
+    (completed,) = complete(client, "One, two,", top_k=1, prompt_logprobs=0)
+    for scores in completed.prompt_logprobs, chat(client, top_k=1, echo=True).prompt_logprobs:
+        assert min(entry["logprob"] for step in scores[1:] for entry in step.values()) == -9999
+
+
+def test_a_stream_with_echo_is_the_plain_answer(client):
+    fields = {"model": "tiny", "prompt": "One, two,", "max_tokens": 3, "temperature": 0, "echo": True}
+    streamed = "".join(chunk.choices[0].text for chunk in client.completions.create(**fields, stream=True))
+    assert streamed == client.completions.create(**fields).choices[0].text
+
+
+def test_null_stands_for_a_field_that_is_not_set(client):
+    assert len(chat(client, logprobs=True, top_logprobs=None).choices[0].logprobs.content) == 2
+    (choice,) = complete(client, max_tokens=None, allowed_token_ids=[5], stop_token_ids=[5])
+    assert choice.finish_reason == "stop"
+
+
+def test_half_a_character_is_replaced(client):
+    server = Server(str(client.base_url).removesuffix("/v1/"), "")  # the client cannot send one
+    half, replaced = (server.post("/tokenize", model="tiny", prompt=f"A{end}") for end in ("\ud83d", "\ufffd"))
+    assert half == replaced
 
 
 _cpu_engines = []

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 KINDS = [
     {},
-    {},
+    {"temperature": 1.0, "min_p": 0.05, "seed": 3},
     {"temperature": 1.0, "top_k": 20, "top_p": 0.9, "seed": 1},
     {"presence_penalty": 1.5, "repetition_penalty": 1.2},
     {"stop_token_ids": list(range(1, 30))},
@@ -67,3 +67,34 @@ def test_the_next_turn_finds_the_blocks_of_such_an_answer(patched, model, matchi
     assert engine.count_steps_ahead() >= 3 * BLOCK - 1
     (second,) = matching(engine.generate(prompt + first.ids))
     assert second.cached == 3 * BLOCK
+
+
+def test_a_seeded_answer_ends_as_one_with_several_choices_begins(patched, model):
+    engine = Engine(patched, model, **CACHING, overlap_output=True)
+    engine.submit(tokens(5), tokens=3, temperature=1.0, seed=1, logprobs=None)
+    engine.step(3)
+    assert [len(answer.ids) for answer in engine.generate(tokens(9), temperature=1.0, n=2)] == [3, 4, 4]
+
+
+@pytest.mark.parametrize(
+    "others",
+    [{"seed": 2}, {"seed": 2, "n": 2}, {"prompt_logprobs": 1}],
+    ids=["chunks of seeded prompts", "choices", "scored prompts"],
+)
+def test_a_seeded_answer_is_the_same_in_a_crowd(patched, model, others):
+    engine = Engine(patched, model, **CROWDED, **CACHING)
+    own = {"tokens": 40, "temperature": 1.0, "seed": 1, "repetition_penalty": 2.0, "logprobs": None}
+    (alone,) = engine.generate(tokens(30), **own)
+    engine.submit(tokens(30), **own)
+    for seed in (1, 2, 3):
+        engine.step(4)
+        engine.submit(tokens(100, seed), tokens=2, temperature=1.0, **others)
+    assert engine.finish()[0].ids == alone.ids
+
+
+def test_a_seeded_answer_is_the_same_after_a_preemption(patched, model):
+    engine, prompts = Engine(patched, model, **CROWDED), [tokens(30, seed) for seed in range(3)]
+    own = {"tokens": 60, "temperature": 1.0, "seed": 1, "logprobs": None}
+    alone = [engine.generate(prompt, **own)[0].ids for prompt in prompts]
+    assert [answer.ids for answer in engine.generate(*prompts, **own)] == alone
+    assert engine.census()["preemptions"] > 0

@@ -7,7 +7,7 @@ from typing import Any
 
 _UNKNOWN_TO_BEAM_SEARCH = (
     *("stop", "stop_token_ids", "min_tokens", "logit_bias", "allowed_token_ids", "top_k", "top_p", "min_p"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "best_of", "logprobs", "prompt_logprobs"),
     *("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
 

@@ -27,3 +27,11 @@ def sampling_params(seq_group: Any) -> Any:
     elif seq_group.seqs[0].data.get_num_computed_tokens() == 0:
         seq_group.prompt_logprobs = None
     return params
+
+
+def finite(steps: Any) -> Any:
+    """For a response. JSON has no minus infinity, so vLLM writes that of an answer's token as -9999 too."""
+    for step in filter(None, steps or ()):
+        for entry in step.values():
+            entry.logprob = max(entry.logprob, -9999.0)
+    return steps
