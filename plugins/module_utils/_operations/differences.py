@@ -15,6 +15,7 @@ from .._records.release import Rank, Release, Server
 from .._records.request import ServerRequest
 from .._store import entries
 from .._store.releases import ID_LENGTH
+from . import models
 
 # A server's plain settings, with the variables that set them.
 _SETTINGS = {
@@ -141,7 +142,7 @@ def _contents(old: Release, new: Release, before: Server, after: Server) -> Iter
         core = new.contents.get(part)
         return [core, further[part]] if part in further else core
 
-    if before.model == after.model and MODEL in changed:
+    if before.model == after.model and (MODEL in changed or models.has_other_shape(old)):
         yield Difference(f"model {_shown(after.model)} has other files", now(MODEL))
     for flag in sorted(changed - {MODEL}):
         if before.args.get(flag) == after.args.get(flag):

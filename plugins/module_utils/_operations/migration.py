@@ -25,11 +25,12 @@ from .._slot import credentials, holder, secrets, staged
 from .._slot.holder import Run
 from .._slot.slot import Slot
 from .._store import releases
-from .._store.migrations import UNKNOWN, stands_for
+from .._store.migrations import stands_for
 from .._store.store import Store
 from .._verify import baseline
 from . import models
 
+UNKNOWN = "unknown"  # a digest that no file has
 _DECIDES_NUMBERS = re.compile(r"config\.json|tokenizer\.\w+|.*\.(safetensors|bin|pt|gguf)")
 
 
@@ -126,7 +127,7 @@ def _mode(env: Mapping[str, str]) -> int:
 
 def _with_contents(slot: Slot, old: Release, new: Release, hashes: Hashes) -> Release:
     """Files that its record does not know count as they are now, unless they are newer than the server."""
-    if old.further_contents is not None:
+    if old.further_contents is not None or models.has_other_shape(old):
         return old
     now = old
     if old.server and new.server and new.server.argv == old.server.argv:  # whose flags are read better today

@@ -16,6 +16,7 @@ from .._probe import machine
 from .._records.release import Release, Server
 from .._slot import credentials
 from .._slot.slot import Slot
+from .._store import migrations
 from .._store.records import view_of
 from .._store.store import Store
 from .._supervisor import accounts
@@ -60,6 +61,7 @@ def as_it_is(release: Release, hashes: Hashes) -> Release:
         contents=contents.digested(opened, hashes),
         further_contents=contents.digested(rest, hashes),
         numbers=numbers.digested(whole, hashes.of(files)),
+        shape=None,
     )
 
 
@@ -110,9 +112,13 @@ def _unreadable(release: Release, server: Server) -> Iterator[str]:
         yield f"The account {server.user} cannot read {file}. Give it access to that and to the folders above."
 
 
+def has_other_shape(release: Release) -> bool:
+    return bool(release.shape and release.server and not migrations.has_shape(str(release.server.model), release.shape))
+
+
 def changed_parts(release: Release, hashes: Hashes, patiently: bool = True) -> list[str]:
     """Those whose files are not the recorded ones, as an operator would call them."""
-    changed = {contents.MODEL} if patched.has_other_originals(release) else set()
+    changed = {contents.MODEL} if has_other_shape(release) or patched.has_other_originals(release) else set()
     recorded = [(release.contents, core(release))] if release.contents and not changed else []
     if release.further_contents is not None and not changed:
         recorded.append((release.further_contents, further(release, hashes.store)))

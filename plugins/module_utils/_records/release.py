@@ -82,6 +82,7 @@ class Release:
     contents: Dict[str, str] = field(default_factory=dict)
     further_contents: Optional[Dict[str, str]] = None
     numbers: Dict[str, str] = field(default_factory=dict)  # digests of the model's weights, config and tokenizer
+    shape: Optional[str] = None  # of a model whose content is not known
     was_open: bool = False  # a hand-started server answered without a key
     packed: str = ""  # a digest of `roots` without the kernels' files
 

@@ -17,7 +17,6 @@ from .records import SERVICE_FORMAT
 from .store import Store
 
 TICK = 0.001  # the least distance between two deploys' times
-UNKNOWN = "unknown"  # a digest that no file has
 WHOLE = ".whole"  # beside a model's copy, a link to the copy with all of that model's files
 _ROUTER_MEMBERS, _ROUTER_SETTINGS = "members.json", "settings.json"
 ROUTER_FILES = (_ROUTER_MEMBERS, _ROUTER_SETTINGS, "keeper.py", "runtimes", "wheels")
@@ -31,24 +30,22 @@ def release(record: dict[str, Any]) -> dict[str, Any]:
     migrated = {name: value for name, value in record.items() if name != "bare_id"}
     if isinstance(server, dict):
         migrated["server"] = _server(server)
-        shape = None if record.get("contents") else server.get("model_id")
-        if shape and shape != _shape(str(server.get("model"))):
-            migrated["contents"] = {"model": UNKNOWN}  # whatever its files were, they are not those that are there
+        if server.get("model_id") and not record.get("contents"):
+            migrated["shape"] = server["model_id"]
     return {**migrated, "format": SERVICE_FORMAT}
 
 
-def _shape(model: str) -> str | None:
+def has_shape(model: str, shape: str) -> bool:
     """All that the first release knew of a model: its configuration, and the names and sizes of its weights."""
-    try:
-        if not os.path.isdir(model):
-            return digests.of_value(os.path.getsize(model))
-        weights = [name for name in os.listdir(model) if name.endswith((".safetensors", ".bin", ".pt", ".gguf"))]
-        sizes = {name: os.path.getsize(path) for name in weights if os.path.exists(path := os.path.join(model, name))}
-        config = os.path.join(model, "config.json")
-        has_config = os.path.isfile(config) and os.access(config, os.R_OK)
-        return digests.of_value([sizes, digests.of_file(config) if has_config else None])
-    except OSError:  # the record must open all the same
-        return None
+    if not os.access(model, os.R_OK):
+        return False
+    if not os.path.isdir(model):
+        return shape == digests.of_value(os.path.getsize(model))
+    weights = [name for name in os.listdir(model) if name.endswith((".safetensors", ".bin", ".pt", ".gguf"))]
+    sizes = {name: os.path.getsize(path) for name in weights if os.path.exists(path := os.path.join(model, name))}
+    config = os.path.join(model, "config.json")
+    has_config = os.path.isfile(config) and os.access(config, os.R_OK)
+    return shape == digests.of_value([sizes, digests.of_file(config) if has_config else None])
 
 
 def service(state: Mapping[str, Any]) -> Any:

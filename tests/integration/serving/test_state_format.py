@@ -45,3 +45,15 @@ def test_format_1_shows_its_status_rolls_back_and_restores_the_vendor(node):
     node.play("remove")
     assert "RELEASE" not in patched.read_text()
     assert sorted(path.name for path in patched.parent.iterdir()) == ["__init__.py", "entrypoints"]
+
+
+@pytest.mark.slow
+def test_format_1_still_knows_its_model_at_the_switch_and_once_its_record_is_written_anew(node):
+    thaw(node)
+    other, changed = node.model / "other.safetensors", f"The model {node.model} has changed or is gone"
+    node.once("after", "stage rollback", other.touch)
+    assert changed in refusal(node.play, "rollback")
+    other.unlink()
+    node.play("rollback")
+    other.touch()
+    assert changed in refusal(node.play, "restart")

@@ -5,7 +5,6 @@ import json
 import pytest
 from ansible_collections.fleetops.vllm.plugins.module_utils._base import digests
 from ansible_collections.fleetops.vllm.plugins.module_utils._base.errors import FleetError
-from ansible_collections.fleetops.vllm.plugins.module_utils._model.contents import MODEL
 from ansible_collections.fleetops.vllm.plugins.module_utils._router.roster import Member, Roster, Settings
 from ansible_collections.fleetops.vllm.plugins.module_utils._store import migrations
 from ansible_collections.fleetops.vllm.plugins.module_utils._store.store import Store
@@ -20,13 +19,13 @@ SETTINGS = Settings("vllm-router", "127.0.0.1", 1, "127.0.0.1", 2, "round_robin"
     ("written", "is_other"),
     [({"README.md": "new"}, False), ({"model.bin": "longer"}, True), ({"config.json": "[]"}, True), (None, True)],
 )
-def test_a_model_that_the_first_release_would_not_know_again_has_another_content(tmp_path, written, is_other):
+def test_a_model_that_the_first_release_would_not_know_again_has_another_shape(tmp_path, written, is_other):
     shape = digests.of_value([{"model.bin": 3}, digests.of_bytes(b"{}")])
     if written:
         write_files(tmp_path / "model", {"config.json": "{}", "model.bin": "one", **written})
     record = {"format": 1, "server": {"model": str(tmp_path / "model"), "model_id": shape}}
-    assert migrations.release(record).get("contents") == ({MODEL: migrations.UNKNOWN} if is_other else None)
-    assert migrations.release({**record, "contents": {MODEL: "known"}})["contents"] == {MODEL: "known"}
+    assert migrations.has_shape(str(tmp_path / "model"), migrations.release(record)["shape"]) is not is_other
+    assert "shape" not in migrations.release({**record, "contents": {"model": "known"}})
 
 
 def test_a_first_baseline_offers_what_it_has_samples_of():
