@@ -118,7 +118,7 @@ def roster(store: Store, kind: type[_T], router: str) -> _T | None:
     listed: dict[str, Any] = store.read_disposable(Dict[str, Any], _ROUTER_MEMBERS) or {}
     keys = str(settings.get("key", "")).splitlines()
     bare: dict[str, Any] = {"router": router, "settings": settings, "keys": keys, "members": {}}
-    for record in ({**bare, **listed}, bare):
+    for record in ({**bare, "members": listed.get("members")}, bare):
         with suppress(codec.Malformed):
             return codec.decode(kind, record)
     return None

@@ -39,6 +39,7 @@ def test_a_first_baseline_offers_what_it_has_samples_of():
 )
 def test_vllm_routers_keys_and_members_are_taken_over_and_its_files_go(tmp_path, stored, members):
     records = {"settings.json": {**vars(SETTINGS), "key": "one\ntwo"}, "members.json": {"members": stored}}
+    records["members.json"] |= {"router": "its former name", "revision": 1}
     write_files(tmp_path, {name: json.dumps({"format": 1, **each}) for name, each in records.items()})
     write_files(tmp_path, {"runtimes/a/python": "", "router.json": ""})
     store = Store(str(tmp_path))
