@@ -207,6 +207,8 @@ class Examination:
             has_gpu=release.platform != "cpu",
             is_in_service=not self.is_new,
         )
+        if old and not self.is_new:  # its own, so no other words for its model may excuse other answers
+            old = replace(old, numerics=replace(subject.known, prompting=old.numerics.prompting))
         asker = Asker(self.client, self.server.args, self.questions.request_timeout, is_serial=self.is_serial)
         against = LAST_GOOD if source in (None, service.last_good) else f"the earlier release {source}"
         probes = Probes(asker, subject, old, wanted, against)

@@ -1,5 +1,6 @@
 """Agreement in a rollout, on the stand-in's toy model. tests/long/test_agreement.py has real vLLM."""
 
+import json
 import shutil
 import subprocess
 
@@ -81,3 +82,24 @@ def test_a_server_in_service_is_compared_with_its_own_baseline(node):
     found = node.play("verify")
     assert "Its answers match those of this release when it was deployed" in found["summary"]
     assert set(found["agreement"]["sizes"]) == {"the same request twice", "fixed prompts", "a chat"}
+
+
+def as_first_stored(file):
+    """The first baselines said less, and counted the tokenizer's mode as a part of the model."""
+    record = json.loads(file.read_text())
+    numerics = {name: record["numerics"][name] for name in ("dtype", "quantisation", "template")}
+    numerics |= {name: record["numerics"][name] + " slow" for name in ("model", "content")}
+    return json.dumps({name: record[name] for name in ("format", "fixed", "chat")} | {"numerics": numerics})
+
+
+def test_a_first_baseline_is_of_the_same_model_as_its_release_in_service(fleet):
+    def deploy(*arguments, **variables):
+        release = fleet.deploy(*arguments, **variables).data["nodes"]["node1"]["release"]
+        return fleet.node.state / "baselines" / f"{release}.json"
+
+    others = as_first_stored(deploy(1, "thinks"))
+    own = deploy(2, "thinks drift=0.2", vllm_expect_change=True)
+    own.write_text(as_first_stored(own))
+    assert "Its answers match those of this release" in fleet.play("verify").summary("node1")
+    own.write_text(others)
+    assert "The probe 'fixed prompts' failed" in fleet.play("verify").summary("node1")
