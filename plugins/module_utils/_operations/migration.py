@@ -153,6 +153,8 @@ def _has_same_weights(slot: Slot, release: Release) -> bool:
 def _complete_baselines(slot: Slot, served: Release) -> None:
     """Those that the next release may be compared with. The first ones say less of their model than its record can."""
     last_good = slot.kept_release(slot.service.last_good) if slot.service.last_good != served.id else None
+    if last_good and not last_good.numbers and last_good.contents == served.contents:  # a deploy was interrupted
+        last_good = replace(last_good, numbers=served.numbers)
     for release in filter(None, (served, last_good)):
         stored = baseline.load(slot.store, release.id)
         if stored and stored.numerics.prompting is None and release.server and release.server.argv:

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.fleet import wait_for
+from tests.support.pack_files import refusal
 
 pytestmark = pytest.mark.slow
 
@@ -103,3 +104,15 @@ def test_a_first_baseline_is_of_the_same_model_as_its_release_in_service(fleet):
     assert "Its answers match those of this release" in fleet.play("verify").summary("node1")
     own.write_text(others)
     assert "The probe 'fixed prompts' failed" in fleet.play("verify").summary("node1")
+
+
+def test_a_first_baseline_is_of_the_same_model_when_an_interrupted_deploy_is_finished(node):
+    node.variables["vllm_args"] = {"dtype": "float32"}
+    release, drifting = node.deploy(node.pack("thinks"))["release"], node.pack("thinks drift=0.2")
+    node.killed("after", "switch", node.deploy, drifting)
+    file = node.state / "baselines" / f"{release}.json"
+    file.write_text(as_first_stored(file))
+    for file in (node.state / "releases").iterdir():
+        record = json.loads(file.read_text())
+        file.write_text(json.dumps({name: record[name] for name in record.keys() - {"further_contents", "numbers"}}))
+    assert "The probe 'fixed prompts' failed" in refusal(node.deploy, drifting)
