@@ -13,6 +13,7 @@ bugfixes:
   - >-
     engine_fixes - These got status 500 or a broken stream, and are answered now: half a surrogate pair in a prompt, a
     streamed completion with ``echo``, one with a ``max_tokens`` of null, and a prompt's scores beside ``top_k`` or ``top_p``.
+  - engine_fixes - A beam has a ``finish_reason``, and counts only its own tokens. A temperature over 1,000 gets status 400.
   - qwen3_parsers - An earlier call may have an empty list as its arguments.
 breaking_changes:
   - >-

@@ -506,6 +506,21 @@ steps:
         bind_beam_search(ChatCompletionRequest)
         bind_beam_search(CompletionRequest)
     why: Beam search ignores stops, penalties and schemas. It can go when vLLM honours or refuses them.
+  - edit:
+      path: vllm/entrypoints/openai/serving_chat.py
+      find: &beams "self.engine_client.beam_search(\n"
+      replace: &whole_beams "beam_search(self.engine_client,\n"
+    why: A beam has no finish_reason, shows its end mark, and counts the prompt as its tokens. It can go when it does not.
+  - edit: {path: vllm/entrypoints/openai/serving_completion.py, find: *beams, replace: *whole_beams}
+    why: The same for a completion. It can go with the previous step.
+  - append:
+      path: vllm/entrypoints/openai/serving_chat.py
+      content: &import_beams |
+
+        from vllm.engine_fixes.beams import beam_search
+    why: The last two steps call it, and it can go with them.
+  - append: {path: vllm/entrypoints/openai/serving_completion.py, content: *import_beams}
+    why: The same for a completion. It can go with the previous step.
 
 imports:
   - vllm.engine_fixes.prefill

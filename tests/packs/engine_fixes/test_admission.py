@@ -1,10 +1,14 @@
 """One bad request gets status 400, and the server goes on. Untouched, vLLM ends, stalls or ignores a field."""
 
+import asyncio
 import os
+from types import SimpleNamespace
+from unittest import mock
 
 import openai
 import pytest
 
+from files.packs.engine_fixes.engine_fixes import beams
 from tests.packs.engine_fixes.gpu_engine_on_cpu import engine_options, start_server
 from tests.support.gpu_node import Server
 from tests.support.trees import patched_site
@@ -35,6 +39,7 @@ def client(model):
         ({"prompt": [5, 49152]}, "The prompt has the token id 49152, and this model's are 0 to 49151"),
         ({"min_tokens": 1, "stop_token_ids": [60000]}, "stop_token_ids has the token id 60000"),
         ({"n": 5}, "asks for 5 choices, and this server runs at most 4"),
+        ({"temperature": 1e39}, "The temperature is 1e.39. Send one from 0 to 1000"),
         ({"best_of": 5}, "asks for 5 choices"),
         ({"guided_regex": "(a"}, "cannot take the request"),
         ({"guided_regex": "a", "guided_decoding_backend": "outlines"}, "No module named"),
@@ -59,6 +64,25 @@ def test_the_most_that_fits_is_answered(client):
 def chat(client, **fields):
     body = {"chat_template": "One, two,", "max_tokens": 2, **fields}
     return client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "A"}], extra_body=body)
+
+
+def test_a_beam_counts_its_own_tokens_and_says_why_it_ends(client):
+    cut = chat(client, **BEAMS)
+    assert ([choice.finish_reason for choice in cut.choices], cut.usage.completion_tokens) == (["length"] * 2, 4)
+
+
+def test_a_beam_that_ends_hides_its_end_mark():
+    tokenizer = SimpleNamespace(eos_token_id=0, decode=str)
+    found = SimpleNamespace(prompt_token_ids=[7], outputs=[SimpleNamespace(token_ids=[7, 8, 0], text="with the mark")])
+
+    async def search(*_):
+        yield found
+
+    async def first():
+        engine = SimpleNamespace(beam_search=search, get_tokenizer=mock.AsyncMock(return_value=tokenizer))
+        return await beams.beam_search(engine, [7], "id", SimpleNamespace(ignore_eos=False)).__anext__()
+
+    assert vars(asyncio.run(first()).outputs[0]) == {"token_ids": [8, 0], "text": "[8]", "finish_reason": "stop"}
 
 
 def test_best_of_gives_the_likeliest(client):

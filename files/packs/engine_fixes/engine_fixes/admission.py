@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+HOTTEST = 1000  # the sampler holds a temperature in the logits' type, and an infinite one makes them NaN
+
 _UNKNOWN_TO_BEAM_SEARCH = (
     *("stop", "stop_token_ids", "min_tokens", "logit_bias", "allowed_token_ids", "top_k", "top_p", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "best_of", "logprobs", "prompt_logprobs"),
@@ -23,6 +25,8 @@ def bind_engine(engine: Any) -> None:
             _require_tokens("The prompt", processed_inputs.get("prompt_token_ids"), known)
         if getattr(params, "min_tokens", 0):  # which looks up their logits
             _require_tokens("stop_token_ids", params.stop_token_ids, known)
+        if not getattr(params, "temperature", 0) <= HOTTEST:
+            raise ValueError(f"The temperature is {params.temperature}. Send one from 0 to {HOTTEST}.")
         if getattr(params, "n", 1) > (most := self.scheduler_config.max_num_seqs):
             raise ValueError(
                 f"The request asks for {params.n} choices, and this server runs at most {most} sequences at once. "
