@@ -85,7 +85,8 @@ def test_the_tower_runs_once_for_a_picture_in_many_chunks_and_not_for_a_cached_o
 def test_preemption(patched, seeing, matching, choices):
     tight = {"num_gpu_blocks_override": 9, "max_model_len": 128, "swap_space": 0.01}
     engine = Engine(patched, seeing, **CACHING, **tight)
-    answers = engine.generate(ONE, [chat(TALL, " one" * 20)], tokens=30, n=choices, temperature=1.0, seed=2)
+    seed = 3  # one that draws no picture's token, for which transformers would want pixels
+    answers = engine.generate(ONE, [chat(TALL, " one" * 20)], tokens=30, n=choices, temperature=1.0, seed=seed)
     assert len(matching(answers, seeing)) == 2 * choices
     assert engine.census()["preemptions"] > 0
 
