@@ -13,6 +13,7 @@ description:
 author:
   - The fleetops.vllm maintainers (!UNKNOWN)
 extends_documentation_fragment:
+  - fleetops.vllm.options
   - fleetops.vllm.options.internal
   - fleetops.vllm.options.secrets
   - fleetops.vllm.options.predicts
@@ -46,7 +47,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 
 from ..module_utils._base import compiled
-from ..module_utils._base.module import SECRETS, conclude
+from ..module_utils._base.module import SECRETS, STATE_DIR, conclude
 
 
 class Unlogged(AnsibleModule):
@@ -55,13 +56,12 @@ class Unlogged(AnsibleModule):
 
 
 def answer(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
-    folder = os.path.expanduser(os.path.expandvars(options["call"]["state_dir"]))  # as Ansible does for a `path`
-    with compiled.Cache(os.path.join(folder, compiled.NAME)) as cache:
+    with compiled.Cache(os.path.join(options["state_dir"], compiled.NAME)) as cache:
         from ..module_utils._operations import calls
         from ..module_utils._slot import secrets
         from ..module_utils._store import codec
-    call = codec.decode(calls.Call, {**options["call"], "state_dir": folder})
-    result = calls.answer(call, secrets.unseal(options["secrets"]), check_mode)
+    call = codec.decode(calls.Call, options["call"])
+    result = calls.answer(call, options["state_dir"], secrets.unseal(options["secrets"]), check_mode)
     if not (check_mode or call.reads):
         cache.save_on_node()
     return result
@@ -69,7 +69,7 @@ def answer(options: dict[str, Any], check_mode: bool) -> dict[str, Any]:
 
 def main() -> None:
     texts = {name: {"type": "str"} for name in ("verb", "step", "failure")}
-    spec = {**SECRETS, **texts, "result": {"type": "dict"}, "call": {"type": "dict"}}
+    spec = {**STATE_DIR, **SECRETS, **texts, "result": {"type": "dict"}, "call": {"type": "dict"}}
     module = Unlogged(spec, supports_check_mode=True)  # type: ignore[no-untyped-call]
     conclude(module, lambda: answer(module.params, module.check_mode))
 

@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, Callable, List, Mapping, Optional, get_type_hints
 
-from .._base import state_folder
 from .._records.calls import Event, Rehearsed
 from .._slot import events, staged
 from .._slot.holder import Run
@@ -22,7 +21,6 @@ from .visit import Diary, Visit
 class Call:
     operation: str
     arguments: List[Any]
-    state_dir: str
     run: Run
     patience: Patience
     token: str  # the same when the call is repeated
@@ -63,9 +61,8 @@ OPERATIONS: list[Callable[..., object]] = [
 ]
 
 
-def answer(call: Call, secret_env: Mapping[str, str], check_mode: bool) -> dict[str, Any]:
-    store = Store(call.state_dir)
-    state_folder.refuse_foreign(store.folder)
+def answer(call: Call, state_dir: str, secret_env: Mapping[str, str], check_mode: bool) -> dict[str, Any]:
+    store = Store(state_dir)
     operation = {each.__name__: each for each in OPERATIONS}[call.operation]
     if not (check_mode or call.reads):
         migration.migrate(store, call.run)

@@ -127,8 +127,8 @@ class Link:
 
     def _options(self, operation: Callable[..., object], arguments: Sequence[object], token: str) -> dict[str, Any]:
         state_dir, patience = self.settings.state_dir, self.settings.patience
-        call = Call(operation.__name__, list(arguments), state_dir, self.run, patience, token, self.event)
-        return {"call": codec.encode(call), "secrets": self.secrets}
+        call = Call(operation.__name__, list(arguments), self.run, patience, token, self.event)
+        return {"state_dir": state_dir, "call": codec.encode(call), "secrets": self.secrets}
 
     def _pass_on(self, encoded: object) -> None:
         said = codec.decode(Said, encoded)
